@@ -1,0 +1,42 @@
+"""The one inner loop."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import optax
+
+Parameters = TypeVar("Parameters")
+
+
+def adadelta(learning_rate: float, weight_decay: float = 0.0) -> optax.GradientTransformation:
+    """Returns Adadelta as PyTorch has it, with the decay added to the gradient."""
+    return optax.adadelta(learning_rate, rho=0.9, eps=1e-6, weight_decay=weight_decay)
+
+
+def descend(
+    loss: Callable[[Parameters], tuple[jax.Array, Any]],
+    parameters: Parameters,
+    optimizer: optax.GradientTransformation,
+    num_steps: int,
+) -> tuple[Parameters, Any]:
+    """Takes `num_steps` steps down a loss, differentiably.
+
+    Args:
+        loss: Maps parameters to a scalar and a record, which is any pytree or None.
+        parameters: Where to start.
+        optimizer: Started afresh.
+        num_steps: Static.
+
+    Returns:
+        The last parameters, and the steps' records stacked on a new first axis.
+    """
+
+    def step(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], Any]:
+        parameters, state = carry
+        gradients, record = jax.grad(loss, has_aux=True)(parameters)
+        updates, state = optimizer.update(gradients, state, parameters)
+        return (optax.apply_updates(parameters, updates), state), record
+
+    (parameters, _), records = jax.lax.scan(step, (parameters, optimizer.init(parameters)), length=num_steps)
+    return parameters, records

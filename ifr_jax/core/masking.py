@@ -1,0 +1,33 @@
+"""Operations that ignore padding. A mask is true where data is real."""
+
+import jax
+import jax.numpy as jnp
+
+from ifr_jax.core.representations import Features, Moments
+
+EXCLUDED = -1e9
+"""A logit whose probability is exactly zero. It is finite, so that zero times it is zero."""
+
+BATCH_NORM_EPSILON = 1e-5
+
+
+def zero_padding(features: Features, mask: jax.Array) -> Features:
+    """Sets padded images to zero. Unlike a product with the mask, this also removes NaN."""
+    return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(mask, range(1, x.ndim)), x, 0), features)
+
+
+def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
+    """Averages over the real images of the first axis."""
+    return zero_padding(values, mask).sum(axis=0) / mask.sum().astype(values.dtype)
+
+
+def channel_statistics(moments: Moments, mask: jax.Array) -> Moments:
+    """Pools the moments [N, C] of real images into those [C] of all their positions together."""
+    mean = masked_mean(moments.mean, mask)
+    # The mean of squares less the squared mean would cancel in float32.
+    return Moments(mean, masked_mean(moments.variance + (moments.mean - mean) ** 2, mask))
+
+
+def standardise(vectors: jax.Array, statistics: Moments) -> jax.Array:
+    """Applies batch normalisation with scale 1 and shift 0. It is affine, so it commutes with pooling."""
+    return (vectors - statistics.mean) * jax.lax.rsqrt(statistics.variance + BATCH_NORM_EPSILON)
