@@ -1,0 +1,1 @@
+"""Frozen Flax backbones, their preprocessing and their weight files."""
