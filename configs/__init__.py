@@ -1,0 +1,1 @@
+"""The configs that `ifr evaluate --config=NAME` finds by name."""

@@ -1,0 +1,29 @@
+"""Every key, at its default. Other configs are laid over this one.
+
+ifr evaluate --config=default --config.datasets=FOLDER --workdir=results/mine
+"""
+
+import dataclasses
+
+from ml_collections import ConfigDict, config_dict
+
+from ifr_jax.backbones.loading import DEFAULT_BACKBONE
+from ifr_jax.methods.registry import METHODS
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.datasets = ""
+    config.methods = "ncc,url,ifr"
+    config.backbone = DEFAULT_BACKBONE
+    config.image_size = config_dict.placeholder(int)
+    config.protocol = "standard"
+    config.num_episodes = 600
+    config.seed = 0
+    config.batch_size = config_dict.placeholder(int)
+    config.cache_dir = config_dict.placeholder(str)
+    for name, method in METHODS.items():
+        config[name] = dataclasses.asdict(method())
+    config.variants = {}
+    config.per_dataset = {}
+    return config

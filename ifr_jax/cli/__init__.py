@@ -1,0 +1,1 @@
+"""The `ifr` command: the only code that reads flags or a ConfigDict."""

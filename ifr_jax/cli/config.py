@@ -1,0 +1,70 @@
+"""From a config's name and `--config.KEY=VALUE` flags to nested settings."""
+
+import importlib.resources
+import runpy
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ifr_jax.core.errors import InputError, check_choice, first_line
+
+_PREFIX = "--config."
+
+
+def load_config(name: str, flags: Sequence[str]) -> dict[str, Any]:
+    """Returns the default config, overlaid with the named one and then with the flags.
+
+    A flag's value stays text; `evaluation_arguments` checks keys and converts values, whatever their origin.
+    """
+    settings = _overlay(_run(_find("default")), _run(_find(name)))
+    for key, text in _assignments(flags):
+        change: Any = text
+        for part in reversed(key.split(".")):
+            change = {part: change}
+        settings = _overlay(settings, change)
+    return settings
+
+
+def _find(name: str) -> Path:
+    folder = Path(str(importlib.resources.files("ifr_jax.configs")))
+    shipped = {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+    if name in shipped:
+        return shipped[name]
+    path = Path(name).expanduser()
+    if not path.is_file():
+        if path.suffix or len(path.parts) > 1:
+            raise InputError(f"Config file {name} does not exist; check the path, or use one of: {', '.join(shipped)}.")
+        check_choice("config", name, shipped)
+    return path
+
+
+def _run(path: Path) -> dict[str, Any]:
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        config = None if get_config is None else get_config()
+    except Exception as error:  # The file is the user's own code.
+        raise InputError(f"Config {path} failed with {type(error).__name__}: {first_line(error)}.") from error
+    if not isinstance(config, ConfigDict):
+        raise InputError(f"Config {path} must define get_config(), returning an ml_collections.ConfigDict.")
+    return config.to_dict()
+
+
+def _assignments(flags: Sequence[str]) -> Iterator[tuple[str, str]]:
+    remaining = iter(flags)
+    for flag in remaining:
+        if not flag.startswith(_PREFIX):
+            raise InputError(f"Unknown argument {flag!r}; settings are written --config.KEY=VALUE.")
+        key, equals, text = flag.removeprefix(_PREFIX).partition("=")
+        if not equals and (text := next(remaining, "--")).startswith("--"):
+            raise InputError(f"{flag} has no value; write {flag}=VALUE.")
+        yield key, text
+
+
+def _overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = _overlay(base[key], value) if both_nested else value
+    return merged

@@ -1,0 +1,1 @@
+"""Image decoding, sources, the episode sampler and augmentation."""

@@ -1,0 +1,158 @@
+"""Meta-Dataset's episode sampler (Triantafillou et al., ICLR 2020), and flat fixed-size episodes."""
+
+import dataclasses
+import math
+import re
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ifr_jax.core.errors import InputError
+from ifr_jax.data.dataset import Dataset
+
+_MAX_SUPPORT = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Protocol:
+    """The rules that size an episode. The defaults are Meta-Dataset's.
+
+    Attributes:
+        shots: Support images of each class; None draws them by `variable_sizes`.
+        max_queries: For each class.
+        max_contribution: The most that one class adds to the support budget.
+        within_groups: Whether an episode's classes come from one group, in a dataset that has groups.
+    """
+
+    name: str
+    min_ways: int = 5
+    max_ways: int = 50
+    shots: int | None = None
+    max_queries: int = 10
+    max_contribution: int = 100
+    within_groups: bool = True
+
+    @classmethod
+    def named(cls, name: str) -> "Protocol":
+        """Returns `standard`, `5shot`, `1shot`, or a flat protocol such as `5way5shot`."""
+        if name == "standard":
+            return cls(name)
+        if name == "5shot":
+            return cls(name, shots=5)
+        if name == "1shot":
+            return cls(name, max_ways=5, max_contribution=1)
+        match = re.fullmatch(r"([0-9]{1,9})way([0-9]{1,9})shot", str(name))
+        if match and int(match[1]) >= 2 and int(match[2]) >= 1:
+            return cls(name, int(match[1]), int(match[1]), int(match[2]), max_queries=15, within_groups=False)
+        raise InputError(
+            f"Unknown protocol {name!r}. Choose standard, 5shot, 1shot, or a name such as 5way5shot "
+            "with at least 2 ways and 1 shot."
+        )
+
+
+class Sizes(NamedTuple):
+    """How many classes, support images and queries an episode has."""
+
+    num_classes: int
+    num_support: int
+    num_query: int
+
+
+class Episode(NamedTuple):
+    """Image numbers and their labels, grouped by class. Labels count the classes in the order drawn."""
+
+    support: np.ndarray
+    support_labels: np.ndarray
+    query: np.ndarray
+    query_labels: np.ndarray
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(int(self.support_labels[-1]) + 1, len(self.support), len(self.query))
+
+
+def variable_sizes(
+    class_sizes: np.ndarray, beta: float, log_weights: np.ndarray, protocol: Protocol
+) -> tuple[int, int, np.ndarray]:
+    """Returns a standard episode's queries a class, its support budget, and each class's shots.
+
+    Args:
+        class_sizes: The number of images in each chosen class.
+        beta: The share of the classes' images that the budget allows, from 0 to 1.
+        log_weights: How far each class's share of the budget departs from its share of the images.
+        protocol: The limits.
+    """
+    queries = min(protocol.max_queries, int(class_sizes.min()) // 2)
+    remaining = class_sizes - queries
+    contributions = np.floor(beta * np.minimum(protocol.max_contribution, remaining)) + 1
+    budget = min(_MAX_SUPPORT, int(contributions.sum()))
+    weights = class_sizes * np.exp(log_weights)
+    shares = np.floor(weights / weights.sum() * (budget - len(class_sizes))).astype(int)
+    return queries, budget, np.minimum(shares + 1, remaining)
+
+
+class Sampler:
+    """Draws episodes. Each is a pure function of the seed, the class sizes and its own index."""
+
+    def __init__(self, name: str, dataset: Dataset, protocol: Protocol, seed: int) -> None:
+        self._protocol = protocol
+        self._sizes = np.array(list(dataset.class_sizes.values()), np.int64)
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        # The checksum keeps datasets of different shapes from sharing their draws.
+        self._entropy = (seed, zlib.crc32(self._sizes.astype("<i8").tobytes()))
+
+        pools = {f"Dataset {name}": range(len(self._sizes))}
+        if dataset.groups and protocol.within_groups:
+            pools = {f"Group {group} of dataset {name}": span for group, span in dataset.groups.items()}
+        self._pools: Sequence[range] = list(pools.values())
+
+        for pool, span in pools.items():
+            if len(span) < protocol.min_ways:
+                raise InputError(
+                    f"{pool} has {len(span)} classes, and protocol {protocol.name} needs {protocol.min_ways}; "
+                    "add classes, or choose a flat protocol with fewer ways, such as 2way1shot."
+                )
+        needed = (protocol.shots or 1) + 1
+        if small := [label for label, size in dataset.class_sizes.items() if size < needed]:
+            count = f" ({len(small)} classes are too small)" if len(small) > 1 else ""
+            raise InputError(
+                f"Class {small[0]} of dataset {name} has {dataset.class_sizes[small[0]]} images, and protocol "
+                f"{protocol.name} needs {needed} in each{count}; add images, or remove the class."
+            )
+
+    @property
+    def largest(self) -> Sizes:
+        """Sizes that no episode exceeds."""
+        protocol, largest_class = self._protocol, int(self._sizes.max())
+        ways = min(protocol.max_ways, max(map(len, self._pools)))
+        if protocol.shots is None:
+            support = min(_MAX_SUPPORT, ways * min(protocol.max_contribution, largest_class))
+            return Sizes(ways, support, ways * min(protocol.max_queries, largest_class // 2))
+        return Sizes(ways, ways * protocol.shots, ways * min(protocol.max_queries, largest_class - protocol.shots))
+
+    def __call__(self, index: int) -> Episode:
+        protocol, rng = self._protocol, np.random.default_rng([*self._entropy, index])
+        pool = self._pools[rng.integers(len(self._pools))]
+        ways = int(rng.integers(protocol.min_ways, min(protocol.max_ways, len(pool)), endpoint=True))
+        classes = pool.start + rng.choice(len(pool), ways, replace=False)
+        sizes = self._sizes[classes]
+
+        if protocol.shots is None:
+            beta, log_weights = rng.random(), rng.uniform(math.log(0.5), math.log(2), ways)
+            queries, _, shots = variable_sizes(sizes, beta, log_weights, protocol)
+        else:
+            queries = min(protocol.max_queries, int(sizes.min()) - protocol.shots)
+            shots = np.full(ways, protocol.shots)
+
+        drawn = [
+            start + rng.choice(size, count + queries, replace=False)
+            for start, size, count in zip(self._starts[classes], sizes, shots, strict=True)
+        ]
+        return Episode(
+            support=np.concatenate([images[:-queries] for images in drawn]),
+            support_labels=np.repeat(np.arange(ways), shots),
+            query=np.concatenate([images[-queries:] for images in drawn]),
+            query_labels=np.repeat(np.arange(ways), queries),
+        )

@@ -1,0 +1,1 @@
+"""Batching, running, storing and reporting episodes."""

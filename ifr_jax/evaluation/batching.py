@@ -1,0 +1,106 @@
+"""Episodes padded to a few shapes, and adapted together under `jit(vmap(...))`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ifr_jax.core.method import Method
+from ifr_jax.core.representations import Features
+from ifr_jax.core.support import Support
+from ifr_jax.data.sampler import Sizes
+from ifr_jax.features.execution import PRECISION, num_threads, on_cpu
+
+_SUPPORT_BUCKETS = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448)
+_HOST_BUDGET_BYTES = 2**30
+_MAX_BATCH_SIZE = 64
+
+
+def bucket(sizes: Sizes, largest: Sizes) -> Sizes:
+    """Returns the shape that an episode is padded to, given the largest that its sampler can draw.
+
+    Only the support's size makes buckets, because every step pays for it; queries are seen once. The shape
+    does not depend on which other episodes run.
+    """
+    num_support = min(size for size in (*_SUPPORT_BUCKETS, largest.num_support) if size >= sizes.num_support)
+    num_classes = min(largest.num_classes, num_support)
+    return Sizes(num_classes, num_support, largest.num_query // largest.num_classes * num_classes)
+
+
+class Inputs(NamedTuple):
+    """What a method receives of one episode."""
+
+    support: Support
+    query: Features
+    seed: np.ndarray
+
+    def padded(self, sizes: Sizes) -> "Inputs":
+        """Appends zeros, and masks those in the support."""
+        support, size = self.support, sizes.num_support
+        features, labels, mask = _pad((support.features, support.labels, np.ones(len(support.labels), bool)), size)
+        support = Support(features, labels, sizes.num_classes, _pad(support.views, size, axis=1), mask)
+        return Inputs(support, _pad(self.query, sizes.num_query), self.seed)
+
+
+class Program:
+    """One method, compiled for batches of one bucket.
+
+    Attributes:
+        batch_size: The most episodes in one call.
+        threads: How many calls fit in memory at once.
+    """
+
+    def __init__(self, method: Method, example: Inputs, num_episodes: int, batch_size: int | None = None) -> None:
+        """Compiles for padded inputs shaped like the example. Without a `batch_size`, memory decides it."""
+        self._method = method
+
+        @functools.cache
+        def compiled(size: int) -> jax.stages.Compiled:
+            batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example)
+            return batch_logits.lower(method, batch).compile()
+
+        if batch_size is None:
+            # A CPU is quickest with one episode to a thread, whose optimiser state then stays in the cache.
+            fitting = _budget_bytes() // num_threads() // _bytes_needed(compiled(1))
+            batch_size = 1 if on_cpu() else min(max(1, fitting), _MAX_BATCH_SIZE)
+        num_batches = -(-num_episodes // batch_size)
+        self.batch_size = -(-num_episodes // num_batches)
+        self._compiled = compiled(self.batch_size)
+        self.threads = min(max(1, _budget_bytes() // _bytes_needed(self._compiled)), num_threads())
+
+    def __call__(self, episodes: Sequence[Inputs]) -> np.ndarray:
+        """Returns the logits [episodes, Q, K] of up to `batch_size` padded episodes."""
+        filled = [*episodes, *[episodes[0]] * (self.batch_size - len(episodes))]
+        batch = jax.tree.map(lambda *leaves: np.stack(leaves), *filled)
+        return np.asarray(self._compiled(self._method, batch))[: len(episodes)]
+
+
+@jax.jit
+def batch_logits(method: Method, batch: Inputs) -> jax.Array:
+    """Adapts to each stacked episode, and classifies its queries."""
+
+    def logits(inputs: Inputs) -> jax.Array:
+        key = jax.random.wrap_key_data(inputs.seed, impl="threefry2x32")
+        return method.predict(method.fit(inputs.support, key), inputs.query)
+
+    with jax.default_matmul_precision(PRECISION):
+        return jax.vmap(logits)(batch)
+
+
+def _pad(tree: Any, size: int, axis: int = 0) -> Any:
+    return jax.tree.map(lambda x: np.pad(x, [(0, size - n if i == axis else 0) for i, n in enumerate(x.shape)]), tree)
+
+
+def _budget_bytes() -> int:
+    """Returns the memory that episodes in flight may take together: half of an accelerator's."""
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    return statistics["bytes_limit"] // 2 if "bytes_limit" in statistics else _HOST_BUDGET_BYTES
+
+
+def _bytes_needed(compiled: jax.stages.Compiled) -> int:
+    usage = compiled.memory_analysis()
+    if usage is None:  # The backend does not say, so run one episode at a time.
+        return _budget_bytes()
+    return usage.argument_size_in_bytes + usage.temp_size_in_bytes + usage.output_size_in_bytes

@@ -1,0 +1,64 @@
+"""Episode accuracies, and their means, intervals and paired differences."""
+
+import collections
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class EpisodeResult(NamedTuple):
+    """One method's accuracy, from 0 to 1, on one episode. `path` is the method's, if it has several."""
+
+    dataset: str
+    method: str
+    episode: int
+    num_classes: int
+    num_support: int
+    num_query: int
+    accuracy: float
+    path: str | None
+
+
+def summarise(results: Sequence[EpisodeResult]) -> dict[str, Any]:
+    """Returns the `results` (by dataset) and `average` entries of a summary.
+
+    Every method must have the same episodes of a dataset, in the same order.
+    """
+    accuracies: dict[str, dict[str, list[float]]] = {}
+    paths: dict[tuple[str, str], collections.Counter] = collections.defaultdict(collections.Counter)
+    for result in results:
+        accuracies.setdefault(result.dataset, {}).setdefault(result.method, []).append(result.accuracy)
+        if result.path is not None:
+            paths[result.dataset, result.method][result.path] += 1
+
+    by_dataset = {dataset: _compare([methods]) for dataset, methods in accuracies.items()}
+    for (dataset, method), counts in paths.items():
+        by_dataset[dataset]["accuracy"][method]["paths"] = dict(counts)
+    return {"results": by_dataset, "average": _compare(list(accuracies.values()))}
+
+
+def _compare(datasets: Sequence[Mapping[str, Sequence[float]]]) -> dict[str, Any]:
+    methods = list(datasets[0])
+    return {
+        "accuracy": {method: _estimate([np.array(d[method]) for d in datasets]) for method in methods},
+        "differences": [
+            {
+                "method": method,
+                "baseline": baseline,
+                **_estimate([np.subtract(d[method], d[baseline]) for d in datasets]),
+            }
+            for baseline, method in itertools.combinations(methods, 2)
+        ],
+    }
+
+
+def _estimate(samples: Sequence[np.ndarray]) -> dict[str, Any]:
+    """Returns the plain mean of independent samples' means, and half the width of its 95% interval.
+
+    For one sample of n that is 1.96 s / sqrt(n), with n as the divisor in s, as Meta-Dataset reports it.
+    """
+    error = math.sqrt(sum(sample.var() / len(sample) for sample in samples)) / len(samples)
+    return {"mean": float(np.mean([sample.mean() for sample in samples])), "ci95": 1.96 * error}

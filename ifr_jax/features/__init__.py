@@ -1,0 +1,1 @@
+"""Batched embedding and its disk cache."""
