@@ -1,6 +1,5 @@
 """From a config's name and `--config.KEY=VALUE` flags to nested settings."""
 
-import importlib.resources
 import runpy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -28,7 +27,9 @@ def load_config(name: str, flags: Sequence[str]) -> dict[str, Any]:
 
 
 def _find(name: str) -> Path:
-    folder = Path(str(importlib.resources.files("ifr_jax.configs")))
+    # A wheel has the configs inside the package; a checkout, which may shadow it, has them alongside.
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.with_name("configs")
     shipped = {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
     if name in shipped:
         return shipped[name]

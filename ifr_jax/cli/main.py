@@ -3,6 +3,7 @@
 import argparse
 import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -90,7 +91,7 @@ def _evaluate(name: str, flags: Sequence[str], workdir: Path) -> None:
     from ifr_jax.features.cache import cache_folder
 
     arguments = evaluation_arguments(load_config(name, flags))
-    if jax.config.jax_compilation_cache_dir is None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder(arguments["cache_dir"]) / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     log = logging.getLogger(ifr_jax.__name__)

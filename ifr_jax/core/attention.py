@@ -1,5 +1,6 @@
 """Attention from every position of some images to a fixed set of rows, in bounded memory."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,6 +21,18 @@ class Projections(NamedTuple):
     value: jax.Array
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def softmax(scores: jax.Array, axis: int) -> jax.Array:
+    """`jax.nn.softmax`, but keeping only its result for the backward pass, which halves the memory."""
+    return jax.nn.softmax(scores, axis)
+
+
+@softmax.defjvp
+def _softmax_jvp(axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    weights, (scores_dot,) = softmax(*primals, axis), tangents
+    return weights, weights * (scores_dot - jnp.sum(weights * scores_dot, axis, keepdims=True))
+
+
 def blockwise(attend: Callable[[jax.Array], jax.Array], queries: jax.Array, num_keys: int) -> jax.Array:
     """Applies `attend` to each image's rows [P, C] of queries [N, P, C], a block of images at a time.
 
@@ -36,6 +49,6 @@ def attention(queries: jax.Array, rows: jax.Array, mask: jax.Array) -> jax.Array
     """Returns the sum over real rows a [M, C] of softmax_a(q . a) a, for each q of queries [N, P, C]."""
 
     def attend(image: jax.Array) -> jax.Array:
-        return jax.nn.softmax(jnp.where(mask, image @ rows.T, EXCLUDED)) @ rows
+        return softmax(jnp.where(mask, image @ rows.T, EXCLUDED), 1) @ rows
 
     return blockwise(attend, queries, num_keys=len(rows))

@@ -9,26 +9,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ifr_jax.core.errors import InputError, first_line
 
-EXTENSIONS = frozenset(
-    [
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".heic",
-        ".heif",
-        ".jfif",
-        ".jpe",
-        ".jpeg",
-        ".jpg",
-        ".pbm",
-        ".pgm",
-        ".png",
-        ".ppm",
-        ".tif",
-        ".tiff",
-        ".webp",
-    ]
-)
+_SUFFIXES = ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
+EXTENSIONS = frozenset(_SUFFIXES.split())
 """Files with these endings must be images. HEIC is listed so that it is refused by name, not passed over."""
 
 MAX_PIXELS = 80_000_000

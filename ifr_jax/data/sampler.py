@@ -117,8 +117,9 @@ class Sampler:
         needed = (protocol.shots or 1) + 1
         if small := [label for label, size in dataset.class_sizes.items() if size < needed]:
             count = f" ({len(small)} classes are too small)" if len(small) > 1 else ""
+            size = dataset.class_sizes[small[0]]
             raise InputError(
-                f"Class {small[0]} of dataset {name} has {dataset.class_sizes[small[0]]} images, and protocol "
+                f"Class {small[0]} of dataset {name} has {size} image{'s' * (size != 1)}, and protocol "
                 f"{protocol.name} needs {needed} in each{count}; add images, or remove the class."
             )
 
@@ -134,7 +135,7 @@ class Sampler:
 
     def __call__(self, index: int) -> Episode:
         protocol, rng = self._protocol, np.random.default_rng([*self._entropy, index])
-        pool = self._pools[rng.integers(len(self._pools))]
+        pool = self._pools[int(rng.integers(len(self._pools)))]
         ways = int(rng.integers(protocol.min_ways, min(protocol.max_ways, len(pool)), endpoint=True))
         classes = pool.start + rng.choice(len(pool), ways, replace=False)
         sizes = self._sizes[classes]

@@ -30,11 +30,11 @@ def bucket(sizes: Sizes, largest: Sizes) -> Sizes:
 
 
 class Inputs(NamedTuple):
-    """What a method receives of one episode."""
+    """What a method receives of one episode. `seed` is the two 32-bit words of `fit`'s key."""
 
     support: Support
     query: Features
-    seed: np.ndarray
+    seed: Any
 
     def padded(self, sizes: Sizes) -> "Inputs":
         """Appends zeros, and masks those in the support."""

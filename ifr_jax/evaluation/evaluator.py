@@ -18,7 +18,7 @@ from ifr_jax.evaluation.provenance import describe_environment, describe_method
 from ifr_jax.evaluation.report import format_summary
 from ifr_jax.evaluation.results import EpisodeResult, summarise
 from ifr_jax.evaluation.runner import Runner
-from ifr_jax.evaluation.workdir import FORMAT_VERSION, check_workdir, write_results
+from ifr_jax.evaluation.workdir import FORMAT_VERSION, as_json, check_workdir, write_results
 from ifr_jax.features.cache import FeatureCache, cache_folder
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
@@ -131,7 +131,7 @@ def evaluate(
     }
     if folder is not None:
         write_results(folder, episodes, summary)
-    return Evaluation(episodes, summary)
+    return Evaluation(episodes, as_json(summary))
 
 
 def _named_methods(methods: str | Sequence[str] | Mapping[str, Method]) -> Mapping[str, Method]:

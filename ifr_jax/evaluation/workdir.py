@@ -31,7 +31,7 @@ def check_workdir(folder: Path, config: Mapping[str, Any], weights_hash: str) ->
     remedy = "choose another workdir, or remove this one"
     try:
         stored = json.loads((folder / _SUMMARY).read_bytes())
-        changed = [key for key, value in json.loads(_json(config)).items() if stored["config"][key] != value]
+        changed = [key for key, value in as_json(config).items() if stored["config"][key] != value]
         changed += ["weights"] * (stored["weights_sha256"] != weights_hash)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"Workdir {folder} holds results that this version cannot read; {remedy}.") from error
@@ -48,6 +48,11 @@ def write_results(folder: Path, episodes: Sequence[EpisodeResult], summary: Mapp
     # The summary goes first, since it is what shows a later run whose results these are.
     _replace(folder / _SUMMARY, _json(summary))
     _replace(folder / _EPISODES, table.getvalue())
+
+
+def as_json(value: Any) -> Any:
+    """Returns the value as it reads back from a file: with lists for tuples, and Python's own numbers."""
+    return json.loads(_json(value))
 
 
 def _json(value: Any) -> str:

@@ -15,7 +15,8 @@ from ifr_jax.core.representations import Features, Representation
 from ifr_jax.data.augmentation import augment
 from ifr_jax.features.execution import PRECISION, on_cpu
 
-_CPU_BATCH_PIXELS, _ACCELERATOR_BATCH_PIXELS = 16 * 112**2, 256 * 168**2
+_CPU_BATCH_SIZE, _ACCELERATOR_BATCH_SIZE = 16, 256
+_LARGE_IMAGE_SIZE = 224  # Past this, batches shrink so as to hold no more pixels.
 
 
 class View(NamedTuple):
@@ -34,7 +35,8 @@ class Embedder:
         self.preprocessing = backbone.preprocessing
         self.weights_hash = digest(to_tensors(backbone))
         size = self.preprocessing.image_size
-        self.batch_size = max(1, (_CPU_BATCH_PIXELS if on_cpu() else _ACCELERATOR_BATCH_PIXELS) // size**2)
+        most = _CPU_BATCH_SIZE if on_cpu() else _ACCELERATOR_BATCH_SIZE
+        self.batch_size = max(1, min(most, most * _LARGE_IMAGE_SIZE**2 // size**2))
         one_image = jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
         self.map_shape: tuple[int, ...] = jax.eval_shape(lambda model, x: model(x), backbone, one_image).shape[1:]
 

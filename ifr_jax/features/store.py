@@ -60,8 +60,8 @@ class FeatureStore:
         for needs, support, query in requests:
             for image in support | query:
                 originals[image] = max(needs.representation, originals.get(image, Representation.MOMENTS))
-            for view in self._views(needs):
-                richest.setdefault(view, {}).update(dict.fromkeys(support, Representation.MAPS))
+            for copy in self._views(needs):
+                richest.setdefault(copy, {}).update(dict.fromkeys(support, Representation.MAPS))
 
         jobs = {}
         for view, wanted in richest.items():

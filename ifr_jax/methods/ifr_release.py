@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ifr_jax.core.adaptation import adadelta, descend
-from ifr_jax.core.attention import Projections, blockwise
+from ifr_jax.core.attention import Projections, blockwise, softmax
 from ifr_jax.core.errors import check_integer
 from ifr_jax.core.linear import LinearHead
 from ifr_jax.core.masking import channel_statistics, standardise
@@ -95,7 +95,7 @@ class IFRRelease(Method):
         keys = _as_rows(views @ projections.key).reshape(-1, channels)
         # A padded view is zero, so its values add nothing; no softmax runs over the keys to count it.
         values = _as_rows(views @ projections.value).reshape(-1, channels)
-        rows = blockwise(lambda image: jax.nn.softmax(image @ keys.T, axis=0) @ values, queries, len(keys))
+        rows = blockwise(lambda image: softmax(image @ keys.T, 0) @ values, queries, len(keys))
         return maps + self.alpha * rows.reshape(size, channels, height, width).transpose(0, 2, 3, 1)
 
 
