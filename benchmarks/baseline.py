@@ -1,0 +1,126 @@
+"""URL and IFR in plain PyTorch, working as the papers' code does.
+
+One episode at a time, embedded afresh; channels-first maps and 1x1 convolutions; the whole attention matrix
+in memory; autograd and `torch.optim.Adadelta`. It leaves out one cost of the IFR authors' loop, which also
+scores the queries after every step.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+@torch.no_grad()
+def resnet18(weights: Mapping[str, Tensor], images: Tensor) -> Tensor:
+    """Returns the last maps [N, 512, H, W] of timm's and torchvision's ResNet-18."""
+
+    def layer(x: Tensor, conv: str, norm: str, stride: int = 1) -> Tensor:
+        kernel = weights[f"{conv}.weight"]
+        x = functional.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
+        mean, variance, scale, shift = (
+            weights[f"{norm}.{name}"] for name in ("running_mean", "running_var", "weight", "bias")
+        )
+        return functional.batch_norm(x, mean, variance, scale, shift)
+
+    x = functional.max_pool2d(layer(images, "conv1", "bn1", stride=2).relu(), 3, stride=2, padding=1)
+    for block in (f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)):
+        stride = 2 if f"{block}.downsample.0.weight" in weights else 1
+        skip = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", stride) if stride == 2 else x
+        x = layer(x, f"{block}.conv1", f"{block}.bn1", stride).relu()
+        x = (layer(x, f"{block}.conv2", f"{block}.bn2") + skip).relu()
+    return x
+
+
+def stepwise_softmax(scores: Tensor) -> Tensor:
+    """The softmax as four autograd operations, which is how the IFR authors compute it."""
+    exponentials = (scores - scores.max(dim=-1, keepdim=True).values).exp()
+    return exponentials / exponentials.sum(dim=-1, keepdim=True)
+
+
+def fused_softmax(scores: Tensor) -> Tensor:
+    """The softmax as one kernel, which makes a quicker baseline than the authors' code."""
+    return scores.softmax(dim=-1)
+
+
+def fit_url(
+    maps: Tensor, labels: Tensor, learning_rate: float = 1.0, num_steps: int = 40
+) -> Callable[[Tensor], Tensor]:
+    """Adapts URL to support maps [N, C, H, W]; returns the function from query maps to logits."""
+    pooled = functional.adaptive_avg_pool2d(maps, 1)
+    weight = _identity(maps)
+    _train([weight], lambda: functional.conv2d(pooled, weight).flatten(1), labels, learning_rate, num_steps)
+
+    @torch.no_grad()
+    def predict(queries: Tensor) -> Tensor:
+        vectors = functional.conv2d(functional.adaptive_avg_pool2d(queries, 1), weight).flatten(1)
+        return _logits(vectors, functional.conv2d(pooled, weight).flatten(1), labels)
+
+    return predict
+
+
+def fit_ifr(
+    maps: Tensor,
+    labels: Tensor,
+    views: Tensor,
+    alpha: float = 1e-4,
+    init_scale: float = 1e-4,
+    learning_rate: float = 0.1,
+    num_steps: int = 50,
+    softmax: Callable[[Tensor], Tensor] = stepwise_softmax,
+) -> Callable[[Tensor], Tensor]:
+    """Adapts IFR, by the paper's equations; returns the function from query maps to logits."""
+    channels = maps.shape[1]
+    query, key, value = (_identity(maps, init_scale) for _ in range(3))
+    weight = _identity(maps)
+
+    def rows(x: Tensor, matrix: Tensor) -> Tensor:
+        return functional.conv2d(x, matrix).permute(0, 2, 3, 1).reshape(-1, channels)
+
+    def fuse(x: Tensor) -> Tensor:
+        scores = rows(x, query) @ rows(views, key).T * channels**-0.5
+        reconstruction = (softmax(scores) @ rows(views, value)).reshape(len(x), *x.shape[2:], channels)
+        return x + alpha * reconstruction.permute(0, 3, 1, 2)
+
+    def head(normalised: Tensor) -> Tensor:
+        return functional.conv2d(functional.adaptive_avg_pool2d(normalised, 1), weight).flatten(1)
+
+    def embed_support() -> Tensor:
+        return head(functional.batch_norm(fuse(maps), None, None, training=True))
+
+    _train([query, key, value, weight], embed_support, labels, learning_rate, num_steps)
+
+    @torch.no_grad()
+    def predict(queries: Tensor) -> Tensor:
+        fused = fuse(maps)
+        variance, mean = torch.var_mean(fused, dim=(0, 2, 3), correction=0)
+        vectors, support = (head(functional.batch_norm(x, mean, variance)) for x in (fuse(queries), fused))
+        return _logits(vectors, support, labels)
+
+    return predict
+
+
+def _identity(maps: Tensor, scale: float = 1.0) -> Tensor:
+    return (scale * torch.eye(maps.shape[1], dtype=maps.dtype))[:, :, None, None].requires_grad_()
+
+
+def _logits(vectors: Tensor, support: Tensor, labels: Tensor) -> Tensor:
+    members = functional.one_hot(labels).T.to(support.dtype)
+    prototypes = members @ support / members.sum(dim=1, keepdim=True)
+    return 10 * functional.cosine_similarity(vectors[:, None], prototypes[None], dim=-1, eps=1e-30)
+
+
+def _train(
+    parameters: Iterable[Tensor],
+    embed: Callable[[], Tensor],
+    labels: Tensor,
+    learning_rate: float,
+    num_steps: int,
+) -> None:
+    optimizer = torch.optim.Adadelta(parameters, lr=learning_rate)
+    for _ in range(num_steps):
+        optimizer.zero_grad()
+        vectors = embed()
+        functional.cross_entropy(_logits(vectors, vectors, labels), labels).backward()
+        optimizer.step()
