@@ -1,0 +1,59 @@
+import json
+import os
+from pathlib import Path
+
+import jax
+import pytest
+import safetensors.numpy
+
+from tests.reference.synthetic_weights import synthetic_tensor
+from tests.samples import REFERENCE, write_classes
+
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("IFR_JAX_CACHE", str(tmp_path / "cache"))
+    # Keeps the command from turning on the compilation cache for the rest of this process.
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def quick_compilation():
+    """For tests that compile many programs and run each on a few numbers."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(scope="session")
+def url_tensors():
+    shapes = json.loads((REFERENCE / "backbone_shapes.json").read_text())["url_resnet18"]
+    return {name: synthetic_tensor(name, tuple(shape)) for name, shape in shapes.items()}
+
+
+@pytest.fixture(scope="session")
+def url_weights(url_tensors, tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "url.safetensors"
+    safetensors.numpy.save_file(url_tensors, path)
+    return path
+
+
+@pytest.fixture
+def shapes(tmp_path):
+    """A flat dataset of 6 classes with 6 images each."""
+    return write_classes(tmp_path / "shapes", {f"class{k}": 6 for k in range(6)})
+
+
+@pytest.fixture
+def real_data():
+    if "IFR_JAX_TEST_DATA" not in os.environ:
+        pytest.skip("IFR_JAX_TEST_DATA does not name a folder holding omniglot/ and flowers17/")
+    return Path(os.environ["IFR_JAX_TEST_DATA"])

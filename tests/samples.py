@@ -1,0 +1,47 @@
+"""Small inputs that several test files use."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ifr_jax import Support
+
+ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT / "tests" / "reference"
+HEADS = np.load(REFERENCE / "heads.npz")
+
+
+def random_episode(seed=0, shots=(1, 3, 2), channels=6, num_views=1):
+    """Returns a support with shuffled labels and a dead channel, and 4 queries, all with 2 x 3 maps."""
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.repeat(np.arange(len(shots)), shots))
+    alive = np.arange(channels) != 1
+    centres = rng.random((len(shots), 1, 1, channels))
+    maps = alive * (centres[labels] + rng.random((len(labels), 2, 3, channels)))
+    views = alive * (maps + 0.3 * rng.random((num_views, *maps.shape)))
+    query = alive * (centres[rng.integers(len(shots), size=4)] + rng.random((4, 2, 3, channels)))
+    return Support(maps, labels, num_classes=len(shots), views=views), query
+
+
+def logits_of(method, support, query, key=None):
+    return method.predict(method.fit(support, key), query)
+
+
+def write_classes(root, sizes, seed=0):
+    """Writes PNGs that are a faint pattern for each class, under noise."""
+    rng = np.random.default_rng(seed)
+    for name, size in sizes.items():
+        (root / name).mkdir(parents=True)
+        pattern = rng.integers(0, 80, (4, 4, 3))
+        for index in range(size):
+            pixels = (pattern + rng.integers(0, 176, pattern.shape)).astype(np.uint8)
+            Image.fromarray(pixels).save(root / name / f"{index}.png")
+    return root
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()

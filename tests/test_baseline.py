@@ -1,0 +1,24 @@
+"""The benchmark's baseline computes what it is compared with."""
+
+import numpy as np
+import pytest
+
+from tests.samples import HEADS
+
+torch = pytest.importorskip("torch", reason="PyTorch is an optional extra")
+baseline = pytest.importorskip("benchmarks.baseline")
+
+MAPS, VIEWS, QUERY = (
+    torch.tensor(x).double().permute(0, 3, 1, 2) for x in (HEADS["support"], HEADS["views"][0], HEADS["query"])
+)
+LABELS = torch.tensor(HEADS["labels"]).long()
+
+
+def test_url_matches_the_original():
+    np.testing.assert_allclose(baseline.fit_url(MAPS, LABELS)(QUERY), HEADS["url_unseen"], atol=1e-6)
+
+
+@pytest.mark.parametrize("softmax", [baseline.stepwise_softmax, baseline.fused_softmax])
+def test_ifr_matches_the_reference(softmax):
+    predict = baseline.fit_ifr(MAPS, LABELS, VIEWS, alpha=0.5, init_scale=1.0, softmax=softmax)
+    np.testing.assert_allclose(predict(QUERY), HEADS["ifr_live"], atol=1e-6)

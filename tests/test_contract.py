@@ -1,0 +1,136 @@
+"""What every method promises."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+from ifr_jax import Support
+from ifr_jax.methods import IFR, NCC, URL, IFRRelease
+from ifr_jax.methods.registry import METHODS
+from tests.samples import logits_of, random_episode
+
+LIVE = {"alpha": 0.5, "init_scale": 1.0, "weight_decay": 0.01, "num_steps": 4}
+CASES = {
+    "ncc": NCC(),
+    "url": URL(learning_rate=0.5, num_steps=4),
+    "ifr": IFR(**LIVE),
+    "ifr_shortcut": IFR(weight_decay=0.01, num_steps=4).specialize(random_episode()[0]),
+    "ifr_ablated": IFR(**LIVE, num_views=0, init="xavier", batch_norm=False, fusion="max"),
+    "ifr_no_attention": IFR(**LIVE, attention="none", fusion="average"),
+    "ifr_release": IFRRelease(**LIVE),
+}
+
+pytestmark = pytest.mark.usefixtures("float64", "quick_compilation")
+
+
+@pytest.fixture(params=CASES)
+def method(request):
+    return CASES[request.param]
+
+
+def objective(variables, support):
+    """A cross-entropy of the first 4 queries, and all logits."""
+    method, maps, views, query = variables
+    logits = logits_of(method, support.replace(features=maps, views=views), query)
+    return -jax.nn.log_softmax(logits[:4])[jnp.arange(4), jnp.array([0, 1, 2, 1])].sum(), logits
+
+
+value_of, gradient_of = jax.jit(objective), jax.jit(jax.grad(objective, has_aux=True))
+
+
+def padded(support, query, filler, label):
+    """Puts padding before, among and after the support's images, and adds two classes and a query."""
+    at = [0, 2, 6]
+    support = Support(
+        np.insert(support.features, at, filler, axis=0),
+        np.insert(support.labels, at, label),
+        num_classes=5,
+        views=np.insert(support.views, at, filler, axis=1),
+        mask=np.insert(np.ones(6, bool), at, False),
+    )
+    return support, np.insert(query, 4, filler, axis=0)
+
+
+def test_the_suite_covers_every_method_and_path():
+    assert set(METHODS) <= set(CASES)
+    assert {method.path for method in CASES.values()} == {None, "dense", "shortcut", "no attention"}
+
+
+@pytest.mark.parametrize(("filler", "label"), [(0.0, 0), (np.nan, 4), (np.inf, -7), (1e30, 99)])
+def test_padding_changes_neither_logits_nor_gradients(method, filler, label):
+    support, query = random_episode()
+    expected, expected_logits = gradient_of((method, support.features, support.views, query), support)
+    support, query = padded(support, query, filler, label)
+    (by_method, by_maps, by_views, by_query), logits = gradient_of(
+        (method, support.features, support.views, query), support
+    )
+
+    np.testing.assert_allclose(logits[:4, :3], expected_logits, atol=1e-9)
+    np.testing.assert_array_equal(jax.nn.softmax(logits[:4])[:, 3:], 0)
+    real = support.mask
+    found, _ = ravel_pytree((by_method, by_maps[real], by_views[:, real], by_query[:4]))
+    np.testing.assert_allclose(found, ravel_pytree(expected)[0], atol=1e-7, equal_nan=False)
+    np.testing.assert_array_equal(ravel_pytree((by_maps[~real], by_views[:, ~real], by_query[4]))[0], 0)
+
+
+def test_vmap_equals_a_loop(method):
+    episodes = [(jax.tree.map(lambda x, k=k: x / (1 + k), method), *random_episode(k)) for k in range(3)]
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *episodes)
+    expected = [logits_of(*episode) for episode in episodes]
+    np.testing.assert_allclose(jax.jit(jax.vmap(logits_of))(*stacked), expected, atol=1e-9, equal_nan=False)
+
+
+def test_queries_are_independent(method):
+    support, query = random_episode()
+    state = method.fit(support)
+    crowd = np.concatenate([query[:1], 100 * np.random.default_rng(0).random((49, *query.shape[1:]))])
+    crowd[7] = np.nan
+    logits = method.predict(state, crowd)
+    np.testing.assert_allclose(logits[:1], method.predict(state, query[:1]), atol=1e-9, equal_nan=False)
+    assert np.flatnonzero(np.isnan(logits).any(axis=1)).tolist() == [7]
+
+
+def test_gradients_match_finite_differences(method):
+    support, query = random_episode()
+    variables = (method, support.features, support.views, query)
+    gradients = jax.tree.leaves(gradient_of(variables, support)[0])
+    leaves, structure = jax.tree.flatten(variables)
+    rng, step = np.random.default_rng(0), 1e-6
+
+    for index, leaf in enumerate(leaves):
+        # Scaling by the leaf leaves the dead channel at zero, where the "max" fusion has a kink.
+        direction = leaf * rng.normal(size=np.shape(leaf)) if np.ndim(leaf) else leaf
+        moved = ([*leaves[:index], leaf + sign * step * direction, *leaves[index + 1 :]] for sign in (1, -1))
+        above, below = (float(value_of(structure.unflatten(values), support)[0]) for values in moved)
+        assert np.vdot(gradients[index], direction) == pytest.approx((above - below) / (2 * step), rel=1e-4, abs=1e-7)
+    assert np.abs(gradients[-3]).max() > 1e-3
+
+
+def test_new_hyperparameters_compile_nothing(method, caplog):
+    support, query = random_episode()
+    changed = jax.tree.map(lambda x: 0.5 * x, method)
+    for run in (logits_of, jax.jit(lambda *inputs: logits_of(*inputs))):
+        jax.clear_caches()
+        with jax.log_compiles():
+            caplog.clear()
+            before = run(method, support, query)
+            assert "Compiling" in caplog.text
+            caplog.clear()
+            after = run(changed, support, query)
+            assert "Compiling" not in caplog.text
+        assert np.allclose(before, after) == (not jax.tree.leaves(method))
+
+
+def test_nothing_survives_an_episode(method):
+    first = logits_of(method, *random_episode(0))
+    logits_of(method, *random_episode(1))
+    np.testing.assert_array_equal(logits_of(method, *random_episode(0)), first)
+
+
+def test_the_stated_needs_are_enough(method):
+    support, query = random_episode()
+    reduce = method.needs.representation.of
+    least = support.replace(features=reduce(support.features), views=support.views if method.needs.num_views else None)
+    np.testing.assert_allclose(logits_of(method, least, reduce(query)), logits_of(method, support, query), atol=1e-9)

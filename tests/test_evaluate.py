@@ -1,0 +1,220 @@
+"""The evaluator, from folders to results, with a one-layer backbone on tiny images."""
+
+import collections
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+from flax import nnx
+from PIL import Image
+
+from ifr_jax import Support, evaluate
+from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.data.sampler import Protocol, Sampler, Sizes
+from ifr_jax.data.sources import open_dataset
+from ifr_jax.evaluation import batching
+from ifr_jax.evaluation.results import EpisodeResult, summarise
+from ifr_jax.features import embedder
+from ifr_jax.methods import IFR, NCC, URL, IFRRelease
+from tests.samples import logits_of, random_episode, write_classes
+
+LIVE = IFR(alpha=0.5, init_scale=1.0, num_steps=2)
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+
+class OneLayer(nnx.Module):
+    def __init__(self, image_size=16, seed=0):
+        self.preprocessing = Preprocessing(image_size, (0.5,) * 3, (0.5,) * 3, "pillow")
+        self.conv = nnx.Conv(3, 12, (8, 8), 8, rngs=nnx.Rngs(seed))
+
+    def __call__(self, images):
+        return nnx.relu(self.conv(images))
+
+
+@pytest.fixture(scope="module")
+def backbone():
+    return OneLayer()
+
+
+@pytest.fixture
+def run(shapes, backbone):
+    def run(methods="ncc", datasets=shapes, **options):
+        return evaluate(
+            datasets, methods, **{"backbone": backbone, "protocol": "3way2shot", "num_episodes": 4} | options
+        )
+
+    return run
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """Counts the passes through the backbone of each (image, view)."""
+    counts, original = collections.Counter(), embedder.Embedder.__call__
+
+    def counting(self, pixels, hashes, view, representations):
+        counts.update((image, view) for image in hashes)
+        return original(self, pixels, hashes, view, representations)
+
+    monkeypatch.setattr(embedder.Embedder, "__call__", counting)
+    return counts
+
+
+def accuracies(evaluation, method):
+    return [episode.accuracy for episode in evaluation.episodes if episode.method == method]
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_padded_batches_equal_fitting_each_episode_by_hand(run, shapes, backbone, batch_size):
+    # With no augmentation a view is the image, so the plain loop can supply it.
+    methods = {"ncc": NCC(), "ifr": IFR(num_steps=5), "live": LIVE.replace(augmentations=())}
+    evaluation = run(methods, protocol="5shot" if batch_size else "standard", num_episodes=5, batch_size=batch_size)
+
+    dataset, preprocessing = open_dataset(str(shapes)), backbone.preprocessing
+    pixels = np.stack([preprocessing.resize(Image.open(dataset.locate(image))) for image in range(36)])
+    maps = np.asarray(backbone(preprocessing.normalise(pixels)))
+    sampler = Sampler("shapes", dataset, Protocol.named(evaluation.summary["config"]["protocol"]), seed=0)
+    for result in evaluation.episodes:
+        episode = sampler(result.episode)
+        support = Support(
+            maps[episode.support], episode.support_labels, result.num_classes, maps[None, episode.support]
+        )
+        predicted = logits_of(methods[result.method], support, maps[episode.query]).argmax(axis=1)
+        assert result.accuracy == np.mean(np.asarray(predicted) == episode.query_labels)
+        assert (result.num_support, result.num_query) == (len(episode.support), len(episode.query))
+    assert len({result.accuracy for result in evaluation.episodes}) > 2
+
+
+def test_each_image_and_view_is_embedded_once(run, embedded):
+    methods = {"ncc": NCC(), "live": LIVE, "release": IFRRelease(num_steps=2)}
+    first = run(methods)
+    assert set(embedded.values()) == {1}
+    assert len({view for _, view in embedded}) == 2
+    embedded.clear()
+    assert run(methods).episodes == first.episodes
+    assert not embedded
+
+
+def test_the_shortcut_embeds_no_views_and_reuses_nccs_pass(run, embedded):
+    run("ncc")
+    evaluation = run({"ifr": IFR(num_steps=5)})
+    assert evaluation.summary["results"]["shapes"]["accuracy"]["ifr"]["paths"] == {"shortcut": 4}
+    assert {view for _, view in embedded} == {None}
+    assert sum(embedded.values()) - len(embedded) <= 6  # The first episode's support, as maps.
+
+
+def test_episodes_choose_their_own_path(run, monkeypatch):
+    monkeypatch.setattr(IFR, "_attention_is_inert", lambda self, support: support.num_classes == 5)
+    methods = {"auto": IFR(num_steps=2), "dense": IFR(num_steps=2, attention="dense")}
+    evaluation = run({"auto": methods["auto"]}, protocol="standard", num_episodes=6)
+    assert {(e.num_classes, e.path) for e in evaluation.episodes} == {(5, "shortcut"), (6, "dense")}
+    dense = run({"dense": methods["dense"]}, protocol="standard", num_episodes=6)
+    assert accuracies(evaluation, "auto") == accuracies(dense, "dense")
+
+
+def test_the_cache_follows_content_not_names(run, shapes, embedded, tmp_path):
+    everything = {"protocol": "6way2shot", "num_episodes": 1}
+    first = run(**everything)
+    moved = shutil.copytree(shapes, tmp_path / "moved")
+    assert accuracies(run(datasets=moved, **everything), "ncc") == accuracies(first, "ncc")
+    assert embedded.total() == 36
+    Image.new("RGB", (4, 4), "red").save(shapes / "class0" / "0.png")
+    run(**everything)
+    assert embedded.total() == 37
+    run(backbone=OneLayer(image_size=24), **everything)
+    assert embedded.total() == 73
+    run(backbone=OneLayer(seed=1), **everything)
+    assert embedded.total() == 109
+
+
+def test_a_view_depends_on_seed_image_and_number_alone(backbone):
+    embed, image = embedder.Embedder(backbone), np.random.default_rng(0).random((16, 16, 3), np.float32)
+
+    def view(hashes, seed=0, number=0):
+        spec = embedder.View(seed, number, IFR().augmentations)
+        return embed([image] * len(hashes), hashes, spec, (IFR().needs.representation,))[0]
+
+    alone = view([b"a"])[0]
+    other_image, among_others = view([b"b", b"a"])
+    np.testing.assert_allclose(among_others, alone, atol=1e-6)
+    for different in (other_image, view([b"a"], seed=1)[0], view([b"a"], number=1)[0]):
+        assert np.abs(different - alone).max() > 1e-3
+
+
+def test_results_are_written_with_their_settings(run, shapes, tmp_path):
+    formula = write_classes(tmp_path / "=1+1", dict.fromkeys("abc", 3))
+    per_dataset = {"=1+1": {"url": URL(learning_rate=np.float32(0.25), num_steps=2)}}
+    options = {"datasets": [shapes, formula], "per_dataset": per_dataset, "workdir": tmp_path / "out"}
+    evaluation = run({"ncc": NCC(), "url": URL(num_steps=2)}, **options)
+
+    header, *rows = csv.reader((tmp_path / "out" / "episodes.csv").read_text().splitlines())
+    assert header == ["dataset", "method", "episode", "num_classes", "num_support", "num_query", "accuracy"]
+    assert rows[5] == ["shapes", "url", "1", "3", "6", "12", str(evaluation.episodes[5].accuracy)]
+    assert (len(rows), rows[-1][0]) == (16, "'=1+1")
+    summary = json.loads((tmp_path / "out" / "summary.json").read_text())
+    assert summary == evaluation.summary
+    assert (summary["format_version"], summary["precision"], summary["config"]["image_size"]) == (1, "highest", 16)
+    assert summary["config"]["methods"]["url"] == {"method": "url", "learning_rate": 1.0, "num_steps": 2}
+    assert summary["config"]["per_dataset"]["=1+1"]["url"]["learning_rate"] == 0.25
+    assert summary["results"]["shapes"]["accuracy"]["ncc"]["mean"] == np.mean([float(row[6]) for row in rows[:4]])
+
+
+def test_a_datasets_own_settings_are_used(run):
+    methods = {"ncc": NCC(), "url": URL(learning_rate=1e30, num_steps=2)}
+    evaluation = run(methods, per_dataset={"shapes": {"url": URL(learning_rate=0.0, num_steps=2)}})
+    assert accuracies(evaluation, "url") == accuracies(evaluation, "ncc")
+
+
+def test_logits_that_are_not_finite_are_an_error_not_an_accuracy(run):
+    with pytest.raises(ValueError, match="Method wild gave logits that are not finite on episode"):
+        run({"wild": LIVE.replace(init_scale=1e30)})
+
+
+def test_a_workdir_keeps_its_experiment(run, tmp_path):
+    run(workdir=tmp_path / "out")
+    stored = (tmp_path / "out" / "episodes.csv").read_bytes()
+    run(workdir=tmp_path / "out")
+    with pytest.raises(ValueError, match="different protocol, seed"):
+        run(workdir=tmp_path / "out", protocol="2way1shot", seed=1)
+    assert (tmp_path / "out" / "episodes.csv").read_bytes() == stored
+
+
+def test_every_dataset_is_checked_before_any_is_embedded(run, shapes, embedded, tmp_path):
+    broken = write_classes(tmp_path / "broken", dict.fromkeys("abc", 3))
+    (broken / "c" / "2.png").write_bytes((broken / "c" / "2.png").read_bytes()[:60])
+    with pytest.raises(ValueError, match=r"Cannot read image .*broken/c/2\.png"):
+        run(datasets=[shapes, broken])
+    assert not embedded
+
+
+def test_intervals_and_paired_differences():
+    scores = {("a", "x"): [0.2, 0.6], ("a", "y"): [0.3, 0.7], ("b", "x"): [0.5, 0.5], ("b", "y"): [0.5, 0.9]}
+    results = [EpisodeResult(*key, i, 5, 5, 5, s, None) for key in scores for i, s in enumerate(scores[key])]
+    summary, width = summarise(results), 1.96 * 0.2 / 2**0.5
+    assert summary["results"]["a"]["accuracy"]["x"] == pytest.approx({"mean": 0.4, "ci95": width})
+    pair = {"method": "y", "baseline": "x"}
+    assert summary["results"]["a"]["differences"] == [pytest.approx({**pair, "mean": 0.1, "ci95": 0})]
+    assert summary["average"]["differences"] == [pytest.approx({**pair, "mean": 0.15, "ci95": width / 2})]
+
+
+def test_buckets_hold_their_episodes_and_are_few():
+    largest = Sizes(50, 500, 500)
+    episodes = [Sizes(min(n, 50), n, 10 * min(n, 50)) for n in range(5, 501)]
+    buckets = [batching.bucket(sizes, largest) for sizes in episodes]
+    assert np.greater_equal(buckets, episodes).all()
+    assert len(set(buckets)) == 11
+    assert batching.bucket(Sizes(5, 25, 75), Sizes(5, 25, 75)) == (5, 25, 75)
+
+
+def test_on_an_accelerator_memory_decides_the_batch_size(monkeypatch):
+    support, query = random_episode()
+    inputs = batching.Inputs(support, query, np.zeros(2, np.uint32)).padded(Sizes(4, 8, 5))
+    monkeypatch.setattr(batching, "on_cpu", lambda: False)
+    monkeypatch.setattr(batching, "num_threads", lambda: 2)
+    monkeypatch.setattr(batching, "_bytes_needed", lambda compiled: 100)
+    monkeypatch.setattr(batching, "_budget_bytes", lambda: 1000)
+    program = batching.Program(NCC(), inputs, num_episodes=12)
+    assert program.batch_size == 4  # Five fit; three batches of four waste nothing.
+    np.testing.assert_allclose(program([inputs])[0, :4, :3], logits_of(NCC(), support, query), atol=1e-5)

@@ -1,0 +1,46 @@
+"""The methods against the outputs of the original implementations."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from ifr_jax import Support
+from ifr_jax.methods.registry import METHODS
+from tests.samples import HEADS, REFERENCE, logits_of
+
+CASES = json.loads((REFERENCE / "cases.json").read_text())["heads"]
+
+
+def method_of(case):
+    return METHODS[max((name for name in METHODS if case.startswith(name)), key=len)](**CASES[case])
+
+
+def error_of(method, case, dtype):
+    scale = np.where(np.arange(32) < 16, 1.0, 5e-3 if case == "ifr_faint" else 1.0)
+    maps, views, query = ((HEADS[name] * scale).astype(dtype) for name in ("support", "views", "query"))
+    with jax.enable_x64(dtype == "float64"):
+        logits = logits_of(method, Support(maps, HEADS["labels"], num_classes=5, views=views), query)
+    assert logits.dtype == dtype
+    return np.abs(np.asarray(logits) - HEADS[case]).max()
+
+
+precisions = pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float64", 1e-6)])
+
+
+@precisions
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith(tuple(METHODS))])
+def test_matches_the_original(case, dtype, tolerance):
+    assert error_of(method_of(case), case, dtype) < tolerance
+
+
+@precisions
+@pytest.mark.parametrize("case", ["ifr", "ifr_faint"])
+def test_the_dense_path_matches_where_the_shortcut_would_run(case, dtype, tolerance):
+    assert error_of(method_of(case).replace(attention="dense"), case, dtype) < tolerance
+
+
+@pytest.mark.parametrize(("name", "case"), [("url", "url_unseen"), ("ifr", "ifr"), ("ifr_release", "ifr_release")])
+def test_defaults_are_the_published_settings(name, case):
+    assert METHODS[name]() == method_of(case)
