@@ -156,7 +156,10 @@ def main() -> None:
     flags = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
 
-    memory = subprocess.run([sys.executable, "-m", "benchmarks.memory"], check=True, stdout=subprocess.PIPE, text=True)
+    # 384 is the largest bucket whose attention weights are kept, so it needs more than 500 does.
+    memory = [
+        subprocess.check_output([sys.executable, "-m", "benchmarks.memory", n], text=True) for n in ("384", "500")
+    ]
     small = Episode(flags.dataset, 100)
     rows = [
         *url(small, flags.repeats),
@@ -168,7 +171,7 @@ def main() -> None:
     table = [(row.work, row.baseline, row.ours, row.baseline / row.ours, row.compilation) for row in rows]
     headers = ("Work", "Baseline (s)", "ifr_jax (s)", "Ratio", "Compilation (s)")
     print(tabulate(table, headers, tablefmt="pipe", floatfmt=("", ".3g", ".3g", ",.1f", ".1f")))
-    print(f"\n{memory.stdout}", end="")
+    print("\n", *memory, sep="", end="")
 
 
 if __name__ == "__main__":

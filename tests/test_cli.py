@@ -65,7 +65,10 @@ def test_the_command_prints_its_table_and_another_process_agrees(command, tmp_pa
         ("--config.backbone=file.txt", "neither a safetensors file"),
         ("--config.cache_dir=file.txt", "Cannot use the feature cache"),
         ("--config.variants.mine.alpha=1", "variants.mine.method"),
-        ("--config.per_dataset.shaeps.ifr.alpha=1", "Did you mean 'shapes'?"),
+        ("--config.per_dataset.shapes.ifr.alpah=1", "Did you mean 'per_dataset.shapes.ifr.alpha'?"),
+        ("--config.datasets=~photos", "~photos does not exist"),
+        ("--config.backbone=~weights", "~weights does not exist"),
+        ("--workdir=shapes/results", "would count as a class"),
         ("--config.seed", "has no value"),
         ("config.seed=1", "Unknown argument 'config.seed=1'"),
         ("--config=demoo", "Did you mean 'demo'?"),
@@ -101,7 +104,7 @@ def test_a_config_file_defines_variants_and_settings_for_one_dataset(tmp_path):
     arguments = evaluation_arguments(load_config(str(tmp_path / "mine.py"), flags))
     plain = IFR(alpha=0.5, num_steps=7, batch_norm=False, augmentations=("flip",))
     assert arguments["methods"] == {"url": URL(), "plain": plain}
-    assert arguments["per_dataset"] == {"signs": {"plain": plain.replace(learning_rate=1.0)}}
+    assert arguments["per_dataset"] == {"signs": {"plain": plain.replace(learning_rate=1.0, alpha=2.0)}}
     assert arguments["datasets"] == ("a", "b")
 
 

@@ -134,3 +134,9 @@ def test_the_stated_needs_are_enough(method):
     reduce = method.needs.representation.of
     least = support.replace(features=reduce(support.features), views=support.views if method.needs.num_views else None)
     np.testing.assert_allclose(logits_of(method, least, reduce(query)), logits_of(method, support, query), atol=1e-9)
+
+
+def test_labels_and_mask_may_be_lists_under_jit():
+    support, query = random_episode()
+    listed = support.replace(labels=support.labels.tolist(), mask=[True] * 6)
+    np.testing.assert_allclose(jax.jit(logits_of)(NCC(), listed, query), logits_of(NCC(), support, query), atol=1e-9)

@@ -161,10 +161,27 @@ def test_results_are_written_with_their_settings(run, shapes, tmp_path):
     assert summary["results"]["shapes"]["accuracy"]["ncc"]["mean"] == np.mean([float(row[6]) for row in rows[:4]])
 
 
-def test_a_datasets_own_settings_are_used(run):
+def test_a_datasets_own_settings_are_used(run, shapes, caplog):
     methods = {"ncc": NCC(), "url": URL(learning_rate=1e30, num_steps=2)}
-    evaluation = run(methods, per_dataset={"shapes": {"url": URL(learning_rate=0.0, num_steps=2)}})
+    own = {"url": URL(learning_rate=0.0, num_steps=2)}
+    evaluation = run(methods, shapes.rename(shapes.with_name("set.v2")), per_dataset={"set_v2": own, "absent": own})
     assert accuracies(evaluation, "url") == accuracies(evaluation, "ncc")
+    assert list(evaluation.summary["config"]["per_dataset"]) == ["set.v2"]
+    assert "Settings for dataset absent are not used" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({(0.1, 1): NCC()}, "name must be text"),
+        ({"mine": NCC}, "give an instance"),
+        ([NCC()], "Give each method a name"),
+        ("ncc, ulr", "Unknown method 'ulr'"),
+    ],
+)
+def test_methods_are_checked_first(run, methods, message):
+    with pytest.raises(ValueError, match=message):
+        run(methods)
 
 
 def test_logits_that_are_not_finite_are_an_error_not_an_accuracy(run):
@@ -172,12 +189,16 @@ def test_logits_that_are_not_finite_are_an_error_not_an_accuracy(run):
         run({"wild": LIVE.replace(init_scale=1e30)})
 
 
-def test_a_workdir_keeps_its_experiment(run, tmp_path):
+def test_a_workdir_keeps_its_experiment(run, shapes, tmp_path):
     run(workdir=tmp_path / "out")
     stored = (tmp_path / "out" / "episodes.csv").read_bytes()
     run(workdir=tmp_path / "out")
     with pytest.raises(ValueError, match="different protocol, seed"):
         run(workdir=tmp_path / "out", protocol="2way1shot", seed=1)
+    for path in shapes.glob("*/0.png"):
+        Image.new("RGB", (4, 4), "red").save(path)
+    with pytest.raises(ValueError, match="different images"):
+        run(workdir=tmp_path / "out")
     assert (tmp_path / "out" / "episodes.csv").read_bytes() == stored
 
 

@@ -104,6 +104,8 @@ def test_large_episodes_need_less_than_the_whole_attention_of_500_images(method,
     [
         (lambda s, q: IFR(fusion="mx"), "Did you mean 'max'"),
         (lambda s, q: IFR(attention="shortcut"), "auto, dense, none"),
+        (lambda s, q: IFR(batch_norm="false"), "must be True or False"),
+        (lambda s, q: IFR().fit(s.replace(features=s.features * np.nan)), "features that are not finite"),
         (lambda s, q: IFR(num_steps=2.5), "num_steps must be a whole number"),
         (lambda s, q: IFR(augmentations=("blur",)), "Unknown augmentation 'blur'"),
         (lambda s, q: IFR(augmentations="crop"), "must be a tuple"),

@@ -16,4 +16,5 @@ def test_accuracy_agrees_with_a_pytorch_prototype(real_data):
     accuracy = results["flowers17"]["accuracy"]
     means = {method: 100 * accuracy[method]["mean"] for method in accuracy}
     assert means == pytest.approx({"ncc": 90.1, "url": 91.1, "ifr": 88.3}, abs=3)
+    assert means["url"] > means["ncc"] > means["ifr"]
     assert accuracy["ifr"]["paths"] == {"shortcut": 50}

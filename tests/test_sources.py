@@ -33,7 +33,8 @@ def test_two_levels_are_groups(tmp_path):
         ({"Train/a": 1, "Test/g/c": 1, "annotations": 0}, ["g/c"], "Test/GROUP/CLASS/IMAGE"),
         ({"test/c": 1}, ["c"], "test/CLASS/IMAGE"),
         ({"test": 1, "train": 1, "tulip": 1}, ["test", "train", "tulip"], "CLASS/IMAGE"),
-        ({"car/van": 1, "train/steam": 1}, ["car/van", "train/steam"], "GROUP/CLASS/IMAGE"),
+        ({"Training/a": 1, "Test/a": 1}, ["a"], "Test/CLASS/IMAGE"),
+        ({"extra/a": 1, "test/b": 1}, ["b"], "test/CLASS/IMAGE"),
     ],
 )
 def test_splits_are_told_from_groups_and_classes(tmp_path, sizes, classes, layout):
@@ -62,6 +63,8 @@ def test_decomposed_accents_sort_as_composed_ones(tmp_path):
     [
         ({}, "0 class folders and 0 loose images"),
         ({"a": 1, "b/c": 1}, "mixes depths: .*0.png is an image, but .*c is a folder"),
+        ({"train": 1, "test": 2}, "test has 0 class folders and 2 loose images"),
+        ({"car/van": 1, "train/steam": 1}, "rename it, if it is not a split"),
         ({"a/b/c": 1}, "c is nested too deeply"),
         ({"train/a": 1, "val/a": 1}, "none named test; give one, such as .*val"),
     ],

@@ -54,7 +54,7 @@ def load_backbone(name: str | os.PathLike[str] = DEFAULT_BACKBONE, *, image_size
 def _find(name: str | os.PathLike[str]) -> Checkpoint:
     if not str(name):
         raise InputError(f"No backbone was given; use a path or a Hub id such as {DEFAULT_BACKBONE}.")
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         return read_checkpoint(path / HUB_WEIGHTS) if (path / HUB_WEIGHTS).is_file() else read_converted(path)
     if path.is_file():

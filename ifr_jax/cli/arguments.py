@@ -35,25 +35,16 @@ def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     for key in settings:
         check_choice("config key", key, ["datasets", "methods", *_SCALARS, *METHODS, "variants", "per_dataset"])
 
-    known = {name: _with_fields(cls(), name, settings[name]) for name, cls in METHODS.items()}
-    for name, section in _typed(dict, "variants", settings["variants"]).items():
-        fields = dict(_typed(dict, f"variants.{name}", section))
-        if name in METHODS:
-            raise InputError(f"Variant {name} has a method's name; rename it.")
-        check_choice(f"variants.{name}.method", kind := fields.pop("method", None), METHODS)
-        known[name] = _with_fields(known[kind], f"variants.{name}", fields)
-
-    names = _typed(tuple, "methods", settings["methods"])
+    known, names = _methods(settings, {}, ""), _typed(tuple, "methods", settings["methods"])
     for name in names:
         check_choice("method", name, known)
 
-    per_dataset: dict[str, dict[str, Method]] = {}
+    per_dataset = {}
     for dataset, sections in _typed(dict, "per_dataset", settings["per_dataset"]).items():
-        for name, section in _typed(dict, f"per_dataset.{dataset}", sections).items():
+        for name in _typed(dict, f"per_dataset.{dataset}", sections):
             check_choice(f"method in per_dataset.{dataset}:", name, known)
-            method = _with_fields(known[name], f"per_dataset.{dataset}.{name}", section)
-            if name in names:
-                per_dataset.setdefault(dataset, {})[name] = method
+        own = _methods(settings, sections, f"per_dataset.{dataset}.")
+        per_dataset[dataset] = {name: own[name] for name in names if own[name] != known[name]}
 
     return {
         "datasets": _datasets(settings["datasets"]),
@@ -61,6 +52,21 @@ def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
         "per_dataset": per_dataset,
         **{key: None if settings[key] is None else _typed(kind, key, settings[key]) for key, kind in _SCALARS.items()},
     }
+
+
+def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: str) -> dict[str, Method]:
+    """Returns every method and variant, given one dataset's sections and the start of their keys."""
+    methods = {}
+    for name, cls in METHODS.items():
+        methods[name] = _with_fields(_with_fields(cls(), name, settings[name]), prefix + name, sections.get(name, {}))
+    for name, section in _typed(dict, "variants", settings["variants"]).items():
+        fields = dict(_typed(dict, f"variants.{name}", section))
+        if name in METHODS:
+            raise InputError(f"Variant {name} has a method's name; rename it.")
+        check_choice(f"variants.{name}.method", kind := fields.pop("method", None), METHODS)
+        variant = _with_fields(methods[kind], f"variants.{name}", fields)
+        methods[name] = _with_fields(variant, prefix + name, sections.get(name, {}))
+    return methods
 
 
 def _datasets(value: Any) -> tuple[str, ...]:

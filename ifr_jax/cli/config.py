@@ -1,5 +1,6 @@
 """From a config's name and `--config.KEY=VALUE` flags to nested settings."""
 
+import os
 import runpy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -33,7 +34,7 @@ def _find(name: str) -> Path:
     shipped = {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
     if name in shipped:
         return shipped[name]
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
             raise InputError(f"Config file {name} does not exist; check the path, or use one of: {', '.join(shipped)}.")

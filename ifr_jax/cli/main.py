@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
 def _folder(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))
 
 
 def _evaluate(name: str, flags: Sequence[str], workdir: Path) -> None:

@@ -30,6 +30,12 @@ class Support(struct.PyTreeNode):
     views: Any = None
     mask: Any = None
 
+    def __post_init__(self) -> None:
+        # To JAX a list is a tree of scalars, not an array.
+        for name in ("labels", "mask"):
+            if isinstance(values := getattr(self, name), list | tuple | range):
+                object.__setattr__(self, name, np.asarray(values) if is_concrete(values) else jnp.asarray(values))
+
 
 def is_concrete(tree: Any) -> bool:
     """Tells whether the host can read every value, which it cannot inside `jit`, `vmap` or `grad`."""
@@ -69,6 +75,10 @@ def checked(support: Support) -> Support:
                 f"With num_classes={support.num_classes}, labels must be from 0 to {support.num_classes - 1}; "
                 f"these run from {real.min()} to {real.max()}."
             )
+    if is_concrete((support.features, mask)):
+        for values in jax.tree.leaves(real_on_host(support.features, support)):
+            if not np.isfinite(values).all():
+                raise InputError("A real image of the support has features that are not finite; mask or remove it.")
     return support
 
 

@@ -10,7 +10,8 @@ from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.images import EXTENSIONS
 
-SPLITS = frozenset({"train", "val", "valid", "validation", "test"})
+_TEST_SPLITS = frozenset({"test", "testing"})
+SPLITS = _TEST_SPLITS | {"train", "training", "val", "valid", "validation"}
 
 _SYSTEM_NAMES = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"})
 
@@ -33,10 +34,13 @@ def open_folder(path: Path) -> Dataset:
         problem = "is not a folder" if path.exists() else "does not exist"
         raise InputError(f"Dataset {path} {problem}; give a folder with one subfolder of images for each class.")
     root, prefix = _list(path), ""
-    if _holds_splits(root):
-        test = next((name for name in root.folders if name.lower() == "test"), None)
+    if splits := _splits(root):
+        test = next((name for name in splits if name.lower() in _TEST_SPLITS), None)
         if test is None:
-            raise InputError(f"{path} holds splits but none named test; give one, such as {path / root.folders[-1]}.")
+            raise InputError(
+                f"{path} holds splits but none named test; give one, such as {path / splits[-1]} "
+                "(or rename it, if it is not a split)."
+            )
         root, prefix = _list(path / test), f"{test}/"
     if not root.folders:
         raise InputError(
@@ -77,10 +81,10 @@ def _list(path: Path) -> _Listing:
     return _Listing(path, folders, images, len(files) - len(images))
 
 
-def _holds_splits(root: _Listing) -> bool:
-    """One split-like name among others is not enough, since "train" is also a vehicle."""
-    splits = [name for name in root.folders if name.lower() in SPLITS and _list(root.path / name).folders]
-    return len(splits) >= 2 or 0 < len(splits) == len(root.folders)
+def _splits(root: _Listing) -> list[str]:
+    """Returns the folders that are splits. One that holds images, among other classes, is a class: a train, say."""
+    named = [name for name in root.folders if name.lower() in SPLITS]
+    return named if named == root.folders else [name for name in named if _list(root.path / name).folders]
 
 
 def _check_depth(root: _Listing, groups: list[_Listing], classes: list[_Listing]) -> None:

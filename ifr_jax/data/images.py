@@ -41,8 +41,8 @@ def _opened(data: bytes, location: str) -> Iterator[Image.Image]:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if image.mode == "F":
-                raise ValueError("floating-point pixels have no fixed range")
+            if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+                raise ValueError("signed, 32-bit and floating-point pixels have no fixed range")
             yield image
     except Image.DecompressionBombError:
         raise InputError(f"Image {location} has more than {MAX_PIXELS:,} pixels; shrink it.") from None

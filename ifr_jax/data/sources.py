@@ -15,7 +15,7 @@ def locate(source: str | os.PathLike[str]) -> str:
     if not str(source):
         raise InputError("A dataset is an empty string; give the path of an image folder.")
     # Links are not followed, so that a dataset keeps the name its user knows it by.
-    return DIGITS if source == DIGITS else os.path.abspath(Path(source).expanduser())
+    return DIGITS if source == DIGITS else os.path.abspath(os.path.expanduser(source))
 
 
 def name_sources(locations: Sequence[str]) -> dict[str, str]:

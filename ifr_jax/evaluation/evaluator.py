@@ -18,7 +18,7 @@ from ifr_jax.evaluation.provenance import describe_environment, describe_method
 from ifr_jax.evaluation.report import format_summary
 from ifr_jax.evaluation.results import EpisodeResult, summarise
 from ifr_jax.evaluation.runner import Runner
-from ifr_jax.evaluation.workdir import FORMAT_VERSION, as_json, check_workdir, write_results
+from ifr_jax.evaluation.workdir import FORMAT_VERSION, as_json, check_same_experiment, make_workdir, write_results
 from ifr_jax.features.cache import FeatureCache, cache_folder
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
@@ -75,7 +75,8 @@ def evaluate(
         workdir: Where to write `episodes.csv` and `summary.json`; by default nowhere.
 
     Raises:
-        ValueError: For any input that cannot be used, before the first image is embedded.
+        ValueError: For input that cannot be used, before the first image is embedded; or later, if a method
+            diverges.
     """
     check_integer("num_episodes", num_episodes, minimum=1, maximum=10**6)
     check_integer("seed", seed, minimum=0, maximum=2**32 - 1)
@@ -105,28 +106,30 @@ def evaluate(
         "num_episodes": num_episodes,
         "seed": seed,
     }
-    folder = None if workdir is None else Path(workdir).expanduser()
+    folder = None if workdir is None else Path(os.path.expanduser(workdir))
     if folder is not None:
-        check_workdir(folder, config, embedder.weights_hash)
+        make_workdir(folder, sources.values())
 
     with contextlib.closing(FeatureCache(cache_folder(cache_dir), embedder.fingerprint)) as cache:
-        runners = []
+        runners, described = [], {}
         for name, dataset in opened.items():
             store = FeatureStore(name, dataset, embedder, cache, seed)
             own_methods = {**methods, **per_dataset.get(name, {})}
             runners.append(Runner(name, samplers[name], store, own_methods, range(num_episodes), seed, batch_size))
-            runners[-1].check_images()
+            described[name] = {"description": dataset.description, "sha256": runners[-1].admit_images()}
+        experiment = {"config": config, "weights_sha256": embedder.weights_hash, "datasets": described}
+        if folder is not None:
+            check_same_experiment(folder, experiment)
+
         for name, dataset in opened.items():
             _log.info("%s: %s", name, dataset.description)
         episodes = [result for runner in runners for result in runner.run()]
 
     summary = {
         "format_version": FORMAT_VERSION,
-        "config": config,
-        "weights_sha256": embedder.weights_hash,
+        **experiment,
         "preprocessing": dataclasses.asdict(embedder.preprocessing),
         **describe_environment(),
-        "datasets": {name: dataset.description for name, dataset in opened.items()},
         **summarise(episodes),
     }
     if folder is not None:
@@ -138,13 +141,15 @@ def _named_methods(methods: str | Sequence[str] | Mapping[str, Method]) -> Mappi
     if not methods:
         raise InputError(f"No method was given; choose from: {', '.join(METHODS)}.")
     if not isinstance(methods, Mapping):
-        names = [methods] if isinstance(methods, str) else methods
+        names = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else methods
         for name in names:
             if not isinstance(name, str):
                 raise InputError(f"Give each method a name, as in methods={{'mine': {type(name).__name__}()}}.")
             check_choice("method", name, METHODS)
         return {name: METHODS[name]() for name in names}
     for name, method in methods.items():
+        if not isinstance(name, str):
+            raise InputError(f"A method's name must be text, not {name!r}.")
         if not isinstance(method, Method):
             raise InputError(f"Method {name!r} is {method!r}; give an instance, such as ifr_jax.methods.IFR().")
         check_hyperparameters(method)
@@ -154,8 +159,14 @@ def _named_methods(methods: str | Sequence[str] | Mapping[str, Method]) -> Mappi
 def _checked_replacements(
     per_dataset: Mapping[str, Mapping[str, Method]], datasets: Sequence[str], methods: Mapping[str, Method]
 ) -> Mapping[str, Mapping[str, Method]]:
+    # A ConfigDict's keys cannot hold dots.
+    spellings = {name.replace(".", "_"): name for name in datasets} | {name: name for name in datasets}
+    checked = {}
     for dataset, replacements in per_dataset.items():
-        check_choice("per_dataset name", dataset, datasets)
         for name in replacements:
             check_choice(f"method for dataset {dataset}:", name, methods)
-    return {dataset: _named_methods(replacements) for dataset, replacements in per_dataset.items() if replacements}
+        if dataset not in spellings:
+            _log.warning("Settings for dataset %s are not used: this run has %s.", dataset, ", ".join(datasets))
+        elif replacements:
+            checked[spellings[dataset]] = _named_methods(replacements)
+    return checked

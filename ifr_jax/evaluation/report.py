@@ -25,7 +25,7 @@ def format_summary(summary: Mapping[str, Any]) -> str:
 
     notes = []
     for dataset, row in summary["results"].items():
-        notes.append(f"{dataset}: {summary['datasets'][dataset]}")
+        notes.append(f"{dataset}: {summary['datasets'][dataset]['description']}")
         for method, entry in row["accuracy"].items():
             if "paths" in entry:
                 counts = ", ".join(f"{path} ({count} episodes)" for path, count in entry["paths"].items())

@@ -40,10 +40,10 @@ class Runner:
     seed: int
     batch_size: int | None
 
-    def check_images(self) -> None:
-        """Refuses an image that cannot be read. Call this before `run`."""
+    def admit_images(self) -> str:
+        """Refuses an image that cannot be read, and returns a hash of the data in use. Call this before `run`."""
         support, query = self._images(self.indices)
-        self.store.admit(support | query)
+        return self.store.admit(support | query)
 
     def run(self) -> list[EpisodeResult]:
         """Returns a result for each method and episode, in that order."""

@@ -5,7 +5,7 @@ import io
 import json
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +18,34 @@ _EPISODES, _SUMMARY = "episodes.csv", "summary.json"
 _COLUMNS = ("dataset", "method", "episode", "num_classes", "num_support", "num_query", "accuracy")
 
 
-def check_workdir(folder: Path, config: Mapping[str, Any], weights_hash: str) -> None:
-    """Makes the folder, and refuses one that cannot be written or holds another experiment's results."""
+def make_workdir(folder: Path, sources: Iterable[str]) -> None:
+    """Makes the folder, and refuses one that cannot be written or would be read as part of a dataset."""
+    for source in sources:
+        if folder.resolve().parent.is_relative_to(Path(source).resolve()):
+            raise InputError(f"Workdir {folder} is inside dataset {source} and would count as a class; choose another.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"Cannot write to workdir {folder} ({error.strerror}); choose another.") from error
+
+
+def check_same_experiment(folder: Path, experiment: Mapping[str, Any]) -> None:
+    """Refuses a folder that holds results of other settings, weights or images than these entries of a summary."""
     if not (folder / _SUMMARY).exists() and not (folder / _EPISODES).exists():
         return
-
     remedy = "choose another workdir, or remove this one"
     try:
-        stored = json.loads((folder / _SUMMARY).read_bytes())
-        changed = [key for key, value in as_json(config).items() if stored["config"][key] != value]
-        changed += ["weights"] * (stored["weights_sha256"] != weights_hash)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        stored = _identity(json.loads((folder / _SUMMARY).read_bytes()))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"Workdir {folder} holds results that this version cannot read; {remedy}.") from error
-    if changed:
+    if changed := [key for key, value in _identity(as_json(experiment)).items() if stored.get(key) != value]:
         raise InputError(f"Workdir {folder} holds results with different {', '.join(changed)}; {remedy}.")
+
+
+def _identity(summary: Mapping[str, Any]) -> dict[str, Any]:
+    images = [dataset["sha256"] for dataset in summary["datasets"].values()]
+    return {**summary["config"], "weights": summary["weights_sha256"], "images": images}
 
 
 def write_results(folder: Path, episodes: Sequence[EpisodeResult], summary: Mapping[str, Any]) -> None:

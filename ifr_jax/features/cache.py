@@ -17,7 +17,8 @@ VERSION = 1
 
 def cache_folder(chosen: str | os.PathLike[str] | None) -> Path:
     """Returns the chosen folder, or else `$IFR_JAX_CACHE`, or else the user's cache folder."""
-    return Path(chosen or os.environ.get("IFR_JAX_CACHE") or platformdirs.user_cache_dir("ifr_jax")).expanduser()
+    folder = chosen or os.environ.get("IFR_JAX_CACHE") or platformdirs.user_cache_dir("ifr_jax")
+    return Path(os.path.expanduser(folder))
 
 
 class FeatureCache:

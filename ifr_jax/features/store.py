@@ -35,8 +35,12 @@ class FeatureStore:
         )
         self._hashes: dict[int, bytes] = {}
 
-    def admit(self, images: set[int]) -> None:
-        """Hashes the images and decodes those that are new, so that a bad file is refused before long work."""
+    def admit(self, images: set[int]) -> str:
+        """Hashes the images and decodes those that are new, so that a bad file is refused before long work.
+
+        Returns:
+            A SHA-256 of the class sizes and of these images, which is all of the dataset that results depend on.
+        """
         dataset = self._dataset
 
         def check(batch: Sequence[int]) -> None:
@@ -52,6 +56,8 @@ class FeatureStore:
         checked = range(dataset.num_images) if dataset.num_images <= _MAX_CHECKED_WHOLE else sorted(images)
         with progress_bar(f"{self._name}: checking", len(checked), "image", delay=5, leave=False) as bar:
             run_batches(check, chunks(checked, 64), bar, num_threads())
+        sizes = repr(list(dataset.class_sizes.values())).encode()
+        return hashlib.sha256(sizes + b"".join(self._hashes[image] for image in sorted(images))).hexdigest()
 
     def embed(self, requests: Iterable[tuple[Needs, set[int], set[int]]]) -> None:
         """Fills the cache for each (needs, support images, query images), with one pass for each image."""

@@ -111,6 +111,8 @@ class IFR(Method):
         check_integer("num_steps", self.num_steps, minimum=0)
         check_integer("num_views", self.num_views, minimum=0)
         check_augmentations(self.augmentations)
+        if not isinstance(self.batch_norm, bool | np.bool_):
+            raise InputError(f"batch_norm must be True or False, not {self.batch_norm!r}.")
         check_choice("init", self.init, ("identity", "xavier"))
         check_choice("fusion", self.fusion, _FUSIONS)
         check_choice("attention", self.attention, ("auto", "dense", "none"))
