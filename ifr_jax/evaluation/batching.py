@@ -86,6 +86,8 @@ def batch_logits(method: Method, batch: Inputs) -> jax.Array:
         return method.predict(method.fit(inputs.support, key), inputs.query)
 
     with jax.default_matmul_precision(PRECISION):
+        if len(batch.seed) == 1:  # On a CPU, an axis of length one adds about half to the inner loop's time.
+            return logits(jax.tree.map(lambda x: x[0], batch))[None]
         return jax.vmap(logits)(batch)
 
 
