@@ -31,6 +31,7 @@ class ResNet18(nnx.Module):
     def __init__(self, stem: str, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
         self.stem = stem
         self.preprocessing = preprocessing
+        self.saw_imagenet = stem == "imagenet"
         self.conv1 = _conv(3, 64, STEMS[stem].kernel_size, 2, STEMS[stem].padding, rngs)
         self.bn1 = _norm(64, rngs)
         self.layer1 = _stage(64, 64, 1, rngs)

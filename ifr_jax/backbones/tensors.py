@@ -56,7 +56,7 @@ def digest(tensors: Tensors) -> str:
 
 def _variables(module: nnx.Module) -> dict[str, nnx.Variable]:
     return {
-        ".".join([*map(str, path[:-1]), _TORCH_NAMES[str(path[-1])]]): node
+        ".".join([*map(str, path[:-1]), _TORCH_NAMES.get(str(path[-1]), str(path[-1]))]): node
         for path, node in nnx.iter_graph(module)
         if isinstance(node, nnx.Variable)
     }

@@ -14,6 +14,7 @@ class Dataset:
         read: From an image's number to its encoded bytes.
         locate: From an image's number to where a user can find it.
         groups: The class numbers of each group, by name. A flat dataset has none.
+        meta_dataset: The benchmark's name for the dataset, if these are its classes and images exactly.
     """
 
     layout: str
@@ -21,6 +22,7 @@ class Dataset:
     read: Callable[[int], bytes]
     locate: Callable[[int], str]
     groups: Mapping[str, range] = dataclasses.field(default_factory=dict)
+    meta_dataset: str | None = None
 
     @property
     def num_images(self) -> int:

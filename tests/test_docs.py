@@ -1,0 +1,53 @@
+"""The examples in the README and the docs work as printed."""
+
+import re
+import shlex
+
+import pytest
+
+from ifr_jax.cli.arguments import evaluation_arguments
+from ifr_jax.cli.config import load_config
+from ifr_jax.cli.main import main
+from tests.samples import ROOT, write_classes
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ifr evaluate")]
+
+
+def test_the_readme_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_classes(tmp_path / "photos", dict.fromkeys("abcde", 6))
+    (command,), (program,) = commands(PAGES[0]), blocks(PAGES[0], "python")
+    assert main([*command, "--config.num_episodes=2"]) == 0
+    exec(program, {})
+    printed = capsys.readouterr().out
+    assert "ifr - url" in printed and "fast - slow" in printed
+    assert float(printed.splitlines()[-1]) != 0
+
+
+def test_the_backbone_example_runs():
+    (program,), names = blocks(ROOT / "docs/backbones.md", "python"), {}
+    exec(program, names)
+    assert names["maps"].max() > 0
+
+
+def test_the_config_example_loads(tmp_path):
+    (tmp_path / "example.py").write_text(*blocks(ROOT / "docs/evaluating.md", "python"))
+    arguments = evaluation_arguments(load_config(str(tmp_path / "example.py"), []))
+    assert arguments["methods"]["ifr_xavier"].init == "xavier"
+    assert arguments["per_dataset"]["signs"]["ifr"].learning_rate == 1.0
+
+
+@pytest.mark.parametrize("command", [command for page in PAGES for command in commands(page)], ids=" ".join)
+def test_commands_use_real_configs_and_keys(command):
+    _, config, *flags, workdir = command
+    arguments = evaluation_arguments(load_config(config.removeprefix("--config="), flags))
+    assert arguments["datasets"] and workdir.startswith("--workdir=")
