@@ -5,7 +5,7 @@ TEST_EXTRAS ?= test,dev
 .PHONY: demo test lint benchmark
 
 demo: $(VENV)/installed-demo
-	@rm -f results/demo/episodes.csv results/demo/summary.json
+	@rm -rf results/demo
 	$(VENV)/bin/ifr evaluate --config=demo --workdir=results/demo
 
 test: $(VENV)/installed-$(TEST_EXTRAS)

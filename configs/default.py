@@ -14,16 +14,24 @@ from ifr_jax.methods.registry import METHODS
 def get_config() -> ConfigDict:
     config = ConfigDict()
     config.datasets = ""
+    config.data_dir = config_dict.placeholder(str)
+    config.split = "test"
     config.methods = "ncc,url,ifr"
     config.backbone = DEFAULT_BACKBONE
+    config.weights_dir = config_dict.placeholder(str)
+    config.trained_on = ""
     config.image_size = config_dict.placeholder(int)
     config.protocol = "standard"
     config.num_episodes = 600
     config.seed = 0
+    config.num_seeds = 1
+    config.steps = ""
     config.batch_size = config_dict.placeholder(int)
     config.cache_dir = config_dict.placeholder(str)
     for name, method in METHODS.items():
         config[name] = dataclasses.asdict(method())
     config.variants = {}
     config.per_dataset = {}
+    config.sweep = {}
+    config.runs = ""
     return config

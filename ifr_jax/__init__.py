@@ -12,13 +12,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ifr_jax import methods
     from ifr_jax.backbones.loading import load_backbone
+    from ifr_jax.backbones.preprocessing import Preprocessing
     from ifr_jax.core.support import Support
     from ifr_jax.evaluation.evaluator import evaluate
 
 __version__ = "0.1.0"
-__all__ = ["Support", "evaluate", "load_backbone", "methods"]
+__all__ = ["Preprocessing", "Support", "evaluate", "load_backbone", "methods"]
 
-_HOMES = {"Support": "core.support", "evaluate": "evaluation.evaluator", "load_backbone": "backbones.loading"}
+_HOMES = {
+    "Preprocessing": "backbones.preprocessing",
+    "Support": "core.support",
+    "evaluate": "evaluation.evaluator",
+    "load_backbone": "backbones.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

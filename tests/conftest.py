@@ -1,3 +1,4 @@
+import collections
 import json
 import os
 from pathlib import Path
@@ -6,8 +7,10 @@ import jax
 import pytest
 import safetensors.numpy
 
+from ifr_jax import evaluate
+from ifr_jax.features import embedder
 from tests.reference.synthetic_weights import synthetic_tensor
-from tests.samples import REFERENCE, write_classes
+from tests.samples import REFERENCE, OneLayer, write_classes
 
 jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -50,6 +53,35 @@ def url_weights(url_tensors, tmp_path_factory):
 def shapes(tmp_path):
     """A flat dataset of 6 classes with 6 images each."""
     return write_classes(tmp_path / "shapes", {f"class{k}": 6 for k in range(6)})
+
+
+@pytest.fixture(scope="session")
+def backbone():
+    return OneLayer()
+
+
+@pytest.fixture
+def run(shapes, backbone):
+    """A small evaluation."""
+
+    def run(methods="ncc", datasets=shapes, **options):
+        defaults = {"backbone": backbone, "protocol": "3way2shot", "num_episodes": 4}
+        return evaluate(datasets, methods, **defaults | options)
+
+    return run
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """Counts the passes through the backbone of each (image, view)."""
+    counts, original = collections.Counter(), embedder.Embedder.__call__
+
+    def counting(self, pixels, hashes, view, representations):
+        counts.update((image, view) for image in hashes)
+        return original(self, pixels, hashes, view, representations)
+
+    monkeypatch.setattr(embedder.Embedder, "__call__", counting)
+    return counts
 
 
 @pytest.fixture

@@ -4,13 +4,23 @@ import io
 from pathlib import Path
 
 import numpy as np
+from flax import nnx
 from PIL import Image
 
-from ifr_jax import Support
+from ifr_jax import Preprocessing, Support
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 HEADS = np.load(REFERENCE / "heads.npz")
+
+
+class OneLayer(nnx.Module):
+    def __init__(self, image_size=16, seed=0):
+        self.preprocessing = Preprocessing(image_size, (0.5,) * 3, (0.5,) * 3, "pillow")
+        self.conv = nnx.Conv(3, 12, (8, 8), 8, rngs=nnx.Rngs(seed))
+
+    def __call__(self, images):
+        return nnx.relu(self.conv(images))
 
 
 def random_episode(seed=0, shots=(1, 3, 2), channels=6, num_views=1):

@@ -33,7 +33,7 @@ def test_the_command_prints_its_table_and_another_process_agrees(command, tmp_pa
     environment = os.environ | {"PYTHONHASHSEED": "123", "IFR_JAX_CACHE": "other", "PYTHONIOENCODING": "utf-8"}
     del environment["JAX_COMPILATION_CACHE_DIR"]
     again = subprocess.run(
-        [sys.executable, "-m", "ifr_jax", *command], env=environment, capture_output=True, check=True
+        [sys.executable, "-m", "ifr_jax", *command, "--workdir=again"], env=environment, capture_output=True, check=True
     )
     assert again.stdout.decode() == printed.out
     assert any((tmp_path / "other" / "compiled").iterdir())
@@ -74,7 +74,15 @@ def test_the_command_prints_its_table_and_another_process_agrees(command, tmp_pa
         ("--config=demoo", "Did you mean 'demo'?"),
         ("--config=missing.py", "missing.py does not exist"),
         ("--config=file.txt", "failed with SyntaxError"),
-        ("--workdir=file.txt", "Cannot write to workdir"),
+        ("--workdir=file.txt", "is a file; choose a folder"),
+        ("--workdir=file.txt/out", "Cannot write"),
+        ("--config.cache_dir=gs://bucket/cache", "cannot be in a bucket"),
+        ("--config.steps=1,x", "steps must be a whole number, not 'x'"),
+        ("--config.num_seeds=0", "num_seeds must be a whole number from 1"),
+        ("--config.runs=a", "has no sweep"),
+        ("--config.sweep.a/b.seed=1", "names a folder"),
+        ("--config.sweep.a.sed=1", "Did you mean 'seed'"),
+        ("--num-processes=2", "Give all of --coordinator"),
         ("--workdir=", "the path is empty"),
     ],
 )
@@ -101,22 +109,23 @@ def test_a_config_file_defines_variants_and_settings_for_one_dataset(tmp_path):
         newline="\r\n",
     )
     flags = ["--config.ifr.alpha=0.5", "--config.variants.plain.num_steps=7", "--config.datasets=a, b,"]
-    arguments = evaluation_arguments(load_config(str(tmp_path / "mine.py"), flags))
+    arguments = evaluation_arguments(load_config(str(tmp_path / "mine.py"), flags)[""])
     plain = IFR(alpha=0.5, num_steps=7, batch_norm=False, augmentations=("flip",))
     assert arguments["methods"] == {"url": URL(), "plain": plain}
     assert arguments["per_dataset"] == {"signs": {"plain": plain.replace(learning_rate=1.0, alpha=2.0)}}
-    assert arguments["datasets"] == ("a", "b")
+    assert arguments["datasets"] == ["a", "b"]
 
 
 def test_a_mistyped_key_in_a_file_is_an_error(tmp_path):
     (tmp_path / "mine.py").write_text("import ml_collections as m\nget_config = lambda: m.ConfigDict({'sed': 1})")
     with pytest.raises(ValueError, match="Did you mean 'seed'"):
-        evaluation_arguments(load_config(str(tmp_path / "mine.py"), []))
+        evaluation_arguments(load_config(str(tmp_path / "mine.py"), [])[""])
 
 
 def test_a_folder_with_a_comma_is_one_dataset(tmp_path):
     (folder := tmp_path / "birds, 2024").mkdir()
-    assert evaluation_arguments(load_config("default", [f"--config.datasets={folder}"]))["datasets"] == (str(folder),)
+    settings = load_config("default", [f"--config.datasets={folder}"])[""]
+    assert evaluation_arguments(settings)["datasets"] == [str(folder)]
 
 
 def test_imports_are_light_and_change_no_setting():

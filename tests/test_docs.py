@@ -41,7 +41,7 @@ def test_the_backbone_example_runs():
 
 def test_the_config_example_loads(tmp_path):
     (tmp_path / "example.py").write_text(*blocks(ROOT / "docs/evaluating.md", "python"))
-    arguments = evaluation_arguments(load_config(str(tmp_path / "example.py"), []))
+    arguments = evaluation_arguments(load_config(str(tmp_path / "example.py"), [])[""])
     assert arguments["methods"]["ifr_xavier"].init == "xavier"
     assert arguments["per_dataset"]["signs"]["ifr"].learning_rate == 1.0
 
@@ -49,5 +49,5 @@ def test_the_config_example_loads(tmp_path):
 @pytest.mark.parametrize("command", [command for page in PAGES for command in commands(page)], ids=" ".join)
 def test_commands_use_real_configs_and_keys(command):
     _, config, *flags, workdir = command
-    arguments = evaluation_arguments(load_config(config.removeprefix("--config="), flags))
-    assert arguments["datasets"] and workdir.startswith("--workdir=")
+    for settings in load_config(config.removeprefix("--config="), flags).values():
+        assert evaluation_arguments(settings)["datasets"] and workdir.startswith("--workdir=")

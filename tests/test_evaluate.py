@@ -1,65 +1,27 @@
 """The evaluator, from folders to results, with a one-layer backbone on tiny images."""
 
-import collections
 import csv
 import json
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from PIL import Image
 
-from ifr_jax import Support, evaluate
-from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax import Support
 from ifr_jax.data.sampler import Protocol, Sampler, Sizes
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.evaluation import batching
 from ifr_jax.evaluation.results import EpisodeResult, summarise
 from ifr_jax.features import embedder
-from ifr_jax.methods import IFR, NCC, URL, IFRRelease
-from tests.samples import logits_of, random_episode, write_classes
+from ifr_jax.methods import IFR, NCC, URL, IFRRelease, Method, Needs, Representation
+from tests.samples import OneLayer, logits_of, random_episode, write_classes
 
 LIVE = IFR(alpha=0.5, init_scale=1.0, num_steps=2)
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-
-
-class OneLayer(nnx.Module):
-    def __init__(self, image_size=16, seed=0):
-        self.preprocessing = Preprocessing(image_size, (0.5,) * 3, (0.5,) * 3, "pillow")
-        self.conv = nnx.Conv(3, 12, (8, 8), 8, rngs=nnx.Rngs(seed))
-
-    def __call__(self, images):
-        return nnx.relu(self.conv(images))
-
-
-@pytest.fixture(scope="module")
-def backbone():
-    return OneLayer()
-
-
-@pytest.fixture
-def run(shapes, backbone):
-    def run(methods="ncc", datasets=shapes, **options):
-        return evaluate(
-            datasets, methods, **{"backbone": backbone, "protocol": "3way2shot", "num_episodes": 4} | options
-        )
-
-    return run
-
-
-@pytest.fixture
-def embedded(monkeypatch):
-    """Counts the passes through the backbone of each (image, view)."""
-    counts, original = collections.Counter(), embedder.Embedder.__call__
-
-    def counting(self, pixels, hashes, view, representations):
-        counts.update((image, view) for image in hashes)
-        return original(self, pixels, hashes, view, representations)
-
-    monkeypatch.setattr(embedder.Embedder, "__call__", counting)
-    return counts
 
 
 def accuracies(evaluation, method):
@@ -167,7 +129,7 @@ def test_a_datasets_own_settings_are_used(run, shapes, caplog):
     evaluation = run(methods, shapes.rename(shapes.with_name("set.v2")), per_dataset={"set_v2": own, "absent": own})
     assert accuracies(evaluation, "url") == accuracies(evaluation, "ncc")
     assert list(evaluation.summary["config"]["per_dataset"]) == ["set.v2"]
-    assert "Settings for dataset absent are not used" in caplog.text
+    assert "Settings for absent are not used" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -189,17 +151,77 @@ def test_logits_that_are_not_finite_are_an_error_not_an_accuracy(run):
         run({"wild": LIVE.replace(init_scale=1e30)})
 
 
-def test_a_workdir_keeps_its_experiment(run, shapes, tmp_path):
-    run(workdir=tmp_path / "out")
-    stored = (tmp_path / "out" / "episodes.csv").read_bytes()
-    run(workdir=tmp_path / "out")
-    with pytest.raises(ValueError, match="different protocol, seed"):
-        run(workdir=tmp_path / "out", protocol="2way1shot", seed=1)
-    for path in shapes.glob("*/0.png"):
-        Image.new("RGB", (4, 4), "red").save(path)
-    with pytest.raises(ValueError, match="different images"):
-        run(workdir=tmp_path / "out")
-    assert (tmp_path / "out" / "episodes.csv").read_bytes() == stored
+def test_seeds_follow_one_another(run):
+    methods = {"live": LIVE.replace(init="xavier")}
+    both = run(methods, seed=3, num_seeds=2)
+    first, second = (run(methods, seed=seed).episodes for seed in (3, 4))
+    assert both.episodes == first + [e._replace(episode=e.episode + 4) for e in second]
+    assert len({e.images for e in both.episodes}) == 8
+
+
+def test_accuracy_by_step_is_that_of_fewer_steps(run):
+    evaluation = run({"ncc": NCC(), "url": URL(learning_rate=50.0, num_steps=3)}, steps=[3, 0, 1, 9])
+    accuracy = evaluation.summary["results"]["shapes"]["accuracy"]
+    one_step = run({"url": URL(learning_rate=50.0, num_steps=1)}).summary["average"]["accuracy"]["url"]
+    assert accuracy["url"]["by_step"] == {"0": accuracy["ncc"], "1": one_step}
+    assert one_step != accuracy["ncc"] and len(evaluation.episodes) == 8
+
+
+def test_variants_that_come_to_the_same_method_run_once(run, monkeypatch):
+    calls, original = [], batching.Program.__call__
+    monkeypatch.setattr(batching.Program, "__call__", lambda *arguments: calls.append(1) or original(*arguments))
+    base = IFR(num_steps=2)
+    methods = {"a": base, "b": base.replace(alpha=1e-3, num_views=2), "c": base.replace(learning_rate=1.0)}
+    assert len(run(methods).episodes) == 12
+    assert len(calls) == 8
+
+
+class NearestPosition(Method):
+    """A user's own method, which reads whole maps."""
+
+    scale: float = 1.0
+
+    @property
+    def needs(self):
+        return Needs(Representation.MAPS)
+
+    def _fit(self, support, key):
+        return support
+
+    def _predict(self, support, maps):
+        distances = ((maps[:, None] - support.features) ** 2).sum(axis=(2, 3, 4))
+        members = (support.labels == np.arange(support.num_classes)[:, None]) & support.mask
+        return -self.scale * jnp.where(members, distances[:, None], 1e9).min(axis=-1)
+
+
+class Flat(nnx.Module):
+    """A user's own backbone, which gives vectors and has a static switch."""
+
+    def __init__(self, blind):
+        self.preprocessing, self.blind = OneLayer().preprocessing, blind
+        self.linear = nnx.Linear(16 * 16 * 3, 40, rngs=nnx.Rngs(0))
+
+    def __call__(self, images):
+        return self.linear(images.reshape(len(images), -1)) * (0 if self.blind else 1)
+
+
+def test_a_users_own_method_and_backbone_are_evaluated(run):
+    options = {"protocol": "2way3shot", "num_episodes": 10}
+    seeing, blind = (run({"mine": NearestPosition()}, backbone=Flat(blind), **options) for blind in (False, True))
+    assert seeing.summary["config"]["methods"] == {"mine": {"method": "NearestPosition", "scale": 1.0}}
+    assert np.mean(accuracies(seeing, "mine")) > 0.6
+    assert set(accuracies(blind, "mine")) == {0.5}  # The same weights, yet not the other one's cached features.
+    with pytest.raises(ValueError, match="A function is not a backbone"):
+        run(backbone=lambda images: images)
+
+
+def test_imagenet_results_of_a_backbone_that_saw_imagenet_are_flagged(run, shapes, tmp_path):
+    imagenet, backbone = write_classes(tmp_path / "any", {f"n0123456{k}": 3 for k in range(3)}), OneLayer()
+    assert "Warning" not in str(run(datasets=imagenet))
+    backbone.saw_imagenet = True
+    evaluation = run(datasets=[shapes, imagenet], backbone=backbone)
+    assert [bool(dataset["warning"]) for dataset in evaluation.summary["datasets"].values()] == [False, True]
+    assert "Warning: The backbone was trained on all of ImageNet" in str(evaluation)
 
 
 def test_every_dataset_is_checked_before_any_is_embedded(run, shapes, embedded, tmp_path):

@@ -1,56 +1,56 @@
 """From nested settings to the typed arguments of `evaluate`. Every key is checked."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from flax import nnx
+
+from ifr_jax.cli.values import typed
 from ifr_jax.core.errors import InputError, check_choice
 from ifr_jax.core.method import Method, check_hyperparameters
+from ifr_jax.core.paths import as_path, is_remote
 from ifr_jax.methods.registry import METHODS
 
 _SCALARS = {
-    "backbone": str,
     "image_size": int,
     "protocol": str,
+    "split": str,
     "num_episodes": int,
     "seed": int,
+    "num_seeds": int,
+    "trained_on": tuple,
     "batch_size": int,
     "cache_dir": str,
 }
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-_EXPECTED = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    tuple: "a comma-separated list",
-    dict: "a section with keys of its own",
-}
+_OTHERS = ("datasets", "data_dir", "methods", "backbone", "weights_dir", "steps", "variants", "per_dataset")
 
 
 def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keyword arguments of `evaluate`, apart from `workdir`."""
     for key in settings:
-        check_choice("config key", key, ["datasets", "methods", *_SCALARS, *METHODS, "variants", "per_dataset"])
+        check_choice("config key", key, [*_OTHERS, *_SCALARS, *METHODS, "sweep", "runs"])
 
-    known, names = _methods(settings, {}, ""), _typed(tuple, "methods", settings["methods"])
+    known, names = _methods(settings, {}, ""), typed(tuple, "methods", settings["methods"])
     for name in names:
         check_choice("method", name, known)
 
     per_dataset = {}
-    for dataset, sections in _typed(dict, "per_dataset", settings["per_dataset"]).items():
-        for name in _typed(dict, f"per_dataset.{dataset}", sections):
+    for dataset, sections in typed(dict, "per_dataset", settings["per_dataset"]).items():
+        for name in typed(dict, f"per_dataset.{dataset}", sections):
             check_choice(f"method in per_dataset.{dataset}:", name, known)
         own = _methods(settings, sections, f"per_dataset.{dataset}.")
         per_dataset[dataset] = {name: own[name] for name in names if own[name] != known[name]}
 
+    backbone = settings["backbone"]
     return {
-        "datasets": _datasets(settings["datasets"]),
+        "datasets": [_under(settings, "data_dir", dataset) for dataset in _datasets(settings["datasets"])],
+        "backbone": backbone if isinstance(backbone, nnx.Module) else _under(settings, "weights_dir", backbone),
+        "steps": typed(tuple, "steps", settings["steps"], int),
         "methods": {name: known[name] for name in names},
         "per_dataset": per_dataset,
-        **{key: None if settings[key] is None else _typed(kind, key, settings[key]) for key, kind in _SCALARS.items()},
+        **{key: None if settings[key] is None else typed(kind, key, settings[key]) for key, kind in _SCALARS.items()},
     }
 
 
@@ -59,12 +59,13 @@ def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: s
     methods = {}
     for name, cls in METHODS.items():
         methods[name] = _with_fields(_with_fields(cls(), name, settings[name]), prefix + name, sections.get(name, {}))
-    for name, section in _typed(dict, "variants", settings["variants"]).items():
-        fields = dict(_typed(dict, f"variants.{name}", section))
+    for name, section in typed(dict, "variants", settings["variants"]).items():
+        fields = {"method": section} if isinstance(section, Method) else dict(typed(dict, f"variants.{name}", section))
         if name in METHODS:
             raise InputError(f"Variant {name} has a method's name; rename it.")
-        check_choice(f"variants.{name}.method", kind := fields.pop("method", None), METHODS)
-        variant = _with_fields(methods[kind], f"variants.{name}", fields)
+        if not isinstance(kind := fields.pop("method", None), Method):
+            check_choice(f"variants.{name}.method", kind, METHODS)
+        variant = _with_fields(kind if isinstance(kind, Method) else methods[kind], f"variants.{name}", fields)
         methods[name] = _with_fields(variant, prefix + name, sections.get(name, {}))
     return methods
 
@@ -72,37 +73,32 @@ def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: s
 def _datasets(value: Any) -> tuple[str, ...]:
     """Splits at commas, unless they are part of one folder's name."""
     is_one_folder = isinstance(value, str) and os.path.isdir(os.path.expanduser(value))
-    return (value,) if is_one_folder else _typed(tuple, "datasets", value)
+    return (value,) if is_one_folder else typed(tuple, "datasets", value)
+
+
+def _under(settings: Mapping[str, Any], root_key: str, location: Any) -> str:
+    """Resolves a relative path under the folder that this key names, if it names one."""
+    location = typed(str, "backbone" if root_key == "weights_dir" else "datasets", location)
+    is_relative = not (os.path.isabs(os.path.expanduser(location)) or is_remote(location))
+    if settings[root_key] and is_relative and not location.startswith(("tfds:", "mlxtend:")):
+        return str(as_path(typed(str, root_key, settings[root_key])) / location)
+    return location
 
 
 def _with_fields(method: Method, key: str, section: Any) -> Method:
-    kinds = {field.name: type(field.default) for field in dataclasses.fields(method)}
+    kinds = {
+        field.name: type(getattr(method, field.name) if field.default is dataclasses.MISSING else field.default)
+        for field in dataclasses.fields(method)
+    }
     changes = {}
-    for name, value in _typed(dict, key, section).items():
+    for name, value in typed(dict, key, section).items():
         if not kinds:
             raise InputError(f"Unknown config key '{key}.{name}'; this method has no settings.")
         check_choice("config key", f"{key}.{name}", [f"{key}.{field}" for field in kinds])
-        changes[name] = _typed(kinds[name], f"{key}.{name}", value)
+        changes[name] = typed(kinds[name], f"{key}.{name}", value)
     try:
         method = method.replace(**changes)
         check_hyperparameters(method)
     except InputError as error:
         raise InputError(f"In config section {key}: {error}") from None
     return method
-
-
-def _typed(kind: type, key: str, value: Any) -> Any:
-    """Converts a flag's text, or checks a config file's value."""
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if type(value) is kind and kind is not tuple:
-        return value
-    if kind is tuple and isinstance(value, str | list | tuple):
-        items = [item.strip() for item in value.split(",")] if isinstance(value, str) else value
-        return tuple(_typed(str, key, item) for item in items if item != "")
-    if kind is bool and str(value).lower() in _BOOLEANS:
-        return _BOOLEANS[str(value).lower()]
-    if kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(str(value))
-    raise InputError(f"Config key {key} must be {_EXPECTED[kind]}, not {value!r}.")

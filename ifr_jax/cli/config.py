@@ -1,6 +1,7 @@
 """From a config's name and `--config.KEY=VALUE` flags to nested settings."""
 
 import os
+import re
 import runpy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,23 +9,47 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from ifr_jax.cli.values import typed
 from ifr_jax.core.errors import InputError, check_choice, first_line
 
 _PREFIX = "--config."
 
 
-def load_config(name: str, flags: Sequence[str]) -> dict[str, Any]:
-    """Returns the default config, overlaid with the named one and then with the flags.
+def load_config(name: str, flags: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Returns the settings of each run of a config's sweep, by name; or of its only run, under "".
 
-    A flag's value stays text; `evaluation_arguments` checks keys and converts values, whatever their origin.
+    Later layers win: the default config, the named one's bases, the named one, the run's section, the flags. A
+    flag's value stays text; `evaluation_arguments` checks keys and converts values, whatever their origin.
     """
-    settings = _overlay(_run(_find("default")), _run(_find(name)))
+    changes: dict[str, Any] = {}
     for key, text in _assignments(flags):
         change: Any = text
         for part in reversed(key.split(".")):
             change = {part: change}
-        settings = _overlay(settings, change)
-    return settings
+        changes = _overlay(changes, change)
+
+    settings = _overlay(_run(_find("default")), _with_bases(_find(name), ()))
+    settings = _overlay(settings, {key: changes.pop(key) for key in ("sweep", "runs") if key in changes})
+    sweep, chosen = typed(dict, "sweep", settings.pop("sweep")), typed(tuple, "runs", settings.pop("runs"))
+    if chosen and not sweep:
+        raise InputError(f"Config {name} has no sweep to choose runs from; leave out the key runs.")
+    runs = {}
+    for run in chosen or sweep:
+        check_choice("run", run, sweep)
+        if not re.fullmatch(r"\w[\w-]*", run):
+            raise InputError(f"Run {run!r} names a folder; use only letters, digits, _ and -.")
+        runs[run] = _overlay(_overlay(settings, typed(dict, f"sweep.{run}", sweep[run])), changes)
+    return runs or {"": _overlay(settings, changes)}
+
+
+def _with_bases(path: Path, including: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in including:
+        raise InputError(f"Config {path} is its own base; remove the loop.")
+    own, settings = _run(path), {}
+    for base in typed(tuple, "base", own.pop("base", "")):
+        found = _find(str(path.parent / base) if base.endswith(".py") else base)
+        settings = _overlay(settings, _with_bases(found, (*including, path.resolve())))
+    return _overlay(settings, own)
 
 
 def _find(name: str) -> Path:

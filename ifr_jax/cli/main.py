@@ -22,11 +22,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the `ifr` command and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A folder's name may not suit the terminal.
+    log = logging.getLogger(ifr_jax.__name__)
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
     try:
         parser = _parser()
         arguments, rest = parser.parse_known_args(argv)
         if arguments.command == "evaluate":
-            _evaluate(arguments.config, rest, arguments.workdir)
+            _evaluate(arguments, rest)
         elif rest:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         else:
@@ -50,8 +53,9 @@ def _parser() -> argparse.ArgumentParser:
         help="compare methods on episodes of labelled images",
         usage="%(prog)s --config=NAME_OR_FILE [--config.KEY=VALUE ...] --workdir=DIR",
         description="Compare methods on the same episodes, and print their accuracies.",
-        epilog="Keys: datasets and methods (comma-separated), backbone, image_size, protocol, num_episodes, seed, "
-        "batch_size, cache_dir, and METHOD.FIELD. For example: "
+        epilog="Keys: datasets and methods (comma-separated), data_dir, backbone, weights_dir, image_size, "
+        "protocol, split, num_episodes, seed, num_seeds, steps, trained_on, runs, batch_size, cache_dir, "
+        "and METHOD.FIELD. For example: "
         "--config.datasets=photos --config.protocol=5way5shot --config.ifr.learning_rate=1",
         allow_abbrev=False,
     )
@@ -59,11 +63,16 @@ def _parser() -> argparse.ArgumentParser:
         "--config",
         default="default",
         metavar="NAME_OR_FILE",
-        help="default, demo, attention, or a Python file",
+        help="a shipped config, such as default, demo or table1, or a Python file",
     )
     evaluate.add_argument(
-        "--workdir", type=_folder, required=True, metavar="DIR", help="where episodes.csv and summary.json go"
+        "--workdir", type=_not_empty, required=True, metavar="DIR", help="where results go, and a run resumes from"
     )
+    several = evaluate.add_argument_group("several hosts", "Run the same command on each, with a shared workdir.")
+    several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    several.add_argument("--num-processes", type=int, metavar="N")
+    several.add_argument("--process-id", type=int, metavar="I", help="from 0 to N - 1")
+    several.add_argument("--detect-cluster", action="store_true", help="ask SLURM, Open MPI or the TPU pod instead")
 
     convert = commands.add_parser(
         "convert",
@@ -77,27 +86,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _folder(text: str) -> Path:
+def _not_empty(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(os.path.expanduser(text))
+    return text
 
 
-def _evaluate(name: str, flags: Sequence[str], workdir: Path) -> None:
-    import jax
+def _folder(text: str) -> Path:
+    return Path(os.path.expanduser(_not_empty(text)))
 
-    from ifr_jax.cli.arguments import evaluation_arguments
-    from ifr_jax.cli.config import load_config
-    from ifr_jax.features.cache import cache_folder
 
-    arguments = evaluation_arguments(load_config(name, flags))
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder(arguments["cache_dir"]) / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    log = logging.getLogger(ifr_jax.__name__)
-    log.handlers, log.propagate = [logging.StreamHandler()], False
-    log.setLevel(logging.INFO)
-    print(ifr_jax.evaluate(**arguments, workdir=workdir))
+def _evaluate(arguments: argparse.Namespace, flags: Sequence[str]) -> None:
+    from ifr_jax.cli.evaluating import run_config
+    from ifr_jax.evaluation.hosts import connect
+
+    connect(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.detect_cluster)
+    run_config(arguments.config, flags, arguments.workdir)
 
 
 def _convert(checkpoint: str, output: Path, image_size: int | None) -> None:

@@ -1,17 +1,19 @@
-"""Episodes padded to a few shapes, and adapted together under `jit(vmap(...))`."""
+"""Episodes padded to a few shapes, and adapted together under `jit(vmap(...))` on all local devices."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 
 from ifr_jax.core.method import Method
 from ifr_jax.core.representations import Features
 from ifr_jax.core.support import Support
 from ifr_jax.data.sampler import Sizes
-from ifr_jax.features.execution import PRECISION, num_threads, on_cpu
+from ifr_jax.features.execution import local_mesh, num_threads, on_cpu, over_devices
 
 _SUPPORT_BUCKETS = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448)
 _HOST_BUDGET_BYTES = 2**30
@@ -48,26 +50,26 @@ class Program:
     """One method, compiled for batches of one bucket.
 
     Attributes:
-        batch_size: The most episodes in one call.
+        batch_size: The most episodes in one call, over all devices.
         threads: How many calls fit in memory at once.
     """
 
     def __init__(self, method: Method, example: Inputs, num_episodes: int, batch_size: int | None = None) -> None:
-        """Compiles for padded inputs shaped like the example. Without a `batch_size`, memory decides it."""
-        self._method = method
+        """Compiles for padded inputs shaped like the example. Memory decides a device's `batch_size` by default."""
+        self._method, mesh = method, local_mesh()
 
         @functools.cache
         def compiled(size: int) -> jax.stages.Compiled:
-            batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example)
-            return batch_logits.lower(method, batch).compile()
+            batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((mesh.size * size, *x.shape), x.dtype), example)
+            return evaluation_step(mesh).lower(method, batch).compile()
 
         if batch_size is None:
             # A CPU is quickest with one episode to a thread, whose optimiser state then stays in the cache.
             fitting = _budget_bytes() // num_threads() // _bytes_needed(compiled(1))
             batch_size = 1 if on_cpu() else min(max(1, fitting), _MAX_BATCH_SIZE)
-        num_batches = -(-num_episodes // batch_size)
-        self.batch_size = -(-num_episodes // num_batches)
-        self._compiled = compiled(self.batch_size)
+        num_calls = math.ceil(num_episodes / (mesh.size * batch_size))
+        batch_size = math.ceil(num_episodes / (mesh.size * num_calls))
+        self.batch_size, self._compiled = mesh.size * batch_size, compiled(batch_size)
         self.threads = min(max(1, _budget_bytes() // _bytes_needed(self._compiled)), num_threads())
 
     def __call__(self, episodes: Sequence[Inputs]) -> np.ndarray:
@@ -77,18 +79,20 @@ class Program:
         return np.asarray(self._compiled(self._method, batch))[: len(episodes)]
 
 
-@jax.jit
-def batch_logits(method: Method, batch: Inputs) -> jax.Array:
-    """Adapts to each stacked episode, and classifies its queries."""
+@functools.cache
+def evaluation_step(mesh: Mesh | AbstractMesh) -> jax.stages.Wrapped:
+    """Returns the function from a method and stacked episodes to their queries' logits."""
+    return over_devices(_batch_logits, mesh)
 
+
+def _batch_logits(method: Method, batch: Inputs) -> jax.Array:
     def logits(inputs: Inputs) -> jax.Array:
         key = jax.random.wrap_key_data(inputs.seed, impl="threefry2x32")
         return method.predict(method.fit(inputs.support, key), inputs.query)
 
-    with jax.default_matmul_precision(PRECISION):
-        if len(batch.seed) == 1:  # On a CPU, an axis of length one adds about half to the inner loop's time.
-            return logits(jax.tree.map(lambda x: x[0], batch))[None]
-        return jax.vmap(logits)(batch)
+    if len(batch.seed) == 1:  # On a CPU, an axis of length one adds about half to the inner loop's time.
+        return logits(jax.tree.map(lambda x: x[0], batch))[None]
+    return jax.vmap(logits)(batch)
 
 
 def _pad(tree: Any, size: int, axis: int = 0) -> Any:
@@ -96,7 +100,7 @@ def _pad(tree: Any, size: int, axis: int = 0) -> Any:
 
 
 def _budget_bytes() -> int:
-    """Returns the memory that episodes in flight may take together: half of an accelerator's."""
+    """Returns the memory that a device's episodes in flight may take together: half of an accelerator's."""
     statistics = jax.local_devices()[0].memory_stats() or {}
     return statistics["bytes_limit"] // 2 if "bytes_limit" in statistics else _HOST_BUDGET_BYTES
 

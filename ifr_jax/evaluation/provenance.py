@@ -1,25 +1,48 @@
-"""What a summary records of the methods, the software and the hardware."""
+"""What a summary records of the methods, the data, the software and the hardware."""
 
 import dataclasses
+import hashlib
 import importlib.metadata
 import platform
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 import ifr_jax
+from ifr_jax.backbones.backbone import Backbone
 from ifr_jax.core.method import Method
+from ifr_jax.data.dataset import Dataset
 from ifr_jax.features.execution import PRECISION, num_cores
 from ifr_jax.methods.registry import METHODS
 
+_WORDNET_ID = re.compile(r"\bn[0-9]{8}(?![0-9])")
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
 
 
-def describe_method(method: Method) -> dict[str, Any]:
-    """Returns the method's kind and every hyperparameter."""
+def describe_methods(methods: Mapping[str, Method]) -> dict[str, Any]:
+    """Returns each method's kind and every hyperparameter."""
     kinds = {cls: name for name, cls in METHODS.items()}
-    fields = {field.name: getattr(method, field.name) for field in dataclasses.fields(method)}
-    return {"method": kinds.get(type(method), type(method).__qualname__), **fields}
+    return {
+        name: {
+            "method": kinds.get(type(method), type(method).__qualname__),
+            **{field.name: getattr(method, field.name) for field in dataclasses.fields(method)},
+        }
+        for name, method in methods.items()
+    }
+
+
+def describe_dataset(dataset: Dataset, backbone: Backbone) -> dict[str, Any]:
+    """Returns how the dataset was read, what identifies its classes, and any warning about results on it."""
+    is_leak = getattr(backbone, "saw_imagenet", False) and any(map(_WORDNET_ID.search, dataset.class_sizes))
+    warning = "The backbone was trained on all of ImageNet, so these classes are not new to it."
+    return {
+        "description": dataset.description,
+        "classes_sha256": hashlib.sha256(repr([int(n) for n in dataset.class_sizes.values()]).encode()).hexdigest(),
+        "meta_dataset": dataset.meta_dataset,
+        "warning": warning if is_leak else None,
+    }
 
 
 def describe_environment() -> dict[str, Any]:
@@ -31,6 +54,8 @@ def describe_environment() -> dict[str, Any]:
         "hardware": {
             "platform": jax.default_backend(),
             "device": jax.local_devices()[0].device_kind,
+            "num_devices": jax.device_count(),
+            "num_processes": jax.process_count(),
             "machine": platform.machine(),
             "cpu_cores": num_cores(),
         },

@@ -10,7 +10,14 @@ import numpy as np
 
 
 class EpisodeResult(NamedTuple):
-    """One method's accuracy, from 0 to 1, on one episode. `path` is the method's, if it has several."""
+    """One method's accuracy, from 0 to 1, on one episode.
+
+    Attributes:
+        episode: With several seeds, each one's episodes are numbered on from the last one's.
+        path: The method's, if it has several.
+        images: A hash of the episode's images and labels.
+        steps: Where adaptation was stopped, if not after the method's own number of steps.
+    """
 
     dataset: str
     method: str
@@ -19,7 +26,14 @@ class EpisodeResult(NamedTuple):
     num_support: int
     num_query: int
     accuracy: float
-    path: str | None
+    path: str | None = None
+    images: str | None = None
+    steps: int | None = None
+
+    @property
+    def key(self) -> tuple[str, str, int | None, int]:
+        """Which result this is, within its experiment."""
+        return self.dataset, self.method, self.steps, self.episode
 
 
 def summarise(results: Sequence[EpisodeResult]) -> dict[str, Any]:
@@ -28,8 +42,12 @@ def summarise(results: Sequence[EpisodeResult]) -> dict[str, Any]:
     Every method must have the same episodes of a dataset, in the same order.
     """
     accuracies: dict[str, dict[str, list[float]]] = {}
+    stopped: dict[tuple[str, str, int], list[float]] = collections.defaultdict(list)
     paths: dict[tuple[str, str], collections.Counter] = collections.defaultdict(collections.Counter)
     for result in results:
+        if result.steps is not None:
+            stopped[result.dataset, result.method, result.steps].append(result.accuracy)
+            continue
         accuracies.setdefault(result.dataset, {}).setdefault(result.method, []).append(result.accuracy)
         if result.path is not None:
             paths[result.dataset, result.method][result.path] += 1
@@ -37,28 +55,30 @@ def summarise(results: Sequence[EpisodeResult]) -> dict[str, Any]:
     by_dataset = {dataset: _compare([methods]) for dataset, methods in accuracies.items()}
     for (dataset, method), counts in paths.items():
         by_dataset[dataset]["accuracy"][method]["paths"] = dict(counts)
+    for (dataset, method, steps), sample in stopped.items():
+        by_dataset[dataset]["accuracy"][method].setdefault("by_step", {})[steps] = estimate([np.array(sample)])
     return {"results": by_dataset, "average": _compare(list(accuracies.values()))}
 
 
-def _compare(datasets: Sequence[Mapping[str, Sequence[float]]]) -> dict[str, Any]:
-    methods = list(datasets[0])
-    return {
-        "accuracy": {method: _estimate([np.array(d[method]) for d in datasets]) for method in methods},
-        "differences": [
-            {
-                "method": method,
-                "baseline": baseline,
-                **_estimate([np.subtract(d[method], d[baseline]) for d in datasets]),
-            }
-            for baseline, method in itertools.combinations(methods, 2)
-        ],
-    }
-
-
-def _estimate(samples: Sequence[np.ndarray]) -> dict[str, Any]:
+def estimate(samples: Sequence[np.ndarray]) -> dict[str, Any]:
     """Returns the plain mean of independent samples' means, and half the width of its 95% interval.
 
     For one sample of n that is 1.96 s / sqrt(n), with n as the divisor in s, as Meta-Dataset reports it.
     """
     error = math.sqrt(sum(sample.var() / len(sample) for sample in samples)) / len(samples)
     return {"mean": float(np.mean([sample.mean() for sample in samples])), "ci95": 1.96 * error}
+
+
+def _compare(datasets: Sequence[Mapping[str, Sequence[float]]]) -> dict[str, Any]:
+    methods = list(datasets[0])
+    return {
+        "accuracy": {method: estimate([np.array(d[method]) for d in datasets]) for method in methods},
+        "differences": [
+            {
+                "method": method,
+                "baseline": baseline,
+                **estimate([np.subtract(d[method], d[baseline]) for d in datasets]),
+            }
+            for baseline, method in itertools.combinations(methods, 2)
+        ],
+    }

@@ -1,23 +1,37 @@
 """Features on disk: one SQLite file for each backbone and preprocessing."""
 
 import contextlib
+import logging
 import os
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
 
 from ifr_jax.core.errors import InputError
+from ifr_jax.core.paths import Location, is_remote
 
 VERSION = 1
 """Part of every file's name. Raise it when decoding, augmentation or the table's layout changes."""
 
+Result = TypeVar("Result")
 
-def cache_folder(chosen: str | os.PathLike[str] | None) -> Path:
+_log = logging.getLogger(__name__)
+
+
+class _DamageError(InputError):
+    pass
+
+
+def cache_folder(chosen: Location | None) -> Path:
     """Returns the chosen folder, or else `$IFR_JAX_CACHE`, or else the user's cache folder."""
     folder = chosen or os.environ.get("IFR_JAX_CACHE") or platformdirs.user_cache_dir("ifr_jax")
+    if is_remote(folder):
+        raise InputError(f"The cache cannot be in a bucket ({folder}); set cache_dir to a folder on a local disk.")
     return Path(os.path.expanduser(folder))
 
 
@@ -27,12 +41,20 @@ class FeatureCache:
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self._path = folder / "features" / f"v{VERSION}-{fingerprint}.sqlite"
         self._lock = threading.Lock()
-        with self._guarded():
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._database = sqlite3.connect(self._path, timeout=600, check_same_thread=False)
-            self._database.execute(
-                "CREATE TABLE IF NOT EXISTS features (kind TEXT, image BLOB, data BLOB, PRIMARY KEY (kind, image))"
-            )
+        self.repairing(self._open)
+
+    def repairing(self, work: Callable[[], Result]) -> Result:
+        """Does work that uses the cache. If the file proves damaged, empties it and does the work again."""
+        try:
+            return work()
+        except _DamageError:
+            _log.warning("The feature cache %s is damaged; its features will be computed again.", self._path)
+        with self._guarded(), contextlib.suppress(FileNotFoundError):
+            if self._path.stat().st_ino == self._inode:  # Otherwise another process has replaced it already.
+                self._path.unlink()
+        self.close()
+        self._open()
+        return work()
 
     def has(self, kind: str, image: bytes) -> bool:
         with self._guarded():
@@ -43,16 +65,35 @@ class FeatureCache:
         """Returns entries that are known to be there."""
         with self._guarded(), self._database:
             self._database.execute("BEGIN")  # Locks the file once, not for each entry.
-            query = "SELECT data FROM features WHERE kind = ? AND image = ?"
-            return [self._database.execute(query, (kind, image)).fetchone()[0] for image in images]
+            query = "SELECT checksum, data FROM features WHERE kind = ? AND image = ?"
+            rows = [self._database.execute(query, (kind, image)).fetchone() for image in images]
+        # SQLite checks its own structure but not values, and reads a page that was cut short as zeros.
+        if not all(row and isinstance(row[1], bytes) and row[0] == zlib.crc32(row[1]) for row in rows):
+            raise self._damage("an entry has changed")
+        return [data for _, data in rows]
 
     def write(self, entries: Iterable[tuple[str, bytes, bytes]]) -> None:
         """Stores (kind, image, data) entries: all of them or, if interrupted, none."""
+        rows = [(kind, image, zlib.crc32(data), data) for kind, image, data in entries]
         with self._guarded(), self._database:
-            self._database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?, ?)", entries)
+            self._database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?, ?, ?)", rows)
 
     def close(self) -> None:
-        self._database.close()
+        with self._lock:
+            self._database.close()
+
+    def _open(self) -> None:
+        with self._guarded():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._database = sqlite3.connect(self._path, timeout=600, check_same_thread=False)
+            self._inode = self._path.stat().st_ino
+            self._database.execute(
+                "CREATE TABLE IF NOT EXISTS features "
+                "(kind TEXT, image BLOB, checksum INTEGER, data BLOB, PRIMARY KEY (kind, image))"
+            )
+
+    def _damage(self, cause: object) -> _DamageError:
+        return _DamageError(f"The feature cache {self._path} is damaged ({cause}); check the disk, or set cache_dir.")
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -64,4 +105,4 @@ class FeatureCache:
                 f"Cannot use the feature cache {self._path} ({error}); free some space, or set cache_dir."
             ) from error
         except sqlite3.DatabaseError as error:
-            raise InputError(f"The feature cache {self._path} is damaged ({error}); delete it.") from error
+            raise self._damage(error) from error

@@ -1,4 +1,4 @@
-"""Runs a backbone over batches of images, or of their augmented views."""
+"""Runs a backbone over batches of images, or of their augmented views, on all local devices."""
 
 import functools
 import hashlib
@@ -8,12 +8,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from ifr_jax.backbones.resnet import ResNet18
+from ifr_jax.backbones.backbone import Backbone
+from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.tensors import digest, to_tensors
+from ifr_jax.core.errors import InputError
 from ifr_jax.core.representations import Features, Representation
 from ifr_jax.data.augmentation import augment
-from ifr_jax.features.execution import PRECISION, on_cpu
+from ifr_jax.features.execution import PRECISION, local_mesh, on_cpu, over_devices
 
 _CPU_BATCH_SIZE, _ACCELERATOR_BATCH_SIZE = 16, 256
 _LARGE_IMAGE_SIZE = 224  # Past this, batches shrink so as to hold no more pixels.
@@ -28,23 +32,31 @@ class View(NamedTuple):
 
 
 class Embedder:
-    """A backbone, with what identifies and shapes its features."""
+    """A backbone, with what identifies and shapes its features.
 
-    def __init__(self, backbone: ResNet18) -> None:
-        self._backbone = backbone
+    Attributes:
+        fingerprint: A hash of all that decides the features, other than the image.
+    """
+
+    def __init__(self, backbone: Backbone) -> None:
+        if not (isinstance(backbone, nnx.Module) and isinstance(getattr(backbone, "preprocessing", 0), Preprocessing)):
+            raise InputError(
+                f"A {type(backbone).__name__} is not a backbone; give a name, a path, or a Flax NNX module whose "
+                "`preprocessing` is an ifr_jax.Preprocessing."
+            )
         self.preprocessing = backbone.preprocessing
         self.weights_hash = digest(to_tensors(backbone))
+        self._mesh = local_mesh()
+        self._backbone = jax.device_put(backbone, NamedSharding(self._mesh, PartitionSpec()))
         size = self.preprocessing.image_size
         most = _CPU_BATCH_SIZE if on_cpu() else _ACCELERATOR_BATCH_SIZE
-        self.batch_size = max(1, min(most, most * _LARGE_IMAGE_SIZE**2 // size**2))
-        one_image = jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
-        self.map_shape: tuple[int, ...] = jax.eval_shape(lambda model, x: model(x), backbone, one_image).shape[1:]
+        self.batch_size = self._mesh.size * max(1, min(most, most * _LARGE_IMAGE_SIZE**2 // size**2))
 
-    @property
-    def fingerprint(self) -> str:
-        """A hash of all that decides the features, other than the image."""
-        identity = (type(self._backbone).__qualname__, self.weights_hash, self.preprocessing, PRECISION)
-        return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        # The program's text tells apart modules that do different things with the same weights.
+        lowered = jax.jit(_maps).lower(backbone, jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32))
+        self.map_shape: tuple[int, ...] = lowered.out_info.shape[1:]
+        identity = (lowered.as_text(), self.weights_hash, self.preprocessing, PRECISION)
+        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     def __call__(
         self,
@@ -58,21 +70,39 @@ class Embedder:
         filled = np.arange(self.batch_size) % len(pixels)
         batch = np.stack(pixels)[filled]
         if view is not None:
-            seeds = [hashlib.sha256(f"{view.seed} {view.number} ".encode() + h).digest()[:8] for h in hashes]
-            batch = _augment(np.frombuffer(b"".join(seeds), "<u4").reshape(-1, 2)[filled], batch, view.augmentations)
-        features = _embed(self._backbone, batch, representations)
+            digests = [hashlib.sha256(f"{view.seed} {view.number} ".encode() + h).digest()[:8] for h in hashes]
+            seeds = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)[filled]
+            batch = augmentation_step(self._mesh, view.augmentations)(None, (seeds, batch))
+        features = embedding_step(self._mesh, representations)(self._backbone, batch)
         return jax.tree.map(lambda x: np.asarray(x)[: len(pixels)], features)
 
 
-@functools.partial(jax.jit, static_argnames="names")
-def _augment(seeds: jax.Array, pixels: jax.Array, names: tuple[str, ...]) -> jax.Array:
-    keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-    with jax.default_matmul_precision(PRECISION):
+@functools.cache
+def augmentation_step(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> jax.stages.Wrapped:
+    """Returns the function from (None, (seeds [N, 2], pixels)) to augmented pixels."""
+
+    def step(_: None, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+        seeds, pixels = batch
+        keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
         return jax.vmap(functools.partial(augment, names=names))(keys, pixels)
 
+    return over_devices(step, mesh)
 
-@functools.partial(jax.jit, static_argnames="representations")
-def _embed(backbone: ResNet18, pixels: jax.Array, representations: tuple[Representation, ...]) -> list[Features]:
-    with jax.default_matmul_precision(PRECISION):
-        maps = backbone(backbone.preprocessing.normalise(pixels))
-    return [representation.of(maps) for representation in representations]
+
+@functools.cache
+def embedding_step(mesh: Mesh | AbstractMesh, representations: tuple[Representation, ...]) -> jax.stages.Wrapped:
+    """Returns the function from (backbone, pixels) to features in each representation."""
+
+    def step(backbone: Backbone, pixels: jax.Array) -> list[Features]:
+        maps = _maps(backbone, pixels)
+        return [representation.of(maps) for representation in representations]
+
+    return over_devices(step, mesh)
+
+
+def _maps(backbone: Backbone, pixels: jax.Array) -> jax.Array:
+    output = backbone(backbone.preprocessing.normalise(pixels))
+    if getattr(output, "ndim", None) not in (2, 4):
+        found = f"shape {output.shape}" if hasattr(output, "shape") else f"a {type(output).__name__}"
+        raise InputError(f"A backbone must return maps [N, H, W, C] or vectors [N, C], not {found}.")
+    return (output[:, None, None] if output.ndim == 2 else output).astype(jnp.float32)

@@ -1,16 +1,20 @@
-"""How batches run: at what precision, on how many threads, behind what progress bar."""
+"""How batches run: at what precision, on which devices and threads, behind what progress bar."""
 
+import collections
 import os
 import sys
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 PRECISION = "highest"
 """Of matrix products and convolutions. GPUs and TPUs would otherwise round their inputs."""
+
+BATCH_AXIS = "batch"
 
 _MAX_THREADS = 8
 
@@ -37,6 +41,24 @@ def num_threads() -> int:
     return min(num_cores(), _MAX_THREADS) if on_cpu() else 2
 
 
+def local_mesh() -> Mesh:
+    """Returns this process's devices, along one axis."""
+    return Mesh(jax.local_devices(), (BATCH_AXIS,))
+
+
+def over_devices(function: Callable[[Any, Any], Any], mesh: Mesh | AbstractMesh) -> jax.stages.Wrapped:
+    """Jits `function(shared, batch)` so that each device runs it on its own slice of the batch's first axis."""
+
+    def precise(shared: Any, batch: Any) -> Any:
+        with jax.default_matmul_precision(PRECISION):
+            return function(shared, batch)
+
+    whole, sliced = PartitionSpec(), PartitionSpec(BATCH_AXIS)
+    # check_vma would refuse a scan whose carry starts from constants, as an optimiser's state does.
+    mapped = jax.shard_map(precise, mesh=mesh, in_specs=(whole, sliced), out_specs=sliced, check_vma=False)
+    return jax.jit(mapped, in_shardings=(NamedSharding(mesh, whole), NamedSharding(mesh, sliced)))
+
+
 def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqdm:
     """Returns a bar on standard error, which writes seldom when that is a log file."""
     interval = 0.2 if sys.stderr.isatty() else 30
@@ -51,21 +73,21 @@ def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqd
     )
 
 
-def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
-    """Splits items into runs of `size`; the last may be shorter."""
-    return [items[start : start + size] for start in range(0, len(items), size)]
+def chunks(items: Any, size: int) -> Iterator[Sequence[Any]]:
+    """Splits a sequence or an array into runs of `size`; the last may be shorter."""
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def run_batches(
-    work: Callable[[Sequence[Item]], Result], batches: Sequence[Sequence[Item]], bar: tqdm, threads: int
-) -> list[Result]:
-    """Applies `work` to every batch, advancing the bar by its length. An error cancels those not begun."""
+def in_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """Yields `work(item)` in order, working only a few items ahead. An error cancels those not begun."""
     pool = ThreadPoolExecutor(threads)
+    ahead: collections.deque[Future[Result]] = collections.deque()
     try:
-        futures = {pool.submit(work, batch): len(batch) for batch in batches}
-        for future in as_completed(futures):
-            future.result()
-            bar.update(futures[future])
-        return [future.result() for future in futures]
+        for item in items:
+            ahead.append(pool.submit(work, item))
+            if len(ahead) > 2 * threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

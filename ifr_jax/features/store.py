@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,98 +14,122 @@ from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.images import check_header, decode
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.embedder import Embedder, View
-from ifr_jax.features.execution import chunks, num_threads, progress_bar, run_batches
+from ifr_jax.features.execution import chunks, in_threads, num_cores, num_threads, progress_bar
 
 _MAX_CHECKED_WHOLE = 20_000
 """In a dataset up to this size, a file that is no image is an error whether or not an episode draws it."""
+
+_HASH_BYTES = 16
+
+
+class Request(NamedTuple):
+    """What a method needs of one episode's images, and the seed of its views."""
+
+    needs: Needs
+    seed: int
+    support: np.ndarray
+    query: np.ndarray
 
 
 class FeatureStore:
     """Call `admit` with the images to use, then `embed` what is needed of them, then read it.
 
     Moments are stored for every embedded image: they are small, they give the pooled features, and they are
-    what `Method.specialize` reads. Maps are stored only on request.
+    what `Method.specialize` reads. Maps are stored only on request. Memory holds 24 bytes for each admitted image.
     """
 
-    def __init__(self, name: str, dataset: Dataset, embedder: Embedder, cache: FeatureCache, seed: int) -> None:
-        self._name, self._dataset, self._embedder, self._cache, self._seed = (
-            name,
-            dataset,
-            embedder,
-            cache,
-            seed,
-        )
-        self._hashes: dict[int, bytes] = {}
+    def __init__(self, name: str, dataset: Dataset, embedder: Embedder, cache: FeatureCache) -> None:
+        self._name, self._dataset, self._embedder, self._cache = name, dataset, embedder, cache
+        self._admitted, self._hashes = np.zeros(0, int), np.zeros((0, _HASH_BYTES), np.uint8)
 
-    def admit(self, images: set[int]) -> str:
-        """Hashes the images and decodes those that are new, so that a bad file is refused before long work.
-
-        Returns:
-            A SHA-256 of the class sizes and of these images, which is all of the dataset that results depend on.
-        """
+    def admit(self, images: Iterable[np.ndarray]) -> None:
+        """Hashes the images and decodes those that are new, so that a bad file is refused before long work."""
         dataset = self._dataset
+        is_used = np.zeros(dataset.num_images, bool)
+        for some in images:
+            is_used[some] = True
+        self._admitted = np.flatnonzero(is_used)
+        self._hashes = np.zeros((len(self._admitted), _HASH_BYTES), np.uint8)
 
-        def check(batch: Sequence[int]) -> None:
-            for image in batch:
+        def check(batch: Sequence[int]) -> int:
+            for image in map(int, batch):
                 data = dataset.read(image)
-                if image not in images:
+                if not is_used[image]:
                     check_header(data, dataset.locate(image))
                     continue
-                self._hashes[image] = hashlib.sha256(data).digest()[:16]
-                if not self._has(image, Representation.MOMENTS, None):
+                content = hashlib.sha256(data).digest()[:_HASH_BYTES]
+                self._hashes[self._rows(image)] = np.frombuffer(content, np.uint8)
+                if not self._cache.has(_kind(Representation.MOMENTS, None), content):
                     decode(data, dataset.locate(image))
+            return len(batch)
 
-        checked = range(dataset.num_images) if dataset.num_images <= _MAX_CHECKED_WHOLE else sorted(images)
+        checked = np.arange(dataset.num_images) if dataset.num_images <= _MAX_CHECKED_WHOLE else self._admitted
         with progress_bar(f"{self._name}: checking", len(checked), "image", delay=5, leave=False) as bar:
-            run_batches(check, chunks(checked, 64), bar, num_threads())
-        sizes = repr(list(dataset.class_sizes.values())).encode()
-        return hashlib.sha256(sizes + b"".join(self._hashes[image] for image in sorted(images))).hexdigest()
+            for count in in_threads(check, chunks(checked, 64), _num_readers()):
+                bar.update(count)
 
-    def embed(self, requests: Iterable[tuple[Needs, set[int], set[int]]]) -> None:
-        """Fills the cache for each (needs, support images, query images), with one pass for each image."""
-        originals: dict[int, Representation] = {}
-        richest: dict[View | None, dict[int, Representation]] = {None: originals}
-        for needs, support, query in requests:
-            for image in support | query:
-                originals[image] = max(needs.representation, originals.get(image, Representation.MOMENTS))
-            for copy in self._views(needs):
-                richest.setdefault(copy, {}).update(dict.fromkeys(support, Representation.MAPS))
+    def hashes(self, images: Sequence[int] | np.ndarray) -> list[bytes]:
+        """Returns a hash of each admitted image's content."""
+        return [row.tobytes() for row in self._hashes[self._rows(images)]]
 
-        jobs = {}
-        for view, wanted in richest.items():
-            for representation in (Representation.MAPS, Representation.MOMENTS):
-                missing = [i for i, r in wanted.items() if r == representation and not self._has(i, r, view)]
-                jobs[view, representation] = sorted(missing)
+    def embed(self, requests: Iterable[Request]) -> None:
+        """Fills the cache for the requests, with one pass of the backbone for each image and view."""
+        richest: dict[View | None, np.ndarray] = {}
 
-        with progress_bar(f"{self._name}: embedding", sum(map(len, jobs.values())), "image") as bar:
-            for (view, representation), images in jobs.items():
-                work = functools.partial(self._embed_batch, view=view, representation=representation)
-                run_batches(work, chunks(images, self._embedder.batch_size), bar, num_threads())
+        def want(view: View | None, images: np.ndarray, representation: Representation) -> None:
+            if view not in richest:
+                richest[view] = np.zeros(len(self._admitted), np.int8)
+            rows = self._rows(images)
+            richest[view][rows] = np.maximum(richest[view][rows], representation)
 
-    def read(self, images: Iterable[int], representation: Representation, view: View | None = None) -> Features:
+        for needs, seed, support, query in requests:
+            want(None, np.concatenate([support, query]), max(needs.representation, Representation.MOMENTS))
+            for copy in _views(needs, seed):
+                want(copy, support, Representation.MAPS)
+
+        jobs = {
+            (view, form): np.fromiter(self._missing(self._admitted[wanted == form], _kind(form, view)), int)
+            for view, wanted in richest.items()
+            for form in (Representation.MAPS, Representation.MOMENTS)
+        }
+        # While one thread's batch is in the backbone, another's is being decoded.
+        with (
+            progress_bar(f"{self._name}: embedding", sum(map(len, jobs.values())), "image") as bar,
+            ThreadPoolExecutor(_num_readers()) as readers,
+        ):
+            for (view, form), images in jobs.items():
+                work = functools.partial(self._embed_batch, view=view, representation=form, readers=readers)
+                for count in in_threads(work, chunks(images, self._embedder.batch_size), max(2, num_threads())):
+                    bar.update(count)
+
+    def read(self, images: np.ndarray, representation: Representation, view: View | None = None) -> Features:
         """Returns embedded images' features, in NumPy."""
         stored = max(representation, Representation.MOMENTS)
-        entries = self._cache.read(_kind(stored, view), [self._hashes[image] for image in images])
+        entries = self._cache.read(_kind(stored, view), self.hashes(images))
         values = np.frombuffer(b"".join(entries), "<f4")
         if stored == Representation.MAPS:
             return values.reshape(len(entries), *self._embedder.map_shape)
         return representation.of(Moments(*values.reshape(len(entries), 2, -1).swapaxes(0, 1)))
 
-    def read_views(self, images: Sequence[int] | np.ndarray, needs: Needs) -> np.ndarray | None:
+    def read_views(self, images: np.ndarray, needs: Needs, seed: int) -> np.ndarray | None:
         """Returns the maps [V, N, H, W, C] of the views that are needed, if any are."""
-        views = [self.read(images, Representation.MAPS, view) for view in self._views(needs)]
+        views = [self.read(images, Representation.MAPS, view) for view in _views(needs, seed)]
         return np.stack(views) if views else None
 
-    def _views(self, needs: Needs) -> list[View]:
-        names = tuple(name for name in AUGMENTATIONS if name in needs.augmentations)
-        return [View(self._seed, number, names) for number in range(needs.num_views)]
+    def _rows(self, images: int | Sequence[int] | np.ndarray) -> np.ndarray:
+        return np.asarray(np.searchsorted(self._admitted, images))
 
-    def _has(self, image: int, representation: Representation, view: View | None) -> bool:
-        return self._cache.has(_kind(representation, view), self._hashes[image])
+    def _missing(self, images: np.ndarray, kind: str) -> Iterator[int]:
+        for batch in chunks(images, 1024):
+            yield from (i for i, h in zip(batch, self.hashes(batch), strict=True) if not self._cache.has(kind, h))
 
-    def _embed_batch(self, images: Sequence[int], view: View | None, representation: Representation) -> None:
-        dataset, hashes = self._dataset, [self._hashes[image] for image in images]
-        pixels = [self._embedder.preprocessing.resize(decode(dataset.read(i), dataset.locate(i))) for i in images]
+    def _pixels(self, image: int) -> np.ndarray:
+        return self._embedder.preprocessing.resize(decode(self._dataset.read(image), self._dataset.locate(image)))
+
+    def _embed_batch(
+        self, images: Sequence[int], view: View | None, representation: Representation, readers: Executor
+    ) -> int:
+        pixels, hashes = list(readers.map(self._pixels, map(int, images))), self.hashes(images)
         forms = (representation,) if view else tuple(sorted({representation, Representation.MOMENTS}))
         entries = []
         for form, features in zip(forms, self._embedder(pixels, hashes, view, forms), strict=True):
@@ -112,6 +138,16 @@ class FeatureStore:
                 (_kind(form, view), h, row.astype("<f4").tobytes()) for h, row in zip(hashes, rows, strict=True)
             ]
         self._cache.write(entries)
+        return len(images)
+
+
+def _num_readers() -> int:
+    return min(num_cores(), 32)
+
+
+def _views(needs: Needs, seed: int) -> list[View]:
+    names = tuple(name for name in AUGMENTATIONS if name in needs.augmentations)
+    return [View(seed, number, names) for number in range(needs.num_views)]
 
 
 def _kind(representation: Representation, view: View | None) -> str:

@@ -1,0 +1,106 @@
+"""One process's record of a run: what is already stored, and new results as they come."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+from etils import epath
+
+from ifr_jax.core.errors import InputError
+from ifr_jax.evaluation import hosts
+from ifr_jax.evaluation.files import PARTIAL, as_json
+from ifr_jax.evaluation.parts import FOLDER, part_path, read_part, read_parts, write_part
+from ifr_jax.evaluation.results import EpisodeResult
+from ifr_jax.evaluation.workdir import EPISODES, SUMMARY, differences, distinct, read_summary
+
+_MAX_SECONDS_UNSTORED, _MAX_SHARE_UNSTORED = 60, 0.05
+
+REMEDY = "choose another workdir, or remove this one"
+
+
+class Journal:
+    """The results of one experiment, kept in a work folder if there is one.
+
+    Attributes:
+        results: Those that this process knows of, by their keys.
+    """
+
+    def __init__(self, folder: epath.Path | None, experiment: Mapping[str, Any]) -> None:
+        """Reads what is stored, and refuses a folder that holds anything else. Nothing is written yet."""
+        self._folder, self._experiment = folder, as_json(experiment)
+        self._unstored: list[EpisodeResult] = []
+        self._read: list[epath.Path] = []
+        self._attempt = self._num_parts = 0
+        self._began = self._stored = time.monotonic()
+        self.results: dict[tuple, EpisodeResult] = {}
+        if folder is None:
+            return
+        self._load(folder)
+        if summarised := read_summary(folder):
+            self._check(summarised)
+        elif not self._read and ((folder / SUMMARY).exists() or (folder / EPISODES).exists()):
+            raise InputError(f"Workdir {folder} holds results that this version cannot read; {REMEDY}.")
+
+    def begin(self) -> None:
+        """Checks, on every process at once, that all can write to the same folder for the same experiment."""
+        self._attempt = hosts.gather(time.time_ns())[0]
+        if self._folder is None:
+            return
+        with hosts.together():
+            self._write(self._folder)
+        with hosts.together():
+            first = self._path(self._folder, process=0, number=0)
+            if not (first.exists() and (part := read_part(first))):
+                raise InputError(f"Not every host sees workdir {self._folder}; use a bucket or a shared filesystem.")
+            if changed := differences(self._experiment, part.experiment):
+                raise InputError(f"Process 0 has different {', '.join(changed)}; give every host the same ones.")
+
+    def add(self, results: Iterable[EpisodeResult]) -> None:
+        """Records results. They are stored at once early in a run, and later up to a minute's worth together."""
+        for result in results:
+            self.results[result.key] = result
+            self._unstored.append(result)
+        now = time.monotonic()
+        if now - self._stored >= min(_MAX_SECONDS_UNSTORED, _MAX_SHARE_UNSTORED * (now - self._began)):
+            self.flush()
+
+    def flush(self) -> None:
+        """Stores whatever is not yet stored."""
+        if self._folder is not None and self._unstored:
+            self._write(self._folder)
+
+    def collect(self) -> None:
+        """Reads the results of all processes, once they have finished."""
+        if self._folder is not None:
+            self._write(self._folder)  # A write makes a bucket's client forget its listing of the folder.
+            self._load(self._folder)
+
+    def merge(self) -> None:
+        """Replaces the parts that were collected by one. Only one process may call this."""
+        if self._folder is None:
+            return
+        self._unstored = list(self.results.values())
+        self._write(self._folder)
+        leftovers = [p for folder in (self._folder, self._folder / FOLDER) for p in folder.iterdir()]
+        for path in (*self._read, *(p for p in leftovers if p.name.startswith(".") and p.name.endswith(PARTIAL))):
+            path.unlink(missing_ok=True)
+
+    def _load(self, folder: epath.Path) -> None:
+        found = read_parts(folder)
+        filled = [part for part in found.values() if part and part.results]
+        for part in filled:
+            self._check(part.experiment)
+        self._read = list(found)
+        self.results |= {result.key: result for result in distinct(filled)}
+
+    def _check(self, stored: Mapping[str, Any]) -> None:
+        if changed := differences(self._experiment, stored):
+            raise InputError(f"Workdir {self._folder} holds results with different {', '.join(changed)}; {REMEDY}.")
+
+    def _path(self, folder: epath.Path, process: int, number: int) -> epath.Path:
+        return part_path(folder, f"{self._attempt}-{process}-{number:06}")
+
+    def _write(self, folder: epath.Path) -> None:
+        write_part(self._path(folder, jax.process_index(), self._num_parts), self._experiment, self._unstored)
+        self._unstored, self._num_parts, self._stored = [], self._num_parts + 1, time.monotonic()

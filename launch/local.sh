@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Evaluates on every device of this machine.
+#
+#   launch/local.sh [--dry-run] [--gpus=0,1] -- --config=NAME [--config.KEY=VALUE ...] --workdir=DIR
+#
+# --gpus chooses among NVIDIA GPUs. After an interruption, the same command continues.
+source "$(dirname "$0")/common.sh"
+
+environment=()
+while (($#)) && [[ $1 != -- ]]; do
+  case $1 in
+    --gpus=*) environment=(env "CUDA_VISIBLE_DEVICES=${1#*=}") ;;
+    *) common_option "$1" ;;
+  esac
+  shift
+done
+needs_workdir "${@:2}"
+
+run ${environment[@]+"${environment[@]}"} ifr evaluate "${@:2}"

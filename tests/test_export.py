@@ -1,0 +1,47 @@
+"""The compiled steps lower for accelerators, on eight devices that never talk to each other."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh
+
+from ifr_jax import load_backbone
+from ifr_jax.core.method import AUGMENTATIONS
+from ifr_jax.evaluation.batching import Inputs, evaluation_step
+from ifr_jax.features.embedder import augmentation_step, embedding_step
+from ifr_jax.features.execution import BATCH_AXIS, over_devices
+from ifr_jax.methods import IFR, Representation
+from ifr_jax.methods.registry import METHODS
+from tests.samples import random_episode
+
+MESH = AbstractMesh((8,), (BATCH_AXIS,))
+CASES = {name: method() for name, method in METHODS.items()} | {"shortcut": IFR().specialize(random_episode()[0])}
+
+
+def collectives(step, *inputs):
+    """Lowers for both platforms. Inside shard_map the compiler adds no collective, so any is in this text."""
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.numpy.result_type(x)), inputs)
+    exported = jax.export.export(step, platforms=("tpu", "cuda"))(*shapes)
+    assert (exported.platforms, exported.nr_devices) == (("tpu", "cuda"), 8)
+    text = exported.mlir_module()
+    assert "manual_computation" in text
+    return re.findall(r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter|send|recv)", text)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_evaluation_step(name):
+    episode = Inputs(*random_episode(), np.zeros(2, np.uint32))
+    assert collectives(evaluation_step(MESH), CASES[name], jax.tree.map(lambda x: np.stack([x] * 16), episode)) == []
+
+
+def test_the_embedding_steps(url_weights):
+    pixels = np.zeros((16, 84, 84, 3), np.float32)
+    assert collectives(embedding_step(MESH, (Representation.MOMENTS,)), load_backbone(url_weights), pixels) == []
+    assert collectives(augmentation_step(MESH, AUGMENTATIONS), None, (np.zeros((16, 2), np.uint32), pixels)) == []
+
+
+def test_a_collective_would_be_found():
+    step = over_devices(lambda _, batch: jax.lax.psum(batch, BATCH_AXIS), MESH)
+    assert collectives(step, None, np.zeros(8, np.float32)) == ["all_reduce"]
