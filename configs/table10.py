@@ -10,7 +10,8 @@ def get_config() -> ConfigDict:
     config = ConfigDict()
     config.base = "table1"
     config.variants = {
-        f"no_attention_{how}": {"method": "ifr", "attention": "none", "fusion": how} for how in ("sum", "average", "max")
+        f"no_attention_{how}": {"method": "ifr", "attention": "none", "fusion": how}
+        for how in ("sum", "average", "max")
     }
     config.methods = ("ifr", *config.variants.keys())
     return config

@@ -7,7 +7,7 @@ import pytest
 
 from ifr_jax.cli.arguments import evaluation_arguments
 from ifr_jax.cli.config import load_config
-from ifr_jax.cli.main import main
+from ifr_jax.cli.main import _parser, main
 from tests.samples import ROOT, write_classes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +39,13 @@ def test_the_backbone_example_runs():
     assert names["maps"].max() > 0
 
 
+def test_the_example_of_an_own_backbone_and_method_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_classes(tmp_path / "photos", dict.fromkeys("abcde", 6))
+    exec(*blocks(ROOT / "docs/extending.md", "python"), {"__name__": __name__})
+    assert "nearest - ncc" in capsys.readouterr().out
+
+
 def test_the_config_example_loads(tmp_path):
     (tmp_path / "example.py").write_text(*blocks(ROOT / "docs/evaluating.md", "python"))
     arguments = evaluation_arguments(load_config(str(tmp_path / "example.py"), [])[""])
@@ -48,6 +55,13 @@ def test_the_config_example_loads(tmp_path):
 
 @pytest.mark.parametrize("command", [command for page in PAGES for command in commands(page)], ids=" ".join)
 def test_commands_use_real_configs_and_keys(command):
-    _, config, *flags, workdir = command
-    for settings in load_config(config.removeprefix("--config="), flags).values():
-        assert evaluation_arguments(settings)["datasets"] and workdir.startswith("--workdir=")
+    known, flags = _parser().parse_known_args(command)
+    for settings in load_config(known.config, flags).values():
+        assert evaluation_arguments(settings)["datasets"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_between_pages_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(encoding="utf-8"), re.M)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]

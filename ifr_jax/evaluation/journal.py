@@ -30,7 +30,7 @@ class Journal:
         """Reads what is stored, and refuses a folder that holds anything else. Nothing is written yet."""
         self._folder, self._experiment = folder, as_json(experiment)
         self._unstored: list[EpisodeResult] = []
-        self._read: list[epath.Path] = []
+        self._read: set[epath.Path] = set()
         self._attempt = self._num_parts = 0
         self._began = self._stored = time.monotonic()
         self.results: dict[tuple, EpisodeResult] = {}
@@ -87,11 +87,11 @@ class Journal:
             path.unlink(missing_ok=True)
 
     def _load(self, folder: epath.Path) -> None:
-        found = read_parts(folder)
+        found = read_parts(folder, self._read)
         filled = [part for part in found.values() if part and part.results]
         for part in filled:
             self._check(part.experiment)
-        self._read = list(found)
+        self._read.update(found)
         self.results |= {result.key: result for result in distinct(filled)}
 
     def _check(self, stored: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ import gzip
 import json
 import logging
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -59,8 +59,8 @@ def read_part(path: epath.Path) -> Part | None:
         return None
 
 
-def read_parts(workdir: epath.Path) -> dict[epath.Path, Part | None]:
-    """Returns every part, oldest first."""
+def read_parts(workdir: epath.Path, known: Container[epath.Path] = ()) -> dict[epath.Path, Part | None]:
+    """Returns every part but the known ones, oldest first."""
 
     def listed() -> list[epath.Path]:
         found = (workdir / FOLDER).iterdir() if (workdir / FOLDER).is_dir() else []
@@ -68,11 +68,11 @@ def read_parts(workdir: epath.Path) -> dict[epath.Path, Part | None]:
 
     paths = listed()
     try:
-        return {path: read_part(path) for path in paths}
+        return {path: read_part(path) for path in paths if path not in known}
     except FileNotFoundError:
         if listed() == paths:
             raise
-        return read_parts(workdir)  # The run has just finished, and merged its parts.
+        return read_parts(workdir, known)  # The run has just finished, and merged its parts.
 
 
 def check_version(content: Mapping[str, Any], path: epath.Path) -> None:
