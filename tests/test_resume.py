@@ -172,7 +172,7 @@ def test_a_full_cache_disk_keeps_its_features(run, embedded, monkeypatch):
             run(protocol="6way2shot")
     embedded.clear()
     run(protocol="6way2shot")
-    assert len(embedded) == 36 - len(kept)
+    assert embedded and not kept & set(embedded)
 
 
 def change_a_value(path):

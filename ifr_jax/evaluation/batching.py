@@ -13,7 +13,7 @@ from ifr_jax.core.method import Method
 from ifr_jax.core.representations import Features
 from ifr_jax.core.support import Support
 from ifr_jax.data.sampler import Sizes
-from ifr_jax.features.execution import local_mesh, num_threads, on_cpu, over_devices
+from ifr_jax.features.execution import local_mesh, num_threads, on_cpu, over_devices, spread
 
 _SUPPORT_BUCKETS = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448)
 _HOST_BUDGET_BYTES = 2**30
@@ -76,7 +76,7 @@ class Program:
         """Returns the logits [episodes, Q, K] of up to `batch_size` padded episodes."""
         filled = [*episodes, *[episodes[0]] * (self.batch_size - len(episodes))]
         batch = jax.tree.map(lambda *leaves: np.stack(leaves), *filled)
-        return np.asarray(self._compiled(self._method, batch))[: len(episodes)]
+        return np.asarray(self._compiled(self._method, spread(batch, local_mesh())))[: len(episodes)]
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from ifr_jax.backbones.tensors import digest, to_tensors
 from ifr_jax.core.errors import InputError
 from ifr_jax.core.representations import Features, Representation
 from ifr_jax.data.augmentation import augment
-from ifr_jax.features.execution import PRECISION, local_mesh, on_cpu, over_devices
+from ifr_jax.features.execution import PRECISION, local_mesh, on_cpu, over_devices, spread
 
 _CPU_BATCH_SIZE, _ACCELERATOR_BATCH_SIZE = 16, 256
 _LARGE_IMAGE_SIZE = 224  # Past this, batches shrink so as to hold no more pixels.
@@ -68,11 +68,11 @@ class Embedder:
         """Embeds up to `batch_size` resized images, whose contents have these hashes, in each representation."""
         # A short batch is filled by repetition, so that there is only one shape to compile.
         filled = np.arange(self.batch_size) % len(pixels)
-        batch = np.stack(pixels)[filled]
+        batch = spread(np.stack(pixels)[filled], self._mesh)
         if view is not None:
             digests = [hashlib.sha256(f"{view.seed} {view.number} ".encode() + h).digest()[:8] for h in hashes]
             seeds = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)[filled]
-            batch = augmentation_step(self._mesh, view.augmentations)(None, (seeds, batch))
+            batch = augmentation_step(self._mesh, view.augmentations)(None, (spread(seeds, self._mesh), batch))
         features = embedding_step(self._mesh, representations)(self._backbone, batch)
         return jax.tree.map(lambda x: np.asarray(x)[: len(pixels)], features)
 

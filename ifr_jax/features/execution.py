@@ -59,6 +59,11 @@ def over_devices(function: Callable[[Any, Any], Any], mesh: Mesh | AbstractMesh)
     return jax.jit(mapped, in_shardings=(NamedSharding(mesh, whole), NamedSharding(mesh, sliced)))
 
 
+def spread(batch: Any, mesh: Mesh) -> Any:
+    """Sends each device its slice of a batch. With several processes, `jit` refuses to do this itself."""
+    return jax.device_put(batch, NamedSharding(mesh, PartitionSpec(BATCH_AXIS)))
+
+
 def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqdm:
     """Returns a bar on standard error, which writes seldom when that is a log file."""
     interval = 0.2 if sys.stderr.isatty() else 30
