@@ -55,5 +55,12 @@ def shapes(tmp_path):
 @pytest.fixture
 def real_data():
     if "IFR_JAX_TEST_DATA" not in os.environ:
-        pytest.skip("IFR_JAX_TEST_DATA does not name a folder holding omniglot/ and flowers17/")
+        pytest.skip("IFR_JAX_TEST_DATA does not name a folder holding omniglot/, flowers17/ and records_sample/")
     return Path(os.environ["IFR_JAX_TEST_DATA"])
+
+
+@pytest.fixture
+def real_specs():
+    if "IFR_JAX_TEST_SPECS" not in os.environ:
+        pytest.skip("IFR_JAX_TEST_SPECS does not name a folder holding Meta-Dataset's *_dataset_spec.json")
+    return Path(os.environ["IFR_JAX_TEST_SPECS"])

@@ -1,7 +1,12 @@
 """What every source provides."""
 
+import bisect
 import dataclasses
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+SPLIT_NAMES = {"test": ("test", "testing"), "valid": ("val", "valid", "validation"), "train": ("train", "training")}
+"""The splits, and what a folder or TFDS may call each."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -11,10 +16,11 @@ class Dataset:
     Attributes:
         layout: How the source was read, in words.
         class_sizes: The number of images of each class, by name, in order.
-        read: From an image's number to its encoded bytes.
+        read: From an image's number to its encoded bytes. Threads can share it, and it leaves no file open.
         locate: From an image's number to where a user can find it.
         groups: The class numbers of each group, by name. A flat dataset has none.
         meta_dataset: The benchmark's name for the dataset, if these are its classes and images exactly.
+        nodes: If the classes are the leaves of a graph, the numbers of those under each other node, by name.
     """
 
     layout: str
@@ -23,6 +29,7 @@ class Dataset:
     locate: Callable[[int], str]
     groups: Mapping[str, range] = dataclasses.field(default_factory=dict)
     meta_dataset: str | None = None
+    nodes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
 
     @property
     def num_images(self) -> int:
@@ -31,4 +38,22 @@ class Dataset:
     @property
     def description(self) -> str:
         groups = f" in {len(self.groups)} groups" if self.groups else ""
-        return f"{self.num_images:,} images of {len(self.class_sizes)} classes{groups}, read as {self.layout}"
+        graph = f" under {len(self.nodes)} graph nodes" if self.nodes else ""
+        return f"{self.num_images:,} images of {len(self.class_sizes)} classes{groups}{graph}, read as {self.layout}"
+
+
+class Numbering:
+    """From an image's number to its class's, and to its own within the class."""
+
+    def __init__(self, class_sizes: Iterable[int]) -> None:
+        self._starts = [0, *itertools.accumulate(class_sizes)]
+
+    def __call__(self, image: int) -> tuple[int, int]:
+        number = bisect.bisect_right(self._starts, image) - 1
+        return number, int(image) - self._starts[number]
+
+
+def spans(sizes: Mapping[str, int]) -> dict[str, range]:
+    """Lays runs of these sizes end to end, from 0."""
+    ends = itertools.accumulate(sizes.values())
+    return {name: range(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}

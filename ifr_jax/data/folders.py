@@ -1,47 +1,50 @@
 """Datasets kept as folders of image files."""
 
-import itertools
 import os
 import unicodedata
-from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from etils import epath
+
 from ifr_jax.core.errors import InputError
-from ifr_jax.data.dataset import Dataset
+from ifr_jax.core.paths import Location, as_path
+from ifr_jax.data import files
+from ifr_jax.data.dataset import SPLIT_NAMES, Dataset, Numbering, spans
 from ifr_jax.data.images import EXTENSIONS
 
-_TEST_SPLITS = frozenset({"test", "testing"})
-SPLITS = _TEST_SPLITS | {"train", "training", "val", "valid", "validation"}
+SPLITS = frozenset(name for names in SPLIT_NAMES.values() for name in names)
 
 _SYSTEM_NAMES = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"})
 
 
 class _Listing(NamedTuple):
-    """The names in one folder, sorted, less hidden and system files."""
+    """The names in one folder, sorted, less hidden and system files. Those of images are packed as bytes."""
 
-    path: Path
+    path: epath.Path
     folders: list[str]
-    images: list[str]
+    images: np.ndarray
     num_others: int
 
     def children(self) -> list["_Listing"]:
         return [_list(self.path / name) for name in self.folders]
 
+    def image(self, index: int) -> str:
+        return f"{self.path}/{os.fsdecode(self.images[index])}"
 
-def open_folder(path: Path) -> Dataset:
-    """Reads `class/image` or `group/class/image`; under `test/` if the top level holds splits."""
-    if not path.is_dir():
-        problem = "is not a folder" if path.exists() else "does not exist"
-        raise InputError(f"Dataset {path} {problem}; give a folder with one subfolder of images for each class.")
+
+def open_folder(location: Location, split: str = "test") -> Dataset:
+    """Reads `class/image` or `group/class/image`; under the split's folder if the top level holds splits."""
+    path = as_path(location)
     root, prefix = _list(path), ""
     if splits := _splits(root):
-        test = next((name for name in splits if name.lower() in _TEST_SPLITS), None)
-        if test is None:
+        chosen = next((name for name in splits if name.lower() in SPLIT_NAMES[split]), None)
+        if chosen is None:
             raise InputError(
-                f"{path} holds splits but none named test; give one, such as {path / splits[-1]} "
+                f"{path} holds splits but none named {split}; give one, such as {path / splits[-1]} "
                 "(or rename it, if it is not a split)."
             )
-        root, prefix = _list(path / test), f"{test}/"
+        root, prefix = _list(path / chosen), f"{chosen}/"
     if not root.folders:
         raise InputError(
             f"{root.path} has 0 class folders and {len(root.images)} loose images; "
@@ -52,33 +55,40 @@ def open_folder(path: Path) -> Dataset:
     groups = children if any(child.folders for child in children) else []
     classes = [listing for group in groups for listing in group.children()] if groups else children
     _check_depth(root, groups, classes)
+    numbering = Numbering(len(listing.images) for listing in classes)
 
-    ends = itertools.accumulate(len(group.folders) for group in groups)
-    spans = {group.path.name: range(end - len(group.folders), end) for group, end in zip(groups, ends, strict=True)}
-    files = [f"{listing.path}{os.sep}{name}" for listing in classes for name in listing.images]
+    def locate(image: int) -> str:
+        number, index = numbering(image)
+        return classes[number].image(index)
+
     ignored = len(root.images) + sum(listing.num_others for listing in (root, *groups, *classes))
     layout = prefix + ("GROUP/CLASS/IMAGE" if groups else "CLASS/IMAGE")
+    depth = len(root.path.parts)
     return Dataset(
         layout=layout + (f" (other files ignored: {ignored:,})" if ignored else ""),
-        class_sizes={listing.path.relative_to(root.path).as_posix(): len(listing.images) for listing in classes},
-        read=lambda image: _read(files[image]),
-        locate=files.__getitem__,
-        groups=spans,
+        class_sizes={"/".join(listing.path.parts[depth:]): len(listing.images) for listing in classes},
+        read=lambda image: _read(locate(image)),
+        locate=locate,
+        groups=spans({group.path.name: len(group.folders) for group in groups}),
     )
 
 
-def _list(path: Path) -> _Listing:
+def _list(path: epath.Path) -> _Listing:
     try:
-        with os.scandir(path) as found:
-            entries = [e for e in found if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_NAMES]
+        is_folder = files.list_names(path)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        problem = "does not exist" if isinstance(error, FileNotFoundError) else "is not a folder"
+        raise InputError(
+            f"Dataset {path} {problem}; give a folder with one subfolder of images for each class."
+        ) from error
     except OSError as error:
-        raise InputError(f"Cannot list {path} ({error.strerror}); check its permissions.") from error
+        raise InputError(f"Cannot list {path} ({files.cause(error)}); check its permissions.") from error
+    names = [name for name in is_folder if not name.startswith(".") and name.lower() not in _SYSTEM_NAMES]
     # macOS stores accents decomposed; without this, a copy made there would give other episodes.
-    entries.sort(key=lambda entry: (unicodedata.normalize("NFC", entry.name), entry.name))
-    folders = [entry.name for entry in entries if entry.is_dir()]
-    files = [entry.name for entry in entries if not entry.is_dir()]
-    images = [name for name in files if Path(name).suffix.lower() in EXTENSIONS]
-    return _Listing(path, folders, images, len(files) - len(images))
+    names.sort(key=lambda name: (unicodedata.normalize("NFC", name), name))
+    folders = [name for name in names if is_folder[name]]
+    images = [os.fsencode(n) for n in names if not is_folder[n] and os.path.splitext(n)[1].lower() in EXTENSIONS]
+    return _Listing(path, folders, np.array(images, bytes), len(names) - len(folders) - len(images))
 
 
 def _splits(root: _Listing) -> list[str]:
@@ -90,10 +100,9 @@ def _splits(root: _Listing) -> list[str]:
 def _check_depth(root: _Listing, groups: list[_Listing], classes: list[_Listing]) -> None:
     remedy = "keep every image at CLASS/IMAGE, or every image at GROUP/CLASS/IMAGE"
     for group in groups:
-        if group.images:
+        if len(group.images):
             raise InputError(
-                f"{root.path} mixes depths: {group.path / group.images[0]} is an image, "
-                f"but {classes[0].path} is a folder; {remedy}."
+                f"{root.path} mixes depths: {group.image(0)} is an image, but {classes[0].path} is a folder; {remedy}."
             )
     for listing in classes:
         if listing.folders:
@@ -102,6 +111,6 @@ def _check_depth(root: _Listing, groups: list[_Listing], classes: list[_Listing]
 
 def _read(file: str) -> bytes:
     try:
-        return Path(file).read_bytes()
+        return files.read(file)
     except OSError as error:
-        raise InputError(f"Cannot read image {file} ({error.strerror}); replace it or remove it.") from error
+        raise InputError(f"Cannot read image {file} ({files.cause(error)}); replace it or remove it.") from error

@@ -20,14 +20,14 @@ _FORMATS = ("JPEG", "PNG", "AVIF", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 
 def check_header(data: bytes, location: str) -> None:
     """Refuses what is not an image, or is too large, without decoding it."""
-    with _opened(data, location):
+    with opened(data, location):
         pass
 
 
 def decode(data: bytes, location: str) -> Image.Image:
     """Returns the image as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
-    with _opened(data, location) as opened:
-        image = ImageOps.exif_transpose(opened)
+    with opened(data, location) as stored:
+        image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip at 255.
             image = Image.fromarray(np.clip(np.rint(np.asarray(image) / 257), 0, 255).astype(np.uint8))
         if image.has_transparency_data:
@@ -36,7 +36,8 @@ def decode(data: bytes, location: str) -> Image.Image:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes, location: str) -> Iterator[Image.Image]:
+def opened(data: bytes, location: str) -> Iterator[Image.Image]:
+    """Opens the image as it is stored. Whatever then fails is an `InputError` that names it."""
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:

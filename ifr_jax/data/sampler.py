@@ -13,6 +13,7 @@ from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import Dataset
 
 _MAX_SUPPORT = 500
+_MAX_NODE_LEAVES = 392
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Protocol:
         shots: Support images of each class; None draws them by `variable_sizes`.
         max_queries: For each class.
         max_contribution: The most that one class adds to the support budget.
-        within_groups: Whether an episode's classes come from one group, in a dataset that has groups.
+        within_groups: Whether an episode's classes come from one group or graph node, in a dataset that has them.
     """
 
     name: str
@@ -94,7 +95,7 @@ def variable_sizes(
 
 
 class Sampler:
-    """Draws episodes. Each is a pure function of the seed, the class sizes and its own index."""
+    """Draws episodes. Each is a pure function of the seed, the dataset's structure and its own index."""
 
     def __init__(self, name: str, dataset: Dataset, protocol: Protocol, seed: int) -> None:
         self._protocol = protocol
@@ -103,17 +104,10 @@ class Sampler:
         # The checksum keeps datasets of different shapes from sharing their draws.
         self._entropy = (seed, zlib.crc32(self._sizes.astype("<i8").tobytes()))
 
-        pools = {f"Dataset {name}": range(len(self._sizes))}
-        if dataset.groups and protocol.within_groups:
-            pools = {f"Group {group} of dataset {name}": span for group, span in dataset.groups.items()}
-        self._pools: Sequence[range] = list(pools.values())
+        self._from_graph = bool(dataset.nodes) and protocol.within_groups
+        pools = (_eligible_nodes if self._from_graph else _groups)(name, dataset, protocol)
+        self._pools = [np.asarray(pool) for pool in pools]
 
-        for pool, span in pools.items():
-            if len(span) < protocol.min_ways:
-                raise InputError(
-                    f"{pool} has {len(span)} classes, and protocol {protocol.name} needs {protocol.min_ways}; "
-                    "add classes, or choose a flat protocol with fewer ways, such as 2way1shot."
-                )
         needed = (protocol.shots or 1) + 1
         if small := [label for label, size in dataset.class_sizes.items() if size < needed]:
             count = f" ({len(small)} classes are too small)" if len(small) > 1 else ""
@@ -136,8 +130,9 @@ class Sampler:
     def __call__(self, index: int) -> Episode:
         protocol, rng = self._protocol, np.random.default_rng([*self._entropy, index])
         pool = self._pools[int(rng.integers(len(self._pools)))]
-        ways = int(rng.integers(protocol.min_ways, min(protocol.max_ways, len(pool)), endpoint=True))
-        classes = pool.start + rng.choice(len(pool), ways, replace=False)
+        most = min(protocol.max_ways, len(pool))
+        ways = most if self._from_graph else int(rng.integers(protocol.min_ways, most, endpoint=True))
+        classes = pool[rng.choice(len(pool), ways, replace=False)]
         sizes = self._sizes[classes]
 
         if protocol.shots is None:
@@ -157,3 +152,28 @@ class Sampler:
             query=np.concatenate([images[-queries:] for images in drawn]),
             query_labels=np.repeat(np.arange(ways), queries),
         )
+
+
+def _groups(name: str, dataset: Dataset, protocol: Protocol) -> list[Sequence[int]]:
+    """Returns the classes of each group, or all of them as one."""
+    pools = {f"Dataset {name}": range(len(dataset.class_sizes))}
+    if dataset.groups and protocol.within_groups:
+        pools = {f"Group {group} of dataset {name}": span for group, span in dataset.groups.items()}
+    for pool, span in pools.items():
+        if len(span) < protocol.min_ways:
+            raise InputError(
+                f"{pool} has {len(span)} classes, and protocol {protocol.name} needs {protocol.min_ways}; "
+                "add classes, or choose a flat protocol with fewer ways, such as 2way1shot."
+            )
+    return list(pools.values())
+
+
+def _eligible_nodes(name: str, dataset: Dataset, protocol: Protocol) -> list[Sequence[int]]:
+    """Returns the classes under each node that an episode can be drawn from. It takes as many of them as it may."""
+    pools = [leaves for leaves in dataset.nodes.values() if protocol.min_ways <= len(leaves) <= _MAX_NODE_LEAVES]
+    if not pools:
+        raise InputError(
+            f"No node of dataset {name} has from {protocol.min_ways} to {_MAX_NODE_LEAVES} classes under it, as "
+            f"protocol {protocol.name} needs; choose a flat protocol, such as 2way1shot."
+        )
+    return pools

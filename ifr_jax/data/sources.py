@@ -1,39 +1,93 @@
 """From what a user types to named datasets."""
 
+import collections
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ifr_jax.core.errors import InputError
-from ifr_jax.data.dataset import Dataset
+from ifr_jax.core.errors import InputError, check_choice
+from ifr_jax.core.paths import Location, as_path, is_remote
+from ifr_jax.data import catalog, files
+from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
 from ifr_jax.data.digits import DIGITS, open_digits
 from ifr_jax.data.folders import SPLITS, open_folder
+from ifr_jax.data.prepared import FEATURES, INFO, Prepared
+from ifr_jax.data.presets import PRESETS
+from ifr_jax.data.records import SPEC, open_records
+from ifr_jax.data.tfds import open_tfds
+
+_TFDS = "tfds:"
 
 
-def locate(source: str | os.PathLike[str]) -> str:
-    """Returns a spelling of the source that does not depend on the working directory."""
-    if not str(source):
+def is_path(location: str) -> bool:
+    """Tells a folder's path or URI from a dataset's name."""
+    return location != DIGITS and not location.startswith(_TFDS)
+
+
+def locate(source: Location, data_dir: Location | None = None) -> str:
+    """Returns a spelling that does not depend on the working directory. A relative path starts from `data_dir`."""
+    source = os.fspath(source)
+    if not source:
         raise InputError("A dataset is an empty string; give the path of an image folder.")
+    if not is_path(source):
+        return source
+    if data_dir and not is_remote(source) and not os.path.isabs(os.path.expanduser(source)):
+        source = os.path.join(data_dir, source)
+    files.check_scheme(source)
     # Links are not followed, so that a dataset keeps the name its user knows it by.
-    return DIGITS if source == DIGITS else os.path.abspath(os.path.expanduser(source))
+    return str(as_path(source))
 
 
 def name_sources(locations: Sequence[str]) -> dict[str, str]:
-    """Names each location by the end of its path, with as much as is needed to tell it from the others."""
+    """Gives each location the shortest name that tells it from the others."""
     if not locations:
         raise InputError("No dataset was given; set datasets to one or more image folders.")
-    paths = [Path(location).parts for location in locations]
-    named = {}
-    for location, parts in zip(locations, paths, strict=True):
-        if paths.count(parts) > 1:
+    paths = [Path(location).parts for location in locations if is_path(location)]
+    names = []
+    for location in locations:
+        if locations.count(location) > 1:
             raise InputError(f"Dataset {location} is listed twice; list it once.")
-        length = 2 if parts[-1].lower() in SPLITS else 1
-        while sum(other[-length:] == parts[-length:] for other in paths) > 1:
-            length += 1
-        named[Path(*parts[-length:]).as_posix()] = location
-    return named
+        names.append(_path_name(Path(location).parts, paths) if is_path(location) else _short_name(location))
+    counts = collections.Counter(names)
+    return {n if counts[n] == 1 or is_path(place) else place: place for n, place in zip(names, locations, strict=True)}
 
 
-def open_dataset(location: str) -> Dataset:
-    """Lists a source's classes and images, without reading the images."""
-    return open_digits() if location == DIGITS else open_folder(Path(location))
+def open_dataset(location: str, split: str = "test", cache_dir: Path | None = None) -> Dataset:
+    """Finds a source's classes and their sizes.
+
+    Args:
+        location: What `locate` returned.
+        split: "test", "valid" or "train". A source without splits is read whole.
+        cache_dir: A local folder in which to keep indexes; without one they are built on each call.
+    """
+    check_choice("split", split, SPLIT_NAMES)
+    if location == DIGITS:
+        return open_digits()
+    match = re.fullmatch(r"(.+)@([\w+-]+)", location)
+    stem, own_splits = (match[1], list(dict.fromkeys(match[2].split("+")))) if match else (location, [])
+    if location.startswith(_TFDS):
+        return open_tfds(Prepared(catalog.find(stem.removeprefix(_TFDS))), own_splits, split, cache_dir)
+    files.check_scheme(location)
+    try:
+        if all(files.is_file(as_path(stem) / name) for name in (INFO, FEATURES)):
+            return open_tfds(Prepared(stem), own_splits, split, cache_dir)
+        if files.is_file(as_path(location) / SPEC):
+            return open_records(location, split, cache_dir)
+    except OSError as error:
+        raise InputError(f"Cannot open {location} ({files.cause(error)}); check that you may read it.") from error
+    return open_folder(location, split)
+
+
+def _path_name(parts: tuple[str, ...], paths: Sequence[tuple[str, ...]]) -> str:
+    says_little = parts[-1].lower() in SPLITS or re.fullmatch(r"\d+\.\d+\.\d+(@.+)?", parts[-1])
+    length = 2 if says_little else 1
+    while length < len(parts) and sum(other[-length:] == parts[-length:] for other in paths) > 1:
+        length += 1
+    return Path(*parts[-length:]).as_posix()
+
+
+def _short_name(location: str) -> str:
+    name = location.removeprefix(_TFDS)
+    preset = None if "@" in name else PRESETS.get(name.partition(":")[0])
+    return preset.name if preset else name

@@ -1,0 +1,74 @@
+"""What is kept in the cache folder so that a dataset's files need not be gone through again."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from ifr_jax.data import files
+
+_VERSION = 1
+
+_log = logging.getLogger(__name__)
+
+
+def cached_index(
+    cache_dir: Path | None, purpose: object, sources: Sequence[files.File], build: Callable[[], Sequence[np.ndarray]]
+) -> list[np.ndarray]:
+    """Returns the arrays of whole numbers that `build` makes from these files, each in its smallest type.
+
+    They are built again if the files have changed or the stored copy is damaged.
+    """
+    path = cache_dir and cache_dir / "indexes" / f"{_hash(purpose, [source.path for source in sources])}.npz"
+    if path:
+        # An archive checks its members' checksums, and a damaged one raises whatever its reader trips on.
+        with contextlib.suppress(Exception), open(path, "rb") as file:
+            stamp, *arrays = np.load(file).values()
+            if stamp == _hash(sources):
+                return arrays
+    arrays = [compact(array) for array in build()]
+    if path:
+        try:
+            with _replacing(path) as file:
+                np.savez(file, _hash(sources), *arrays)
+        except OSError as error:
+            _log.warning("Cannot keep an index in %s (%s); it will be built again.", path.parent, files.cause(error))
+    return arrays
+
+
+def compact(array: np.ndarray) -> np.ndarray:
+    """Returns numbers that are not negative in the smallest type that holds them."""
+    return array.astype(np.min_scalar_type(array.max(initial=0)))
+
+
+def local_copy(cache_dir: Path, source: files.File) -> str:
+    """Returns the path of a copy of a file in a bucket, and fetches it unless it is there."""
+    path = cache_dir / "shards" / _hash(source)
+    if not (path.exists() and path.stat().st_size == source.size):
+        with files.stream(source.path) as remote, _replacing(path) as file:
+            shutil.copyfileobj(remote, file)
+    return str(path)
+
+
+def _hash(*identity: object) -> str:
+    return hashlib.sha256(ascii((_VERSION, identity)).encode()).hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a file that appears under this name only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

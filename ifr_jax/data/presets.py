@@ -1,0 +1,116 @@
+"""How to make Meta-Dataset's datasets out of those that TFDS holds."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from etils import epath
+
+from ifr_jax.core.errors import InputError
+from ifr_jax.data import files, treatments
+from ifr_jax.data.dataset import spans
+from ifr_jax.data.spec import read_spec
+
+IMAGENET_SPEC = "ilsvrc_2012_dataset_spec.json"
+
+_NUM_BACKGROUND_CHARACTERS = 964  # Omniglot numbers them before those of its evaluation alphabets.
+_VALID_ALPHABETS = (
+    *(f"{language}_(Canadian_Aboriginal_Syllabics)" for language in ("Blackfoot", "Ojibwe", "Inuktitut")),
+    *("Tagalog", "Alphabet_of_the_Magi"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Classes:
+    """The TFDS label of each class, by name, in order. See `Dataset` for the rest."""
+
+    labels: Mapping[str, int]
+    groups: Mapping[str, range] = dataclasses.field(default_factory=dict)
+    nodes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+
+
+Chooser = Callable[[Sequence[str], str, epath.Path], Classes]
+"""From TFDS's label names, one of the benchmark's splits and the prepared folder, to that split's classes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    """One dataset's recipe.
+
+    Attributes:
+        name: The benchmark's.
+        num_labels: How many TFDS has.
+        splits: TFDS's splits that hold the images. They divide images, and the benchmark's divide classes.
+        change: What the benchmark does to each image, besides storing it as a JPEG.
+        label: The feature that holds a record's label, or one for each object in it.
+    """
+
+    name: str
+    num_labels: int
+    splits: tuple[str, ...]
+    choose: Chooser
+    change: treatments.Change | None = None
+    label: str = "label"
+
+
+def _drawn(num_train: int, num_valid: int, spelling: str = "{name}", sort: bool = True) -> Chooser:
+    """The benchmark's random split. Its seed, its generator and the order of its draws all matter."""
+
+    def choose(names: Sequence[str], split: str, _: epath.Path) -> Classes:
+        classes = [(spelling.format(name=name, number=label + 1), label) for label, name in enumerate(names)]
+        classes = sorted(classes) if sort else classes
+        rng = np.random.RandomState(22)
+        seen = rng.choice(len(classes), num_train + num_valid, replace=False)
+        train = rng.choice(seen, num_train, replace=False)
+        chosen = {"train": train, "valid": np.setdiff1d(seen, train), "test": np.setdiff1d(range(len(classes)), seen)}
+        return Classes(dict(classes[index] for index in chosen[split]))
+
+    return choose
+
+
+def _all_test(spelling: str = "{name}") -> Chooser:
+    def choose(names: Sequence[str], split: str, _: epath.Path) -> Classes:
+        classes = sorted((spelling.format(name=name), label) for label, name in enumerate(names))
+        return Classes(dict(classes) if split == "test" else {})
+
+    return choose
+
+
+def _alphabets(names: Sequence[str], split: str, _: epath.Path) -> Classes:
+    alphabets: dict[str, dict[str, int]] = collections.defaultdict(dict)
+    for label, name in enumerate(names):
+        alphabet, _underscore, character = name.rpartition("_")  # TFDS counts characters from 0.
+        own_split = "valid" if alphabet in _VALID_ALPHABETS else "train"
+        if split == (own_split if label < _NUM_BACKGROUND_CHARACTERS else "test"):
+            alphabets[alphabet][f"{alphabet}-character{int(character) + 1:02}"] = label
+    order = sorted(alphabets, key=_VALID_ALPHABETS.index if split == "valid" else None)
+    labels = {name: label for alphabet in order for name, label in sorted(alphabets[alphabet].items())}
+    return Classes(labels, groups=spans({alphabet: len(alphabets[alphabet]) for alphabet in order}))
+
+
+def _wordnet(names: Sequence[str], split: str, folder: epath.Path) -> Classes:
+    if not files.is_file(folder / IMAGENET_SPEC):
+        raise InputError(
+            f"ImageNet's split and sampling need the WordNet graph, which TFDS lacks; copy {IMAGENET_SPEC} from "
+            f"github.com/google-research/meta-dataset into {folder}, or add @validation to read all classes, flat."
+        )
+    spec = read_spec(folder / IMAGENET_SPEC, split)
+    return Classes({name: names.index(name) for name in spec.class_sizes}, nodes=spec.nodes)
+
+
+_THREE_SPLITS = ("train", "validation", "test")
+
+PRESETS = {
+    "imagenet2012": Preset("ilsvrc_2012", 1000, ("train",), _wordnet),
+    "omniglot": Preset("omniglot", 1623, ("train", "test"), _alphabets, treatments.invert),
+    "caltech_birds2011": Preset("cu_birds", 200, ("train", "test"), _drawn(140, 30, "{number:03}")),
+    "dtd": Preset("dtd", 47, _THREE_SPLITS, _drawn(33, 7)),
+    "quickdraw_bitmap": Preset("quickdraw", 345, ("train",), _drawn(241, 52)),
+    "oxford_flowers102": Preset("vgg_flower", 102, _THREE_SPLITS, _drawn(71, 15, "{number:03}.{name}")),
+    "coco/2017": Preset("mscoco", 80, ("train",), _drawn(0, 40, sort=False), treatments.crop_object, "objects/label"),
+    "mnist": Preset("mnist", 10, ("test",), _all_test("class_{name}"), treatments.enlarge),
+    "cifar10": Preset("cifar10", 10, ("test",), _all_test(), treatments.enlarge),
+    "cifar100": Preset("cifar100", 100, ("test",), _all_test(), treatments.enlarge),
+}
+"""By TFDS's name, with the config's where there is one."""

@@ -1,0 +1,85 @@
+"""Meta-Dataset's own folders: a `dataset_spec.json`, and one TFRecord file for each class."""
+
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from ifr_jax.core.errors import InputError
+from ifr_jax.core.paths import Location, as_path
+from ifr_jax.data import files, tfrecord
+from ifr_jax.data.dataset import Dataset, Numbering
+from ifr_jax.data.indexes import cached_index
+from ifr_jax.data.spec import read_spec
+from ifr_jax.data.treatments import without_orientation
+
+SPEC = "dataset_spec.json"
+
+META_DATASETS = (
+    *("ilsvrc_2012", "omniglot", "aircraft", "cu_birds", "dtd", "quickdraw", "fungi", "vgg_flower"),
+    *("traffic_sign", "mscoco", "mnist", "cifar10", "cifar100"),
+)
+"""The benchmark's names for its datasets, in the order of its tables."""
+
+
+def open_records(folder: Location, split: str, cache_dir: Path | None) -> Dataset:
+    """Reads the spec and checks that the split's files are there. A file is indexed when it is first read."""
+    spec = read_spec(as_path(folder) / SPEC, split)
+    found = files.list_files(folder)
+    classes = []
+    for (label, size), name in zip(spec.class_sizes.items(), spec.class_files, strict=True):
+        file = found.get(name, files.File(str(as_path(folder) / name), 0, ""))
+        classes.append(_ClassFile(f"class {label} of dataset {spec.name}", file, size, cache_dir))
+        if size and not file.size:
+            raise classes[-1].error(
+                f"the spec says {size:,} images, but it is {'empty' if name in found else 'missing'}"
+            )
+    numbering = Numbering(spec.class_sizes.values())
+
+    def read(image: int) -> bytes:
+        number, record = numbering(image)
+        return classes[number].read(record)
+
+    def locate(image: int) -> str:
+        number, record = numbering(image)
+        return f"{record} of {classes[number]}"
+
+    return Dataset(
+        layout=f"the {split} classes of Meta-Dataset records",
+        class_sizes=spec.class_sizes,
+        read=read,
+        locate=locate,
+        groups=spec.groups,
+        meta_dataset=spec.name if spec.name in META_DATASETS else None,
+        nodes=spec.nodes,
+    )
+
+
+class _ClassFile:
+    def __init__(self, title: str, file: files.File, num_images: int, cache_dir: Path | None) -> None:
+        self._title, self._file, self._num_images, self._cache_dir = title, file, num_images, cache_dir
+        self._offsets: np.ndarray | None = None
+        self._lock = threading.Lock()
+
+    def __str__(self) -> str:
+        return f"{self._file.path}, {self._title}"
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"Cannot read {self} ({cause}); copy the file again, or convert the dataset again.")
+
+    def read(self, record: int) -> bytes:
+        try:
+            start, stop = self._index()[record : record + 2].tolist()
+            example = tfrecord.parse(tfrecord.read(self._file, start, stop - start))
+            return without_orientation(tfrecord.only_bytes(example, "image"))
+        except OSError as error:
+            raise self.error(files.cause(error)) from error
+
+    def _index(self) -> np.ndarray:
+        with self._lock:
+            if self._offsets is None:
+                file = self._file
+                (self._offsets,) = cached_index(self._cache_dir, "offsets", [file], lambda: [tfrecord.offsets(file)])
+        if len(self._offsets) - 1 != self._num_images:
+            raise self.error(f"the spec says {self._num_images:,} images, but it holds {len(self._offsets) - 1:,}")
+        return self._offsets

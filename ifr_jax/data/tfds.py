@@ -1,0 +1,141 @@
+"""A dataset that TFDS has prepared, read at random and without TensorFlow."""
+
+import array
+import contextlib
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from ifr_jax.core.errors import InputError
+from ifr_jax.data import files, tfrecord
+from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
+from ifr_jax.data.indexes import cached_index, compact
+from ifr_jax.data.prepared import Prepared
+from ifr_jax.data.presets import PRESETS, Classes, Preset
+from ifr_jax.data.shards import Shard
+from ifr_jax.data.treatments import converted
+
+_FILE_NAME_FEATURES = ("file_name", "image/filename", "id")
+
+
+def open_tfds(prepared: Prepared, own_splits: Sequence[str], split: str, cache_dir: Path | None) -> Dataset:
+    """Reads TFDS's own splits as they are, if any are named. Otherwise reads `split`, through a preset if it has one.
+
+    TFDS shuffles the classes together, so the first call goes through every record to index them.
+    """
+    preset = None if own_splits else PRESETS.get(prepared.name)
+    own_splits = own_splits or (preset.splits if preset else [_own_split(prepared, split)])
+    image_key, label_key = (
+        prepared.feature("image", "Image"),
+        preset.label if preset else prepared.feature("label", "ClassLabel"),
+    )
+    names = prepared.label_names(label_key)
+    classes = (
+        _preset_classes(preset, prepared, names, split) if preset else Classes({n: i for i, n in enumerate(names)})
+    )
+    counts = {shard: count for name in own_splits for shard, count in prepared.shards(name, cache_dir).items()}
+    shards, labels = list(counts), list(classes.labels.values())
+
+    sizes, in_shard, first, second, part = cached_index(
+        cache_dir,
+        (image_key, label_key, labels),
+        [shard.file for shard in shards],
+        lambda: _index(prepared, counts, image_key, label_key, labels),
+    )
+    class_sizes = {name: size for name, size in zip(classes.labels, sizes.tolist(), strict=True) if size or preset}
+    if not sizes.any():
+        raise InputError(
+            f"{prepared} has no labelled images in {'+'.join(own_splits)}; end its name with @ and another of its "
+            f"splits: {', '.join(prepared.splits)}."
+        )
+
+    def locate(image: int) -> str:
+        return f"at {first[image]}:{second[image]} of {shards[in_shard[image]].file.path}"
+
+    def read(image: int) -> bytes:
+        shard = shards[in_shard[image]]
+        with _reading(prepared, shard):
+            example = tfrecord.parse(shard.read(int(first[image]), int(second[image])))
+            data = tfrecord.only_bytes(example, image_key)
+        # TFDS's own decoder is never used: without TensorFlow it returns a 1-bit image as 0 and 1, not 0 and 255.
+        return converted(data, locate(image), preset.change, example, int(part[image])) if preset else data
+
+    treated = f", with Meta-Dataset's {split} classes and treatment" if preset else ""
+    layout = f"{'+'.join(own_splits)} of {prepared}{treated}"
+    return Dataset(layout, class_sizes, read, locate, classes.groups, nodes=classes.nodes)
+
+
+def _own_split(prepared: Prepared, split: str) -> str:
+    for name in prepared.splits:
+        if name.lower() in SPLIT_NAMES[split]:
+            return name
+    raise InputError(
+        f"{prepared} has no {split} split; end its name with @ and one of its splits: {', '.join(prepared.splits)}."
+    )
+
+
+def _preset_classes(preset: Preset, prepared: Prepared, names: Sequence[str], split: str) -> Classes:
+    try:
+        if len(names) != preset.num_labels:
+            raise ValueError
+        classes = preset.choose(names, split, prepared.folder)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(
+            f"{prepared} has {len(names)} labels that are not the {preset.num_labels} of the stock dataset, so "
+            f"Meta-Dataset's split does not fit; end its name with @{preset.splits[-1]} to read it as it is."
+        ) from error
+    if not classes.labels:
+        raise InputError(f"Meta-Dataset's {preset.name} has no {split} classes; choose another split or dataset.")
+    return classes
+
+
+def _index(
+    prepared: Prepared, counts: Mapping[Shard, int], image_key: str, label_key: str, labels: Sequence[int]
+) -> list[np.ndarray]:
+    """Returns the class sizes; then for each image its shard, the two parts of its address, and its object number.
+
+    A class's images are in order of file name if records have one, and else of a hash of their bytes.
+    """
+    numbers = {label: number for number, label in enumerate(labels)}
+    pieces = []
+    with tqdm(
+        desc=f"{prepared.name}: indexing", total=sum(counts.values()), unit="record", delay=5, leave=False
+    ) as bar:
+        for shard_number, (shard, expected) in enumerate(counts.items()):
+            keys, rows, count = [], array.array("q"), 0
+            with _reading(prepared, shard):
+                for first, second, payload in shard.scan():
+                    example, count = tfrecord.parse(payload), count + 1
+                    for part, label in enumerate(example[label_key].int64_list.value):
+                        if label in numbers:
+                            keys.append(_sort_key(example, image_key))
+                            rows.extend((numbers[label], shard_number, first, second, part))
+                if count != expected:
+                    raise OSError(f"dataset_info.json says {expected:,} records, but it holds {count:,}")
+            pieces.append([np.array(keys, bytes), *map(compact, np.asarray(rows).reshape(-1, 5).T)])
+            bar.update(count)
+    sort_keys, classes, *columns = map(np.concatenate, zip(*pieces, strict=True))
+    pieces.clear()
+    order = np.lexsort((sort_keys, classes))
+    return [np.bincount(classes, minlength=len(labels)), *(column[order] for column in columns)]
+
+
+def _sort_key(example: tfrecord.Example, image_key: str) -> bytes:
+    digest = hashlib.sha256(tfrecord.only_bytes(example, image_key)).digest()[:8]
+    for feature in _FILE_NAME_FEATURES:
+        if feature in example and (names := example[feature].bytes_list.value):
+            return names[0] + b"\0" + digest
+    return digest
+
+
+@contextlib.contextmanager
+def _reading(prepared: Prepared, shard: Shard) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise prepared.error(shard.file.path, files.cause(error)) from error

@@ -1,0 +1,58 @@
+"""What Meta-Dataset's converters do to an image before they store it."""
+
+import io
+from collections.abc import Callable
+
+from PIL import Image, ImageOps
+
+from ifr_jax.data.images import opened
+from ifr_jax.data.tfrecord import Example
+
+Change = Callable[[Image.Image, Example, int], Image.Image]
+"""From an RGB image, the record that holds it and the number of an object in that record, to a new image."""
+
+
+def converted(data: bytes, location: str, change: Change | None, example: Example, part: int) -> bytes:
+    """Keeps an RGB JPEG that needs no change. Anything else becomes one, at Pillow's default quality."""
+    with opened(data, location) as image:
+        if change is None and (image.format, image.mode) == ("JPEG", "RGB"):
+            return without_orientation(data)
+        rgb, encoded = image.convert("RGB"), io.BytesIO()
+        (change(rgb, example, part) if change else rgb).save(encoded, "JPEG", quality=75)
+        return without_orientation(encoded.getvalue())
+
+
+def without_orientation(data: bytes) -> bytes:
+    """Drops a JPEG's EXIF and XMP segments, so that it is not turned upright: the benchmark's decoder ignores them."""
+    if not data.startswith(b"\xff\xd8"):
+        return data
+    kept, start = [data[:2]], 2
+    # Until the pixels begin, at marker DA, a segment is a marker and a length that counts itself.
+    while data[start : start + 1] == b"\xff" and (marker := data[start + 1 : start + 2]) not in b"\xda\xff":
+        stop = start + 2 + int.from_bytes(data[start + 2 : start + 4], "big")
+        if marker != b"\xe1":
+            kept.append(data[start:stop])
+        start = stop
+    return b"".join([*kept, data[start:]])
+
+
+def invert(image: Image.Image, *_: object) -> Image.Image:
+    return ImageOps.invert(image)
+
+
+def enlarge(image: Image.Image, *_: object) -> Image.Image:
+    return image.resize((84, 84), Image.Resampling.LANCZOS)
+
+
+def crop_object(image: Image.Image, example: Example, part: int) -> Image.Image:
+    """Cuts out one of COCO's boxes, enlarged by a fifth about its centre."""
+    top, left, bottom, right = example["objects/bbox"].float_list.value[4 * part : 4 * part + 4]
+    (x0, x1), (y0, y1) = _enlarged(left, right, image.width), _enlarged(top, bottom, image.height)
+    return image.crop((x0, y0, x1, y1))
+
+
+def _enlarged(low: float, high: float, side: int) -> tuple[int, int]:
+    # TFDS keeps fractions of the side, in float32. COCO gave hundredths of a pixel, which rounding brings back.
+    start, length = round(low * side, 2), round((high - low) * side, 2)
+    start, length = start - 0.1 * length, 1.2 * length
+    return max(0, round(start - 0.5)), min(side, round(start + length - 0.5) + 1)
