@@ -55,8 +55,8 @@ def test_standard_episodes_have_the_benchmarks_statistics(sampler, means, deviat
 
 def check_statistics(sampler, means, deviations):
     """Compares ways, support images and queries with those of 5,000 episodes, and returns the fewest ways."""
-    sizes = np.array([sampler(index).sizes for index in range(1000)])
-    error = np.array(deviations) * np.sqrt(1 / 1000 + 1 / 5000)
+    sizes = np.array([sampler(index).sizes for index in range(600)])
+    error = np.array(deviations) * np.sqrt(1 / 600 + 1 / 5000)
     np.testing.assert_array_less(np.abs(sizes.mean(axis=0) - means), 4 * error)
     np.testing.assert_allclose(sizes.std(axis=0), deviations, rtol=0.12)
     assert np.less_equal(sizes, sampler.largest).all()

@@ -78,7 +78,7 @@ def _prepare(name: str, root: epath.Path) -> epath.Path:
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:  # Each builder fails in ways of its own: the network, a checksum, a missing package.
         raise InputError(
-            f"Cannot prepare tfds:{name} ({first_line(error)}); if it cannot be downloaded, put its archives in "
-            f"{root}/downloads/manual."
+            f"Cannot prepare tfds:{name} ({first_line(error)}); check its name or, if it cannot be downloaded, "
+            f"put its archives in {root}/downloads/manual."
         ) from error
     return as_path(builder.data_dir)
