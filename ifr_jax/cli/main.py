@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             _evaluate(arguments, rest)
         elif rest:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        elif arguments.command == "report":
+            _report(arguments.folders, arguments.output, arguments.baseline)
         else:
             _convert(arguments.checkpoint, arguments.output, arguments.image_size)
     except (InputError, OSError) as error:
@@ -74,6 +76,16 @@ def _parser() -> argparse.ArgumentParser:
     several.add_argument("--process-id", type=int, metavar="I", help="from 0 to N - 1")
     several.add_argument("--detect-cluster", action="store_true", help="ask SLURM, Open MPI or the TPU pod instead")
 
+    report = commands.add_parser(
+        "report",
+        help="turn results into tables, plots and a page",
+        description="Print the results as Markdown, and write them as HTML, LaTeX, CSV and plots.",
+        allow_abbrev=False,
+    )
+    report.add_argument("folders", nargs="+", type=_not_empty, metavar="DIR", help="a workdir, finished or not")
+    report.add_argument("--output", type=_not_empty, metavar="DIR", help="by default, report/ inside the first DIR")
+    report.add_argument("--baseline", metavar="NAME", help="the method to compare with; by default url, or the first")
+
     convert = commands.add_parser(
         "convert",
         help="save weights and their preprocessing as an Orbax folder",
@@ -102,6 +114,12 @@ def _evaluate(arguments: argparse.Namespace, flags: Sequence[str]) -> None:
 
     connect(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.detect_cluster)
     run_config(arguments.config, flags, arguments.workdir)
+
+
+def _report(folders: Sequence[str], output: str | None, baseline: str | None) -> None:
+    from ifr_jax.reporting.report import report
+
+    print(report(folders, output, baseline))
 
 
 def _convert(checkpoint: str, output: Path, image_size: int | None) -> None:

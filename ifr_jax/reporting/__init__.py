@@ -1,0 +1,1 @@
+"""Tables, plots and a page, made from stored results."""

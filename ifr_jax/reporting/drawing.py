@@ -1,0 +1,111 @@
+"""Draws a plot. Nothing here touches pyplot or matplotlib's settings."""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ifr_jax.reporting.escaping import spelled_out
+from ifr_jax.reporting.plots import Bars, Curves, Plot
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_PANEL_WIDTH, _LINE_HEIGHT = 3.4, 0.17  # Inches.
+_LETTERS_ACROSS_A_PANEL = 40
+_DOTS_PER_INCH = 150
+_BARS = {True: ("seen", "#e69f00"), False: ("unseen", "#0072b2"), None: ("", "#0072b2")}
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+_MARKERS = "os^Dv"
+
+
+def draw(plot: Plot, max_columns: int, formats: Sequence[str]) -> list[bytes]:
+    """Returns the contents of an image file in each format."""
+    from matplotlib.figure import Figure
+
+    num_rows = math.ceil(len(plot.panels) / max_columns)
+    num_columns = math.ceil(len(plot.panels) / num_rows)
+    figure = Figure(layout="constrained")
+    key: dict[str, Any] = {}
+    heights, scale = [], _scale([panel for panel in plot.panels if isinstance(panel, Bars)])
+    for index, panel in enumerate(plot.panels, start=1):
+        axes = figure.add_subplot(num_rows, num_columns, index)
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+        if isinstance(panel, Bars):
+            key |= _draw_bars(axes, panel, scale)
+            heights.append(0.9 + 1.1 * _LINE_HEIGHT * len(panel.rows))
+        else:
+            key |= _draw_curves(axes, panel)
+            heights.append(2.4)
+
+    key_columns = max(1, min(len(key), _LETTERS_ACROSS_A_PANEL * num_columns // (6 + max(map(len, key), default=0))))
+    if key:
+        labels = [_plain(label, _LETTERS_ACROSS_A_PANEL) for label in key]
+        figure.legend(key.values(), labels, loc="outside upper center", ncols=key_columns, fontsize=8, frameon=False)
+    lines = [line for note in plot.footnotes for line in textwrap.wrap(note, 50 * num_columns)]
+    if lines:
+        figure.supxlabel("\n".join(map(_plain, lines)), x=0.01, horizontalalignment="left", fontsize=8)
+    margins = _LINE_HEIGHT * (math.ceil(len(key) / key_columns) + len(lines))
+    figure.set_size_inches(_PANEL_WIDTH * num_columns + 0.4, max(heights) * num_rows + margins)
+
+    files = []
+    for name in formats:
+        file = io.BytesIO()
+        figure.savefig(file, format=name, dpi=_DOTS_PER_INCH)
+        files.append(file.getvalue())
+    return files
+
+
+def _scale(panels: Sequence[Bars]) -> tuple[float, float]:
+    """Returns limits, in points, that hold zero and every panel's intervals."""
+    cells = [row.cells[panel.column] for panel in panels for row in panel.rows if panel.column in row.cells]
+    ends = [0, *(100 * (cell.mean + side * (cell.ci95 or 0)) for cell in cells for side in (-1, 1))]
+    margin = 0.05 * (max(ends) - min(ends)) or 1
+    return min(ends) - margin, max(ends) + margin
+
+
+def _draw_bars(axes: "Axes", panel: Bars, scale: tuple[float, float]) -> dict[str, Any]:
+    key = {}
+    for seen, (label, colour) in _BARS.items():
+        rows = {i: row for i, row in enumerate(panel.rows) if row.seen is seen and panel.column in row.cells}
+        if cells := [row.cells[panel.column] for row in rows.values()]:
+            means, errors = [100 * cell.mean for cell in cells], [100 * (cell.ci95 or 0) for cell in cells]
+            bars = axes.barh(list(rows), means, xerr=errors, color=colour, error_kw={"linewidth": 0.8})
+            key |= {label: bars[0]} if label else {}
+    axes.axvline(0, color="black", linewidth=0.6)
+    axes.set_yticks(range(len(panel.rows)), [_plain(row._replace(seen=None).label, 22) for row in panel.rows])
+    axes.set(xlim=scale, ylim=(len(panel.rows) - 0.4, -0.6), axisbelow=True)
+    axes.grid(axis="x", linewidth=0.4)
+    axes.set_title(_plain(panel.title, 34), fontsize=9)
+    axes.set_xlabel("Difference (points), 95% interval", fontsize=8)
+    return key
+
+
+def _draw_curves(axes: "Axes", panel: Curves) -> dict[str, Any]:
+    key = {}
+    for index, (method, points) in enumerate(panel.points.items()):
+        colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index // len(_COLOURS) % len(_MARKERS)]
+        if None in points:
+            key[method] = axes.axhline(100 * points[None].mean, color=colour, linestyle="--", linewidth=1)
+        if steps := sorted(step for step in points if step is not None):
+            means = [100 * points[step].mean for step in steps]
+            (key[method],) = axes.plot(steps, means, color=colour, marker=marker, markersize=3, linewidth=1)
+    axes.locator_params(axis="x", integer=True, nbins=6)
+    axes.grid(linewidth=0.4)
+    axes.set_title(_plain(panel.row.label, 34), fontsize=9)
+    axes.set_xlabel(f"Steps ({panel.row.episodes} episodes)", fontsize=8)
+    axes.set_ylabel("Accuracy (%)", fontsize=8)
+    return key
+
+
+def _plain(text: str, length: int | None = None) -> str:
+    """Returns text with no mathematics and no glyph that the font lacks, shortened in the middle to a length."""
+    from matplotlib import font_manager
+
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    text = spelled_out(text, lambda character: font.get_char_index(ord(character)) != 0)
+    if length is not None and len(text) > length:
+        text = text[: length // 2 - 1] + "…" + text[-(length // 2) :]
+    return text.replace("$", r"\$")

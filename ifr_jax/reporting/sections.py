@@ -1,0 +1,163 @@
+"""Merges runs that may be compared, and keeps the others apart."""
+
+import collections
+import dataclasses
+import itertools
+import json
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ifr_jax.evaluation.workdir import Run
+
+# A seed's number and the episode's index under that seed, which do not depend on a run's length.
+_Episode = tuple[int, int]
+
+# A method's name, and the steps after which it was stopped; None for the method as configured.
+Series = tuple[str, int | None]
+
+
+@dataclasses.dataclass
+class DatasetResults:
+    """All that the runs of a section measured on one dataset.
+
+    Attributes:
+        name: Unique in its section.
+        given_name: What its runs call it.
+        record: Its entry in their experiments.
+        planned: The most episodes that any of them was to run.
+        settings: Each method's kind and hyperparameters on this dataset.
+        digests: Of each episode's images, where known.
+    """
+
+    name: str
+    given_name: str
+    record: Mapping[str, Any]
+    planned: int = 0
+    settings: dict[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    digests: dict[_Episode, str] = dataclasses.field(default_factory=dict)
+    accuracies: dict[Series, dict[_Episode, float]] = dataclasses.field(default_factory=dict)
+
+    def paired(self, curves: bool = False) -> dict[Series, np.ndarray]:
+        """Returns accuracies on the episodes that every series has. Only `curves` includes those stopped early."""
+        chosen = {series: values for series, values in self.accuracies.items() if curves or series[1] is None}
+        shared = sorted(set.intersection(*map(set, chosen.values()))) if chosen else []
+        return {series: np.array([values[e] for e in shared]) for series, values in chosen.items() if shared}
+
+
+class Section:
+    """Runs of one protocol, split, seed, set of weights and preprocessing.
+
+    Attributes:
+        methods: Each one's kind and hyperparameters, before any that a dataset replaces.
+        trained_on: The backbone's training datasets; empty if unknown.
+        notes: What a reader must know before trusting the figures.
+    """
+
+    def __init__(self, number: int, runs: Sequence[Run]) -> None:
+        self.runs, self.experiment, self.config = runs, runs[0].experiment, runs[0].experiment["config"]
+        self.number = number
+        self.name = f"{number}. {runs[0].name}" + (f" and {len(runs) - 1} more" if runs[1:] else "")
+        self.methods: dict[str, Mapping[str, Any]] = {}
+        self.datasets: list[DatasetResults] = []
+        self.notes: list[str] = []
+        self._given_names: dict[str, str] = {}
+
+        declared = {frozenset(run.experiment["config"]["trained_on"]) for run in runs} - {frozenset()}
+        self.trained_on: frozenset[str] = next(iter(declared)) if len(declared) == 1 else frozenset()
+        if len(declared) > 1:
+            self.notes.append("These runs disagree on trained_on, so no dataset counts as seen or unseen.")
+        for run in runs:
+            self._add(run)
+
+    def is_seen(self, dataset: DatasetResults) -> bool | None:
+        """Tells whether the backbone was trained on this dataset; None if unknown."""
+        names = {dataset.given_name, dataset.record["meta_dataset"]}
+        return bool(names & self.trained_on) if self.trained_on else None
+
+    def baseline(self, wanted: str | None) -> str:
+        """Returns the method that the others are compared with."""
+        return next(name for name in (wanted, "url", *self.methods) if name is not None and name in self.methods)
+
+    def _add(self, run: Run) -> None:
+        config = run.experiment["config"]
+        digests: dict[str, dict[_Episode, str]] = {name: {} for name in run.experiment["datasets"]}
+        for result in run.results:
+            if result.images is not None:
+                digests[result.dataset][divmod(result.episode, config["num_episodes"])] = result.images
+        datasets = {name: self._dataset(run, name, own) for name, own in digests.items()}
+        methods = {name: self._method(run, name, list(datasets.values())) for name in config["methods"]}
+
+        disagreements = 0
+        for result in run.results:
+            known = datasets[result.dataset].accuracies.setdefault((methods[result.method], result.steps), {})
+            first = known.setdefault(divmod(result.episode, config["num_episodes"]), result.accuracy)
+            disagreements += first != result.accuracy
+        if disagreements:
+            self.notes.append(
+                f"Run {run.folder} gives another accuracy for {disagreements} of an earlier run's results; "
+                "the earlier ones are used."
+            )
+        if len(self.runs) > 1 and any(result.images is None for result in run.results):
+            self.notes.append(f"Run {run.folder} has no record of its images; its episodes are paired by number alone.")
+        if _is_unfinished(run):
+            self.notes.append(f"Run {run.folder} is unfinished; methods are compared on the episodes that all have.")
+
+    def _dataset(self, run: Run, name: str, digests: Mapping[_Episode, str]) -> DatasetResults:
+        """Returns the dataset of this name that has the same classes and episodes, or a new one."""
+        record, config = run.experiment["datasets"][name], run.experiment["config"]
+        namesakes = [dataset for dataset in self.datasets if dataset.given_name == name]
+        for dataset in namesakes:
+            same_images = all(dataset.digests.get(episode, own) == own for episode, own in digests.items())
+            if same_images and dataset.record["classes_sha256"] == record["classes_sha256"]:
+                dataset.record = {key: dataset.record[key] or value for key, value in record.items()}
+                break
+        else:
+            dataset = DatasetResults(_free_name(name, run, [d.name for d in self.datasets]), name, record)
+            self.datasets.append(dataset)
+            if namesakes:
+                self.notes.append(f"Dataset {name} has other images in {run.folder}; it is shown as {dataset.name}.")
+        dataset.digests |= digests
+        dataset.planned = max(dataset.planned, config["num_episodes"] * config["num_seeds"])
+        return dataset
+
+    def _method(self, run: Run, name: str, datasets: Sequence[DatasetResults]) -> str:
+        """Returns the name of the method that has the same name and settings, or of a new one."""
+        config = run.experiment["config"]
+        general = config["methods"][name]
+        own = [(d, config["per_dataset"].get(d.given_name, {}).get(name, general)) for d in datasets]
+        namesakes = [shown for shown, given in self._given_names.items() if given == name]
+        for shown in namesakes:
+            if self.methods[shown] == general and all(d.settings.get(shown, s) == s for d, s in own):
+                break
+        else:
+            shown = _free_name(name, run, self.methods)
+            self.methods[shown], self._given_names[shown] = general, name
+            if namesakes:
+                self.notes.append(f"Method {name} has other settings in {run.folder}; it is shown as {shown}.")
+        for dataset, settings in own:
+            dataset.settings[shown] = settings
+        return shown
+
+
+def merge(runs: Sequence[Run]) -> list[Section]:
+    """Returns a section for each set of runs that may be compared, in the order given."""
+    groups = collections.defaultdict(list)
+    for run in {run.folder: run for run in runs}.values():
+        config, experiment = run.experiment["config"], run.experiment
+        backbone = experiment["weights_sha256"], json.dumps(experiment["preprocessing"], sort_keys=True)
+        groups[config["protocol"], config["split"], config["seed"], backbone].append(run)
+    return [Section(number, group) for number, group in enumerate(groups.values(), start=1)]
+
+
+def _is_unfinished(run: Run) -> bool:
+    config = run.experiment["config"]
+    series = {(dataset, method, None) for dataset in run.experiment["datasets"] for method in config["methods"]}
+    started = {(result.dataset, result.method, result.steps) for result in run.results}
+    return len(run.results) < len(series | started) * config["num_episodes"] * config["num_seeds"]
+
+
+def _free_name(name: str, run: Run, taken: Container[str]) -> str:
+    numbered = (f"{name} ({run.name}, {number})" for number in itertools.count(2))
+    return next(n for n in itertools.chain([name, f"{name} ({run.name})"], numbered) if n not in taken)

@@ -1,0 +1,36 @@
+"""The resolved settings of a section, as names and values."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+from ifr_jax.reporting.sections import Section
+
+
+def list_settings(section: Section) -> list[tuple[str, str]]:
+    """Returns all that decided the section's figures, with every hyperparameter."""
+    config, experiment = section.config, section.experiment
+    listed = [
+        *((key, str(config[key])) for key in ("protocol", "split", "seed", "backbone")),
+        ("weights_sha256", experiment["weights_sha256"]),
+        ("preprocessing", _fields(experiment["preprocessing"])),
+        ("trained_on", ", ".join(sorted(section.trained_on)) or "unknown"),
+    ]
+    for run in section.runs:
+        sizes = {key: run.experiment["config"][key] for key in ("num_episodes", "num_seeds", "steps")}
+        listed.append((f"run {run.name}", f"{run.folder}: {_fields(sizes)}"))
+    listed += [(f"dataset {dataset.name}", dataset.record["description"]) for dataset in section.datasets]
+
+    for method, general in section.methods.items():
+        listed.append((f"method {method}", _fields(general)))
+        exceptions = collections.defaultdict(list)
+        for dataset in section.datasets:
+            own = dataset.settings.get(method, general)
+            if changed := {key: value for key, value in own.items() if general.get(key) != value}:
+                exceptions[_fields(changed)].append(dataset.name)
+        listed += [(f"method {method}", f"on {', '.join(names)}: {fields}") for fields, names in exceptions.items()]
+    return listed
+
+
+def _fields(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{k}={','.join(map(str, v)) if isinstance(v, list) else v}" for k, v in settings.items())

@@ -1,0 +1,169 @@
+"""A section's figures as tables, in no particular format."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ifr_jax.evaluation.results import estimate
+from ifr_jax.reporting.published import quote
+from ifr_jax.reporting.sections import DatasetResults, Section
+
+MARK = "†"
+
+
+class Cell(NamedTuple):
+    """A fraction with its 95% interval, or a rank. `source` is set only if the figure is quoted."""
+
+    mean: float
+    ci95: float | None = None
+    source: str | None = None
+
+
+class Column(NamedTuple):
+    """A method's own figures, their differences from a baseline's, or the paper's."""
+
+    method: str
+    baseline: str | None = None
+    quoted: bool = False
+
+    @property
+    def heading(self) -> str:
+        if self.baseline is not None:
+            return f"{self.method} - {self.baseline}"
+        return f"{self.method} (quoted)" if self.quoted else self.method
+
+
+class Row(NamedTuple):
+    """One dataset, or a summary of several. A column without a figure has no cell.
+
+    Attributes:
+        kind: "dataset", "average" or "rank".
+        warnings: Those of every dataset that the row covers.
+    """
+
+    kind: str
+    name: str
+    cells: Mapping[Column, Cell]
+    warnings: Sequence[str]
+    seen: bool | None = None
+    episodes: int | None = None
+    planned: int | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name + (" (seen)" if self.kind == "dataset" and self.seen else "") + MARK * bool(self.warnings)
+
+
+class Table(NamedTuple):
+    """`kind` is "accuracy", "difference" or "published"."""
+
+    kind: str
+    caption: str
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+    notes: Sequence[str]
+
+
+_Samples = Mapping[Column, np.ndarray]
+
+
+def accuracies(section: Section) -> Table:
+    """Returns each method's accuracy, then its averages and its average rank."""
+    columns = [Column(method) for method in section.methods]
+    rows = _rows(section, columns, section.datasets)
+    complete = [row for row in rows if row.kind == "dataset" and len(row.cells) == len(columns)]
+    if complete and len(columns) > 1 and len(section.datasets) > 1:
+        ranks = np.mean([_ranks([row.cells[column].mean for column in columns]) for row in complete], axis=0)
+        cells = {column: Cell(float(rank)) for column, rank in zip(columns, ranks, strict=True)}
+        rows.append(Row("rank", f"Average rank ({_count(complete)})", cells, _warnings(complete)))
+    return Table("accuracy", "Accuracy (%) with 95% intervals", columns, rows, _notes(rows, columns))
+
+
+def differences(section: Section, baseline: str) -> Table:
+    """Returns how far each other method is above the baseline, on the same episodes."""
+    columns = [Column(method, baseline) for method in section.methods if method != baseline]
+    rows = _rows(section, columns, section.datasets)
+    return Table("difference", "Paired differences (points) with 95% intervals", columns, rows, _notes(rows, columns))
+
+
+def published(section: Section) -> Table:
+    """Returns the paper's figures, each beside ours. The table has no columns if none describes this experiment."""
+    quotes = {m: [quote(section, dataset, m) for dataset in section.datasets] for m in section.methods}
+    sources = {m: sorted({q.source for q in found if q}) for m, found in quotes.items() if any(found)}
+    columns = [Column(method, quoted=quoted) for method in sources for quoted in (False, True)]
+    datasets = [d for i, d in enumerate(section.datasets) if any(found[i] for found in quotes.values())]
+    rows = _rows(section, columns, datasets)
+    notes = [
+        "Quoted figures were not measured here. They are the IFR paper's, from other episodes and URL's own "
+        "checkpoints; whether these are the same weights is not checked. A quoted average is the mean of its column.",
+        *(f"Quoted for {method}: {'; '.join(found)}." for method, found in sources.items()),
+    ]
+    caption = "Accuracy (%) beside the published figures"
+    return Table("published", caption, columns, rows, [*notes, *_notes(rows, columns)])
+
+
+def dataset_row(section: Section, dataset: DatasetResults, cells: Mapping[Column, Cell], episodes: int) -> Row:
+    """Returns a row that carries the dataset's name, its warning and whether it was seen."""
+    warnings = [f"{dataset.name}: {dataset.record['warning']}"] if dataset.record["warning"] else []
+    return Row("dataset", dataset.name, cells, warnings, section.is_seen(dataset), episodes, dataset.planned)
+
+
+def footnotes(rows: Sequence[Row]) -> list[str]:
+    """Returns the warnings that these rows' marks refer to."""
+    return [f"{MARK} {warning}" for warning in _warnings(rows)]
+
+
+def _rows(section: Section, columns: Sequence[Column], datasets: Sequence[DatasetResults]) -> list[Row]:
+    rows, complete = [], []
+    for dataset in datasets:
+        paired = {method: sample for (method, _), sample in dataset.paired().items()}
+        samples, cells = {}, {}
+        for column in columns:
+            if column.quoted:
+                if found := quote(section, dataset, column.method):
+                    cells[column] = Cell(*found)
+            elif column.method in paired and (column.baseline is None or column.baseline in paired):
+                samples[column] = paired[column.method] - (0 if column.baseline is None else paired[column.baseline])
+                cells[column] = Cell(**estimate([samples[column]]))
+        rows.append(dataset_row(section, dataset, cells, min(map(len, paired.values()), default=0)))
+        if len(cells) == len(columns):
+            complete.append((rows[-1], samples))
+
+    seen, unseen = ([pair for pair in complete if pair[0].seen is wanted] for wanted in (True, False))
+    if seen and unseen:
+        rows += [_average("Average seen", columns, seen), _average("Average unseen", columns, unseen)]
+    if complete and len(datasets) > 1:
+        rows.append(_average("Average", columns, complete))
+    return rows
+
+
+def _average(name: str, columns: Sequence[Column], datasets: Sequence[tuple[Row, _Samples]]) -> Row:
+    rows, cells = [row for row, _ in datasets], {}
+    for column in columns:
+        if column.quoted:
+            mean = float(np.mean([row.cells[column].mean for row in rows]))
+            cells[column] = Cell(mean, source="Mean of the quoted figures")
+        else:
+            cells[column] = Cell(**estimate([samples[column] for _, samples in datasets]))
+    return Row("average", f"{name} ({_count(rows)})", cells, _warnings(rows))
+
+
+def _ranks(means: Sequence[float]) -> list[float]:
+    """The highest has rank 1. Ties, up to rounding error, share the mean of their ranks."""
+    rounded = np.round(means, 10)
+    return [np.sum(rounded > mean) + (np.sum(rounded == mean) + 1) / 2 for mean in rounded]
+
+
+def _count(rows: Sequence[Row]) -> str:
+    return "1 dataset" if len(rows) == 1 else f"{len(rows)} datasets"
+
+
+def _warnings(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(warning for row in rows for warning in row.warnings))
+
+
+def _notes(rows: Sequence[Row], columns: Sequence[Column]) -> list[str]:
+    gaps = [row.name for row in rows if len(row.cells) < len(columns)]
+    left_out = [f"Left out of the averages, since a column has no figure: {', '.join(gaps)}."] if gaps else []
+    return [*footnotes(rows), *left_out]
