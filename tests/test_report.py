@@ -9,6 +9,9 @@ import re
 import numpy as np
 import pytest
 
+from ifr_jax import evaluate
+from ifr_jax.cli.arguments import evaluation_arguments
+from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main
 from ifr_jax.evaluation.provenance import describe_methods
 from ifr_jax.evaluation.results import EpisodeResult
@@ -21,6 +24,7 @@ from ifr_jax.reporting.markup import as_html, as_latex, as_markdown
 from ifr_jax.reporting.published import paper
 from ifr_jax.reporting.sections import merge
 from ifr_jax.reporting.spreadsheet import figures_csv, settings_csv
+from tests.samples import OneLayer
 
 ALIGNED = {"image_size": 84, "mean": [0.5] * 3, "std": [0.5] * 3, "interpolation": "aligned"}
 EIGHT = ["ilsvrc_2012", "omniglot", "aircraft", "cu_birds", "dtd", "quickdraw", "fungi", "vgg_flower"]
@@ -68,7 +72,9 @@ def read_csv(text):
 
 
 def markdown_rows(text):
-    return [[cell.strip() for cell in line[1:-1].split(" | ")] for line in text.splitlines() if line.startswith("| ")]
+    """Returns each row's label, its count of episodes, then its figures."""
+    rows = [[cell.strip() for cell in line[1:-1].split(" | ")] for line in text.splitlines() if line.startswith("| ")]
+    return [[label, episodes, *figures] for label, *figures, episodes in rows]
 
 
 class Page(html.parser.HTMLParser):
@@ -298,12 +304,28 @@ def test_the_quoted_columns_are_whole_and_give_table_1s_averages():
     assert [row[2:] for row in rows[-3:]] == [["50.00 ± 0.00", average] for average in ("79.8", "70.9", "76.4")]
 
 
+def test_the_shipped_configs_are_given_every_quoted_figure():
+    names, found = paper()["datasets"], set()
+    for config in ("table1", "ablations", "table12"):
+        for settings in load_config(config, []).values():
+            given = evaluation_arguments(settings)
+            run = make_run(
+                {name: {method: [0.5] for method in given["methods"]} for name in names},
+                records={name: {"meta_dataset": name} for name in names},
+                **{key: given[key] for key in ("methods", "per_dataset", "trained_on", "protocol", "split")},
+            )
+            found |= {
+                (row["quoted_from"], row["dataset"]) for row in lines("published", run) if row["row"] == "dataset"
+            }
+    assert len(found) == sum(column["figures"].count("±") for column in paper()["columns"])
+
+
 def test_backbones_share_a_plot_and_protocols_do_not():
     scores = {"a": {"url": [0.1], "ifr": [0.2]}}
     runs = [make_run(scores, name, weights=name) for name in ("birds", "fungi")]
     sweep = make_run({"a": {**scores["a"], "ncc": [0.3]}}, "sweep", protocol="5shot")
     plots = [[panel.title for panel in plot.panels] for chapter in chapters(*runs, sweep) for plot in chapter.plots]
-    assert plots == [["1. birds", "2. fungi"], ["ifr - url", "ncc - url"]]
+    assert plots == [["1. birds: ifr - url", "2. fungi: ifr - url"], ["ifr - url", "ncc - url"]]
 
 
 def test_a_curve_ends_at_the_methods_own_steps_and_stays_out_of_the_tables():
@@ -343,11 +365,9 @@ def test_latex_cuts_a_wide_table_and_loses_no_column():
     assert [float(f) for f in re.findall(r"([\d.]+) ±", accuracy)] == list(5 * np.arange(16))
 
 
-def test_the_command_reports_on_a_real_run(shapes, url_weights, tmp_path, capsys, quick_compilation):
-    workdir = tmp_path / "work"
-    settings = {"datasets": shapes, "backbone": url_weights, "image_size": 16, "methods": "ncc,url", "steps": "0"}
-    settings |= {"protocol": "5way1shot", "num_episodes": 2, "url.num_steps": 2}
-    assert main(["evaluate", *(f"--config.{k}={v}" for k, v in settings.items()), f"--workdir={workdir}"]) == 0
+def test_the_command_reports_on_a_real_run(shapes, tmp_path, capsys, quick_compilation):
+    workdir, methods = tmp_path / "work", {"ncc": NCC(), "url": URL(num_steps=1)}
+    evaluate(shapes, methods, backbone=OneLayer(), protocol="5way1shot", num_episodes=2, steps=[0], workdir=workdir)
     capsys.readouterr()
 
     output = workdir / "report"

@@ -23,10 +23,11 @@ _MARKERS = "os^Dv"
 def draw(plot: Plot, max_columns: int, formats: Sequence[str]) -> list[bytes]:
     """Returns the contents of an image file in each format."""
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
     num_rows = math.ceil(len(plot.panels) / max_columns)
     num_columns = math.ceil(len(plot.panels) / num_rows)
-    figure = Figure(layout="constrained")
+    figure = Figure(layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.08))
     key: dict[str, Any] = {}
     heights, scale = [], _scale([panel for panel in plot.panels if isinstance(panel, Bars)])
     for index, panel in enumerate(plot.panels, start=1):
@@ -35,7 +36,7 @@ def draw(plot: Plot, max_columns: int, formats: Sequence[str]) -> list[bytes]:
         axes.spines[["top", "right"]].set_visible(False)
         if isinstance(panel, Bars):
             key |= _draw_bars(axes, panel, scale)
-            heights.append(0.9 + 1.1 * _LINE_HEIGHT * len(panel.rows))
+            heights.append(1 + 1.1 * _LINE_HEIGHT * len(panel.rows))
         else:
             key |= _draw_curves(axes, panel)
             heights.append(2.4)
@@ -54,6 +55,7 @@ def draw(plot: Plot, max_columns: int, formats: Sequence[str]) -> list[bytes]:
     for name in formats:
         file = io.BytesIO()
         figure.savefig(file, format=name, dpi=_DOTS_PER_INCH)
+        figure.set_layout_engine("none")  # Laying out takes most of the time, and once is enough.
         files.append(file.getvalue())
     return files
 
@@ -67,7 +69,7 @@ def _scale(panels: Sequence[Bars]) -> tuple[float, float]:
 
 
 def _draw_bars(axes: "Axes", panel: Bars, scale: tuple[float, float]) -> dict[str, Any]:
-    key = {}
+    key: dict[str, Any] = {}
     for seen, (label, colour) in _BARS.items():
         rows = {i: row for i, row in enumerate(panel.rows) if row.seen is seen and panel.column in row.cells}
         if cells := [row.cells[panel.column] for row in rows.values()]:
@@ -77,9 +79,10 @@ def _draw_bars(axes: "Axes", panel: Bars, scale: tuple[float, float]) -> dict[st
     axes.axvline(0, color="black", linewidth=0.6)
     axes.set_yticks(range(len(panel.rows)), [_plain(row._replace(seen=None).label, 22) for row in panel.rows])
     axes.set(xlim=scale, ylim=(len(panel.rows) - 0.4, -0.6), axisbelow=True)
+    axes.locator_params(axis="x", nbins=6)
     axes.grid(axis="x", linewidth=0.4)
-    axes.set_title(_plain(panel.title, 34), fontsize=9)
-    axes.set_xlabel("Difference (points), 95% interval", fontsize=8)
+    axes.set_title(_plain(panel.title, 34), fontsize=9, loc="right")
+    axes.set_xlabel("Difference (points), 95% interval", fontsize=8, loc="right")
     return key
 
 

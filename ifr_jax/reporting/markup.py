@@ -13,8 +13,9 @@ from ifr_jax.reporting.tables import Column, Row, Table
 _LATEX_PREAMBLE = r"""\documentclass{article}
 \usepackage[T1]{fontenc}
 \usepackage[margin=2cm]{geometry}
-\usepackage{adjustbox,booktabs,lmodern}
+\usepackage{booktabs,graphicx,lmodern}
 \setlength{\parindent}{0pt}
+\newcommand{\fit}[1]{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}}
 \raggedright
 \begin{document}"""
 _LATEX_COLUMNS = 6  # Even, so that a quoted column stays beside its measured one.
@@ -45,7 +46,7 @@ def as_latex(chapters: Sequence[Chapter]) -> str:
             blocks.append(rf"\subsection*{{{text(table.caption)}}}")
             for start in range(0, len(table.columns), _LATEX_COLUMNS):
                 tabular = _tabular(table, table.columns[start : start + _LATEX_COLUMNS])
-                blocks.append(f"\\begin{{adjustbox}}{{max width=\\linewidth}}\n{tabular}\n\\end{{adjustbox}}")
+                blocks.append(f"\\fit{{%\n{tabular}}}\\smallskip")
                 blocks += [*(rf"{{\footnotesize {text(note)}\par}}" for note in table.notes), r"\bigskip"]
         items = "".join(f"\\item {text(name)}: {text(value)}\n" for name, value in chapter.settings)
         blocks += [r"\subsection*{Settings}", f"\\begin{{itemize}}\\footnotesize\n{items}\\end{{itemize}}"]
@@ -78,10 +79,10 @@ def _tabular(table: Table, columns: Sequence[Column]) -> str:
 def _grid(
     table: Table, columns: Sequence[Column], text: Callable[[str], str], bold: Callable[[str], str]
 ) -> list[list[str]]:
-    grid = [["Dataset", "Episodes", *(text(column.heading) for column in columns)]]
+    grid = [["Dataset", *(text(column.heading) for column in columns), "Episodes"]]
     for row in table.rows:
         figures = [bold(_figure(row, c)) if _is_best(table, row, c) else _figure(row, c) for c in columns]
-        grid.append([text(row.label), _episodes(row), *figures])
+        grid.append([text(row.label), *figures, _episodes(row)])
     return grid
 
 

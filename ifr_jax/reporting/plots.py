@@ -31,7 +31,7 @@ class Plot(NamedTuple):
     name: str
     section: int
     caption: str
-    panels: Sequence[Bars] | Sequence[Curves]
+    panels: Sequence[Bars | Curves]
     footnotes: Sequence[str]
 
 
@@ -48,12 +48,12 @@ def difference_plots(differences: Mapping[Section, Table]) -> list[Plot]:
 
     groups = collections.defaultdict(list)
     for key, found in alike.items():
-        last, panel = found[-1]
+        first, panel = found[0]
         if len(found) > 1:
             caption = f"Paired differences {panel.title}, with a panel for each section's backbone"
-            groups[last.number, caption, key] = [bars._replace(title=section.name) for section, bars in found]
+            groups[first.number, caption, key] = [b._replace(title=f"{s.name}: {b.title}") for s, b in found]
         else:
-            groups[last.number, f"Paired differences in section {last.name}", ()].append(panel)
+            groups[first.number, "Paired differences by dataset", ()].append(panel)
     return [
         Plot(f"differences-{index}", number, caption, panels, tables.footnotes([r for p in panels for r in p.rows]))
         for index, ((number, caption, _), panels) in enumerate(groups.items(), start=1)
@@ -76,5 +76,5 @@ def step_curves(section: Section) -> list[Curves]:
 
 def step_plot(section: Section, curves: Sequence[Curves]) -> Plot:
     """Gives each dataset a panel."""
-    caption = f"Accuracy by adaptation step in section {section.name}"
-    return Plot(f"steps-{section.number}", section.number, caption, curves, tables.footnotes([c.row for c in curves]))
+    footnotes = tables.footnotes([panel.row for panel in curves])
+    return Plot(f"steps-{section.number}", section.number, "Accuracy by adaptation step", curves, footnotes)

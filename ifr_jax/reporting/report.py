@@ -2,9 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
-
-from etils import epath
+from collections.abc import Sequence
 
 from ifr_jax.core.errors import InputError, check_choice
 from ifr_jax.core.paths import Location, as_path
@@ -37,7 +35,8 @@ def report(folders: Sequence[Location], output: Location | None = None, baseline
         raise InputError(f"{destination} is a file, and the report needs a folder; choose another --output.")
     chapters = compose(sections, baseline)
 
-    files, wide, narrow = {}, {}, {}
+    files: dict[str, bytes] = {}
+    wide, narrow = {}, {}
     for plot in (plot for chapter in chapters for plot in chapter.plots):
         wide[plot.name], pdf = draw(plot, max_columns=4, formats=["png", "pdf"])
         files |= {f"{plot.name}.png": wide[plot.name], f"{plot.name}.pdf": pdf}
@@ -51,15 +50,10 @@ def report(folders: Sequence[Location], output: Location | None = None, baseline
         "report.csv": figures_csv(chapters),
         "settings.csv": settings_csv(chapters),
     }
-    _write(destination, files | {name: text.encode() for name, text in texts.items()})
-    _log.info("Wrote the tables, the plots and report.html to %s", destination)
-    return markdown
-
-
-def _write(folder: epath.Path, files: Mapping[str, bytes]) -> None:
-    """Also removes an earlier report's other plots, which would pass for this one's."""
-    for name, content in files.items():
-        write_whole(folder / name, content)
-    for path in folder.iterdir():
+    for name, content in (files | {name: text.encode() for name, text in texts.items()}).items():
+        write_whole(destination / name, content)
+    for path in destination.iterdir():  # An earlier report's other plots would pass for this one's.
         if _PLOT_FILE.fullmatch(path.name) and path.name not in files:
             path.unlink()
+    _log.info("Wrote the tables, the plots and report.html to %s", destination)
+    return markdown

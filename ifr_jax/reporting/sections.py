@@ -110,8 +110,8 @@ class Section:
         namesakes = [dataset for dataset in self.datasets if dataset.given_name == name]
         for dataset in namesakes:
             same_images = all(dataset.digests.get(episode, own) == own for episode, own in digests.items())
-            if same_images and dataset.record["classes_sha256"] == record["classes_sha256"]:
-                dataset.record = {key: dataset.record[key] or value for key, value in record.items()}
+            if same_images and all(dataset.record[key] == record[key] for key in ("classes_sha256", "meta_dataset")):
+                dataset.record = record if record["warning"] else dataset.record
                 break
         else:
             dataset = DatasetResults(_free_name(name, run, [d.name for d in self.datasets]), name, record)

@@ -97,7 +97,7 @@ def published(section: Section) -> Table:
     notes = [
         "Quoted figures were not measured here. They are the IFR paper's, from other episodes and URL's own "
         "checkpoints; whether these are the same weights is not checked. A quoted average is the mean of its column.",
-        *(f"Quoted for {method}: {'; '.join(found)}." for method, found in sources.items()),
+        " ".join(f"Quoted for {method}: {'; '.join(found)}." for method, found in sources.items()),
     ]
     caption = "Accuracy (%) beside the published figures"
     return Table("published", caption, columns, rows, [*notes, *_notes(rows, columns)])
