@@ -4,10 +4,12 @@ import sys
 
 import huggingface_hub
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import linen, nnx
 from PIL import Image
 
 from ifr_jax import load_backbone
@@ -52,7 +54,7 @@ def test_the_hubs_resnet_matches_pytorch(torch, size):
 
 
 def test_preprocessing_travels_with_the_weights(url_weights):
-    assert load_backbone().preprocessing == Preprocessing(168, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "pillow")
+    assert load_backbone().preprocessing == Preprocessing(168, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "bilinear")
     url = load_backbone(url_weights).preprocessing
     pixels = url.normalise(url.resize(Image.new("RGB", (30, 200), (0, 255, 0))))
     np.testing.assert_array_equal(pixels, np.broadcast_to([-1, 1, -1], (84, 84, 3)))
@@ -182,3 +184,64 @@ def test_a_damaged_folder_is_refused(converted):
     largest.write_bytes(largest.read_bytes()[:1000])
     with pytest.raises(ValueError, match="is damaged"):
         load_backbone(converted)
+
+
+def gradient(width, height):
+    """Red grows to the right and green downwards."""
+    x, y = np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height))
+    return Image.fromarray(np.stack([x, y, (x * y) % 256], axis=-1).astype(np.uint8))
+
+
+def test_the_default_preprocessing_is_pillows_plain_resize():
+    image = gradient(301, 173)
+    expected = np.asarray(image.resize((168, 168), Image.Resampling.BILINEAR), np.float32) / 255
+    np.testing.assert_array_equal(Preprocessing(168).resize(image), expected)
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "aligned"])
+@pytest.mark.parametrize(("size", "resized"), [(224, 256), (112, 128)])
+def test_a_crop_is_the_centre_of_a_larger_square(interpolation, size, resized):
+    image, margin = gradient(500, 375), (resized - size) // 2
+    whole = Preprocessing(resized, interpolation=interpolation).resize(image)
+    found = Preprocessing(size, interpolation=interpolation, crop_fraction=0.875).resize(image)
+    np.testing.assert_array_equal(found, whole[margin:-margin, margin:-margin])
+
+
+def test_a_long_thin_image_gives_its_middle():
+    pixels = Preprocessing(keep_aspect_ratio=True).resize(gradient(1_000_000, 1))
+    np.testing.assert_allclose(pixels[..., 0], 0.5, atol=0.01)
+
+
+def test_preprocessing_made_from_lists_is_hashable():
+    assert {Preprocessing(mean=[0, 0, 0], std=np.ones(3))} == {Preprocessing(mean=(0, 0, 0), std=(1, 1, 1))}
+
+
+@pytest.mark.parametrize(
+    "fields", [{"crop_fraction": 256 / 224}, {"crop_fraction": 0}, {"mean": 0.5}, {"std": (1, np.nan, 1)}]
+)
+def test_impossible_preprocessing_is_refused(fields):
+    with pytest.raises(ValueError, match=r"crop_fraction must be|needs 3 means"):
+        Preprocessing(**fields)
+
+
+class Assorted(nnx.Module):
+    """Holds arrays in every way that a user's module might."""
+
+    def __init__(self, dropout_seed=0):
+        rngs = nnx.Rngs(0)
+        self.dense, self.embedding = nnx.Linear(3, 3, rngs=rngs), nnx.Embed(4, 3, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(dropout_seed))
+        self.linen = nnx.bridge.ToNNX(linen.Sequential([linen.Dense(2), linen.LayerNorm()]), rngs=rngs)
+        self.linen.lazy_init(jnp.ones((1, 3)))
+        self.kernel, self.scale, self.weight = (nnx.Param(jnp.ones(2)) for _ in range(3))
+        self.tree = nnx.Param({"first": jnp.ones(2), "rest": [jnp.ones(()), jnp.ones(1, jnp.bfloat16)]})
+        self.bare = jnp.ones(2)
+        self.key = jax.random.key(0)
+
+
+def test_every_weight_of_a_users_module_reaches_the_digest():
+    leaves, structure = jax.tree.flatten(Assorted())
+    weights = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    variants = [structure.unflatten([x + 1 if i == j else x for j, x in enumerate(leaves)]) for i in weights]
+    assert len({digest(to_tensors(module)) for module in [Assorted(), *variants]}) == 1 + 14
+    assert digest(to_tensors(Assorted(dropout_seed=1))) == digest(to_tensors(Assorted()))

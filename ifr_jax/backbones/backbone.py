@@ -10,7 +10,8 @@ from ifr_jax.backbones.preprocessing import Preprocessing
 class Backbone(Protocol):
     """A frozen Flax NNX module, ours or a user's.
 
-    It may also have `saw_imagenet`, true if its training images included all of ImageNet's classes.
+    It may also have `saw_imagenet`, true if its training images included all of ImageNet's classes, and
+    `temperature`, the tau that FewTURE's meta fine-tuning learned with it, or None.
     """
 
     preprocessing: Preprocessing

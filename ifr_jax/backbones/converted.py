@@ -1,15 +1,16 @@
 """The Orbax folder that `ifr convert` writes.
 
 Its tree is a flat dictionary of float32 tensors with PyTorch's names and layout. Its custom metadata holds
-`format`, `version`, the fields of `Preprocessing`, and the tensors' `sha256`.
+`format`, `version`, the `module`'s name, the fields of its `architecture` and `preprocessing`, `saw_imagenet`,
+`temperature`, and the tensors' `sha256`.
 """
 
 import dataclasses
 import tempfile
 from pathlib import Path
 
-from ifr_jax.backbones.checkpoints import Checkpoint
-from ifr_jax.backbones.resnet import ResNet18
+from ifr_jax.backbones.architectures import MODULES, Checkpoint, Pretrained
+from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.tensors import digest, to_tensors
 from ifr_jax.core.errors import InputError, first_line
 
@@ -22,7 +23,7 @@ def check_destination(folder: Path) -> None:
         raise InputError(f"{folder} already exists; choose a new folder, or remove it first.")
 
 
-def write_converted(backbone: ResNet18, folder: Path) -> None:
+def write_converted(backbone: Pretrained, folder: Path) -> None:
     """Saves the backbone in a new folder, which appears whole or not at all."""
     import orbax.checkpoint as ocp
 
@@ -33,7 +34,11 @@ def write_converted(backbone: ResNet18, folder: Path) -> None:
     metadata = {
         "format": _FORMAT,
         "version": _VERSION,
+        "module": type(backbone).__name__,
+        "architecture": dataclasses.asdict(backbone.architecture),
         "preprocessing": dataclasses.asdict(backbone.preprocessing),
+        "saw_imagenet": backbone.saw_imagenet,
+        "temperature": backbone.temperature,
         "sha256": digest(tensors),
     }
     with tempfile.TemporaryDirectory(prefix=".converting-", dir=folder.parent) as scratch:
@@ -62,7 +67,15 @@ def read_converted(folder: Path) -> Checkpoint:
         raise InputError(f"{folder} is an Orbax checkpoint of something else. {remedy}")
     if metadata.get("version") != _VERSION:
         raise InputError(f"{folder} has format version {metadata.get('version')}, not {_VERSION}; upgrade ifr_jax.")
-    if digest(tensors) != metadata["sha256"]:
+    if digest(tensors) != metadata.get("sha256"):
         raise InputError(f"{folder} is damaged (its checksum differs); convert the weights again.")
-    fields = {key: tuple(x) if isinstance(x, list) else x for key, x in metadata["preprocessing"].items()}
-    return Checkpoint(tensors, fields)
+    architectures = {module.__name__: architecture for architecture, module in MODULES.items()}
+    try:
+        architecture = architectures[metadata["module"]](**metadata["architecture"])
+        preprocessing = Preprocessing(**metadata["preprocessing"])
+        return Checkpoint(tensors, architecture, preprocessing, metadata["saw_imagenet"], metadata["temperature"])
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder} describes a backbone that this version does not know ({first_line(error)}); "
+            "upgrade ifr_jax, or convert the weights again."
+        ) from error

@@ -1,6 +1,8 @@
 """How an image becomes a backbone's input."""
 
 import dataclasses
+import math
+import numbers
 
 import jax
 import numpy as np
@@ -10,44 +12,71 @@ from ifr_jax.core.errors import InputError, check_choice, check_integer
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 1024
 
+_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """Resizes the whole image to a square, then normalises each channel.
+    """Resizes an image, keeps its central square, and normalises each channel.
+
+    By default the whole image is squeezed into the square and given ImageNet's mean and deviation.
 
     Attributes:
         image_size: The square's side.
         mean, std: Of the red, green and blue values, on a scale from 0 to 1.
-        interpolation: "pillow" is Pillow's bilinear filter, which smooths as it shrinks. "aligned" is
+        interpolation: "bilinear" and "bicubic" are Pillow's filters, which smooth as they shrink. "aligned" is
             Meta-Dataset's: bilinear between aligned corners, with no smoothing and no rounding.
+        crop_fraction: The square's share of the resized side. At 0.875, a square of 224 is cut from 256.
+        keep_aspect_ratio: Whether the shorter side sets the scale of both, so that the longer loses more to the crop.
     """
 
-    image_size: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    interpolation: str
+    image_size: int = 224
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    interpolation: str = "bilinear"
+    crop_fraction: float = 1.0
+    keep_aspect_ratio: bool = False
 
     def __post_init__(self) -> None:
         check_integer("image_size", self.image_size, MIN_IMAGE_SIZE, MAX_IMAGE_SIZE)
-        check_choice("interpolation", self.interpolation, ("pillow", "aligned"))
-        if not (len(self.mean) == len(self.std) == 3 and min(self.std) > 0):
+        check_choice("interpolation", self.interpolation, (*_FILTERS, "aligned"))
+        if not (isinstance(self.crop_fraction, numbers.Real) and 0 < self.crop_fraction <= 1):
+            raise InputError(f"crop_fraction must be above 0 and at most 1, not {self.crop_fraction!r}.")
+        mean, std = _floats(self.mean), _floats(self.std)
+        if not (len(mean) == len(std) == 3 and all(map(math.isfinite, mean + std)) and min(std) > 0):
             raise InputError(f"Preprocessing needs 3 means and 3 positive deviations, not {self.mean}, {self.std}.")
+        # A backbone's attributes must be hashable to pass through jit, which lists and arrays are not.
+        object.__setattr__(self, "mean", mean)
+        object.__setattr__(self, "std", std)
 
     def resize(self, image: Image.Image) -> np.ndarray:
         """Turns an RGB image into float32 pixels [size, size, 3] from 0 to 1."""
-        size = self.image_size
-        if self.interpolation == "pillow":
-            return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR), np.float32) / 255
-        rows = _resample_rows(np.asarray(image), size)
-        return _resample_rows(rows.swapaxes(0, 1), size).swapaxes(0, 1).astype(np.float32) / 255
+        size, side = self.image_size, round(self.image_size / self.crop_fraction)
+        width, height = (side * n // min(image.size) if self.keep_aspect_ratio else side for n in image.size)
+        left, top = (width - size) // 2, (height - size) // 2
+        # Only the square is computed: all of a long, thin image could take gigabytes once enlarged.
+        if self.interpolation == "aligned":
+            rows = _resample_rows(np.asarray(image), height, top, size)
+            return _resample_rows(rows.swapaxes(0, 1), width, left, size).swapaxes(0, 1).astype(np.float32) / 255
+        x0, x1 = (x * image.width / width for x in (left, left + size))
+        y0, y1 = (y * image.height / height for y in (top, top + size))
+        return np.asarray(image.resize((size, size), _FILTERS[self.interpolation], (x0, y0, x1, y1)), np.float32) / 255
 
     def normalise(self, pixels: jax.Array) -> jax.Array:
         """Turns resized pixels [..., 3] into the backbone's input."""
         return (pixels - np.asarray(self.mean, pixels.dtype)) / np.asarray(self.std, pixels.dtype)
 
 
-def _resample_rows(pixels: np.ndarray, size: int) -> np.ndarray:
-    positions = np.linspace(0, len(pixels) - 1, size)
+def _floats(values: tuple[float, ...]) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, values))
+    except (TypeError, ValueError):
+        return ()
+
+
+def _resample_rows(pixels: np.ndarray, length: int, start: int, count: int) -> np.ndarray:
+    """Returns `count` rows, from `start`, of the image stretched to `length` rows."""
+    positions = np.linspace(0, len(pixels) - 1, length)[start : start + count]
     before = positions.astype(int)
     after = np.minimum(before + 1, len(pixels) - 1)
     fraction = (positions - before)[:, None, None]

@@ -1,5 +1,6 @@
 """ResNet-18, with URL's stem or that of timm and torchvision."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -21,18 +22,32 @@ class Stem(NamedTuple):
 # evaluation and IFR's build it with 1, so 1 gives the published figures.
 STEMS = {
     "url": Stem(5, 1, False, Preprocessing(84, (0.5, 0.5, 0.5), (0.5, 0.5, 0.5), "aligned")),
-    "imagenet": Stem(7, 3, True, Preprocessing(168, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "pillow")),
+    "imagenet": Stem(7, 3, True, Preprocessing(168)),
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class ResNetArchitecture:
+    """A ResNet-18 with one of `STEMS`."""
+
+    stem: str
+    size_step = 1
+
+    def __str__(self) -> str:
+        return f"ResNet-18 with the {self.stem} stem"
 
 
 class ResNet18(nnx.Module):
     """A frozen ResNet-18 without its classifier. Layers have their PyTorch names."""
 
-    def __init__(self, stem: str, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
-        self.stem = stem
+    saw_imagenet: bool = False
+    temperature: float | None = None
+
+    def __init__(self, architecture: ResNetArchitecture, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
+        self.architecture = architecture
         self.preprocessing = preprocessing
-        self.saw_imagenet = stem == "imagenet"
-        self.conv1 = _conv(3, 64, STEMS[stem].kernel_size, 2, STEMS[stem].padding, rngs)
+        stem = STEMS[architecture.stem]
+        self.conv1 = _conv(3, 64, stem.kernel_size, 2, stem.padding, rngs)
         self.bn1 = _norm(64, rngs)
         self.layer1 = _stage(64, 64, 1, rngs)
         self.layer2 = _stage(64, 128, 2, rngs)
@@ -42,7 +57,7 @@ class ResNet18(nnx.Module):
     def __call__(self, images: jax.Array) -> jax.Array:
         """Maps normalised images [N, size, size, 3] to the last block's maps [N, H, W, 512]."""
         x = nnx.relu(self.bn1(self.conv1(images)))
-        if STEMS[self.stem].max_pool:
+        if STEMS[self.architecture.stem].max_pool:
             x = nnx.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
         for block in (*self.layer1, *self.layer2, *self.layer3, *self.layer4):
             x = block(x)

@@ -1,49 +1,59 @@
 """Between a Flax module and a flat dictionary of tensors with PyTorch's names and layout."""
 
+import collections
 import hashlib
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ifr_jax.backbones.backbone import Backbone
 from ifr_jax.core.errors import InputError
 
 Tensors = Mapping[str, np.ndarray]
 
-_TORCH_NAMES = {
-    "kernel": "weight",
-    "scale": "weight",
-    "bias": "bias",
-    "mean": "running_mean",
-    "var": "running_var",
-}
-_TORCH_TO_FLAX_AXES, _FLAX_TO_TORCH_AXES = (2, 3, 1, 0), (3, 2, 0, 1)
+_TORCH_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+_TORCH_KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
 
 
-def to_tensors(module: nnx.Module) -> dict[str, np.ndarray]:
-    """Returns the module's weights."""
+def to_tensors(module: Backbone) -> dict[str, np.ndarray]:
+    """Returns every array of any NNX module, except the state of its random number generators."""
+    state = nnx.to_flat_state(nnx.state(module))
+    arrays = {
+        (*map(str, path), *(jax.tree_util.keystr([key], simple=True) for key in inner)): _to_numpy(leaf)
+        for path, node in state
+        if not isinstance(node, nnx.RngState)
+        for inner, leaf in jax.tree.leaves_with_path(node.get_value() if isinstance(node, nnx.Variable) else node)
+    }
+    # A layer with both a kernel and a scale would have two tensors called "weight"; these keep their own names.
+    uses = collections.Counter(map(_torch_name, arrays))
     return {
-        name: np.ascontiguousarray(_transposed(np.asarray(variable[...]), _FLAX_TO_TORCH_AXES))
-        for name, variable in _variables(module).items()
+        _torch_name(path) if uses[_torch_name(path)] == 1 else ".".join(path): np.ascontiguousarray(
+            array.transpose(_torch_axes(path, array.ndim))
+        )
+        for path, array in arrays.items()
     }
 
 
 def fill(module: nnx.Module, tensors: Tensors) -> None:
     """Sets every weight of the module, which may be abstract, or refuses tensors that do not fit exactly."""
-    variables = _variables(module)
-    found = {name: _transposed(tensor, _TORCH_TO_FLAX_AXES) for name, tensor in tensors.items()}
-    shared = [name for name in variables if name in found]
+    variables, axes = {}, {}
+    for path, node in nnx.iter_graph(module):
+        if isinstance(node, nnx.Variable):
+            variables[_torch_name(path)], axes[_torch_name(path)] = node, _torch_axes(path, len(node.shape))
+    shapes = {name: tuple(variables[name].shape[axis] for axis in axes[name]) for name in variables if name in tensors}
     faults = {
-        "missing": [name for name in variables if name not in found],
-        "unexpected": [name for name in found if name not in variables],
-        "of the wrong shape": [name for name in shared if found[name].shape != variables[name].shape],
-        "not finite": [name for name in shared if not np.isfinite(found[name]).all()],
+        "missing": [name for name in variables if name not in tensors],
+        "unexpected": [name for name in tensors if name not in variables],
+        "of the wrong shape": [name for name, shape in shapes.items() if tensors[name].shape != shape],
+        "not finite": [name for name in shapes if not np.isfinite(tensors[name]).all()],
     }
     if any(faults.values()):
         raise InputError("; ".join(_listed(fault, names) for fault, names in faults.items() if names))
     for name, variable in variables.items():
-        variable.set_value(jnp.asarray(found[name], jnp.float32))
+        variable.set_value(jnp.asarray(tensors[name].transpose(np.argsort(axes[name])), jnp.float32))
 
 
 def digest(tensors: Tensors) -> str:
@@ -54,16 +64,19 @@ def digest(tensors: Tensors) -> str:
     return hasher.hexdigest()
 
 
-def _variables(module: nnx.Module) -> dict[str, nnx.Variable]:
-    return {
-        ".".join([*map(str, path[:-1]), _TORCH_NAMES.get(str(path[-1]), str(path[-1]))]): node
-        for path, node in nnx.iter_graph(module)
-        if isinstance(node, nnx.Variable)
-    }
+def _torch_name(path: tuple[object, ...]) -> str:
+    *layers, last = map(str, path)
+    return ".".join([*layers, _TORCH_NAMES.get(last, last)])
 
 
-def _transposed(tensor: np.ndarray, kernel_axes: tuple[int, ...]) -> np.ndarray:
-    return tensor.transpose(kernel_axes) if tensor.ndim == 4 else tensor
+def _torch_axes(path: tuple[object, ...], rank: int) -> tuple[int, ...]:
+    """Returns the order in which PyTorch keeps the axes of this Flax array."""
+    return _TORCH_KERNEL_AXES[rank] if path[-1] == "kernel" and rank in _TORCH_KERNEL_AXES else tuple(range(rank))
+
+
+def _to_numpy(leaf: jax.typing.ArrayLike) -> np.ndarray:
+    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
 
 
 def _listed(fault: str, names: list[str]) -> str:

@@ -106,6 +106,5 @@ def _convert(checkpoint: str, output: Path, image_size: int | None) -> None:
     check_destination(output)
     backbone = ifr_jax.load_backbone(checkpoint, image_size=image_size)
     write_converted(backbone, output)
-    print(
-        f"Wrote {output}: ResNet-18 with the {backbone.stem} stem, for {backbone.preprocessing.image_size} px images."
-    )
+    learned = "" if backbone.temperature is None else f", with temperature {backbone.temperature:.4g}"
+    print(f"Wrote {output}: {backbone.architecture}, for {backbone.preprocessing.image_size} px images{learned}.")

@@ -1,0 +1,126 @@
+"""Swin-Tiny (version 1), as in FewTURE and iBOT."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ifr_jax.backbones.layers import MLP, Attention, PatchEmbedding, layer_norm, to_windows
+from ifr_jax.backbones.preprocessing import Preprocessing
+
+_DEPTHS = (2, 2, 6, 2)
+_PATCH_SIZE, _WIDTH, _HEAD_WIDTH, _WINDOW, _EPS, _MASKED = 4, 96, 32, 7, 1e-6, -100.0
+
+
+@dataclasses.dataclass(frozen=True)
+class SwinArchitecture:
+    """Swin-Tiny has no variants."""
+
+    size_step = 32
+
+    def __str__(self) -> str:
+        return "Swin-Tiny"
+
+
+class Swin(nnx.Module):
+    """A frozen Swin-Tiny without its classifier. Layers have FewTURE's names."""
+
+    saw_imagenet: bool = False
+    temperature: float | None = None
+
+    def __init__(self, architecture: SwinArchitecture, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
+        self.architecture = architecture
+        self.preprocessing = preprocessing
+        self.patch_embed = _NormalisedPatches(rngs)
+        self.layers = nnx.List([_Stage(number, rngs) for number in range(len(_DEPTHS))])
+        self.norm = layer_norm(8 * _WIDTH, _EPS, rngs)
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        """Maps normalised images [N, size, size, 3] to maps [N, size / 32, size / 32, 768], after the final norm."""
+        return self.norm(self.block_outputs(images)[-1])
+
+    def tokens(self, images: jax.Array) -> jax.Array:
+        """Returns the mean token and then the patch tokens [N, 1 + P, C], after the final norm."""
+        patches = jax.lax.collapse(self(images), 1, 3)
+        return jnp.concatenate([patches.mean(1, keepdims=True), patches], axis=1)
+
+    def block_outputs(self, images: jax.Array) -> list[jax.Array]:
+        """Returns every block's maps [N, H, W, C]. Under `jit`, those left unused cost nothing."""
+        x = self.patch_embed(images)
+        outputs = []
+        for stage in self.layers:
+            for block in stage.blocks:
+                x = block(x)
+                outputs.append(x)
+            x = stage.downsample(x)
+        return outputs
+
+
+class _NormalisedPatches(PatchEmbedding):
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        super().__init__(_PATCH_SIZE, _WIDTH, rngs)
+        self.norm = layer_norm(_WIDTH, _EPS, rngs)
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return self.norm(super().__call__(images))
+
+
+class _Stage(nnx.Module):
+    def __init__(self, number: int, rngs: nnx.Rngs) -> None:
+        width, is_last = _WIDTH * 2**number, number == len(_DEPTHS) - 1
+        # At 224 px the last stage is a single window, so it was trained without a shift.
+        shifts = [_WINDOW // 2 if i % 2 and not is_last else 0 for i in range(_DEPTHS[number])]
+        self.blocks = nnx.List([_Block(width, shift, rngs) for shift in shifts])
+        self.downsample = nnx.identity if is_last else _PatchMerging(width, rngs)
+
+
+class _PatchMerging(nnx.Module):
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.norm = layer_norm(4 * width, _EPS, rngs)
+        self.reduction = nnx.Linear(4 * width, 2 * width, use_bias=False, rngs=rngs)
+
+    def __call__(self, maps: jax.Array) -> jax.Array:
+        squares = to_windows(maps, 2).swapaxes(3, 4)  # The four patches are joined column by column.
+        rows = self.reduction(self.norm(squares.reshape(-1, 4 * maps.shape[-1])))
+        return rows.reshape(*squares.shape[:3], -1)
+
+
+class _Block(nnx.Module):
+    def __init__(self, width: int, shift: int, rngs: nnx.Rngs) -> None:
+        self.norm1 = layer_norm(width, _EPS, rngs)
+        self.attn = _WindowAttention(width, shift, rngs)
+        self.norm2 = layer_norm(width, _EPS, rngs)
+        self.mlp = MLP(width, 4 * width, rngs)
+
+    @jax.jit  # So that one trace serves every block of the same shape.
+    def __call__(self, maps: jax.Array) -> jax.Array:
+        x = (maps + self.attn.in_windows(self.norm1(maps))).reshape(-1, maps.shape[-1])
+        return (x + self.mlp(self.norm2(x))).reshape(maps.shape)
+
+
+class _WindowAttention(Attention):
+    def __init__(self, width: int, shift: int, rngs: nnx.Rngs) -> None:
+        super().__init__(width, width // _HEAD_WIDTH, rngs)
+        self.shift = shift
+        self.relative_position_bias_table = nnx.Param(jnp.zeros(((2 * _WINDOW - 1) ** 2, self.num_heads)))
+
+    def in_windows(self, maps: jax.Array) -> jax.Array:
+        """Attends within shifted windows of maps [N, H, W, C], which zeros pad to a whole number of windows."""
+        n, height, width, channels = maps.shape
+        padded = jnp.pad(maps, ((0, 0), (0, -height % _WINDOW), (0, -width % _WINDOW), (0, 0)))
+        windows = to_windows(jnp.roll(padded, -self.shift, (1, 2)), _WINDOW)
+        bias = jnp.tile(self._bias(*padded.shape[1:3], maps.dtype), (n, 1, 1, 1))
+        mixed = self(windows.reshape(-1, channels), _WINDOW**2, bias)
+        joined = mixed.reshape(windows.shape).swapaxes(2, 3).reshape(padded.shape)
+        return jnp.roll(joined, self.shift, (1, 2))[:, :height, :width]
+
+    def _bias(self, height: int, width: int, dtype: jnp.dtype) -> jax.Array:
+        """Returns [windows, heads, 49, 49]: a learned value for each offset, and a mask across the shift's seams."""
+        row, column = np.divmod(np.arange(_WINDOW**2), _WINDOW)
+        offset = (row[:, None] - row + _WINDOW - 1) * (2 * _WINDOW - 1) + column[:, None] - column + _WINDOW - 1
+        learned = self.relative_position_bias_table[...][offset].transpose(2, 0, 1).astype(dtype)
+        wrapped = 2 * (jnp.arange(height) >= height - self.shift)[:, None] + (jnp.arange(width) >= width - self.shift)
+        region = to_windows(wrapped[None, :, :, None], _WINDOW).reshape(-1, 1, _WINDOW**2, 1)
+        return learned + jnp.where(region == region.mT, 0.0, _MASKED)

@@ -1,0 +1,127 @@
+"""The Vision Transformer, as in FewTURE, DINO, iBOT, timm, Hugging Face's ViT and DINOv2."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ifr_jax.backbones.layers import MLP, Attention, PatchEmbedding, layer_norm
+from ifr_jax.backbones.preprocessing import Preprocessing
+
+
+@dataclasses.dataclass(frozen=True)
+class ViTArchitecture:
+    """All that tells one ViT from another, other than its weights.
+
+    Attributes:
+        grid_size: The side of the stored position embeddings, in patches.
+        layer_scale: Whether each residual branch ends in a learned scale for each channel, as in DINOv2.
+        eps: Of every LayerNorm.
+        grid_offset: Position embeddings are resized to a side g by a factor of (g + grid_offset) / grid_size.
+            DINO and its descendants use 0.1, and Hugging Face's models 0.
+    """
+
+    width: int
+    depth: int
+    num_heads: int
+    mlp_width: int
+    patch_size: int
+    grid_size: int
+    layer_scale: bool
+    eps: float
+    grid_offset: float
+
+    @property
+    def size_step(self) -> int:
+        """What an image's side must be a multiple of."""
+        return self.patch_size
+
+    def __str__(self) -> str:
+        return f"ViT/{self.patch_size} of width {self.width}"
+
+
+class ViT(nnx.Module):
+    """A frozen ViT without its classifier. Layers have timm's names."""
+
+    saw_imagenet: bool = False
+    temperature: float | None = None
+
+    def __init__(self, architecture: ViTArchitecture, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
+        self.architecture = architecture
+        self.preprocessing = preprocessing
+        width = architecture.width
+        self.patch_embed = PatchEmbedding(architecture.patch_size, width, rngs)
+        self.cls_token = nnx.Param(0.02 * rngs.params.normal((1, 1, width)))
+        self.pos_embed = nnx.Param(0.02 * rngs.params.normal((1, 1 + architecture.grid_size**2, width)))
+        self.blocks = nnx.List([_Block(architecture, rngs) for _ in range(architecture.depth)])
+        self.norm = layer_norm(width, architecture.eps, rngs)
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        """Maps normalised images [N, size, size, 3] to maps [N, H, W, C] of patch tokens, after the final norm."""
+        side = images.shape[1] // self.architecture.patch_size
+        return self.tokens(images)[:, 1:].reshape(len(images), side, -1, self.architecture.width)
+
+    def tokens(self, images: jax.Array) -> jax.Array:
+        """Returns the class token and then the patch tokens [N, 1 + P, C], after the final norm."""
+        return self.norm(self.block_outputs(images)[-1])
+
+    def block_outputs(self, images: jax.Array) -> list[jax.Array]:
+        """Returns every block's tokens [N, 1 + P, C]. Under `jit`, those left unused cost nothing."""
+        x = self._embed(images)
+        outputs = []
+        for block in self.blocks:
+            x = block(x)
+            outputs.append(x)
+        return outputs
+
+    def _embed(self, images: jax.Array) -> jax.Array:
+        patches = self.patch_embed(images)
+        n, height, width, channels = patches.shape
+        stored, offset = self.architecture.grid_size, self.architecture.grid_offset
+        positions = self.pos_embed[0, 1:].reshape(stored, stored, channels)
+        if (height, width) != (stored, stored):
+            rows, columns = (_bicubic(stored, side, offset).astype(patches.dtype) for side in (height, width))
+            positions = jnp.einsum("hi,wj,ijc->hwc", rows, columns, positions)
+        first = jnp.broadcast_to(self.cls_token[...].astype(patches.dtype) + self.pos_embed[:, :1], (n, 1, channels))
+        return jnp.concatenate([first, (patches + positions).reshape(n, -1, channels)], axis=1)
+
+
+class _Block(nnx.Module):
+    def __init__(self, architecture: ViTArchitecture, rngs: nnx.Rngs) -> None:
+        width = architecture.width
+        self.norm1 = layer_norm(width, architecture.eps, rngs)
+        self.attn = Attention(width, architecture.num_heads, rngs)
+        self.ls1 = _LayerScale(width) if architecture.layer_scale else nnx.identity
+        self.norm2 = layer_norm(width, architecture.eps, rngs)
+        self.mlp = MLP(width, architecture.mlp_width, rngs)
+        self.ls2 = _LayerScale(width) if architecture.layer_scale else nnx.identity
+
+    @jax.jit  # So that one trace serves every block.
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        _, length, width = tokens.shape
+        x = tokens.reshape(-1, width)
+        x += self.ls1(self.attn(self.norm1(x), length))
+        x += self.ls2(self.mlp(self.norm2(x)))
+        return x.reshape(tokens.shape)
+
+
+class _LayerScale(nnx.Module):
+    def __init__(self, width: int) -> None:
+        self.gamma = nnx.Param(jnp.ones(width))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x * self.gamma[...]
+
+
+def _bicubic(old: int, new: int, offset: float) -> np.ndarray:
+    """Returns PyTorch's bicubic resizing of one axis as a matrix [new, old].
+
+    Its kernel has a = -0.75 and its edges are clamped; `jax.image.resize` differs in both.
+    """
+    centres = (np.arange(new)[:, None] + 0.5) * old / (new + offset) - 0.5
+    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
+    d, a = np.abs(taps - centres), -0.75
+    weights = np.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4))
+    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)])
