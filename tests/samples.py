@@ -16,7 +16,7 @@ HEADS = np.load(REFERENCE / "heads.npz")
 
 class OneLayer(nnx.Module):
     def __init__(self, image_size=16, seed=0):
-        self.preprocessing = Preprocessing(image_size, (0.5,) * 3, (0.5,) * 3, "pillow")
+        self.preprocessing = Preprocessing(image_size, (0.5,) * 3, (0.5,) * 3, "bilinear")
         self.conv = nnx.Conv(3, 12, (8, 8), 8, rngs=nnx.Rngs(seed))
 
     def __call__(self, images):

@@ -51,8 +51,7 @@ def test_preprocessing_matches_transformers(name, processor):
     theirs = getattr(transformers, processor).from_pretrained(name)
     for image in (photo(500, 375), photo(333, 500), photo(32, 32)):
         expected = theirs(image, return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
-        levels = np.abs(ours.normalise(ours.resize(image)) - expected) * ours.std * 255
-        assert levels.max() < 1.01 and levels.mean() < 0.01
+        np.testing.assert_allclose(ours.normalise(ours.resize(image)), expected, atol=1e-6)
 
 
 @pytest.fixture

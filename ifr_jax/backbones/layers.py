@@ -5,6 +5,7 @@ matrix product.
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,12 @@ def to_windows(maps: jax.Array, size: int) -> jax.Array:
     """Cuts maps [N, H, W, C] into squares [N, H / size, W / size, size, size, C]."""
     n, height, width, channels = maps.shape
     return maps.reshape(n, height // size, size, width // size, size, channels).swapaxes(2, 3)
+
+
+@jax.jit  # So that one trace serves every block of the same shape.
+def run_block(block: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Applies a block to a batch. A CPU takes one image at a time, whose activations then stay in its cache."""
+    return jax.lax.platform_dependent(x, cpu=lambda x: jax.lax.map(block, x[:, None])[:, 0], default=lambda x: block(x))
 
 
 class PatchEmbedding(nnx.Module):

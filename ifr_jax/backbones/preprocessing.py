@@ -12,6 +12,7 @@ from ifr_jax.core.errors import InputError, check_choice, check_integer
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 1024
 
+_MAX_RESIZED_PIXELS = 10_000_000
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
@@ -54,13 +55,16 @@ class Preprocessing:
         size, side = self.image_size, round(self.image_size / self.crop_fraction)
         width, height = (side * n // min(image.size) if self.keep_aspect_ratio else side for n in image.size)
         left, top = (width - size) // 2, (height - size) // 2
-        # Only the square is computed: all of a long, thin image could take gigabytes once enlarged.
         if self.interpolation == "aligned":
             rows = _resample_rows(np.asarray(image), height, top, size)
-            return _resample_rows(rows.swapaxes(0, 1), width, left, size).swapaxes(0, 1).astype(np.float32) / 255
-        x0, x1 = (x * image.width / width for x in (left, left + size))
-        y0, y1 = (y * image.height / height for y in (top, top + size))
-        return np.asarray(image.resize((size, size), _FILTERS[self.interpolation], (x0, y0, x1, y1)), np.float32) / 255
+            pixels = _resample_rows(rows.swapaxes(0, 1), width, left, size).swapaxes(0, 1)
+            return pixels.astype(np.float32) / 255
+        resample, square = _FILTERS[self.interpolation], (left, top, left + size, top + size)
+        if width * height <= _MAX_RESIZED_PIXELS:
+            return np.asarray(image.resize((width, height), resample).crop(square), np.float32) / 255
+        # A long, thin image could take gigabytes once enlarged. Computing only the square differs by rounding.
+        x0, y0, x1, y1 = np.multiply(square, 2 * image.size) / (2 * (width, height))
+        return np.asarray(image.resize((size, size), resample, (x0, y0, x1, y1)), np.float32) / 255
 
     def normalise(self, pixels: jax.Array) -> jax.Array:
         """Turns resized pixels [..., 3] into the backbone's input."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ifr_jax.backbones.layers import MLP, Attention, PatchEmbedding, layer_norm, to_windows
+from ifr_jax.backbones.layers import MLP, Attention, PatchEmbedding, layer_norm, run_block, to_windows
 from ifr_jax.backbones.preprocessing import Preprocessing
 
 _DEPTHS = (2, 2, 6, 2)
@@ -52,7 +52,7 @@ class Swin(nnx.Module):
         outputs = []
         for stage in self.layers:
             for block in stage.blocks:
-                x = block(x)
+                x = run_block(block, x)
                 outputs.append(x)
             x = stage.downsample(x)
         return outputs
@@ -94,7 +94,6 @@ class _Block(nnx.Module):
         self.norm2 = layer_norm(width, _EPS, rngs)
         self.mlp = MLP(width, 4 * width, rngs)
 
-    @jax.jit  # So that one trace serves every block of the same shape.
     def __call__(self, maps: jax.Array) -> jax.Array:
         x = (maps + self.attn.in_windows(self.norm1(maps))).reshape(-1, maps.shape[-1])
         return (x + self.mlp(self.norm2(x))).reshape(maps.shape)

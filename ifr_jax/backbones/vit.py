@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ifr_jax.backbones.layers import MLP, Attention, PatchEmbedding, layer_norm
+from ifr_jax.backbones.layers import MLP, Attention, PatchEmbedding, layer_norm, run_block
 from ifr_jax.backbones.preprocessing import Preprocessing
 
 
@@ -72,7 +72,7 @@ class ViT(nnx.Module):
         x = self._embed(images)
         outputs = []
         for block in self.blocks:
-            x = block(x)
+            x = run_block(block, x)
             outputs.append(x)
         return outputs
 
@@ -98,7 +98,6 @@ class _Block(nnx.Module):
         self.mlp = MLP(width, architecture.mlp_width, rngs)
         self.ls2 = _LayerScale(width) if architecture.layer_scale else nnx.identity
 
-    @jax.jit  # So that one trace serves every block.
     def __call__(self, tokens: jax.Array) -> jax.Array:
         _, length, width = tokens.shape
         x = tokens.reshape(-1, width)
