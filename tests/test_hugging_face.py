@@ -21,6 +21,8 @@ transformers = pytest.importorskip("transformers", reason="transformers is in th
 
 DINOV2, VIT = "facebook/dinov2-small", "google/vit-base-patch16-224"
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 tokens = jax.jit(lambda backbone, images: backbone.tokens(images))
 
 
@@ -72,11 +74,10 @@ def test_every_block_of_a_converted_model_matches(small, tmp_path, size):
     backbone = load_backbone(tmp_path / "out")
     assert backbone.saw_imagenet and digest(to_tensors(backbone)) == digest(to_tensors(load_backbone(folder)))
     images = 10 * synthetic_tensor("images", (3, size, size, 3))
-    found = jax.jit(lambda model: model.block_outputs(images))(backbone)
-    for ours, expected in zip(
-        found, run_theirs(theirs, images, output_hidden_states=True).hidden_states[1:], strict=True
-    ):
-        assert relative_error(ours, expected.numpy()) < 1e-5
+    maps, outputs = jax.jit(lambda model: (model(images), model.block_outputs(images)))(backbone)
+    expected = run_theirs(theirs, images, output_hidden_states=True)
+    assert relative_error(maps, expected.last_hidden_state[:, 1:].numpy().reshape(3, size // 7, -1, 24)) < 1e-5
+    assert relative_error(outputs, np.stack(expected.hidden_states[1:])) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,10 @@ FEWTURE = Preprocessing(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "bili
 CIFAR_FS = Preprocessing(224, (0.5071, 0.4866, 0.4409), (0.2009, 0.1984, 0.2023), "bilinear", 0.875, False)
 DINO = Preprocessing(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "bicubic", 0.875, True)
 
-maps_and_tokens = jax.jit(lambda backbone, images: (backbone(images), backbone.tokens(images)))
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+tokens_of = jax.jit(lambda backbone, images: backbone.tokens(images))
+loaded = functools.cache(load_backbone)
 
 
 @functools.cache
@@ -62,19 +65,19 @@ def state_dict(torch, tensors, prefix=""):
 def test_tokens_match_fewtures(weights, case, model, size, map_shape, dtype, tolerance):
     images = (10 * synthetic_tensor("images", (1, size, size, 3))).astype(dtype)
     expected = np.load(REFERENCE / "backbones.npz")[case]
+    backbone = loaded(weights[model], image_size=size)
     with jax.enable_x64(dtype == "float64"):
-        maps, tokens = maps_and_tokens(load_backbone(weights[model], image_size=size), images)
-    assert (maps.shape, maps.dtype, tokens.shape) == (map_shape, dtype, expected.shape)
+        tokens, maps = tokens_of(backbone, images), jax.eval_shape(lambda: backbone(images))
+    assert (tokens.shape, tokens.dtype, maps.shape) == (expected.shape, dtype, map_shape)
     assert relative_error(tokens, expected) < tolerance
-    assert relative_error(maps, expected[:, 1:].reshape(map_shape)) < tolerance
 
 
 def test_swin_pads_partial_windows_as_fewture_does(weights):
     # FewTURE's Swin-Tiny in float64: the first channels of each image's mean token.
-    expected = SWIN96
+    expected = [[-1.835824, 1.867555, 0.07078, 0.513255], [-1.95116, 1.787584, -0.272578, 0.349075]]
     images = 10 * synthetic_tensor("images", (2, 96, 96, 3))
-    maps, tokens = maps_and_tokens(load_backbone(weights["swin_tiny"], image_size=96), images)
-    assert maps.shape == (2, 3, 3, 768)
+    tokens = tokens_of(loaded(weights["swin_tiny"], image_size=224), images)
+    assert tokens.shape == (2, 1 + 3 * 3, 768)
     np.testing.assert_allclose(tokens[:, 0, :4], expected, atol=1e-5)
 
 

@@ -40,7 +40,8 @@ class PatchEmbedding(nnx.Module):
         kernel = self.proj.kernel[...]
         patches = to_windows(images, len(kernel))
         rows = patches.reshape(-1, kernel[..., 0].size) @ kernel.reshape(-1, kernel.shape[-1])
-        return (rows + self.proj.bias).reshape(*patches.shape[:3], -1)
+        assert self.proj.bias is not None
+        return (rows + self.proj.bias[...]).reshape(*patches.shape[:3], -1)
 
 
 class Attention(nnx.Module):

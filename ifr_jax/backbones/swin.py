@@ -110,16 +110,16 @@ class _WindowAttention(Attention):
         n, height, width, channels = maps.shape
         padded = jnp.pad(maps, ((0, 0), (0, -height % _WINDOW), (0, -width % _WINDOW), (0, 0)))
         windows = to_windows(jnp.roll(padded, -self.shift, (1, 2)), _WINDOW)
-        bias = jnp.tile(self._bias(*padded.shape[1:3], maps.dtype), (n, 1, 1, 1))
+        bias = jnp.tile(self._bias(padded.shape[1], padded.shape[2]), (n, 1, 1, 1))
         mixed = self(windows.reshape(-1, channels), _WINDOW**2, bias)
         joined = mixed.reshape(windows.shape).swapaxes(2, 3).reshape(padded.shape)
         return jnp.roll(joined, self.shift, (1, 2))[:, :height, :width]
 
-    def _bias(self, height: int, width: int, dtype: jnp.dtype) -> jax.Array:
+    def _bias(self, height: int, width: int) -> jax.Array:
         """Returns [windows, heads, 49, 49]: a learned value for each offset, and a mask across the shift's seams."""
         row, column = np.divmod(np.arange(_WINDOW**2), _WINDOW)
         offset = (row[:, None] - row + _WINDOW - 1) * (2 * _WINDOW - 1) + column[:, None] - column + _WINDOW - 1
-        learned = self.relative_position_bias_table[...][offset].transpose(2, 0, 1).astype(dtype)
-        wrapped = 2 * (jnp.arange(height) >= height - self.shift)[:, None] + (jnp.arange(width) >= width - self.shift)
-        region = to_windows(wrapped[None, :, :, None], _WINDOW).reshape(-1, 1, _WINDOW**2, 1)
+        learned = self.relative_position_bias_table[...][offset].transpose(2, 0, 1)
+        wrapped = 2 * (np.arange(height) >= height - self.shift)[:, None] + (np.arange(width) >= width - self.shift)
+        region = to_windows(jnp.asarray(wrapped)[None, :, :, None], _WINDOW).reshape(-1, 1, _WINDOW**2, 1)
         return learned + jnp.where(region == region.mT, 0.0, _MASKED)

@@ -22,7 +22,7 @@ def to_tensors(module: Backbone) -> dict[str, np.ndarray]:
     """Returns every array of any NNX module, except the state of its random number generators."""
     state = nnx.to_flat_state(nnx.state(module))
     arrays = {
-        (*map(str, path), *(jax.tree_util.keystr([key], simple=True) for key in inner)): _to_numpy(leaf)
+        (*map(str, path), *(jax.tree_util.keystr((key,), simple=True) for key in inner)): _to_numpy(leaf)
         for path, node in state
         if not isinstance(node, nnx.RngState)
         for inner, leaf in jax.tree.leaves_with_path(node.get_value() if isinstance(node, nnx.Variable) else node)
