@@ -30,7 +30,7 @@ def run_theirs(model, images, **options):
     if model.config.model_type == "vit":
         options["interpolate_pos_encoding"] = True
     with torch.no_grad():
-        return model(torch.tensor(images).permute(0, 3, 1, 2), **options)
+        return model(torch.tensor(images, dtype=model.dtype).permute(0, 3, 1, 2), **options)
 
 
 def photo(width, height):
@@ -40,7 +40,7 @@ def photo(width, height):
 
 @pytest.mark.parametrize(("name", "other_size"), [(DINOV2, 98), (VIT, 96)])
 def test_the_hubs_weights_match_transformers(name, other_size):
-    backbone, theirs = load_backbone(name), transformers.AutoModel.from_pretrained(name)
+    backbone, theirs = load_backbone(name), transformers.AutoModel.from_pretrained(name).double()
     assert (backbone.preprocessing.image_size, backbone.saw_imagenet, backbone.temperature) == (224, True, None)
     for size in (224, other_size):
         images = backbone.preprocessing.normalise(np.asarray(photo(size, size), np.float32)[None] / 255)

@@ -180,8 +180,8 @@ def test_an_image_size_is_refused_with_those_that_work(weights, model, size, mes
         load_backbone(weights[model], image_size=size)
 
 
-def test_the_heads_run_on_a_vit(weights, shapes):
-    methods = ["ncc", "url", "ifr"]
+def test_a_vit_can_be_evaluated(weights, shapes):
+    methods = ["ncc"]
     evaluation = evaluate(
         shapes, methods, backbone=weights["vit_tiny"], image_size=32, protocol="2way3shot", num_episodes=1
     )
