@@ -11,6 +11,7 @@ from ifr_jax import Support
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 HEADS = np.load(REFERENCE / "heads.npz")
+FEWTURE = np.load(REFERENCE / "fewture.npz")
 
 
 def random_episode(seed=0, shots=(1, 3, 2), channels=6, num_views=1):

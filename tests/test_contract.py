@@ -7,7 +7,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from ifr_jax import Support
-from ifr_jax.methods import IFR, NCC, URL, IFRRelease
+from ifr_jax.methods import IFR, NCC, URL, FewTURE, IFRRelease
 from ifr_jax.methods.registry import METHODS
 from tests.samples import logits_of, random_episode
 
@@ -20,6 +20,8 @@ CASES = {
     "ifr_ablated": IFR(**LIVE, num_views=0, init="xavier", batch_norm=False, fusion="max"),
     "ifr_no_attention": IFR(**LIVE, attention="none", fusion="average"),
     "ifr_release": IFRRelease(**LIVE),
+    "fewture": FewTURE(temperature=0.3, num_steps=4, mask_window=2),
+    "fewture_ablated": FewTURE(temperature=8.0, num_steps=2, aggregation="mean", similarity="euclidean"),
 }
 
 pytestmark = pytest.mark.usefixtures("float64", "quick_compilation")

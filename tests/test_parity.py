@@ -8,9 +8,10 @@ import pytest
 
 from ifr_jax import Support
 from ifr_jax.methods.registry import METHODS
-from tests.samples import HEADS, REFERENCE, logits_of
+from tests.samples import FEWTURE, HEADS, REFERENCE, logits_of
 
 CASES = json.loads((REFERENCE / "cases.json").read_text())["heads"]
+FEWTURE_CASES = json.loads((REFERENCE / "cases.json").read_text())["fewture"]
 
 
 def method_of(case):
@@ -44,3 +45,21 @@ def test_the_dense_path_matches_where_the_shortcut_would_run(case, dtype, tolera
 @pytest.mark.parametrize(("name", "case"), [("url", "url_unseen"), ("ifr", "ifr"), ("ifr_release", "ifr_release")])
 def test_defaults_are_the_published_settings(name, case):
     assert METHODS[name]() == method_of(case)
+
+
+@precisions
+@pytest.mark.parametrize("case", FEWTURE_CASES)
+def test_fewture_matches_the_original(case, dtype, tolerance):
+    method = METHODS["fewture"](**FEWTURE_CASES[case])
+    maps, query = (FEWTURE[f"{case}_{name}"].astype(dtype) for name in ("support", "query"))
+    support = Support(maps, FEWTURE[f"{case}_labels"], num_classes=4)
+    with jax.enable_x64(dtype == "float64"):
+        state = method.fit(support)
+        found = {
+            "token_weights": method.token_weights(state),
+            "logits": method.predict(state, query),
+            "logits_unweighted": logits_of(method.replace(num_steps=0), support, query),
+        }
+    for name, values in found.items():
+        assert values.dtype == dtype
+        np.testing.assert_allclose(values, FEWTURE[f"{case}_{name}"], rtol=0, atol=tolerance)

@@ -27,7 +27,7 @@ class Needs(NamedTuple):
 
 
 class Fitted(struct.PyTreeNode):
-    """What `fit` returns: a pytree of whatever the method learned, for `predict` alone to read."""
+    """What `fit` returns: a pytree of whatever the method learned, for that method alone to read."""
 
     learned: Any
     num_channels: int = struct.field(pytree_node=False)
@@ -50,6 +50,13 @@ class Method(struct.PyTreeNode, abc.ABC):
     def path(self) -> str | None:
         """Which computation runs, for a method that has several."""
         return None
+
+    def for_backbone(self, backbone: object) -> "Method":
+        """Returns the method with the settings that a backbone brings, such as a learned temperature.
+
+        This runs once, on the host. A setting that the user chose stays.
+        """
+        return self
 
     def specialize(self, support: Support) -> "Method":
         """Returns a method with the same logits on this support, and perhaps smaller needs.

@@ -1,8 +1,9 @@
 """The few-shot methods. Each is a pytree of hyperparameters with `fit` and `predict`."""
 
+from ifr_jax.methods.fewture import FewTURE
 from ifr_jax.methods.ifr import IFR
 from ifr_jax.methods.ifr_release import IFRRelease
 from ifr_jax.methods.ncc import NCC
 from ifr_jax.methods.url import URL
 
-__all__ = ["IFR", "NCC", "URL", "IFRRelease"]
+__all__ = ["IFR", "NCC", "URL", "FewTURE", "IFRRelease"]
