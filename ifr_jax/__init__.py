@@ -15,13 +15,15 @@ if TYPE_CHECKING:
     from ifr_jax.backbones.preprocessing import Preprocessing
     from ifr_jax.core.support import Support
     from ifr_jax.evaluation.evaluator import evaluate
+    from ifr_jax.pictures import draw_token_weights
 
 __version__ = "0.1.0"
-__all__ = ["Preprocessing", "Support", "evaluate", "load_backbone", "methods"]
+__all__ = ["Preprocessing", "Support", "draw_token_weights", "evaluate", "load_backbone", "methods"]
 
 _HOMES = {
     "Preprocessing": "backbones.preprocessing",
     "Support": "core.support",
+    "draw_token_weights": "pictures",
     "evaluate": "evaluation.evaluator",
     "load_backbone": "backbones.loading",
 }

@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             _evaluate(arguments, rest)
         elif rest:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        elif arguments.command == "tokens":
+            _tokens(arguments)
         else:
             _convert(arguments.checkpoint, arguments.output, arguments.image_size)
     except (InputError, OSError) as error:
@@ -83,6 +85,20 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("checkpoint", metavar="CHECKPOINT", help="a PyTorch checkpoint, safetensors file or Hub id")
     convert.add_argument("--output", type=_folder, required=True, metavar="DIR", help="a new folder")
     convert.add_argument("--image-size", type=int, metavar="PIXELS", help="replaces the backbone's own")
+
+    tokens = commands.add_parser(
+        "tokens",
+        help="draw the weights that FewTURE gives to the parts of some images",
+        description="Fit FewTURE to a few random images of a few classes, and shade each image by its token weights.",
+        allow_abbrev=False,
+    )
+    tokens.add_argument("folder", metavar="FOLDER", help="with a subfolder of images for each class")
+    tokens.add_argument("--output", type=_picture, required=True, metavar="FILE.png", help="or .jpg, .pdf or .svg")
+    tokens.add_argument("--backbone", metavar="NAME", help="a Hub id or a path, such as facebook/dinov2-small")
+    tokens.add_argument("--image-size", type=int, metavar="PIXELS", help="replaces the backbone's own")
+    tokens.add_argument("--ways", type=int, default=5, metavar="N", help="the most classes (%(default)s)")
+    tokens.add_argument("--shots", type=int, default=3, metavar="N", help="the most images of each (%(default)s)")
+    tokens.add_argument("--seed", type=int, default=0, metavar="N", help="decides which they are (%(default)s)")
     return parser
 
 
@@ -94,6 +110,29 @@ def _not_empty(text: str) -> str:
 
 def _folder(text: str) -> Path:
     return Path(os.path.expanduser(_not_empty(text)))
+
+
+def _picture(text: str) -> Path:
+    path = _folder(text)
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
+        raise argparse.ArgumentTypeError(f"{text} must end in .png, .jpg, .pdf or .svg")
+    return path
+
+
+def _tokens(arguments: argparse.Namespace) -> None:
+    from ifr_jax.backbones.loading import DEFAULT_BACKBONE
+
+    name = DEFAULT_BACKBONE if arguments.backbone is None else arguments.backbone
+    backbone = ifr_jax.load_backbone(name, image_size=arguments.image_size)
+    figure = ifr_jax.draw_token_weights(
+        arguments.folder, backbone=backbone, ways=arguments.ways, shots=arguments.shots, seed=arguments.seed
+    )
+    try:
+        arguments.output.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(arguments.output)
+    except OSError as error:
+        raise InputError(f"Cannot write {arguments.output} ({error.strerror}); choose another --output.") from error
+    print(f"Wrote {arguments.output}.")
 
 
 def _evaluate(arguments: argparse.Namespace, flags: Sequence[str]) -> None:
