@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _MAX_WAYS, _MAX_SHOTS = 20, 10
 _PANEL_INCHES, _MAX_TITLE_LENGTH = 2.0, 26
-_DARKEST = 0.9  # The opacity of the shade over an image's lowest weight.
+_RAISED, _LOWERED = (1.0, 0.8, 0.0), (0.0, 0.2, 0.9)  # Yellow and blue.
 
 
 def draw_token_weights(
@@ -40,8 +40,8 @@ def draw_token_weights(
 ) -> "Figure":
     """Fits FewTURE to a random support set, and shows which parts of each image it gave weight to.
 
-    A column is a class. Each image appears as the backbone saw it, and again below that, shaded: clear at its
-    highest weight and nearly black at its lowest.
+    A column is a class. Each image appears as the backbone saw it, and again below that in grey, tinted
+    yellow where the weights rose and blue where they fell.
 
     Args:
         folder: Class folders, or any other dataset that `evaluate` takes.
@@ -93,23 +93,25 @@ def _figure(pixels: Sequence[np.ndarray], weights: np.ndarray, labels: np.ndarra
     rows, columns = 2 * np.bincount(labels).max(), len(names)
     figure = Figure(figsize=(_PANEL_INCHES * columns, _PANEL_INCHES * rows + 0.3), layout="constrained")
     grid = figure.add_gridspec(rows, columns)
+    frame: dict[str, Any] = {"extent": (0, 1, 0, 1), "origin": "upper", "vmin": 0, "vmax": 1}
     for label, name in enumerate(names):
-        for shot, image in enumerate(np.flatnonzero(labels == label)):
-            plain, shaded = (figure.add_subplot(grid[2 * shot + below, label]) for below in (0, 1))
-            for axes in (plain, shaded):
-                axes.imshow(pixels[image], extent=(0, 1, 0, 1))
-                axes.set_axis_off()
-            shaded.imshow(_shade(weights[image]), extent=(0, 1, 0, 1), interpolation="nearest")
+        for shot, image in enumerate(np.flatnonzero(labels == label).tolist()):
+            plain, overlaid = (figure.add_subplot(grid[2 * shot + below, label]) for below in (0, 1))
+            plain.imshow(pixels[image], **frame)
+            overlaid.imshow(0.2 + 0.5 * pixels[image].mean(axis=2), cmap="gray", **frame)
+            overlaid.imshow(_tint(weights[image]), interpolation="nearest", **frame)
+            plain.set_axis_off()
+            overlaid.set_axis_off()
             if shot == 0:
                 plain.set_title(_title(name), fontsize=9, parse_math=False, usetex=False)
     return figure
 
 
-def _shade(weights: np.ndarray) -> np.ndarray:
-    """Returns black RGBA pixels [H, W, 4] that thin as the weights [H, W] rise. Equal weights give no shade."""
-    shade = np.zeros((*weights.shape, 4))
-    shade[..., 3] = _DARKEST * (weights.max() - weights) / (np.ptp(weights) or 1)
-    return shade
+def _tint(weights: np.ndarray) -> np.ndarray:
+    """Returns RGBA [H, W, 4] for one image's weights. The scale clips, since a few tokens often dwarf the rest."""
+    sizes = np.abs(weights)
+    opacity = 0.85 * np.minimum(sizes / (np.percentile(sizes, 95) or sizes.max() or 1), 1)
+    return np.dstack([np.where(weights[..., None] > 0, _RAISED, _LOWERED), opacity])
 
 
 def _title(name: str) -> str:

@@ -35,27 +35,29 @@ def marked(tmp_path):
     return tmp_path / "marked"
 
 
-def shades(figure):
+def overlays(figure):
     return np.array([axes.images[1].get_array()[..., 3] for axes in figure.axes[1::2]])
 
 
-def test_the_mark_that_tells_classes_apart_stays_clear(marked):
+def test_the_mark_that_tells_classes_apart_is_yellow(marked):
     figure = ifr_jax.draw_token_weights(marked, backbone=Colours())
     assert [axes.get_title() for axes in figure.axes[::4]] == [r"$\bad{$", "green"]
     seen = Colours().preprocessing.resize(Image.open(marked / "green/0.png"))
-    np.testing.assert_array_equal(figure.axes[-1].images[0].get_array(), seen)
+    np.testing.assert_array_equal(figure.axes[-2].images[0].get_array(), seen)
+    np.testing.assert_array_equal(figure.axes[-1].images[0].get_array(), 0.2 + 0.5 * seen.mean(axis=2))
 
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     drawn = np.asarray(canvas.buffer_rgba())[::-1, :, :3]
     for row, column in np.ndindex(4, 4):
         x, y = figure.axes[-1].transAxes.transform(((column + 0.5) / 4, 1 - (row + 0.5) / 4)).astype(int)
-        assert (drawn[y, x].max() > 200) == ((row, column) == (0, 2))
+        red, _, blue = drawn[y, x].tolist()
+        assert (red - blue > 150) == ((row, column) == (0, 2))
 
 
 def test_the_method_and_a_learned_temperature_are_used(marked):
     def draw(learned=None, **fields):
-        return shades(ifr_jax.draw_token_weights(marked, backbone=Colours(learned), method=FewTURE(**fields)))
+        return overlays(ifr_jax.draw_token_weights(marked, backbone=Colours(learned), method=FewTURE(**fields)))
 
     assert not draw(learning_rate=0.0).any()
     np.testing.assert_array_equal(draw(0.1), draw(temperature=0.1))

@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     tokens = commands.add_parser(
         "tokens",
         help="draw the weights that FewTURE gives to the parts of some images",
-        description="Fit FewTURE to a few random images of a few classes, and shade each image by its token weights.",
+        description="Fit FewTURE to a few random images of a few classes, and lay its token weights over them.",
         allow_abbrev=False,
     )
     tokens.add_argument("folder", metavar="FOLDER", help="with a subfolder of images for each class")
