@@ -19,6 +19,7 @@ lint: $(VENV)/installed-test,dev
 
 benchmark: $(VENV)/installed-test,dev
 	$(VENV)/bin/python -m benchmarks.speed
+	$(VENV)/bin/python -m benchmarks.fewture
 
 # One marker for each list of extras, so that the demo does not install PyTorch.
 $(VENV)/installed-%: setup.cfg | $(VENV)/bin/pip

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.samples import HEADS
+from tests.samples import FEWTURE, HEADS
 
 torch = pytest.importorskip("torch", reason="PyTorch is an optional extra")
 baseline = pytest.importorskip("benchmarks.baseline")
+fewture_baseline = pytest.importorskip("benchmarks.fewture_baseline")
 
 MAPS, VIEWS, QUERY = (
     torch.tensor(x).double().permute(0, 3, 1, 2) for x in (HEADS["support"], HEADS["views"][0], HEADS["query"])
@@ -22,3 +23,10 @@ def test_url_matches_the_original():
 def test_ifr_matches_the_reference(softmax):
     predict = baseline.fit_ifr(MAPS, LABELS, VIEWS, alpha=0.5, init_scale=1.0, softmax=softmax)
     np.testing.assert_allclose(predict(QUERY), HEADS["ifr_live"], atol=1e-6)
+
+
+@pytest.mark.parametrize("case", ["5shot", "1shot"])
+def test_fewture_matches_the_original(case):
+    tokens, query = (torch.tensor(FEWTURE[f"{case}_{name}"]).double().flatten(1, 2) for name in ("support", "query"))
+    predict = fewture_baseline.fit_fewture(tokens.unflatten(0, (4, -1)), temperature=24**-0.5)
+    np.testing.assert_allclose(predict(query), FEWTURE[f"{case}_logits"], rtol=0, atol=1e-6)

@@ -65,3 +65,8 @@ def test_links_between_pages_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(encoding="utf-8"), re.M)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
+
+
+def test_the_fewture_example_runs():
+    exec(*blocks(ROOT / "docs/fewture.md", "python"), names := {})
+    assert names["weights"].shape == (3, 4, 4)
