@@ -12,6 +12,7 @@ from ifr_jax import Preprocessing, Support
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 HEADS = np.load(REFERENCE / "heads.npz")
+FEWTURE = np.load(REFERENCE / "fewture.npz")
 
 
 class OneLayer(nnx.Module):

@@ -2,9 +2,10 @@
 
 from ifr_jax.core.method import Method, Needs
 from ifr_jax.core.representations import Representation
+from ifr_jax.methods.fewture import FewTURE
 from ifr_jax.methods.ifr import IFR
 from ifr_jax.methods.ifr_release import IFRRelease
 from ifr_jax.methods.ncc import NCC
 from ifr_jax.methods.url import URL
 
-__all__ = ["IFR", "NCC", "URL", "IFRRelease", "Method", "Needs", "Representation"]
+__all__ = ["IFR", "NCC", "URL", "FewTURE", "IFRRelease", "Method", "Needs", "Representation"]
