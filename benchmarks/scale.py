@@ -26,7 +26,7 @@ class OneLayer(nnx.Module):
     """Gives maps of 2 x 2 x 512, whose moments are as large as ResNet-18's."""
 
     def __init__(self) -> None:
-        self.preprocessing = Preprocessing(16, (0.5,) * 3, (0.5,) * 3, "pillow")
+        self.preprocessing = Preprocessing(16, (0.5,) * 3, (0.5,) * 3, "bilinear")
         self.conv = nnx.Conv(3, 512, (8, 8), 8, rngs=nnx.Rngs(0))
 
     def __call__(self, images: jax.Array) -> jax.Array:

@@ -11,7 +11,6 @@ from ifr_jax.backbones.backbone import Backbone
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE, load_backbone
 from ifr_jax.core.errors import InputError, check_integer
 from ifr_jax.core.method import check_hyperparameters
-from ifr_jax.core.paths import Location
 from ifr_jax.core.representations import Representation
 from ifr_jax.core.support import Support
 from ifr_jax.data.dataset import Dataset
@@ -20,6 +19,7 @@ from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.execution import PRECISION, chunks
 from ifr_jax.methods import FewTURE
+from ifr_jax.storage.paths import Location
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

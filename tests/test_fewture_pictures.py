@@ -16,7 +16,7 @@ class Colours(nnx.Module):
     """Each of 4 x 4 tokens is the colour of its patch."""
 
     def __init__(self, temperature=None):
-        self.preprocessing = ifr_jax.Preprocessing(16, (0.5,) * 3, (0.5,) * 3, "pillow")
+        self.preprocessing = ifr_jax.Preprocessing(16, (0.5,) * 3, (0.5,) * 3, "bilinear")
         self.temperature = temperature
 
     def __call__(self, images):

@@ -49,7 +49,6 @@ def test_16_bit_gray_is_scaled_not_clipped(kind):
         (encoded(Image.fromarray(np.ones((2, 2), np.int32)), "TIFF"), "32-bit"),
         (b"P5 9000 9000 255 ", "more than 80,000,000 pixels"),
         (b"P5 10000 10000 255 ", "more than 80,000,000 pixels"),
-        (encoded(Image.fromarray(np.ones((2, 2), np.int32)), "TIFF"), "32-bit"),
         (b"P5 90000 90000 255 ", "more than 80,000,000 pixels"),
     ],
     ids=range(8),

@@ -138,7 +138,7 @@ def test_each_method_is_compared_with_one_baseline(names, asked, expected):
         {"split": "valid"},
         {"seed": 1},
         {"weights": "other"},
-        {"preprocessing": ALIGNED | {"interpolation": "pillow"}},
+        {"preprocessing": ALIGNED | {"interpolation": "bilinear"}},
     ],
     ids=str,
 )
@@ -271,7 +271,7 @@ def test_the_paper_is_matched_by_settings(method, dataset, trained_on, expected)
         {"dataset": "mnist"},
         {"record": {"warning": "Seen."}},
         {"preprocessing": ALIGNED | {"image_size": 168}},
-        {"preprocessing": ALIGNED | {"interpolation": "pillow"}},
+        {"preprocessing": ALIGNED | {"interpolation": "bilinear"}},
         {"trained_on": []},
         {"trained_on": EIGHT[:7]},
         {"method": IFR(num_steps=40)},

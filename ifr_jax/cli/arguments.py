@@ -7,11 +7,13 @@ from typing import Any
 
 from flax import nnx
 
+from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.cli.values import typed
 from ifr_jax.core.errors import InputError, check_choice
 from ifr_jax.core.method import Method, check_hyperparameters
-from ifr_jax.core.paths import as_path, is_remote
+from ifr_jax.data.sources import is_path
 from ifr_jax.methods.registry import METHODS
+from ifr_jax.storage.paths import as_path, is_remote
 
 _SCALARS = {
     "image_size": int,
@@ -24,13 +26,14 @@ _SCALARS = {
     "batch_size": int,
     "cache_dir": str,
 }
-_OTHERS = ("datasets", "data_dir", "methods", "backbone", "weights_dir", "steps", "variants", "per_dataset")
+_SECTIONS = ("preprocessing", "variants", "per_dataset", "sweep")
+_OTHERS = ("datasets", "data_dir", "methods", "backbone", "weights_dir", "steps", "runs")
 
 
 def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keyword arguments of `evaluate`, apart from `workdir`."""
     for key in settings:
-        check_choice("config key", key, [*_OTHERS, *_SCALARS, *METHODS, "sweep", "runs"])
+        check_choice("config key", key, [*_OTHERS, *_SCALARS, *_SECTIONS, *METHODS])
 
     known, names = _methods(settings, {}, ""), typed(tuple, "methods", settings["methods"])
     for name in names:
@@ -47,6 +50,7 @@ def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "datasets": [_under(settings, "data_dir", dataset) for dataset in _datasets(settings["datasets"])],
         "backbone": backbone if isinstance(backbone, nnx.Module) else _under(settings, "weights_dir", backbone),
+        "preprocessing": _changes(Preprocessing(), "preprocessing", settings["preprocessing"]),
         "steps": typed(tuple, "steps", settings["steps"], int),
         "methods": {name: known[name] for name in names},
         "per_dataset": per_dataset,
@@ -79,23 +83,30 @@ def _datasets(value: Any) -> tuple[str, ...]:
 def _under(settings: Mapping[str, Any], root_key: str, location: Any) -> str:
     """Resolves a relative path under the folder that this key names, if it names one."""
     location = typed(str, "backbone" if root_key == "weights_dir" else "datasets", location)
-    is_relative = not (os.path.isabs(os.path.expanduser(location)) or is_remote(location))
-    if settings[root_key] and is_relative and not location.startswith(("tfds:", "mlxtend:")):
-        return str(as_path(typed(str, root_key, settings[root_key])) / location)
-    return location
+    root = settings[root_key] and as_path(typed(str, root_key, settings[root_key]))
+    is_relative = is_path(location) and not (os.path.isabs(os.path.expanduser(location)) or is_remote(location))
+    return str(root / location) if root and is_relative else location
 
 
-def _with_fields(method: Method, key: str, section: Any) -> Method:
-    kinds = {
-        field.name: type(getattr(method, field.name) if field.default is dataclasses.MISSING else field.default)
-        for field in dataclasses.fields(method)
+def _changes(original: Any, key: str, section: Any) -> dict[str, Any]:
+    """Returns a section's values, each as the type of the dataclass's field that it sets."""
+    examples = {
+        field.name: getattr(original, field.name) if field.default is dataclasses.MISSING else field.default
+        for field in dataclasses.fields(original)
     }
     changes = {}
     for name, value in typed(dict, key, section).items():
-        if not kinds:
+        if not examples:
             raise InputError(f"Unknown config key '{key}.{name}'; this method has no settings.")
-        check_choice("config key", f"{key}.{name}", [f"{key}.{field}" for field in kinds])
-        changes[name] = typed(kinds[name], f"{key}.{name}", value)
+        check_choice("config key", f"{key}.{name}", [f"{key}.{field}" for field in examples])
+        example = examples[name]
+        item_kind = type(example[0]) if isinstance(example, tuple) and example else str
+        changes[name] = typed(type(example), f"{key}.{name}", value, item_kind)
+    return changes
+
+
+def _with_fields(method: Method, key: str, section: Any) -> Method:
+    changes = _changes(method, key, section)
     try:
         method = method.replace(**changes)
         check_hyperparameters(method)

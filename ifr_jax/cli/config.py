@@ -45,7 +45,7 @@ def load_config(name: str, flags: Sequence[str]) -> dict[str, dict[str, Any]]:
 def _with_bases(path: Path, including: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in including:
         raise InputError(f"Config {path} is its own base; remove the loop.")
-    own, settings = _run(path), {}
+    own, settings = _run(path), dict[str, Any]()
     for base in typed(tuple, "base", own.pop("base", "")):
         found = _find(str(path.parent / base) if base.endswith(".py") else base)
         settings = _overlay(settings, _with_bases(found, (*including, path.resolve())))

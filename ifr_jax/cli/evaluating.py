@@ -8,10 +8,10 @@ import jax
 from ifr_jax.backbones.loading import load_backbone
 from ifr_jax.cli.arguments import evaluation_arguments
 from ifr_jax.cli.config import load_config
-from ifr_jax.core.paths import as_path
 from ifr_jax.evaluation import hosts
 from ifr_jax.evaluation.evaluator import evaluate
 from ifr_jax.features.cache import cache_folder
+from ifr_jax.storage.paths import as_path
 
 
 def run_config(name: str, flags: Sequence[str], workdir: str) -> None:
@@ -22,7 +22,7 @@ def run_config(name: str, flags: Sequence[str], workdir: str) -> None:
         _cache_programs(first["cache_dir"])
         for arguments in later:  # So that the last run's weights are not found missing days from now.
             if isinstance(arguments["backbone"], str):
-                load_backbone(arguments["backbone"], image_size=arguments["image_size"])
+                load_backbone(arguments["backbone"], **{key: arguments[key] for key in ("image_size", "preprocessing")})
 
     for run, arguments in runs.items():
         evaluation = evaluate(**arguments, workdir=as_path(workdir) / run)

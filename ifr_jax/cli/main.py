@@ -25,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger(ifr_jax.__name__)
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
+    os.environ.setdefault("EPATH_USE_TF", "0")  # Or a path in a bucket would import TensorFlow, if it is there.
     try:
         parser = _parser()
         arguments, rest = parser.parse_known_args(argv)
@@ -38,6 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             _tokens(arguments)
         else:
             _convert(arguments.checkpoint, arguments.output, arguments.image_size)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (InputError, OSError) as error:
         print("ifr: error:", str(error).replace("\n", r"\n"), file=sys.stderr)
         return 2
@@ -58,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         usage="%(prog)s --config=NAME_OR_FILE [--config.KEY=VALUE ...] --workdir=DIR",
         description="Compare methods on the same episodes, and print their accuracies.",
         epilog="Keys: datasets and methods (comma-separated), data_dir, backbone, weights_dir, image_size, "
-        "protocol, split, num_episodes, seed, num_seeds, steps, trained_on, runs, batch_size, cache_dir, "
+        "preprocessing.FIELD, protocol, split, num_episodes, seed, num_seeds, steps, trained_on, runs, batch_size, cache_dir, "
         "and METHOD.FIELD. For example: "
         "--config.datasets=photos --config.protocol=5way5shot --config.ifr.learning_rate=1",
         allow_abbrev=False,
@@ -121,6 +126,8 @@ def _not_empty(text: str) -> str:
 
 
 def _folder(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"{text} is in a bucket; write to a local path, then copy it there")
     return Path(os.path.expanduser(_not_empty(text)))
 
 

@@ -12,9 +12,9 @@ from importlib.util import find_spec
 from etils import epath
 
 from ifr_jax.core.errors import InputError, first_line
-from ifr_jax.core.paths import as_path
-from ifr_jax.data import files
 from ifr_jax.data.prepared import INFO
+from ifr_jax.storage import files
+from ifr_jax.storage.paths import as_path
 
 # TFDS's NAMESPACE:NAME is left out on purpose: resolving it would query an index in Google's bucket.
 _NAME = re.compile(r"(?P<dataset>\w+)(/(?P<config>[\w.+-]+))?(:(?P<version>[0-9*]+\.[0-9*]+\.[0-9*]+))?")

@@ -5,7 +5,11 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-SPLIT_NAMES = {"test": ("test", "testing"), "valid": ("val", "valid", "validation"), "train": ("train", "training")}
+SPLIT_NAMES = {
+    "test": ("test", "testing", "meta-test"),
+    "valid": ("val", "valid", "validation", "meta-val"),
+    "train": ("train", "training", "meta-train"),
+}
 """The splits, and what a folder or TFDS may call each."""
 
 

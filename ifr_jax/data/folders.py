@@ -8,10 +8,10 @@ import numpy as np
 from etils import epath
 
 from ifr_jax.core.errors import InputError
-from ifr_jax.core.paths import Location, as_path
-from ifr_jax.data import files
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset, Numbering, spans
 from ifr_jax.data.images import EXTENSIONS
+from ifr_jax.storage import files
+from ifr_jax.storage.paths import Location, as_path
 
 SPLITS = frozenset(name for names in SPLIT_NAMES.values() for name in names)
 

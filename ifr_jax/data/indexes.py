@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from ifr_jax.data import files
+from ifr_jax.storage import files
 
 _VERSION = 1
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ifr_jax.core.errors import InputError, check_choice, first_line
-from ifr_jax.core.paths import Location, as_path
-from ifr_jax.data import files
 from ifr_jax.data.shards import FORMATS, Shard
+from ifr_jax.storage import files
+from ifr_jax.storage.paths import Location, as_path
 
 INFO, FEATURES = "dataset_info.json", "features.json"
 

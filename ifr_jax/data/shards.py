@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ifr_jax.core.errors import InputError, first_line
-from ifr_jax.core.paths import is_remote
-from ifr_jax.data import files, tfrecord
+from ifr_jax.data import tfrecord
 from ifr_jax.data.indexes import local_copy
+from ifr_jax.storage import files
+from ifr_jax.storage.paths import is_remote
 
 
 class Shard:

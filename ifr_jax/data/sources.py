@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ifr_jax.core.errors import InputError, check_choice
-from ifr_jax.core.paths import Location, as_path, is_remote
-from ifr_jax.data import catalog, files
+from ifr_jax.data import catalog
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
 from ifr_jax.data.digits import DIGITS, open_digits
 from ifr_jax.data.folders import SPLITS, open_folder
 from ifr_jax.data.prepared import FEATURES, INFO, Prepared
 from ifr_jax.data.presets import PRESETS
 from ifr_jax.data.records import SPEC, open_records
+from ifr_jax.data.splits import open_listed
 from ifr_jax.data.tfds import open_tfds
+from ifr_jax.storage import files
+from ifr_jax.storage.paths import Location, as_path
 
 _TFDS = "tfds:"
 
@@ -25,15 +27,13 @@ def is_path(location: str) -> bool:
     return location != DIGITS and not location.startswith(_TFDS)
 
 
-def locate(source: Location, data_dir: Location | None = None) -> str:
-    """Returns a spelling that does not depend on the working directory. A relative path starts from `data_dir`."""
+def locate(source: Location) -> str:
+    """Returns a spelling that does not depend on the working directory."""
     source = os.fspath(source)
     if not source:
         raise InputError("A dataset is an empty string; give the path of an image folder.")
     if not is_path(source):
         return source
-    if data_dir and not is_remote(source) and not os.path.isabs(os.path.expanduser(source)):
-        source = os.path.join(data_dir, source)
     files.check_scheme(source)
     # Links are not followed, so that a dataset keeps the name its user knows it by.
     return str(as_path(source))
@@ -76,7 +76,7 @@ def open_dataset(location: str, split: str = "test", cache_dir: Path | None = No
             return open_records(location, split, cache_dir)
     except OSError as error:
         raise InputError(f"Cannot open {location} ({files.cause(error)}); check that you may read it.") from error
-    return open_folder(location, split)
+    return open_listed(as_path(location), split) or open_folder(location, split)
 
 
 def _path_name(parts: tuple[str, ...], paths: Sequence[tuple[str, ...]]) -> str:

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 from etils import epath
 
-from ifr_jax.core.errors import InputError, check_choice, first_line
-from ifr_jax.data.dataset import Dataset
+from ifr_jax.core.errors import InputError, first_line
+from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
 from ifr_jax.data.images import EXTENSIONS
+from ifr_jax.storage import files as storage
 
-_SPELLINGS = {"test": ("test",), "valid": ("val", "valid", "validation"), "train": ("train",)}
 _FILE_COLUMNS = ("filename", "file", "filepath", "path", "image", "imagename", "imagepath")
 _LABEL_COLUMNS = ("label", "class", "classname", "wnid")
 
@@ -31,7 +31,6 @@ def open_listed(folder: epath.Path, split: str) -> Dataset | None:
     folders. Both may be in `split/`, `splits/` or one folder below; a CSV may also be at the top. Classes and
     images are sorted, so the order of the rows does not change the episodes.
     """
-    check_choice("split", split, _SPELLINGS)
     entries = _lister(folder)
     images = next((name for name in entries("").values() if name.lower() in ("images", "data")), None)
     listing = None if images is None else _find_list(folder, split, entries)
@@ -64,9 +63,9 @@ def _find_list(folder: epath.Path, split: str, entries: _Entries) -> str | None:
     lists += [name for place in places for name in entries(place).values() if name.lower().endswith((".csv", ".txt"))]
 
     def of(split: str) -> list[str]:
-        return [name for name in lists if posixpath.basename(name)[:-4].lower() in _SPELLINGS[split]]
+        return [name for name in lists if posixpath.basename(name)[:-4].lower() in SPLIT_NAMES[split]]
 
-    found, others = of(split), [name for other in _SPELLINGS for name in of(other)]
+    found, others = of(split), [name for other in SPLIT_NAMES for name in of(other)]
     if others and not found:
         raise InputError(f"{folder} has {others[0]} but no list for the {split} split; add one, or use another split.")
     if len(found) > 1 and len({_read(folder / name) for name in found}) > 1:
@@ -153,12 +152,16 @@ def _lister(folder: epath.Path) -> _Entries:
         # The parent's listing knows how the name is spelled on disk, and never holds "..".
         parent, name = posixpath.split(subfolder)
         found = entries(parent).get(_normalised(name)) if subfolder else ""
+        if found is None:
+            return {}
         try:
-            if found is None or not (folder / found).is_dir():
-                return {}
-            names = sorted(path.name for path in (folder / found).iterdir())
+            names = sorted(storage.list_names(folder / found))
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
         except OSError as error:
-            raise InputError(f"Cannot list {folder / subfolder} ({_cause(error)}); check its permissions.") from error
+            raise InputError(
+                f"Cannot list {folder / subfolder} ({storage.cause(error)}); check its permissions."
+            ) from error
         return {_normalised(name): posixpath.join(found, name) for name in names if not name.startswith(".")}
 
     return entries
@@ -176,9 +179,9 @@ def _text(path: epath.Path) -> str:
 
 def _read(path: epath.Path) -> bytes:
     try:
-        return path.read_bytes()
+        return storage.read(path)
     except OSError as error:
-        raise InputError(f"Cannot read {path} ({_cause(error)}); replace it.") from error
+        raise InputError(f"Cannot read {path} ({storage.cause(error)}); replace it.") from error
 
 
 def _normalised(name: str) -> str:
@@ -188,7 +191,3 @@ def _normalised(name: str) -> str:
 
 def _is_image(name: str) -> bool:
     return posixpath.splitext(name)[1].lower() in EXTENSIONS
-
-
-def _cause(error: OSError) -> str:
-    return error.strerror or first_line(error)

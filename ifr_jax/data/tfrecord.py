@@ -12,7 +12,7 @@ from typing import IO, Any
 import google_crc32c
 import numpy as np
 
-from ifr_jax.data import files
+from ifr_jax.storage import files
 
 Example = Mapping[str, Any]
 """Features by name. Each has a `bytes_list`, a `float_list` and an `int64_list`, which hold `value`s."""

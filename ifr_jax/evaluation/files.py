@@ -8,7 +8,7 @@ from typing import Any
 from etils import epath
 
 from ifr_jax.core.errors import InputError, first_line
-from ifr_jax.core.paths import is_remote
+from ifr_jax.storage.paths import is_remote
 
 PARTIAL = ".partial"
 """Ends the name of a file that is being written, or was when its process was killed."""

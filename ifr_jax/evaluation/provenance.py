@@ -37,9 +37,11 @@ def describe_dataset(dataset: Dataset, backbone: Backbone) -> dict[str, Any]:
     """Returns how the dataset was read, what identifies its classes, and any warning about results on it."""
     is_leak = getattr(backbone, "saw_imagenet", False) and any(map(_WORDNET_ID.search, dataset.class_sizes))
     warning = "The backbone was trained on all of ImageNet, so these classes are not new to it."
+    sampled = [list(map(int, classes)) for classes in (*dataset.groups.values(), *dataset.nodes.values())]
+    structure = ([int(n) for n in dataset.class_sizes.values()], sorted(sampled))
     return {
         "description": dataset.description,
-        "classes_sha256": hashlib.sha256(repr([int(n) for n in dataset.class_sizes.values()]).encode()).hexdigest(),
+        "classes_sha256": hashlib.sha256(repr(structure).encode()).hexdigest(),
         "meta_dataset": dataset.meta_dataset,
         "warning": warning if is_leak else None,
     }

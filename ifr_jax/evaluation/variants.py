@@ -29,6 +29,11 @@ def with_early_stops(methods: Mapping[str, Method], steps: Sequence[int]) -> dic
     return variants
 
 
+def for_backbone(methods: Mapping[str, Method], backbone: object) -> dict[str, Method]:
+    """Gives each method what it takes from the backbone."""
+    return {name: method.for_backbone(backbone) for name, method in methods.items()}
+
+
 def named_methods(methods: str | Sequence[str] | Mapping[str, Method]) -> Mapping[str, Method]:
     """Returns methods by name, given those or only their names."""
     if not methods:

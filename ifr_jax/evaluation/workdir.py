@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from ifr_jax.core.errors import InputError
-from ifr_jax.core.paths import Location, as_path
 from ifr_jax.evaluation import parts
 from ifr_jax.evaluation.files import to_json, write_whole
 from ifr_jax.evaluation.results import EpisodeResult
+from ifr_jax.storage.paths import Location, as_path
 
 EPISODES, SUMMARY = "episodes.csv", "summary.json"
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 import platformdirs
 
 from ifr_jax.core.errors import InputError
-from ifr_jax.core.paths import Location, is_remote
+from ifr_jax.storage.paths import Location, is_remote
 
 VERSION = 1
 """Part of every file's name. Raise it when decoding, augmentation or the table's layout changes."""

@@ -6,13 +6,16 @@ TensorFlow for URIs whenever that is installed, and it can neither read part of 
 
 import contextlib
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from etils.epath.backend import fsspec_backend
 
 from ifr_jax.core.errors import InputError, first_line
-from ifr_jax.core.paths import Location, is_remote
+from ifr_jax.storage.paths import Location, is_remote
 
 _REMEDIES = {
     "gs": "pip install 'ifr_jax[gcs]'",
@@ -90,6 +93,30 @@ def stream(path: Location) -> Iterator[IO[bytes]]:
     else:
         with open(path, "rb") as file:
             yield file
+
+
+@contextlib.contextmanager
+def local_copy(uri: Location) -> Iterator[Path]:
+    """Copies a file or a whole folder from a bucket, for a library that needs a path. Leaving removes the copy."""
+
+    def copy(source: str, target: Path) -> None:
+        if is_file(source):
+            with stream(source) as remote, target.open("wb") as local:
+                shutil.copyfileobj(remote, local)
+        else:
+            target.mkdir()
+            for name in list_names(source):
+                copy(f"{source}/{name}", target / name)
+
+    check_scheme(uri)
+    source = os.fspath(uri).rstrip("/")
+    with tempfile.TemporaryDirectory() as scratch:
+        target = Path(scratch, "copy-" + source.rpartition("/")[2])
+        try:
+            copy(source, target)
+        except OSError as error:
+            raise InputError(f"Cannot copy {uri} ({cause(error)}); check the path and your access.") from error
+        yield target
 
 
 def _list_remote(folder: Location) -> dict[str, dict[str, Any]]:

@@ -1,0 +1,20 @@
+"""FewTURE on tieredImageNet, 5-way 1-shot and 5-shot, each with its own meta fine-tuned checkpoint.
+
+ifr evaluate --config=tieredimagenet --config.data_dir=DATA --config.weights_dir=WEIGHTS --workdir=results/tieredimagenet
+"""
+
+import dataclasses
+
+from ml_collections import ConfigDict
+
+from ifr_jax.backbones.recognition import FEWTURE
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.base = "fewture"
+    config.datasets = "tiered_imagenet_224"
+    config.methods = "fewture"
+    config.preprocessing = dataclasses.asdict(FEWTURE)
+    config.sweep = {run: {"backbone": f"tieredimagenet/{run}/meta_best.pth"} for run in ("1shot", "5shot")}
+    return config

@@ -1,0 +1,1 @@
+"""Paths and files, on a disk or in a bucket."""
