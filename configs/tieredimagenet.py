@@ -1,6 +1,6 @@
 """FewTURE on tieredImageNet, 5-way 1-shot and 5-shot, each with its own meta fine-tuned checkpoint.
 
-ifr evaluate --config=tieredimagenet --config.data_dir=DATA --config.weights_dir=WEIGHTS --workdir=results/tieredimagenet
+ifr evaluate --config=tieredimagenet --config.data_dir=DATA --config.weights_dir=WEIGHTS --workdir=results/tiered
 """
 
 import dataclasses

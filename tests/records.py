@@ -142,7 +142,7 @@ def _rewrite_as_tfrecord(folder):
 
 
 class Bucket(fsspec.AbstractFileSystem):
-    """Serves a local folder as `gs://bucket`, for reading, and lists the sizes it has been asked to send."""
+    """Serves a local folder as `gs://bucket`, and lists the sizes it has been asked to send."""
 
     protocol = "gs"
     cachable = False
@@ -168,3 +168,12 @@ class Bucket(fsspec.AbstractFileSystem):
         data = self._local(path).read_bytes()[start:end]
         self.sent.append(len(data))
         return data
+
+    def _open(self, path, mode="rb", **options):
+        if "r" in mode:
+            return super()._open(path, mode, **options)
+        self._local(path).parent.mkdir(parents=True, exist_ok=True)
+        return self._local(path).open(mode)
+
+    def _rm(self, path):
+        self._local(path).unlink()

@@ -261,3 +261,16 @@ def test_on_an_accelerator_memory_decides_the_batch_size(monkeypatch):
     program = batching.Program(NCC(), inputs, num_episodes=12)
     assert program.batch_size == 4  # Five fit; three batches of four waste nothing.
     np.testing.assert_allclose(program([inputs])[0, :4, :3], logits_of(NCC(), support, query), atol=1e-5)
+
+
+def test_the_split_is_the_one_asked_for(run, tmp_path):
+    write_classes(tmp_path / "set/val", dict.fromkeys("abc", 3))
+    write_classes(tmp_path / "set/test", dict.fromkeys("defg", 3))
+    summary = run(datasets=tmp_path / "set", split="valid").summary
+    assert summary["datasets"]["set"]["description"] == "9 images of 3 classes, read as val/CLASS/IMAGE"
+
+
+def test_a_backbones_temperature_is_used_and_recorded(run):
+    backbone = OneLayer()
+    backbone.temperature = 0.25
+    assert run("fewture", backbone=backbone).summary["config"]["methods"]["fewture"]["temperature"] == 0.25

@@ -63,8 +63,8 @@ def _parser() -> argparse.ArgumentParser:
         usage="%(prog)s --config=NAME_OR_FILE [--config.KEY=VALUE ...] --workdir=DIR",
         description="Compare methods on the same episodes, and print their accuracies.",
         epilog="Keys: datasets and methods (comma-separated), data_dir, backbone, weights_dir, image_size, "
-        "preprocessing.FIELD, protocol, split, num_episodes, seed, num_seeds, steps, trained_on, runs, batch_size, cache_dir, "
-        "and METHOD.FIELD. For example: "
+        "preprocessing.FIELD, protocol, split, num_episodes, seed, num_seeds, steps, trained_on, runs, "
+        "batch_size, cache_dir, and METHOD.FIELD. For example: "
         "--config.datasets=photos --config.protocol=5way5shot --config.ifr.learning_rate=1",
         allow_abbrev=False,
     )
