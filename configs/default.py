@@ -3,11 +3,10 @@
 ifr evaluate --config=default --config.datasets=FOLDER --workdir=results/mine
 """
 
-import dataclasses
-
 from ml_collections import ConfigDict, config_dict
 
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE
+from ifr_jax.core.method import hyperparameters
 from ifr_jax.methods.registry import METHODS
 
 
@@ -30,7 +29,7 @@ def get_config() -> ConfigDict:
     config.batch_size = config_dict.placeholder(int)
     config.cache_dir = config_dict.placeholder(str)
     for name, method in METHODS.items():
-        config[name] = dataclasses.asdict(method())
+        config[name] = hyperparameters(method())
     config.variants = {}
     config.per_dataset = {}
     config.sweep = {}

@@ -49,6 +49,7 @@ def open_cache(cache, original=FeatureCache._open):
     cache._database.set_trace_callback(lambda statement: statement.startswith("INSERT") and reach("cache"))
 
 
-files.open, FeatureCache._open, journal._MAX_SHARE_UNSTORED = HalfWriting, open_cache, 0
-jax.config.update("jax_disable_most_optimizations", True)
-sys.exit(main())
+if __name__ == "__main__":
+    files.open, FeatureCache._open, journal._MAX_SHARE_UNSTORED = HalfWriting, open_cache, 0
+    jax.config.update("jax_disable_most_optimizations", True)
+    sys.exit(main())

@@ -162,7 +162,8 @@ class Bucket(fsspec.AbstractFileSystem):
 
     def ls(self, path, detail=True, **_):
         names = sorted(os.listdir(self._local(path)), reverse=True)
-        return [self.info(path), *(self.info(f"{path}/{name}") for name in names)]
+        entries = [self.info(f"{path}/{name}") for name in names]
+        return [self.info(path), *entries] if detail else [entry["name"] for entry in entries]
 
     def cat_file(self, path, start=None, end=None, **_):
         data = self._local(path).read_bytes()[start:end]

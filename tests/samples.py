@@ -24,6 +24,24 @@ class OneLayer(nnx.Module):
         return nnx.relu(self.conv(images))
 
 
+class TwoLayers(nnx.Module):
+    """What TSA can adapt, for the maps of `random_episode` as images."""
+
+    def __init__(self):
+        self.layers = nnx.List([nnx.Linear(6, 6, rngs=nnx.Rngs(seed)) for seed in range(2)])
+
+    def adapter_shapes(self):
+        return [(6, 6), (6, 6)]
+
+    def stem(self, images):
+        return images
+
+    def adapted(self, x, adapters):
+        for layer, adapter in zip(self.layers, adapters, strict=True):
+            x = nnx.tanh(layer(x) + x @ adapter)
+        return x
+
+
 def random_episode(seed=0, shots=(1, 3, 2), channels=6, num_views=1):
     """Returns a support with shuffled labels and a dead channel, and 4 queries, all with 2 x 3 maps."""
     rng = np.random.default_rng(seed)

@@ -15,8 +15,9 @@ from PIL import Image
 from ifr_jax import load_backbone
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.backbones.tensors import digest, to_tensors
+from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.main import main
+from ifr_jax.storage.arrays import digest
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE
 

@@ -6,8 +6,9 @@ import pytest
 
 from ifr_jax import load_backbone
 from ifr_jax.backbones.converted import write_converted
-from ifr_jax.backbones.tensors import digest, to_tensors
+from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.main import main
+from ifr_jax.storage.arrays import digest
 from tests.records import Bucket
 
 

@@ -7,9 +7,9 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from ifr_jax import Support
-from ifr_jax.methods import IFR, NCC, URL, FewTURE, IFRRelease
+from ifr_jax.methods import IFR, NCC, TSA, URL, CoPA, FewTURE, IFRRelease, Pyramid
 from ifr_jax.methods.registry import METHODS
-from tests.samples import logits_of, random_episode
+from tests.samples import TwoLayers, logits_of, random_episode
 
 LIVE = {"alpha": 0.5, "init_scale": 1.0, "weight_decay": 0.01, "num_steps": 4}
 CASES = {
@@ -20,6 +20,9 @@ CASES = {
     "ifr_ablated": IFR(**LIVE, num_views=0, init="xavier", batch_norm=False, fusion="max"),
     "ifr_no_attention": IFR(**LIVE, attention="none", fusion="average"),
     "ifr_release": IFRRelease(**LIVE),
+    "copa": CoPA(learning_rate=0.02, num_steps=4),
+    "tsa": TSA(num_steps=3).for_backbone(jax.tree.map(np.float64, TwoLayers())),
+    "pyramid": Pyramid(num_steps=3),
     "fewture": FewTURE(temperature=0.3, num_steps=4, mask_window=2),
     "fewture_ablated": FewTURE(temperature=8.0, num_steps=2, aggregation="mean", similarity="euclidean"),
 }

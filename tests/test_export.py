@@ -14,10 +14,11 @@ from ifr_jax.features.embedder import augmentation_step, embedding_step
 from ifr_jax.features.execution import BATCH_AXIS, over_devices
 from ifr_jax.methods import IFR, Representation
 from ifr_jax.methods.registry import METHODS
-from tests.samples import random_episode
+from tests.samples import TwoLayers, random_episode
 
 MESH = AbstractMesh((8,), (BATCH_AXIS,))
-CASES = {name: method() for name, method in METHODS.items()} | {"shortcut": IFR().specialize(random_episode()[0])}
+CASES = {name: method().for_backbone(TwoLayers()) for name, method in METHODS.items()}
+CASES["shortcut"] = IFR().specialize(random_episode()[0])
 
 
 def collectives(step, *inputs):
@@ -37,8 +38,8 @@ def test_the_evaluation_step(name):
 
 
 def test_the_embedding_steps(url_weights):
-    pixels = np.zeros((16, 84, 84, 3), np.float32)
-    assert collectives(embedding_step(MESH, (Representation.MOMENTS,)), load_backbone(url_weights), pixels) == []
+    pixels, forms = np.zeros((16, 84, 84, 3), np.float32), (Representation.MOMENTS, Representation.STAGES)
+    assert collectives(embedding_step(MESH, forms), load_backbone(url_weights), pixels) == []
     assert collectives(augmentation_step(MESH, AUGMENTATIONS), None, (np.zeros((16, 2), np.uint32), pixels)) == []
 
 

@@ -6,8 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from ifr_jax import Support
+from ifr_jax import Support, load_backbone
+from ifr_jax.methods import TSA
 from ifr_jax.methods.registry import METHODS
+from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import FEWTURE, HEADS, REFERENCE, logits_of
 
 CASES = json.loads((REFERENCE / "cases.json").read_text())["heads"]
@@ -42,7 +44,9 @@ def test_the_dense_path_matches_where_the_shortcut_would_run(case, dtype, tolera
     assert error_of(method_of(case).replace(attention="dense"), case, dtype) < tolerance
 
 
-@pytest.mark.parametrize(("name", "case"), [("url", "url_unseen"), ("ifr", "ifr"), ("ifr_release", "ifr_release")])
+@pytest.mark.parametrize(
+    ("name", "case"), [("url", "url_unseen"), ("ifr", "ifr"), ("ifr_release", "ifr_release"), ("copa", "copa")]
+)
 def test_defaults_are_the_published_settings(name, case):
     assert METHODS[name]() == method_of(case)
 
@@ -63,3 +67,13 @@ def test_fewture_matches_the_original(case, dtype, tolerance):
     for name, values in found.items():
         assert values.dtype == dtype
         np.testing.assert_allclose(values, FEWTURE[f"{case}_{name}"], rtol=0, atol=tolerance)
+
+
+@precisions
+def test_tsa_matches_the_original(url_weights, dtype, tolerance):
+    images = (10 * synthetic_tensor("tsa_images", (10, 32, 32, 3))).astype(dtype)
+    method = TSA(adapter_learning_rate=0.5, learning_rate=1.0, num_steps=5).for_backbone(load_backbone(url_weights))
+    with jax.enable_x64(dtype == "float64"):
+        logits = logits_of(method, Support(images[:6], [0, 0, 1, 1, 2, 2], num_classes=3), images[6:])
+    assert logits.dtype == dtype
+    np.testing.assert_allclose(logits, np.load(REFERENCE / "backbones.npz")["tsa"], rtol=0, atol=tolerance)

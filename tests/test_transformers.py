@@ -12,8 +12,9 @@ import safetensors.numpy
 from ifr_jax import evaluate, load_backbone
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.recognition import read_checkpoint
-from ifr_jax.backbones.tensors import digest, to_tensors
+from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.main import main
+from ifr_jax.storage.arrays import digest
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE
 from tests.test_backbones import relative_error

@@ -7,9 +7,10 @@ from flax import nnx
 from ifr_jax.backbones.preprocessing import MAX_IMAGE_SIZE, MIN_IMAGE_SIZE, Preprocessing
 from ifr_jax.backbones.resnet import ResNet18, ResNetArchitecture
 from ifr_jax.backbones.swin import Swin, SwinArchitecture
-from ifr_jax.backbones.tensors import Tensors, fill
+from ifr_jax.backbones.tensors import fill
 from ifr_jax.backbones.vit import ViT, ViTArchitecture
 from ifr_jax.core.errors import InputError
+from ifr_jax.storage.arrays import Tensors
 
 Architecture = ResNetArchitecture | ViTArchitecture | SwinArchitecture
 Pretrained = ResNet18 | ViT | Swin

@@ -9,9 +9,9 @@ import numpy as np
 from ifr_jax.backbones.architectures import SUPPORTED, Checkpoint
 from ifr_jax.backbones.hub import CONFIG, PREPROCESSOR_CONFIG, check_model_type, read_json
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.backbones.tensors import Tensors
 from ifr_jax.backbones.vit import ViTArchitecture
 from ifr_jax.core.errors import InputError, check_integer, first_line
+from ifr_jax.storage.arrays import Tensors
 
 _TIMM_NAMES = {
     r"^(vit|dinov2)\.": "",

@@ -41,7 +41,7 @@ def load_backbone(
         ValueError: If the weights cannot be found or read, are not exactly those of a supported architecture, or
             cannot take this image size.
     """
-    changes = dict(preprocessing or {}) | ({} if image_size is None else {"image_size": image_size})
+    changes: dict[str, Any] = dict(preprocessing or {}) | ({} if image_size is None else {"image_size": image_size})
     for field in changes:
         check_choice("field of preprocessing", field, (known.name for known in dataclasses.fields(Preprocessing)))
     checkpoint = _find(name)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +12,8 @@ from PIL import Image
 from ifr_jax.core.errors import InputError, check_choice, check_integer
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 1024
+
+Pixels = TypeVar("Pixels", jax.Array, np.ndarray)
 
 _MAX_RESIZED_PIXELS = 10_000_000
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
@@ -66,7 +69,7 @@ class Preprocessing:
         x0, y0, x1, y1 = np.multiply(square, 2 * image.size) / (2 * (width, height))
         return np.asarray(image.resize((size, size), resample, (x0, y0, x1, y1)), np.float32) / 255
 
-    def normalise(self, pixels: jax.Array) -> jax.Array:
+    def normalise(self, pixels: Pixels) -> Pixels:
         """Turns resized pixels [..., 3] into the backbone's input."""
         return (pixels - np.asarray(self.mean, pixels.dtype)) / np.asarray(self.std, pixels.dtype)
 

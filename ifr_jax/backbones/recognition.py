@@ -14,9 +14,9 @@ from ifr_jax.backbones.hugging_face import from_hugging_face, is_hugging_face
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.resnet import STEMS, ResNetArchitecture
 from ifr_jax.backbones.swin import SwinArchitecture
-from ifr_jax.backbones.tensors import Tensors
 from ifr_jax.backbones.vit import ViTArchitecture
 from ifr_jax.core.errors import InputError, first_line
+from ifr_jax.storage.arrays import Tensors
 
 DINO = Preprocessing(interpolation="bicubic", crop_fraction=224 / 256, keep_aspect_ratio=True)
 FEWTURE = Preprocessing(crop_fraction=224 / 256)

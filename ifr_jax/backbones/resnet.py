@@ -1,12 +1,17 @@
 """ResNet-18, with URL's stem or that of timm and torchvision."""
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 from flax import nnx
 
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.core.errors import InputError
+from ifr_jax.core.linear import project
+from ifr_jax.core.stages import Stages
 
 
 class Stem(NamedTuple):
@@ -56,12 +61,37 @@ class ResNet18(nnx.Module):
 
     def __call__(self, images: jax.Array) -> jax.Array:
         """Maps normalised images [N, size, size, 3] to the last block's maps [N, H, W, 512]."""
+        return self.block_outputs(images)[-1]
+
+    def block_outputs(self, images: jax.Array) -> list[jax.Array]:
+        """Returns the maps of each of the eight blocks. Under `jit`, those left unused cost nothing."""
+        return list(itertools.accumulate(self._blocks(), lambda x, block: block(x), initial=self.stem(images)))[1:]
+
+    def stages(self, images: jax.Array) -> Stages:
+        """Returns what Pyramid reads."""
+        return Stages.of_blocks(self.block_outputs(images))
+
+    def stem(self, images: jax.Array) -> jax.Array:
+        """Applies the layers before the blocks."""
+        if images.ndim != 4 or images.shape[-1] != 3:
+            raise InputError(f"A ResNet takes normalised images [N, size, size, 3], not shape {images.shape}.")
         x = nnx.relu(self.bn1(self.conv1(images)))
         if STEMS[self.architecture.stem].max_pool:
             x = nnx.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
-        for block in (*self.layer1, *self.layer2, *self.layer3, *self.layer4):
-            x = block(x)
         return x
+
+    def adapter_shapes(self) -> list[tuple[int, int]]:
+        """Returns the input and output channels of the blocks' sixteen 3 x 3 convolutions."""
+        return [(conv.in_features, conv.out_features) for b in self._blocks() for conv in (b.conv1, b.conv2)]
+
+    def adapted(self, x: jax.Array, adapters: Sequence[jax.Array]) -> jax.Array:
+        """Applies the blocks to the stem's output, with a 1 x 1 convolution beside each of those."""
+        for block, first, second in zip(self._blocks(), adapters[::2], adapters[1::2], strict=True):
+            x = block(x, first, second)
+        return x
+
+    def _blocks(self) -> list["_Block"]:
+        return [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
 
 
 class _Block(nnx.Module):
@@ -75,11 +105,20 @@ class _Block(nnx.Module):
             [_conv(inputs, outputs, 1, stride, 0, rngs), _norm(outputs, rngs)] if shrinks else []
         )
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        residual = self.bn2(self.conv2(nnx.relu(self.bn1(self.conv1(x)))))
+    def __call__(self, x: jax.Array, first: jax.Array | None = None, second: jax.Array | None = None) -> jax.Array:
+        residual = self.bn2(_beside(self.conv2, second, nnx.relu(self.bn1(_beside(self.conv1, first, x)))))
         for layer in self.downsample:
             x = layer(x)
         return nnx.relu(x + residual)
+
+
+def _beside(conv: nnx.Conv, adapter: jax.Array | None, x: jax.Array) -> jax.Array:
+    """Adds to a convolution's output that of a 1 x 1 convolution of the same stride, if there is one."""
+    y = conv(x)
+    if adapter is None:
+        return y
+    rows = x[:, :: conv.strides, :: conv.strides].reshape(-1, x.shape[-1])
+    return y + project(rows, adapter).reshape(y.shape)
 
 
 def _stage(inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> nnx.List:

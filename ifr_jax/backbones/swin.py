@@ -9,6 +9,7 @@ from flax import nnx
 
 from ifr_jax.backbones.layers import MLP, Attention, PatchEmbedding, layer_norm, run_block, to_windows
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.core.stages import Stages
 
 _DEPTHS = (2, 2, 6, 2)
 _PATCH_SIZE, _WIDTH, _HEAD_WIDTH, _WINDOW, _EPS, _MASKED = 4, 96, 32, 7, 1e-6, -100.0
@@ -46,6 +47,11 @@ class Swin(nnx.Module):
         patches = jax.lax.collapse(self(images), 1, 3)
         return jnp.concatenate([patches.mean(1, keepdims=True), patches], axis=1)
 
+    def stages(self, images: jax.Array) -> Stages:
+        """Returns what Pyramid reads. The third stage has six blocks, of which two stand for it."""
+        blocks = self.block_outputs(images)
+        return Stages.of_blocks([*blocks[:4], blocks[6], blocks[9], *map(self.norm, blocks[10:])])
+
     def block_outputs(self, images: jax.Array) -> list[jax.Array]:
         """Returns every block's maps [N, H, W, C]. Under `jit`, those left unused cost nothing."""
         x = self.patch_embed(images)
@@ -73,7 +79,7 @@ class _Stage(nnx.Module):
         # At 224 px the last stage is a single window, so it was trained without a shift.
         shifts = [_WINDOW // 2 if i % 2 and not is_last else 0 for i in range(_DEPTHS[number])]
         self.blocks = nnx.List([_Block(width, shift, rngs) for shift in shifts])
-        self.downsample = nnx.identity if is_last else _PatchMerging(width, rngs)
+        self.downsample = nnx.Sequential() if is_last else _PatchMerging(width, rngs)
 
 
 class _PatchMerging(nnx.Module):

@@ -1,8 +1,6 @@
 """Between a Flax module and a flat dictionary of tensors with PyTorch's names and layout."""
 
 import collections
-import hashlib
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +9,7 @@ from flax import nnx
 
 from ifr_jax.backbones.backbone import Backbone
 from ifr_jax.core.errors import InputError
-
-Tensors = Mapping[str, np.ndarray]
+from ifr_jax.storage.arrays import Tensors
 
 _TORCH_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 _TORCH_KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
@@ -54,14 +51,6 @@ def fill(module: nnx.Module, tensors: Tensors) -> None:
         raise InputError("; ".join(_listed(fault, names) for fault, names in faults.items() if names))
     for name, variable in variables.items():
         variable.set_value(jnp.asarray(tensors[name].transpose(np.argsort(axes[name])), jnp.float32))
-
-
-def digest(tensors: Tensors) -> str:
-    """Returns a SHA-256 of the names and values, which no file format affects."""
-    hasher = hashlib.sha256()
-    for name in sorted(tensors):
-        hasher.update(name.encode() + tensors[name].tobytes())
-    return hasher.hexdigest()
 
 
 def _torch_name(path: tuple[object, ...]) -> str:

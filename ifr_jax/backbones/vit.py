@@ -9,6 +9,7 @@ from flax import nnx
 
 from ifr_jax.backbones.layers import MLP, Attention, PatchEmbedding, layer_norm, run_block
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.core.stages import Stages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +68,11 @@ class ViT(nnx.Module):
         """Returns the class token and then the patch tokens [N, 1 + P, C], after the final norm."""
         return self.norm(self.block_outputs(images)[-1])
 
+    def stages(self, images: jax.Array) -> Stages:
+        """Returns what Pyramid reads."""
+        blocks = self.block_outputs(images)
+        return Stages.of_tokens([self.norm(blocks[(len(blocks) * quarter - 1) // 4]) for quarter in (1, 2, 3, 4)])
+
     def block_outputs(self, images: jax.Array) -> list[jax.Array]:
         """Returns every block's tokens [N, 1 + P, C]. Under `jit`, those left unused cost nothing."""
         x = self._embed(images)
@@ -93,10 +99,10 @@ class _Block(nnx.Module):
         width = architecture.width
         self.norm1 = layer_norm(width, architecture.eps, rngs)
         self.attn = Attention(width, architecture.num_heads, rngs)
-        self.ls1 = _LayerScale(width) if architecture.layer_scale else nnx.identity
+        self.ls1 = _LayerScale(width) if architecture.layer_scale else nnx.Sequential()
         self.norm2 = layer_norm(width, architecture.eps, rngs)
         self.mlp = MLP(width, architecture.mlp_width, rngs)
-        self.ls2 = _LayerScale(width) if architecture.layer_scale else nnx.identity
+        self.ls2 = _LayerScale(width) if architecture.layer_scale else nnx.Sequential()
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         _, length, width = tokens.shape

@@ -93,6 +93,7 @@ def _changes(original: Any, key: str, section: Any) -> dict[str, Any]:
     examples = {
         field.name: getattr(original, field.name) if field.default is dataclasses.MISSING else field.default
         for field in dataclasses.fields(original)
+        if not field.metadata.get("weights")
     }
     changes = {}
     for name, value in typed(dict, key, section).items():

@@ -14,6 +14,11 @@ def adadelta(learning_rate: float, weight_decay: float = 0.0) -> optax.GradientT
     return optax.adadelta(learning_rate, rho=0.9, eps=1e-6, weight_decay=weight_decay)
 
 
+def adam(learning_rate: float, weight_decay: float = 0.0) -> optax.GradientTransformation:
+    """Returns Adam as PyTorch has it. A trace under its square root keeps gradients through it finite."""
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.adam(learning_rate, eps_root=1e-32))
+
+
 def descend(
     loss: Callable[[Parameters], tuple[jax.Array, Any]],
     parameters: Parameters,

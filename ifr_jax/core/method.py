@@ -52,7 +52,7 @@ class Method(struct.PyTreeNode, abc.ABC):
         return None
 
     def for_backbone(self, backbone: object) -> "Method":
-        """Returns the method with the settings that a backbone brings, such as a learned temperature.
+        """Returns the method with what it takes from a backbone, such as a learned temperature or the weights.
 
         This runs once, on the host. A setting that the user chose stays.
         """
@@ -110,6 +110,17 @@ def static(default: Any) -> Any:
     return struct.field(pytree_node=False, default=default)
 
 
+def weights() -> Any:
+    """Declares a field that `for_backbone` fills. It is an input to the compiled program, but no hyperparameter."""
+    return struct.field(default=None, repr=False, compare=False, metadata={"weights": True})
+
+
+def hyperparameters(method: Method) -> dict[str, Any]:
+    """Returns the fields that a user sets, by name."""
+    fields = (field for field in dataclasses.fields(method) if not field.metadata.get("weights"))
+    return {field.name: getattr(method, field.name) for field in fields}
+
+
 def check_augmentations(names: tuple[str, ...]) -> None:
     """Refuses anything but a tuple of known augmentations."""
     if not isinstance(names, tuple):
@@ -124,8 +135,8 @@ def check_hyperparameters(method: Method) -> None:
     This cannot happen on construction, because a gradient or an `in_axes` is an instance too.
     """
     for field in dataclasses.fields(method):
-        value = getattr(method, field.name)
-        if field.metadata.get("pytree_node", True) and is_concrete(value):
+        value, is_leaf = getattr(method, field.name), field.metadata.get("pytree_node", True)
+        if is_leaf and not field.metadata.get("weights") and is_concrete(value):
             is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu"
             if not (is_number and 0 <= float(value) < math.inf):
                 raise InputError(f"{field.name} must be a finite number of at least 0, not {value!r}.")

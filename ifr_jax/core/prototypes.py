@@ -10,7 +10,7 @@ import optax
 from ifr_jax.core.masking import EXCLUDED, masked_mean
 from ifr_jax.core.support import Support
 
-_LOGIT_SCALE = 10.0  # Absent from the papers' equations, present in their code.
+LOGIT_SCALE = 10.0  # Absent from the papers' equations, present in their code.
 
 
 class Prototypes(NamedTuple):
@@ -23,16 +23,16 @@ class Prototypes(NamedTuple):
 def class_means(vectors: jax.Array, support: Support) -> Prototypes:
     """Averages the vectors [N, C] of each class's real images."""
     chex.assert_shape(vectors, (len(support.labels), None))
-    members = (support.labels == jnp.arange(support.num_classes)[:, None]) & support.mask
+    members = support.members
     counts = members.sum(axis=1, dtype=vectors.dtype)
     return Prototypes((members / jnp.maximum(counts, 1)[:, None]) @ vectors, counts > 0)
 
 
-def cosine_logits(vectors: jax.Array, prototypes: Prototypes) -> jax.Array:
-    """Returns 10 cos(vector, prototype), as [Q, K]."""
-    directions = prototypes.vectors * _inverse_length(prototypes.vectors)
-    cosines = _inverse_length(vectors) * (vectors @ directions.T)
-    return jnp.where(prototypes.present, _LOGIT_SCALE * cosines, EXCLUDED)
+def cosine_logits(vectors: jax.Array, prototypes: Prototypes, scale: float = LOGIT_SCALE) -> jax.Array:
+    """Returns scale x cos(vector, prototype), as [Q, K]."""
+    directions = prototypes.vectors * inverse_length(prototypes.vectors)
+    cosines = inverse_length(vectors) * (vectors @ directions.T)
+    return jnp.where(prototypes.present, scale * cosines, EXCLUDED)
 
 
 def support_loss(vectors: jax.Array, support: Support) -> jax.Array:
@@ -42,6 +42,6 @@ def support_loss(vectors: jax.Array, support: Support) -> jax.Array:
     return masked_mean(optax.softmax_cross_entropy(logits, targets), support.mask)
 
 
-def _inverse_length(vectors: jax.Array) -> jax.Array:
+def inverse_length(vectors: jax.Array) -> jax.Array:
     """Bounds the square, not the length, so that the gradient at a zero vector is finite."""
     return jax.lax.rsqrt(jnp.maximum(jnp.sum(vectors**2, axis=-1, keepdims=True), 1e-24))

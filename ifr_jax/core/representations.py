@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 
 from ifr_jax.core.errors import InputError
+from ifr_jax.core.stages import Stages
 
 Features = Any
-"""Maps [N, H, W, C], `Moments` or pooled vectors [N, C]: a pytree with images on the first axis."""
+"""Maps [N, H, W, C], `Moments`, pooled vectors [N, C], `Stages` or images: a pytree with images on the first axis."""
 
 
 class Moments(NamedTuple):
@@ -19,15 +20,19 @@ class Moments(NamedTuple):
 
 
 class Representation(enum.IntEnum):
-    """The forms that features take, in order: each can be computed from those after it."""
+    """The forms that features take. Of the first three, each can be computed from those after it."""
 
     POOLED = 1
     MOMENTS = 2
     MAPS = 3
+    STAGES = 4
+    IMAGES = 5
 
     @classmethod
     def held_by(cls, features: Features) -> "Representation":
-        """Returns the form that the features are in."""
+        """Returns the form that the features are in. Images cannot be told from maps."""
+        if isinstance(features, Stages):
+            return cls.STAGES
         if isinstance(features, Moments):
             return cls.MOMENTS
         if getattr(features, "ndim", None) in (2, 4):
@@ -38,10 +43,13 @@ class Representation(enum.IntEnum):
     def of(self, features: Features) -> Features:
         """Reduces features to this form. NumPy arrays stay on the host."""
         held = self.held_by(features)
-        if held < self:
-            raise InputError(f"This method needs more than {held.name.lower()} features; give it maps [N, H, W, C].")
-        if held == self:
+        if held == self or (held, self) == (Representation.MAPS, Representation.IMAGES):
             return features
+        if self == Representation.STAGES and held != Representation.MOMENTS:
+            return Stages.of_output(features)
+        if held < self or held == Representation.STAGES:
+            wanted = "normalised images [N, size, size, 3]" if self == Representation.IMAGES else "maps [N, H, W, C]"
+            raise InputError(f"This method cannot use {held.name.lower()} features; give it {wanted}.")
         if held == Representation.MOMENTS:
             return features.mean
         mean = features.mean(axis=(1, 2))

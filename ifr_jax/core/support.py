@@ -16,7 +16,8 @@ class Support(struct.PyTreeNode):
     """A support set, as a pytree.
 
     Attributes:
-        features: Maps [N, H, W, C]. Methods that only pool also take vectors [N, C].
+        features: Maps [N, H, W, C]. Methods that only pool also take vectors [N, C]; Pyramid takes a
+            backbone's `stages`, and TSA normalised images.
         labels: Integers [N], from 0 to `num_classes` - 1.
         num_classes: K, which is static. A class with no image gets no probability.
         views: Maps [V, N, H, W, C] of augmented copies of the images, for methods that use them.
@@ -35,6 +36,12 @@ class Support(struct.PyTreeNode):
         for name in ("labels", "mask"):
             if isinstance(values := getattr(self, name), list | tuple | range):
                 object.__setattr__(self, name, np.asarray(values) if is_concrete(values) else jnp.asarray(values))
+
+    @property
+    def members(self) -> jax.Array:
+        """Booleans [K, N]: whether each image is a real one of each class."""
+        members = self.labels == jnp.arange(self.num_classes)[:, None]
+        return members if self.mask is None else members & self.mask
 
 
 def is_concrete(tree: Any) -> bool:

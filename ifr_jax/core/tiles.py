@@ -1,4 +1,4 @@
-"""Scores between all tokens of many images, a tile at a time. The backward pass recomputes each tile."""
+"""Work on many images, a block or a pair of blocks at a time. The backward pass recomputes each."""
 
 import math
 from collections.abc import Callable
@@ -9,19 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 _TILE_SIDE = 512  # In tokens. A smaller tile slows the matrix product; a larger one repeats more of the diagonal.
-_BLOCK_ROWS = 1024
 
 
-def by_blocks(function: Callable[[jax.Array], jax.Array], tokens: jax.Array) -> jax.Array:
-    """Applies a function from tokens [B, P, C] to results [B, ...] to all images, a block of them at a time."""
-    size = max(1, _BLOCK_ROWS // tokens.shape[1])
-    if len(tokens) <= size:
-        return function(tokens)
-    whole = len(tokens) - len(tokens) % size
+def in_blocks(function: Callable[[jax.Array], jax.Array], images: jax.Array, size: int) -> jax.Array:
+    """Applies a function of a batch to all images, `size` of them at a time."""
+    if len(images) <= size:
+        return function(images)
+    whole = len(images) - len(images) % size
     function = jax.checkpoint(function, prevent_cse=False)
-    results = jax.lax.map(function, tokens[:whole].reshape(whole // size, size, *tokens.shape[1:]))
+    results = jax.lax.map(function, images[:whole].reshape(whole // size, size, *images.shape[1:]))
     results = jax.lax.collapse(results, 0, 2)
-    return results if whole == len(tokens) else jnp.concatenate([results, function(tokens[whole:])])
+    return results if whole == len(images) else jnp.concatenate([results, function(images[whole:])])
 
 
 def pool_pairs(

@@ -25,11 +25,12 @@ from ifr_jax.evaluation.provenance import describe_dataset, describe_environment
 from ifr_jax.evaluation.results import EpisodeResult, summarise
 from ifr_jax.evaluation.runner import Episodes, Runner
 from ifr_jax.evaluation.table import format_summary
-from ifr_jax.evaluation.variants import checked_replacements, for_backbone, named_methods, with_early_stops
+from ifr_jax.evaluation.variants import checked_replacements, for_backbone, with_early_stops
 from ifr_jax.evaluation.workdir import write_results
 from ifr_jax.features.cache import FeatureCache, cache_folder
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
+from ifr_jax.methods.registry import named_methods
 from ifr_jax.storage.paths import Location, as_path, is_remote
 
 _MAX_EPISODES, _MAX_SEEDS = 10**6, 100

@@ -1,6 +1,5 @@
 """What a summary records of the methods, the data, the software and the hardware."""
 
-import dataclasses
 import hashlib
 import importlib.metadata
 import platform
@@ -12,10 +11,10 @@ import jax
 
 import ifr_jax
 from ifr_jax.backbones.backbone import Backbone
-from ifr_jax.core.method import Method
+from ifr_jax.core.method import Method, hyperparameters
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.features.execution import PRECISION, num_cores
-from ifr_jax.methods.registry import METHODS
+from ifr_jax.methods.registry import kind_of
 
 _WORDNET_ID = re.compile(r"\bn[0-9]{8}(?![0-9])")
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
@@ -23,14 +22,7 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
 
 def describe_methods(methods: Mapping[str, Method]) -> dict[str, Any]:
     """Returns each method's kind and every hyperparameter."""
-    kinds = {cls: name for name, cls in METHODS.items()}
-    return {
-        name: {
-            "method": kinds.get(type(method), type(method).__qualname__),
-            **{field.name: getattr(method, field.name) for field in dataclasses.fields(method)},
-        }
-        for name, method in methods.items()
-    }
+    return {name: {"method": kind_of(method), **hyperparameters(method)} for name, method in methods.items()}
 
 
 def describe_dataset(dataset: Dataset, backbone: Backbone) -> dict[str, Any]:

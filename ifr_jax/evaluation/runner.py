@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ifr_jax.core.errors import InputError
-from ifr_jax.core.method import Method, Needs
+from ifr_jax.core.method import Method, Needs, hyperparameters
 from ifr_jax.core.representations import Representation
 from ifr_jax.core.support import Support
 from ifr_jax.data.sampler import Episode, Sampler, Sizes
@@ -99,10 +99,10 @@ class Runner:
         need more is embedded a second time.
         """
         first = self.episodes[self.numbers[0]]
-        richest = Needs(max(method.needs.representation for method in self.methods.values()))
-        self.store.embed([Request(richest, 0, first.support, first.query[:0])])
+        possible = {Needs(method.needs.representation) for method in self.methods.values()}
+        self.store.embed(Request(needs, 0, first.support, first.query[:0]) for needs in possible)
         support = self._moments(first)
-        likely = Needs(max(method.specialize(support).needs.representation for method in self.methods.values()))
+        likely = {Needs(method.specialize(support).needs.representation) for method in self.methods.values()}
         self.store.embed(self._requests(likely, pending))
 
         groups: dict[tuple, _Group] = {}
@@ -111,21 +111,21 @@ class Runner:
             support, shape = self._moments(episode), self.episodes.bucket(episode)
             for variant in self._lacking(number):
                 special = self.methods[variant].specialize(support)
-                leaves, structure = jax.tree.flatten(special)
-                key = (structure, *(np.asarray(leaf).tobytes() for leaf in leaves), shape)
+                leaves, structure = jax.tree.flatten(hyperparameters(special))
+                key = (type(special), structure, *(np.asarray(leaf).tobytes() for leaf in leaves), shape)
                 groups.setdefault(key, _Group(special, shape, {})).variants.setdefault(number, []).append(variant)
 
         wanted: dict[Needs, set[int]] = {}
         for method, _, variants in groups.values():
-            if method.needs.num_views or method.needs.representation > likely.representation:
+            if method.needs.num_views or Needs(method.needs.representation) not in likely:
                 wanted.setdefault(method.needs, set()).update(variants)
-        self.store.embed(request for needs, numbers in wanted.items() for request in self._requests(needs, numbers))
+        self.store.embed(request for needs, numbers in wanted.items() for request in self._requests({needs}, numbers))
         return list(groups.values())
 
-    def _requests(self, needs: Needs, numbers: Iterable[int]) -> Iterator[Request]:
+    def _requests(self, kinds: set[Needs], numbers: Iterable[int]) -> Iterator[Request]:
         for number in numbers:
             episode, (seed, _) = self.episodes[number], self.episodes.origin(number)
-            yield Request(needs, seed, episode.support, episode.query)
+            yield from (Request(needs, seed, episode.support, episode.query) for needs in kinds)
 
     def _moments(self, episode: Episode) -> Support:
         moments = self.store.read(episode.support, Representation.MOMENTS)

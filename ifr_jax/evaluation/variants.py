@@ -4,9 +4,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ifr_jax.core.errors import InputError, check_choice
-from ifr_jax.core.method import Method, check_hyperparameters
-from ifr_jax.methods.registry import METHODS
+from ifr_jax.core.errors import check_choice
+from ifr_jax.core.method import Method
+from ifr_jax.methods.registry import named_methods
 
 _log = logging.getLogger(__name__)
 
@@ -32,26 +32,6 @@ def with_early_stops(methods: Mapping[str, Method], steps: Sequence[int]) -> dic
 def for_backbone(methods: Mapping[str, Method], backbone: object) -> dict[str, Method]:
     """Gives each method what it takes from the backbone."""
     return {name: method.for_backbone(backbone) for name, method in methods.items()}
-
-
-def named_methods(methods: str | Sequence[str] | Mapping[str, Method]) -> Mapping[str, Method]:
-    """Returns methods by name, given those or only their names."""
-    if not methods:
-        raise InputError(f"No method was given; choose from: {', '.join(METHODS)}.")
-    if not isinstance(methods, Mapping):
-        names = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else methods
-        for name in names:
-            if not isinstance(name, str):
-                raise InputError(f"Give each method a name, as in methods={{'mine': {type(name).__name__}()}}.")
-            check_choice("method", name, METHODS)
-        return {name: METHODS[name]() for name in names}
-    for name, method in methods.items():
-        if not isinstance(name, str):
-            raise InputError(f"A method's name must be text, not {name!r}.")
-        if not isinstance(method, Method):
-            raise InputError(f"Method {name!r} is {method!r}; give an instance, such as ifr_jax.methods.IFR().")
-        check_hyperparameters(method)
-    return methods
 
 
 def checked_replacements(

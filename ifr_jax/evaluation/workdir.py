@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from ifr_jax.core.errors import InputError
+from ifr_jax.core.text import as_text
 from ifr_jax.evaluation import parts
 from ifr_jax.evaluation.files import to_json, write_whole
 from ifr_jax.evaluation.results import EpisodeResult
@@ -37,11 +38,6 @@ def write_results(folder: epath.Path, episodes: Sequence[EpisodeResult], summary
     writer.writerows([as_text(getattr(episode, column)) for column in _COLUMNS] for episode in episodes)
     write_whole(folder / SUMMARY, to_json(summary, indent=2))
     write_whole(folder / EPISODES, table.getvalue().encode(errors="backslashreplace"))
-
-
-def as_text(cell: object) -> object:
-    """Keeps a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def differences(experiment: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:

@@ -13,11 +13,13 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from ifr_jax.backbones.backbone import Backbone
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.backbones.tensors import digest, to_tensors
+from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.core.errors import InputError
+from ifr_jax.core.method import AUGMENTATIONS, Needs
 from ifr_jax.core.representations import Features, Representation
 from ifr_jax.data.augmentation import augment
 from ifr_jax.features.execution import PRECISION, local_mesh, on_cpu, over_devices, spread
+from ifr_jax.storage.arrays import digest
 
 _CPU_BATCH_SIZE, _ACCELERATOR_BATCH_SIZE = 16, 256
 _LARGE_IMAGE_SIZE = 224  # Past this, batches shrink so as to hold no more pixels.
@@ -31,11 +33,39 @@ class View(NamedTuple):
     augmentations: tuple[str, ...]
 
 
+def views_of(needs: Needs, seed: int) -> list[View]:
+    """Returns the views of each support image that a method needs."""
+    names = tuple(name for name in AUGMENTATIONS if name in needs.augmentations)
+    return [View(seed, number, names) for number in range(needs.num_views)]
+
+
+class Layout(NamedTuple):
+    """One image's features in some representation, as a pytree of shapes, and a hash of the program that makes them.
+
+    The program tells apart modules that do different things with the same weights.
+    """
+
+    shapes: Features
+    program: str
+
+    def pack(self, features: Features) -> np.ndarray:
+        """Returns all of each image's values as one row."""
+        return np.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(features)], axis=1)
+
+    def unpack(self, rows: np.ndarray) -> Features:
+        """Undoes `pack`."""
+        leaves, structure = jax.tree.flatten(self.shapes)
+        pieces = np.split(rows, np.cumsum([leaf.size for leaf in leaves[:-1]], dtype=int), axis=1)
+        shaped = (x.reshape(-1, *leaf.shape[1:]) for x, leaf in zip(pieces, leaves, strict=True))
+        return jax.tree.unflatten(structure, shaped)
+
+
 class Embedder:
     """A backbone, with what identifies and shapes its features.
 
     Attributes:
         fingerprint: A hash of all that decides the features, other than the image.
+        layout: From a representation to its `Layout`.
     """
 
     def __init__(self, backbone: Backbone) -> None:
@@ -47,16 +77,21 @@ class Embedder:
         self.preprocessing = backbone.preprocessing
         self.weights_hash = digest(to_tensors(backbone))
         self._mesh = local_mesh()
+        self._unplaced = backbone
         self._backbone = jax.device_put(backbone, NamedSharding(self._mesh, PartitionSpec()))
         size = self.preprocessing.image_size
         most = _CPU_BATCH_SIZE if on_cpu() else _ACCELERATOR_BATCH_SIZE
         self.batch_size = self._mesh.size * max(1, min(most, most * _LARGE_IMAGE_SIZE**2 // size**2))
 
-        # The program's text tells apart modules that do different things with the same weights.
-        lowered = jax.jit(_maps).lower(backbone, jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32))
-        self.map_shape: tuple[int, ...] = lowered.out_info.shape[1:]
-        identity = (lowered.as_text(), self.weights_hash, self.preprocessing, PRECISION)
+        self.layout = functools.cache(self._layout)
+        identity = (self.layout(Representation.MAPS).program, self.weights_hash, self.preprocessing, PRECISION)
         self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+    def _layout(self, representation: Representation) -> Layout:
+        size = self.preprocessing.image_size
+        pixels = jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
+        lowered = jax.jit(_features, static_argnums=2).lower(self._unplaced, pixels, (representation,))
+        return Layout(lowered.out_info[0], hashlib.sha256(lowered.as_text().encode()).hexdigest()[:16])
 
     def __call__(
         self,
@@ -92,17 +127,20 @@ def augmentation_step(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> jax.
 @functools.cache
 def embedding_step(mesh: Mesh | AbstractMesh, representations: tuple[Representation, ...]) -> jax.stages.Wrapped:
     """Returns the function from (backbone, pixels) to features in each representation."""
-
-    def step(backbone: Backbone, pixels: jax.Array) -> list[Features]:
-        maps = _maps(backbone, pixels)
-        return [representation.of(maps) for representation in representations]
-
-    return over_devices(step, mesh)
+    return over_devices(functools.partial(_features, representations=representations), mesh)
 
 
-def _maps(backbone: Backbone, pixels: jax.Array) -> jax.Array:
-    output = backbone(backbone.preprocessing.normalise(pixels))
+def _features(backbone: Backbone, pixels: jax.Array, representations: tuple[Representation, ...]) -> list[Features]:
+    images = backbone.preprocessing.normalise(pixels)
+    output = backbone(images)
     if getattr(output, "ndim", None) not in (2, 4):
         found = f"shape {output.shape}" if hasattr(output, "shape") else f"a {type(output).__name__}"
         raise InputError(f"A backbone must return maps [N, H, W, C] or vectors [N, C], not {found}.")
-    return (output[:, None, None] if output.ndim == 2 else output).astype(jnp.float32)
+    maps = (output[:, None, None] if output.ndim == 2 else output).astype(jnp.float32)
+
+    def one(representation: Representation) -> Features:
+        if representation == Representation.STAGES and hasattr(backbone, "stages"):
+            return backbone.stages(images)  # The compiler merges this pass with the one above.
+        return images if representation == Representation.IMAGES else representation.of(maps)
+
+    return [one(representation) for representation in representations]

@@ -32,6 +32,11 @@ def num_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def num_readers() -> int:
+    """Returns how many images to read and decode at once."""
+    return min(num_cores(), 32)
+
+
 def num_threads() -> int:
     """Returns how many batches to have in flight.
 

@@ -8,18 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ifr_jax.core.method import AUGMENTATIONS, Needs
-from ifr_jax.core.representations import Features, Moments, Representation
+from ifr_jax.core.method import Needs
+from ifr_jax.core.representations import Features, Representation
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.images import check_header, decode
 from ifr_jax.features.cache import FeatureCache
-from ifr_jax.features.embedder import Embedder, View
-from ifr_jax.features.execution import chunks, in_threads, num_cores, num_threads, progress_bar
+from ifr_jax.features.embedder import Embedder, View, views_of
+from ifr_jax.features.execution import chunks, in_threads, num_readers, num_threads, progress_bar
 
 _MAX_CHECKED_WHOLE = 20_000
 """In a dataset up to this size, a file that is no image is an error whether or not an episode draws it."""
 
 _HASH_BYTES = 16
+_STORED = (Representation.MOMENTS, Representation.MAPS, Representation.STAGES)
 
 
 class Request(NamedTuple):
@@ -35,7 +36,8 @@ class FeatureStore:
     """Call `admit` with the images to use, then `embed` what is needed of them, then read it.
 
     Moments are stored for every embedded image: they are small, they give the pooled features, and they are
-    what `Method.specialize` reads. Maps are stored only on request. Memory holds 24 bytes for each admitted image.
+    what `Method.specialize` reads. Maps and stages are stored only on request, and images never.
+    Memory holds 24 bytes for each admitted image.
     """
 
     def __init__(self, name: str, dataset: Dataset, embedder: Embedder, cache: FeatureCache) -> None:
@@ -59,13 +61,13 @@ class FeatureStore:
                     continue
                 content = hashlib.sha256(data).digest()[:_HASH_BYTES]
                 self._hashes[self._rows(image)] = np.frombuffer(content, np.uint8)
-                if not self._cache.has(_kind(Representation.MOMENTS, None), content):
+                if not self._cache.has(self._kind(Representation.MOMENTS, None), content):
                     decode(data, dataset.locate(image))
             return len(batch)
 
         checked = np.arange(dataset.num_images) if dataset.num_images <= _MAX_CHECKED_WHOLE else self._admitted
         with progress_bar(f"{self._name}: checking", len(checked), "image", delay=5, leave=False) as bar:
-            for count in in_threads(check, chunks(checked, 64), _num_readers()):
+            for count in in_threads(check, chunks(checked, 64), num_readers()):
                 bar.update(count)
 
     def hashes(self, images: Sequence[int] | np.ndarray) -> list[bytes]:
@@ -74,82 +76,73 @@ class FeatureStore:
 
     def embed(self, requests: Iterable[Request]) -> None:
         """Fills the cache for the requests, with one pass of the backbone for each image and view."""
-        richest: dict[View | None, np.ndarray] = {}
+        wanted: dict[View | None, np.ndarray] = {}  # For each admitted image, a bit for each form.
 
-        def want(view: View | None, images: np.ndarray, representation: Representation) -> None:
-            if view not in richest:
-                richest[view] = np.zeros(len(self._admitted), np.int8)
-            rows = self._rows(images)
-            richest[view][rows] = np.maximum(richest[view][rows], representation)
+        def want(view: View | None, images: np.ndarray, form: Representation) -> None:
+            if view not in wanted:
+                wanted[view] = np.zeros(len(self._admitted), np.int8)
+            wanted[view][self._rows(images)] |= 1 << form
 
         for needs, seed, support, query in requests:
-            want(None, np.concatenate([support, query]), max(needs.representation, Representation.MOMENTS))
-            for copy in _views(needs, seed):
+            for form in {Representation.MOMENTS, needs.representation} & set(_STORED):
+                want(None, np.concatenate([support, query]), form)
+            for copy in views_of(needs, seed):
                 want(copy, support, Representation.MAPS)
 
-        jobs = {
-            (view, form): np.fromiter(self._missing(self._admitted[wanted == form], _kind(form, view)), int)
-            for view, wanted in richest.items()
-            for form in (Representation.MAPS, Representation.MOMENTS)
-        }
+        jobs = {}
+        for view, bits in wanted.items():
+            for choice in np.unique(bits[bits > 0]):
+                forms = tuple(form for form in _STORED if choice & 1 << form)
+                jobs[view, forms] = np.fromiter(self._missing(self._admitted[bits == choice], view, forms), int)
         # While one thread's batch is in the backbone, another's is being decoded.
         with (
             progress_bar(f"{self._name}: embedding", sum(map(len, jobs.values())), "image") as bar,
-            ThreadPoolExecutor(_num_readers()) as readers,
+            ThreadPoolExecutor(num_readers()) as readers,
         ):
-            for (view, form), images in jobs.items():
-                work = functools.partial(self._embed_batch, view=view, representation=form, readers=readers)
+            for (view, forms), images in jobs.items():
+                work = functools.partial(self._embed_batch, view=view, forms=forms, readers=readers)
                 for count in in_threads(work, chunks(images, self._embedder.batch_size), max(2, num_threads())):
                     bar.update(count)
 
     def read(self, images: np.ndarray, representation: Representation, view: View | None = None) -> Features:
         """Returns embedded images' features, in NumPy."""
-        stored = max(representation, Representation.MOMENTS)
-        entries = self._cache.read(_kind(stored, view), self.hashes(images))
-        values = np.frombuffer(b"".join(entries), "<f4")
-        if stored == Representation.MAPS:
-            return values.reshape(len(entries), *self._embedder.map_shape)
-        return representation.of(Moments(*values.reshape(len(entries), 2, -1).swapaxes(0, 1)))
+        if representation == Representation.IMAGES:
+            return self._embedder.preprocessing.normalise(np.stack([self._pixels(int(image)) for image in images]))
+        form = max(representation, Representation.MOMENTS)
+        entries = self._cache.read(self._kind(form, view), self.hashes(images))
+        rows = np.frombuffer(b"".join(entries), "<f4").reshape(len(entries), -1)
+        return representation.of(self._embedder.layout(form).unpack(rows))
 
     def read_views(self, images: np.ndarray, needs: Needs, seed: int) -> np.ndarray | None:
         """Returns the maps [V, N, H, W, C] of the views that are needed, if any are."""
-        views = [self.read(images, Representation.MAPS, view) for view in _views(needs, seed)]
+        views = [self.read(images, Representation.MAPS, view) for view in views_of(needs, seed)]
         return np.stack(views) if views else None
 
     def _rows(self, images: int | Sequence[int] | np.ndarray) -> np.ndarray:
         return np.asarray(np.searchsorted(self._admitted, images))
 
-    def _missing(self, images: np.ndarray, kind: str) -> Iterator[int]:
+    def _kind(self, form: Representation, view: View | None) -> str:
+        of_view = "" if view is None else f" of view {view.number}, seed {view.seed}: {','.join(view.augmentations)}"
+        program = f" {self._embedder.layout(form).program}" if form == Representation.STAGES else ""
+        return form.name.lower() + program + of_view
+
+    def _missing(self, images: np.ndarray, view: View | None, forms: Sequence[Representation]) -> Iterator[int]:
+        kinds = [self._kind(form, view) for form in forms]
         for batch in chunks(images, 1024):
-            yield from (i for i, h in zip(batch, self.hashes(batch), strict=True) if not self._cache.has(kind, h))
+            for image, content in zip(batch, self.hashes(batch), strict=True):
+                if not all(self._cache.has(kind, content) for kind in kinds):
+                    yield image
 
     def _pixels(self, image: int) -> np.ndarray:
         return self._embedder.preprocessing.resize(decode(self._dataset.read(image), self._dataset.locate(image)))
 
     def _embed_batch(
-        self, images: Sequence[int], view: View | None, representation: Representation, readers: Executor
+        self, images: Sequence[int], view: View | None, forms: tuple[Representation, ...], readers: Executor
     ) -> int:
         pixels, hashes = list(readers.map(self._pixels, map(int, images))), self.hashes(images)
-        forms = (representation,) if view else tuple(sorted({representation, Representation.MOMENTS}))
         entries = []
         for form, features in zip(forms, self._embedder(pixels, hashes, view, forms), strict=True):
-            rows = np.stack(features, axis=1) if form == Representation.MOMENTS else features
-            entries += [
-                (_kind(form, view), h, row.astype("<f4").tobytes()) for h, row in zip(hashes, rows, strict=True)
-            ]
+            kind, rows = self._kind(form, view), self._embedder.layout(form).pack(features).astype("<f4")
+            entries += [(kind, content, row.tobytes()) for content, row in zip(hashes, rows, strict=True)]
         self._cache.write(entries)
         return len(images)
-
-
-def _num_readers() -> int:
-    return min(num_cores(), 32)
-
-
-def _views(needs: Needs, seed: int) -> list[View]:
-    names = tuple(name for name in AUGMENTATIONS if name in needs.augmentations)
-    return [View(seed, number, names) for number in range(needs.num_views)]
-
-
-def _kind(representation: Representation, view: View | None) -> str:
-    of_view = "" if view is None else f" of view {view.number}, seed {view.seed}: {','.join(view.augmentations)}"
-    return representation.name.lower() + of_view

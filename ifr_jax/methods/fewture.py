@@ -13,9 +13,10 @@ from ifr_jax.core.masking import EXCLUDED, masked_mean
 from ifr_jax.core.method import Fitted, Method, Needs, static
 from ifr_jax.core.representations import Features, Representation
 from ifr_jax.core.support import Support
-from ifr_jax.core.tiles import by_blocks, pool_pairs
+from ifr_jax.core.tiles import in_blocks, pool_pairs
 
 _PENALTY = 100.0  # What a masked pair's similarity loses, as in the authors' code.
+_QUERY_TOKENS = 1024  # Scored at a time.
 
 
 class _Learned(NamedTuple):
@@ -98,7 +99,7 @@ class FewTURE(Method):
 
     def _fit(self, support: Support, key: jax.Array) -> _Learned:
         maps = support.features
-        members = (support.labels == jnp.arange(support.num_classes)[:, None]) & support.mask
+        members = support.members
         start = _Learned(self._tokens(maps), jnp.zeros(maps.shape[:3], maps.dtype), members)
         if self.num_steps == 0:
             return start
@@ -116,7 +117,8 @@ class FewTURE(Method):
         def logits(queries: jax.Array) -> jax.Array:
             return self._logits(self._pool(self._scores(queries, learned.tokens), 1), learned)
 
-        return by_blocks(logits, self._tokens(Representation.MAPS.of(features)))
+        tokens = self._tokens(Representation.MAPS.of(features))
+        return in_blocks(logits, tokens, size=max(1, _QUERY_TOKENS // tokens.shape[1]))
 
     def _tokens(self, maps: jax.Array) -> jax.Array:
         tokens = jax.lax.collapse(maps, 1, 3)

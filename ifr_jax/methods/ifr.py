@@ -130,7 +130,7 @@ class IFR(Method):
     def specialize(self, support: Support) -> Method:
         eligible = self.attention == "auto" and self.batch_norm and self.fusion == "scaled_sum"
         if eligible and is_concrete((self, support)) and self._attention_is_inert(checked(support)):
-            return _Shortcut(self.learning_rate, self.weight_decay, self.num_steps, self.init)
+            return Shortcut(self.learning_rate, self.weight_decay, self.num_steps, self.init)
         return self
 
     def _attention_is_inert(self, support: Support) -> bool:
@@ -194,7 +194,7 @@ class IFR(Method):
         return _batch_norm(moments, support) if self.batch_norm else (None, moments.mean)
 
 
-class _Shortcut(Method):
+class Shortcut(Method):
     """IFR under uniform attention: every position gains the same alpha r, which standardising removes."""
 
     learning_rate: float

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ifr_jax.reporting.escaping import spelled_out
+from ifr_jax.core.text import spelled_out
 from ifr_jax.reporting.plots import Bars, Curves, Plot
 
 if TYPE_CHECKING:

@@ -1,7 +1,8 @@
 """Keeps the names that users chose from being read as markup."""
 
 import re
-from collections.abc import Callable
+
+from ifr_jax.core.text import spelled_out
 
 _LATEX = {
     **{character: "\\" + character for character in "#$%&_{}"},
@@ -12,11 +13,6 @@ _LATEX = {
     "`": r"\textasciigrave{}",
     "†": r"\dag{}",
 }
-
-
-def spelled_out(text: str, can_show: Callable[[str], bool] = lambda character: True) -> str:
-    """Writes control characters, and any others that cannot be shown, as Python escapes."""
-    return "".join(c if c.isprintable() and can_show(c) else c.encode("unicode_escape").decode() for c in text)
 
 
 def markdown(text: str) -> str:

@@ -4,9 +4,8 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from ifr_jax.evaluation.workdir import as_text
+from ifr_jax.core.text import as_text, spelled_out
 from ifr_jax.reporting.chapters import Chapter
-from ifr_jax.reporting.escaping import spelled_out
 from ifr_jax.reporting.tables import Cell, Column, Row
 
 _FIGURE_COLUMNS = (

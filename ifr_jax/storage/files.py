@@ -1,4 +1,4 @@
-"""Reads files and lists folders, on a disk or in a bucket. Every failure to do so is an `OSError`.
+"""Reads files and lists folders, on a disk or in a bucket. A failure is an `OSError`, unless it says otherwise.
 
 A URI goes to the fsspec filesystem that `etils.epath` has for it. `epath.Path` itself is not enough: it imports
 TensorFlow for URIs whenever that is installed, and it can neither read part of a file nor list sizes in one request.
@@ -70,6 +70,13 @@ def is_file(path: Location) -> bool:
         return filesystem.isfile(os.fspath(path))
 
 
+def is_folder(path: Location) -> bool:
+    if not is_remote(path):
+        return os.path.isdir(path)
+    with _filesystem(path) as filesystem:
+        return filesystem.isdir(os.fspath(path))
+
+
 def read(path: Location, start: int = 0, size: int | None = None) -> bytes:
     """Returns a file, or part of it, in one request. Nothing stays open."""
     if is_remote(path):
@@ -79,6 +86,14 @@ def read(path: Location, start: int = 0, size: int | None = None) -> bytes:
     with open(path, "rb") as file:
         file.seek(start)
         return file.read(size)
+
+
+def read_or_refuse(path: Location) -> bytes:
+    """Returns a user's file, or says why it cannot be read."""
+    try:
+        return read(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({cause(error)}); replace it or remove it.") from error
 
 
 @contextlib.contextmanager

@@ -1,0 +1,13 @@
+"""Keeps the names that users chose as text."""
+
+from collections.abc import Callable
+
+
+def spelled_out(text: str, can_show: Callable[[str], bool] = lambda character: True) -> str:
+    """Writes control characters, and any others that cannot be shown, as Python escapes."""
+    return "".join(c if c.isprintable() and can_show(c) else c.encode("unicode_escape").decode() for c in text)
+
+
+def as_text(cell: object) -> object:
+    """Keeps a spreadsheet from running a name as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -1,0 +1,68 @@
+"""Contrastive prototype-image adaptation."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ifr_jax.core.adaptation import adam, descend
+from ifr_jax.core.errors import check_integer
+from ifr_jax.core.linear import LinearHead, project
+from ifr_jax.core.masking import EXCLUDED, masked_mean
+from ifr_jax.core.method import Method, static
+from ifr_jax.core.prototypes import class_means, cosine_logits
+from ifr_jax.core.representations import Features, Representation
+from ifr_jax.core.support import Support
+
+
+class _Weights(NamedTuple):
+    image: jax.Array
+    prototype: jax.Array
+
+
+class CoPA(Method):
+    """CoPA, from "Mind the Gap Between Prototypes and Images in Cross-domain Finetuning" (Tian et al., NeurIPS 2024).
+
+        logit_k(x) = 10 cos(A x, B mean of class k),  on pooled features
+
+    A and B start at the identity. Adam trains them on the N x N matrix exp(2) cos(A x_i, B prototype of j's class),
+    by the mean of its rows' and its columns' cross-entropies against the diagonal.
+
+    Attributes:
+        learning_rate: The paper uses 5e-3 for Traffic Sign and MNIST, and 1e-3 elsewhere.
+        weight_decay: Added to the gradient. The paper uses none for those two.
+        num_steps: Adam steps, each on the whole support.
+
+    Example:
+        >>> support = Support(jnp.eye(3), labels=[0, 1, 1], num_classes=2)
+        >>> CoPA().predict(CoPA().fit(support), support.features).argmax(axis=1).tolist()
+        [0, 1, 1]
+    """
+
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.1
+    num_steps: int = static(50)
+
+    def __post_init__(self) -> None:
+        check_integer("num_steps", self.num_steps, minimum=0)
+
+    def _fit(self, support: Support, key: jax.Array) -> LinearHead:
+        pooled, means = support.features, class_means(support.features, support)
+        members = support.members.T.astype(pooled.dtype)
+        log_shots = jnp.log(jnp.maximum(members.sum(axis=0), 1))
+
+        def loss(weights: _Weights) -> tuple[jax.Array, None]:
+            # Images of one class have equal columns, so the N x K matrix holds all of the N x N one.
+            prototypes = means._replace(vectors=project(means.vectors, weights.prototype))
+            logits = cosine_logits(project(pooled, weights.image), prototypes, scale=math.exp(2))
+            rows = jax.nn.logsumexp(logits + log_shots, axis=1)
+            columns = members @ jax.nn.logsumexp(jnp.where(support.mask[:, None], logits, EXCLUDED), axis=0)
+            return masked_mean((rows + columns) / 2 - jnp.sum(members * logits, axis=1), support.mask), None
+
+        start = _Weights(*[jnp.eye(pooled.shape[-1], dtype=pooled.dtype)] * 2)
+        weights, _ = descend(loss, start, adam(self.learning_rate, self.weight_decay), self.num_steps)
+        return LinearHead(weights.image, means._replace(vectors=means.vectors @ weights.prototype))
+
+    def _predict(self, learned: LinearHead, features: Features) -> jax.Array:
+        return learned.logits(Representation.POOLED.of(features))

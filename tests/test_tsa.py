@@ -1,0 +1,43 @@
+"""What TSA needs beyond the contract: a backbone, images, and bounded memory."""
+
+import jax
+import numpy as np
+import pytest
+
+from ifr_jax import Support, load_backbone
+from ifr_jax.methods import NCC, TSA, tsa
+from tests.samples import TwoLayers, logits_of, random_episode
+
+
+def test_blocks_give_what_one_batch_gives(monkeypatch):
+    method = TSA(num_steps=3).for_backbone(TwoLayers())
+    expected = logits_of(method, *random_episode())
+    monkeypatch.setattr(tsa, "_BLOCK_VALUES", 4 * 2 * 3 * 6)
+    jax.clear_caches()
+    np.testing.assert_allclose(logits_of(method, *random_episode()), expected, atol=1e-4)
+
+
+def test_500_images_need_under_two_gigabytes(url_weights):
+    support = Support(jax.ShapeDtypeStruct((500, 84, 84, 3), "float32"), np.arange(500) % 50, 50)
+    compiled = jax.jit(TSA.fit).lower(TSA().for_backbone(load_backbone(url_weights)), support).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2e9
+
+
+def test_hyperparameters_can_be_differentiated_without_the_weights():
+    backbone = TwoLayers()
+    gradient = jax.grad(lambda m: logits_of(m.for_backbone(backbone), *random_episode())[0, 0])(TSA(num_steps=2))
+    assert [leaf != 0 for leaf in jax.tree.leaves(gradient)] == [True, True]
+
+
+def test_the_evaluator_gives_it_images(run, url_weights):
+    evaluation = run({"ncc": NCC(), "tsa": TSA(num_steps=0)}, backbone=url_weights, image_size=16, num_episodes=2)
+    rows = {name: [e.accuracy for e in evaluation.episodes if e.method == name] for name in ("ncc", "tsa")}
+    assert rows["tsa"] == rows["ncc"]
+    assert "backbone" not in evaluation.summary["config"]["methods"]["tsa"]
+
+
+def test_it_says_what_it_lacks(run):
+    with pytest.raises(ValueError, match="for_backbone"):
+        TSA().fit(random_episode()[0])
+    with pytest.raises(ValueError, match="TSA adapts a ResNet-18, not a OneLayer"):
+        run("tsa")
