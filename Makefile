@@ -9,7 +9,7 @@ demo: $(VENV)/installed-demo
 	$(VENV)/bin/ifr evaluate --config=demo --workdir=results/demo
 
 test: $(VENV)/installed-$(TEST_EXTRAS)
-	$(VENV)/bin/python -m pytest
+	$(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 lint: $(VENV)/installed-test,dev
 	$(VENV)/bin/ruff check .

@@ -3,7 +3,6 @@
 The images are small and random, and the backbone is one layer, so that the evaluator's own costs show.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,12 @@ from tabulate import tabulate
 from ifr_jax import Preprocessing
 
 _CLASSES = 100
+_WATCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
 
 
 class OneLayer(nnx.Module):
@@ -46,18 +51,20 @@ def write_images(folder: Path, count: int) -> None:
         Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8)).save(path)
 
 
+def run_ifr(*arguments: str) -> tuple[float, float, float]:
+    """Returns the seconds, CPU seconds and peak megabytes of a whole `ifr` process."""
+    # A child's peak starts at its parent's, so a small process stands between.
+    start, command = time.perf_counter(), [sys.executable, "-m", "ifr_jax", *arguments]
+    cpu_seconds, peak = map(float, subprocess.check_output([sys.executable, "-c", _WATCHER, *command]).split())
+    return time.perf_counter() - start, cpu_seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
 def measure(dataset: Path, episodes: int) -> tuple[float, float, float]:
-    """Returns the seconds, CPU seconds and peak megabytes of a whole process, from empty caches."""
+    """Evaluates from empty caches."""
     with tempfile.TemporaryDirectory() as scratch:
         keys = {"datasets": dataset, "num_episodes": episodes, "cache_dir": f"{scratch}/cache"}
-        flags = [f"--config={__file__}", f"--workdir={scratch}/out", *(f"--config.{k}={v}" for k, v in keys.items())]
-        start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, "-m", "ifr_jax", "evaluate", *flags], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit("The evaluation failed.")
-        megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-        return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, megabytes
+        flags = (f"--config.{key}={value}" for key, value in keys.items())
+        return run_ifr("evaluate", f"--config={__file__}", f"--workdir={scratch}/out", *flags)
 
 
 def main() -> None:

@@ -13,17 +13,19 @@ if TYPE_CHECKING:
     from ifr_jax import methods
     from ifr_jax.backbones.loading import load_backbone
     from ifr_jax.backbones.preprocessing import Preprocessing
+    from ifr_jax.classifier.estimator import Classifier
     from ifr_jax.core.support import Support
     from ifr_jax.evaluation.evaluator import evaluate
-    from ifr_jax.pictures import draw_token_weights
+    from ifr_jax.pictures.tokens import draw_token_weights
 
 __version__ = "0.1.0"
-__all__ = ["Preprocessing", "Support", "draw_token_weights", "evaluate", "load_backbone", "methods"]
+__all__ = ["Classifier", "Preprocessing", "Support", "draw_token_weights", "evaluate", "load_backbone", "methods"]
 
 _HOMES = {
+    "Classifier": "classifier.estimator",
     "Preprocessing": "backbones.preprocessing",
     "Support": "core.support",
-    "draw_token_weights": "pictures",
+    "draw_token_weights": "pictures.tokens",
     "evaluate": "evaluation.evaluator",
     "load_backbone": "backbones.loading",
 }

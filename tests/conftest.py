@@ -7,8 +7,9 @@ import jax
 import pytest
 import safetensors.numpy
 
-from ifr_jax import evaluate
+from ifr_jax import Classifier, evaluate
 from ifr_jax.features import embedder
+from tests.drawings import small_vit, write_bars
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE, OneLayer, write_classes
 
@@ -96,3 +97,25 @@ def real_specs():
     if "IFR_JAX_TEST_SPECS" not in os.environ:
         pytest.skip("IFR_JAX_TEST_SPECS does not name a folder holding Meta-Dataset's *_dataset_spec.json")
     return Path(os.environ["IFR_JAX_TEST_SPECS"])
+
+
+@pytest.fixture(scope="session")
+def bars(tmp_path_factory):
+    """Two class folders of five drawings. Tests must not change them."""
+    return write_bars(tmp_path_factory.mktemp("bars"))
+
+
+@pytest.fixture(scope="session")
+def vit():
+    return small_vit()
+
+
+@pytest.fixture(scope="session")
+def classifier(bars, vit):
+    return Classifier(backbone=vit).fit(bars)
+
+
+@pytest.fixture(scope="session")
+def saved(classifier, tmp_path_factory):
+    classifier.save(folder := tmp_path_factory.mktemp("saved") / "model")
+    return folder

@@ -2,10 +2,8 @@
 
 import json
 import os
-import sys
 
 import pytest
-import safetensors.numpy
 
 from ifr_jax.backbones import loading
 from ifr_jax.cli.arguments import evaluation_arguments

@@ -4,10 +4,13 @@ import re
 import shlex
 
 import pytest
+from PIL import Image
 
 from ifr_jax.cli.arguments import evaluation_arguments
 from ifr_jax.cli.config import load_config
-from ifr_jax.cli.main import _parser, main
+from ifr_jax.cli.main import main
+from ifr_jax.cli.parser import parser
+from tests.drawings import bar, write_bars
 from tests.samples import ROOT, write_classes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,6 +36,29 @@ def test_the_readme_runs(tmp_path, monkeypatch, capsys):
     assert float(printed.splitlines()[-1]) != 0
 
 
+def test_the_readmes_classifier_commands_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_bars(tmp_path / "photos", shots=2)
+    (tmp_path / "unlabelled").mkdir()
+    Image.fromarray(bar("upright")).save("unlabelled/7.jpg")
+    _, fit, *others = (shlex.split(line.partition(" > ")[0])[1:] for line in blocks(PAGES[0], "sh")[0].splitlines())
+    assert [main(command) for command in ([*fit, "--image-size=56"], *others)] == [0, 0, 0]
+    assert "path,label,probability\nunlabelled/7.jpg,upright," in capsys.readouterr().out
+    assert Image.open("why.png").format == "PNG"
+
+
+def test_the_classifier_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_bars(tmp_path / "photos", shots=2, names="ab")
+    exec(*blocks(ROOT / "docs/classifying.md", "python"), names := {})
+    assert names["labels"][1] == "a"
+
+
+def test_the_pyramid_example_runs():
+    exec(*blocks(ROOT / "docs/pyramid.md", "python"), names := {})
+    assert names["logits"].argmax(axis=1).tolist() == [0, 0, 1, 1]
+
+
 def test_the_backbone_example_runs():
     (program,), names = blocks(ROOT / "docs/backbones.md", "python"), {}
     exec(program, names)
@@ -55,7 +81,7 @@ def test_the_config_example_loads(tmp_path):
 
 @pytest.mark.parametrize("command", [command for page in PAGES for command in commands(page)], ids=" ".join)
 def test_commands_use_real_configs_and_keys(command):
-    known, flags = _parser().parse_known_args(command)
+    known, flags = parser().parse_known_args(command)
     for settings in load_config(known.config, flags).values():
         assert evaluation_arguments(settings)["datasets"]
 
@@ -63,7 +89,8 @@ def test_commands_use_real_configs_and_keys(command):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_between_pages_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(encoding="utf-8"), re.M)
+        text = (page.parent / (file or page.name)).read_text(encoding="utf-8", errors="replace")
+        headings = re.findall(r"^#+ (.*)", text, re.M)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
 
 

@@ -11,8 +11,9 @@ from PIL import Image
 from ifr_jax import load_backbone
 from ifr_jax.backbones import hub
 from ifr_jax.backbones.recognition import read_checkpoint
-from ifr_jax.backbones.tensors import digest, to_tensors
+from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.main import main
+from ifr_jax.storage.arrays import digest
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.test_backbones import relative_error
 

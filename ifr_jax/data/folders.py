@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,9 @@ from etils import epath
 
 from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset, Numbering, spans
-from ifr_jax.data.images import EXTENSIONS
+from ifr_jax.data.images import is_image_file
 from ifr_jax.storage import files
-from ifr_jax.storage.paths import Location, as_path
+from ifr_jax.storage.paths import Location, as_path, is_remote
 
 SPLITS = frozenset(name for names in SPLIT_NAMES.values() for name in names)
 
@@ -67,10 +68,29 @@ def open_folder(location: Location, split: str = "test") -> Dataset:
     return Dataset(
         layout=layout + (f" (other files ignored: {ignored:,})" if ignored else ""),
         class_sizes={"/".join(listing.path.parts[depth:]): len(listing.images) for listing in classes},
-        read=lambda image: _read(locate(image)),
+        read=lambda image: files.read_or_refuse(locate(image)),
         locate=locate,
         groups=spans({group.path.name: len(group.folders) for group in groups}),
     )
+
+
+def images_under(folder: Location) -> Iterator[str | InputError]:
+    """Yields the images at any depth, in name order, or why a folder cannot be listed. It skips looping links."""
+
+    def walk(path: str, above: frozenset[str]) -> Iterator[str | InputError]:
+        real = path if is_remote(path) else os.path.realpath(path)
+        if real in above:
+            return
+        try:
+            listing = _list(as_path(path))
+        except InputError as error:
+            yield error
+            return
+        yield from (os.path.join(path, os.fsdecode(name)) for name in listing.images)
+        for name in listing.folders:
+            yield from walk(os.path.join(path, name), above | {real})
+
+    return walk(os.fspath(folder), frozenset())
 
 
 def _list(path: epath.Path) -> _Listing:
@@ -87,7 +107,7 @@ def _list(path: epath.Path) -> _Listing:
     # macOS stores accents decomposed; without this, a copy made there would give other episodes.
     names.sort(key=lambda name: (unicodedata.normalize("NFC", name), name))
     folders = [name for name in names if is_folder[name]]
-    images = [os.fsencode(n) for n in names if not is_folder[n] and os.path.splitext(n)[1].lower() in EXTENSIONS]
+    images = [os.fsencode(n) for n in names if not is_folder[n] and is_image_file(f"{path}/{n}")]
     return _Listing(path, folders, np.array(images, bytes), len(names) - len(folders) - len(images))
 
 
@@ -107,10 +127,3 @@ def _check_depth(root: _Listing, groups: list[_Listing], classes: list[_Listing]
     for listing in classes:
         if listing.folders:
             raise InputError(f"{listing.path / listing.folders[0]} is nested too deeply; {remedy}.")
-
-
-def _read(file: str) -> bytes:
-    try:
-        return files.read(file)
-    except OSError as error:
-        raise InputError(f"Cannot read image {file} ({files.cause(error)}); replace it or remove it.") from error

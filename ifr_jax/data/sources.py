@@ -14,7 +14,7 @@ from ifr_jax.data.folders import SPLITS, open_folder
 from ifr_jax.data.prepared import FEATURES, INFO, Prepared
 from ifr_jax.data.presets import PRESETS
 from ifr_jax.data.records import SPEC, open_records
-from ifr_jax.data.splits import open_listed
+from ifr_jax.data.splits import open_listed, open_table
 from ifr_jax.data.tfds import open_tfds
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, as_path
@@ -74,6 +74,8 @@ def open_dataset(location: str, split: str = "test", cache_dir: Path | None = No
             return open_tfds(Prepared(stem), own_splits, split, cache_dir)
         if files.is_file(as_path(location) / SPEC):
             return open_records(location, split, cache_dir)
+        if location.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")) and files.is_file(location):
+            return open_table(as_path(location))
     except OSError as error:
         raise InputError(f"Cannot open {location} ({files.cause(error)}); check that you may read it.") from error
     return open_listed(as_path(location), split) or open_folder(location, split)

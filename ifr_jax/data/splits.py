@@ -1,24 +1,21 @@
-"""Datasets whose splits are lists: miniImageNet's CSV files, and CIFAR-FS's lists of classes."""
+"""Datasets that are lists: a user's CSV of labels, miniImageNet's CSV files, and CIFAR-FS's lists of classes."""
 
-import codecs
 import collections
-import csv
 import functools
-import io
+import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from etils import epath
 
-from ifr_jax.core.errors import InputError, first_line
+from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
-from ifr_jax.data.images import EXTENSIONS
+from ifr_jax.data.images import has_image_extension
+from ifr_jax.data.tables import composed, labelled_rows, read_text
 from ifr_jax.storage import files as storage
-
-_FILE_COLUMNS = ("filename", "file", "filepath", "path", "image", "imagename", "imagepath")
-_LABEL_COLUMNS = ("label", "class", "classname", "wnid")
+from ifr_jax.storage.paths import is_remote
 
 _Entries = Callable[[str], Mapping[str, str]]
 """From a subfolder to what it holds, both relative to the dataset's folder, by normalised name."""
@@ -39,19 +36,40 @@ def open_listed(folder: epath.Path, split: str) -> Dataset | None:
 
     is_csv = listing.lower().endswith(".csv")
     listed = (_listed_files if is_csv else _listed_classes)(folder, listing, images, entries)
+    return _dataset(folder, listing, listed, "files" if is_csv else "classes")
+
+
+def open_table(table: epath.Path) -> Dataset:
+    """Reads a CSV of paths and labels. A relative path starts from the CSV's own folder."""
+
+    def listed() -> Iterator[tuple[str, str, str]]:
+        for place, name, label in labelled_rows(table):
+            spellings = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
+            paths = (os.path.expanduser(s.replace("\\", slash)) for s in spellings for slash in ("\\", "/"))
+            file = next((path for path in paths if storage.is_file(table.parent / path)), None)
+            if file is None:
+                raise InputError(
+                    f"{place} lists {name}, which is not a file; give its full path, or its path from {table.parent}."
+                )
+            yield place, file if is_remote(file) else posixpath.normpath(file), label
+
+    return _dataset(table.parent, table.name, listed(), "files")
+
+
+def _dataset(folder: epath.Path, listing: str, listed: Iterable[tuple[str, str, str]], what: str) -> Dataset:
     labels: dict[str, str] = {}
     for place, file, label in listed:
         if file in labels:
-            raise InputError(f"{place} lists {file} again, so it could be its own query; list it once.")
+            raise InputError(f"{place} lists {file} again; list it once.")
         labels[file] = label
     if not labels:
-        raise InputError(f"{folder / listing} lists no images; restore it from the dataset's archive.")
+        raise InputError(f"{folder / listing} lists no images; add a row for each.")
 
-    files = sorted(labels, key=lambda file: (labels[file], _normalised(file)))
+    files = sorted(labels, key=lambda file: (labels[file], composed(file)))
     return Dataset(
-        layout=f"the {'files' if is_csv else 'classes'} in {listing}",
+        layout=f"the {what} in {listing}",
         class_sizes=dict(collections.Counter(labels[file] for file in files)),
-        read=lambda image: _read(folder / files[image]),
+        read=lambda image: storage.read_or_refuse(folder / files[image]),
         locate=lambda image: str(folder / files[image]),
     )
 
@@ -68,14 +86,14 @@ def _find_list(folder: epath.Path, split: str, entries: _Entries) -> str | None:
     found, others = of(split), [name for other in SPLIT_NAMES for name in of(other)]
     if others and not found:
         raise InputError(f"{folder} has {others[0]} but no list for the {split} split; add one, or use another split.")
-    if len(found) > 1 and len({_read(folder / name) for name in found}) > 1:
+    if len(found) > 1 and len({storage.read_or_refuse(folder / name) for name in found}) > 1:
         raise InputError(f"{folder} has different lists for the {split} split ({', '.join(found)}); keep one.")
     return found[0] if found else None
 
 
 def _listed_files(folder: epath.Path, listing: str, images: str, entries: _Entries) -> Iterator[tuple[str, str, str]]:
     """Yields where each image is listed, its file and its label."""
-    for place, name, label in _rows(folder / listing):
+    for place, name, label in labelled_rows(folder / listing):
         name = _inside(folder, name, place)
         candidates = (posixpath.split(path) for path in (f"{images}/{name}", f"{images}/{label}/{name}", name))
         file = next(filter(None, (entries(parent).get(base) for parent, base in candidates)), None)
@@ -86,54 +104,17 @@ def _listed_files(folder: epath.Path, listing: str, images: str, entries: _Entri
 
 def _listed_classes(folder: epath.Path, listing: str, images: str, entries: _Entries) -> Iterator[tuple[str, str, str]]:
     """Yields the same for the images in each listed class folder."""
-    for number, line in enumerate(_text(folder / listing).splitlines(), start=1):
+    for number, line in enumerate(read_text(folder / listing).splitlines(), start=1):
         if line.strip():
             place = f"Line {number} of {folder / listing}"
             label = _inside(folder, line.strip(), place)
-            files = [file for file in entries(f"{images}/{label}").values() if _is_image(file)]
+            files = [file for file in entries(f"{images}/{label}").values() if has_image_extension(file)]
             if not files:
                 raise InputError(
                     f"{place} lists {label}, which is not a folder of images in {folder / images}; "
                     "add it, or remove the line."
                 )
             yield from ((place, file, label) for file in files)
-
-
-def _rows(path: epath.Path) -> Iterator[tuple[str, str, str]]:
-    """Yields the place, file name and label of each row of a CSV."""
-    text = _text(path)
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-        columns, width = None, 2
-        try:
-            for row in reader:
-                cells, place = [cell.strip() for cell in row], f"Line {reader.line_num} of {path}"
-                if header := _header(cells):
-                    columns, width = header, len(cells)
-                    continue
-                if columns is None and any(map(_is_image, cells)):
-                    if len(cells) != 2:
-                        break
-                    columns = (0, 1) if _is_image(cells[0]) else (1, 0)
-                if columns and any(cells):
-                    name, label = (cells[column] if column < len(cells) else "" for column in columns)
-                    if not (name and label):
-                        raise InputError(f"{place} has no {'label' if name else 'file name'}; complete or remove it.")
-                    if any(cells[width:]):
-                        raise InputError(f"{place} has more cells than expected; quote a name that has {delimiter!r}.")
-                    yield place, name, label
-        except csv.Error as error:
-            raise InputError(f"Cannot read {path} as CSV ({first_line(error)}); save it again as CSV.") from error
-        if columns:
-            return
-    raise InputError(f"Cannot find the files and labels in {path}; start it with the header filename,label.")
-
-
-def _header(cells: list[str]) -> tuple[int, int] | None:
-    """Returns the columns of the file and the label, if this row names both."""
-    names = [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
-    file, label = ([names.index(name) for name in known if name in names] for known in (_FILE_COLUMNS, _LABEL_COLUMNS))
-    return (file[0], label[0]) if file and label else None
 
 
 def _inside(folder: epath.Path, name: str, place: str) -> str:
@@ -151,7 +132,7 @@ def _lister(folder: epath.Path) -> _Entries:
     def entries(subfolder: str) -> dict[str, str]:
         # The parent's listing knows how the name is spelled on disk, and never holds "..".
         parent, name = posixpath.split(subfolder)
-        found = entries(parent).get(_normalised(name)) if subfolder else ""
+        found = entries(parent).get(composed(name)) if subfolder else ""
         if found is None:
             return {}
         try:
@@ -162,32 +143,6 @@ def _lister(folder: epath.Path) -> _Entries:
             raise InputError(
                 f"Cannot list {folder / subfolder} ({storage.cause(error)}); check its permissions."
             ) from error
-        return {_normalised(name): posixpath.join(found, name) for name in names if not name.startswith(".")}
+        return {composed(name): posixpath.join(found, name) for name in names if not name.startswith(".")}
 
     return entries
-
-
-def _text(path: epath.Path) -> str:
-    data = _read(path)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return _normalised(data.decode("utf-16", errors="replace"))
-    try:
-        return _normalised(data.decode("utf-8-sig"))
-    except UnicodeDecodeError:  # As Excel saves it on Windows. A name that this misreads is reported as missing.
-        return data.decode("cp1252", errors="replace")
-
-
-def _read(path: epath.Path) -> bytes:
-    try:
-        return storage.read(path)
-    except OSError as error:
-        raise InputError(f"Cannot read {path} ({storage.cause(error)}); replace it.") from error
-
-
-def _normalised(name: str) -> str:
-    """Composes accents, which macOS stores decomposed."""
-    return unicodedata.normalize("NFC", name)
-
-
-def _is_image(name: str) -> bool:
-    return posixpath.splitext(name)[1].lower() in EXTENSIONS

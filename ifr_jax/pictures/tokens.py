@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -19,14 +19,13 @@ from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.execution import PRECISION, chunks
 from ifr_jax.methods import FewTURE
+from ifr_jax.pictures.panels import PANEL_INCHES, overlay, title
 from ifr_jax.storage.paths import Location
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MAX_WAYS, _MAX_SHOTS = 20, 10
-_PANEL_INCHES, _MAX_TITLE_LENGTH = 2.0, 26
-_RAISED, _LOWERED = (1.0, 0.8, 0.0), (0.0, 0.2, 0.9)  # Yellow and blue.
 
 
 def draw_token_weights(
@@ -91,30 +90,15 @@ def _figure(pixels: Sequence[np.ndarray], weights: np.ndarray, labels: np.ndarra
     from matplotlib.figure import Figure
 
     rows, columns = 2 * np.bincount(labels).max(), len(names)
-    figure = Figure(figsize=(_PANEL_INCHES * columns, _PANEL_INCHES * rows + 0.3), layout="constrained")
+    figure = Figure(figsize=(PANEL_INCHES * columns, PANEL_INCHES * rows + 0.3), layout="constrained")
     grid = figure.add_gridspec(rows, columns)
-    frame: dict[str, Any] = {"extent": (0, 1, 0, 1), "origin": "upper", "vmin": 0, "vmax": 1}
     for label, name in enumerate(names):
         for shot, image in enumerate(np.flatnonzero(labels == label).tolist()):
             plain, overlaid = (figure.add_subplot(grid[2 * shot + below, label]) for below in (0, 1))
-            plain.imshow(pixels[image], **frame)
-            overlaid.imshow(0.2 + 0.5 * pixels[image].mean(axis=2), cmap="gray", **frame)
-            overlaid.imshow(_tint(weights[image]), interpolation="nearest", **frame)
+            plain.imshow(pixels[image])
+            overlay(overlaid, pixels[image], weights[image], percentile=95)  # A few tokens often dwarf the rest.
             plain.set_axis_off()
             overlaid.set_axis_off()
             if shot == 0:
-                plain.set_title(_title(name), fontsize=9, parse_math=False, usetex=False)
+                title(plain, name)
     return figure
-
-
-def _tint(weights: np.ndarray) -> np.ndarray:
-    """Returns RGBA [H, W, 4] for one image's weights. The scale clips, since a few tokens often dwarf the rest."""
-    sizes = np.abs(weights)
-    opacity = 0.85 * np.minimum(sizes / (np.percentile(sizes, 95) or sizes.max() or 1), 1)
-    return np.dstack([np.where(weights[..., None] > 0, _RAISED, _LOWERED), opacity])
-
-
-def _title(name: str) -> str:
-    """Replaces bytes of a folder's name that are not text, and shortens it from the middle."""
-    name, half = name.encode(errors="replace").decode(), _MAX_TITLE_LENGTH // 2
-    return name if len(name) <= _MAX_TITLE_LENGTH else f"{name[: half - 1]}…{name[-half:]}"

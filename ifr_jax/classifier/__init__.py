@@ -1,0 +1,1 @@
+"""A classifier for a user's own images: fit, predict, save and explain."""

@@ -1,0 +1,136 @@
+"""What held-out support images say of a classifier and of its labels."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+import scipy.special
+import scipy.stats
+
+from ifr_jax.core.text import spelled_out
+from ifr_jax.features.execution import chunks
+
+_NUM_FOLDS = 5
+_COPY_TOLERANCE = 0.05  # Two thumbnails' difference, as a share of their contrast.
+_SUSPECT_PROBABILITY = 0.8
+_MAX_LINES = 10
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """What `fit` found. It prints as `ifr fit` does.
+
+    Attributes:
+        accuracy: The share of held-out images that were labelled as given; None if no class has two distinct images.
+        confusions: (given label, predicted label, count), the commonest first.
+        suspects: (image, given label, predicted label, its probability), the surest first.
+        duplicates: Groups of images that look the same.
+    """
+
+    num_images: int
+    num_classes: int
+    num_held_out: int
+    accuracy: float | None
+    confusions: list[tuple[Any, Any, int]]
+    suspects: list[tuple[str, Any, Any, float]]
+    duplicates: list[list[str]]
+
+    def __repr__(self) -> str:
+        lines = [f"{self.num_images:,} images of {self.num_classes} classes."]
+        if self.accuracy is None:
+            lines.append("No class has two distinct images: accuracy is unknown, and probabilities are not calibrated.")
+        else:
+            correct = round(self.accuracy * self.num_held_out)
+            low, high = scipy.stats.binomtest(correct, self.num_held_out).proportion_ci(method="wilson")
+            lines.append(
+                f"Cross-validated accuracy: {self.accuracy:.1%} of {self.num_held_out:,} images "
+                f"(95% interval {low:.0%} to {high:.0%})."
+            )
+        sections = {
+            "Most often confused": [f"{given} taken for {other}: {count}" for given, other, count in self.confusions],
+            "May be mislabelled": [f"{name}: {given}, but {p:.0%} {other}" for name, given, other, p in self.suspects],
+            "Duplicates": [" = ".join(group) for group in self.duplicates],
+        }
+        for title, items in sections.items():
+            more = [f"and {len(items) - _MAX_LINES} more"] * (len(items) > _MAX_LINES)
+            lines += ["", f"{title}:", *(f"  {item}" for item in items[:_MAX_LINES] + more)] * bool(items)
+        return "\n".join(map(spelled_out, lines))
+
+
+def first_copies(thumbnails: np.ndarray) -> np.ndarray:
+    """Returns for each image the first that looks the same, as a copy does after resizing or compression."""
+    count, side, *_ = thumbnails.shape
+    small = thumbnails.reshape(count, 16, side // 16, 16, side // 16, 3).mean(axis=(2, 4)).reshape(count, -1, 3)
+    contrast, rows = small.var(axis=1).sum(axis=1) * small.shape[1], small.reshape(count, -1)
+    squares, first = np.sum(rows**2, axis=1), np.arange(count)
+    for block in map(np.asarray, chunks(range(count), 256)):
+        distances = squares[block, None] + squares - 2 * rows[block] @ rows.T
+        is_same = distances <= _COPY_TOLERANCE**2 * np.minimum(contrast[block, None], contrast) + 1e-3
+        for image, earliest in zip(block, is_same.argmax(axis=1), strict=True):
+            first[image] = first[earliest]
+    return first
+
+
+def folds(labels: np.ndarray, copies: np.ndarray, seed: int) -> np.ndarray:
+    """Deals each class's images to the folds, copies together. A class's only image gets -1, and is never held out."""
+    rng, fold, dealt = np.random.default_rng(seed), np.full(len(labels), -1), 0
+    for label in np.unique(labels):
+        distinct, which = np.unique(copies[labels == label], return_inverse=True)
+        if len(distinct) > 1:
+            fold[labels == label] = (dealt + rng.permutation(len(distinct))[which]) % _NUM_FOLDS
+            dealt += len(distinct)
+    return fold
+
+
+def calibrating_scale(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Returns the factor under which held-out logits [M, K] best predict their labels.
+
+    As in Platt scaling, one imagined error is spread over the images; else a faultless few would mean certainty.
+    """
+    size, num_classes = logits.shape
+    doubt = 1 / (size + 2)
+    targets = np.where(np.arange(num_classes) == labels[:, None], 1 - doubt, doubt / (num_classes - 1))
+
+    def loss(log_scale: float) -> float:
+        return -np.sum(targets * scipy.special.log_softmax(np.exp(log_scale) * logits, axis=1))
+
+    return float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-10, 6), method="bounded").x))
+
+
+def assess(
+    logits: np.ndarray,
+    fold: np.ndarray,
+    labels: np.ndarray,
+    copies: np.ndarray,
+    names: Sequence[str],
+    classes: Sequence[Any],
+) -> tuple[float, Report]:
+    """Returns the calibrating scale and the report, given each image's logits [N, K] when its fold was held out."""
+    repeated = np.flatnonzero(np.bincount(copies) > 1)
+    duplicates = [[names[image] for image in np.flatnonzero(copies == first).tolist()] for first in repeated]
+    held = np.flatnonzero(fold >= 0)
+    if not len(held):
+        return 1.0, Report(len(labels), len(classes), 0, None, [], [], duplicates)
+
+    scale = calibrating_scale(logits[held], labels[held])
+    predicted, sureness = logits.argmax(axis=1), scipy.special.softmax(scale * logits, axis=1).max(axis=1)
+    wrong = sorted(
+        (image for image in held.tolist() if predicted[image] != labels[image]), key=lambda image: -sureness[image]
+    )
+    pairs = collections.Counter((classes[labels[image]], classes[predicted[image]]) for image in sorted(wrong))
+    return scale, Report(
+        num_images=len(labels),
+        num_classes=len(classes),
+        num_held_out=len(held),
+        accuracy=1 - len(wrong) / len(held),
+        confusions=[(*pair, count) for pair, count in pairs.most_common()],
+        suspects=[
+            (names[image], classes[labels[image]], classes[predicted[image]], float(sureness[image]))
+            for image in wrong
+            if sureness[image] >= _SUSPECT_PROBABILITY
+        ],
+        duplicates=duplicates,
+    )

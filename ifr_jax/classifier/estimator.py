@@ -1,0 +1,137 @@
+"""The classifier that users hold."""
+
+import os
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+
+from ifr_jax.backbones.backbone import Backbone
+from ifr_jax.backbones.loading import load_backbone
+from ifr_jax.classifier import saving
+from ifr_jax.classifier.explaining import draw_explanation
+from ifr_jax.classifier.fitting import fit_model
+from ifr_jax.classifier.inputs import encoded, labelled, sources
+from ifr_jax.core.errors import InputError, check_integer
+from ifr_jax.core.method import Method
+from ifr_jax.methods.registry import named_methods
+from ifr_jax.storage.paths import Location, local_path
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_BACKBONES: dict[Location, str] = {"accurate": "facebook/dinov2-small", "fast": "timm/resnet18.a1_in1k"}
+_MAX_IMAGES = 50_000
+
+
+class Classifier(ClassifierMixin, BaseEstimator):
+    """Labels images, after seeing a few of each class. It follows scikit-learn's conventions.
+
+    Images are a folder, or a sequence of paths, PIL images or arrays [H, W] or [H, W, channels].
+
+    Args:
+        method: A method's name, or an instance with your own hyperparameters.
+        backbone: "accurate" (DINOv2-small), "fast" (ResNet-18), what `load_backbone` takes, or a loaded backbone.
+        image_size: Replaces that of a backbone given by name.
+        seed: Decides the folds of the cross-validation, any augmented views and any random start.
+
+    Attributes:
+        classes_: The labels, in the order of `predict_proba`'s columns.
+        report_: The cross-validated accuracy, confused classes, and suspect and duplicated images.
+    """
+
+    def __init__(
+        self,
+        method: str | Method = "pyramid",
+        backbone: Location | Backbone = "accurate",
+        *,
+        image_size: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.method = method
+        self.backbone = backbone
+        self.image_size = image_size
+        self.seed = seed
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Learns from images and their labels; or, without labels, from class folders or a CSV of paths and labels."""
+        check_integer("seed", self.seed, minimum=0, maximum=2**32 - 1)
+        (method,) = named_methods([self.method] if isinstance(self.method, str) else {"given": self.method}).values()
+        images, labels = labelled(X, y)
+        classes, numbers = encoded(labels)
+        if len(classes) < 2:
+            raise InputError(f"A classifier needs images of 2 classes or more, and these have {len(classes)}.")
+        if len(images) > _MAX_IMAGES:
+            raise InputError(f"There are {len(images):,} labelled images, and the limit is {_MAX_IMAGES:,}; use fewer.")
+        self.model_, self.report_ = fit_model(images, numbers, classes, method, self._loaded_backbone(), self.seed)
+        self.classes_ = classes
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Returns probabilities [images, classes]. A folder's images, at any depth, come in name order."""
+        check_is_fitted(self)
+        rows = []
+        for _, row in self.model_.stream(sources(X)):
+            if isinstance(row, InputError):
+                raise row
+            rows.append(row)
+        return np.reshape(rows, (-1, len(self.classes_)))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Returns each image's likeliest label."""
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Returns the accuracy on labelled images, given as for `fit`."""
+        images, labels = labelled(X, y)
+        correct = [found == label for found, label in zip(self.predict(images).tolist(), labels, strict=True)]
+        return float(np.average(correct, weights=sample_weight))
+
+    def explain(self, image: Any, *others: "Classifier", label: Any = None) -> "Figure":
+        """Draws where the evidence for a label lies in one image, beside the nearest support images.
+
+        Args:
+            image: A path, a PIL image or an array.
+            others: More classifiers, each of which gets a row.
+            label: By default, the one that each classifier predicts.
+
+        Returns:
+            A matplotlib figure that pyplot does not know of. Write it with its `savefig`.
+        """
+        for classifier in (self, *others):
+            check_is_fitted(classifier)
+        source, *more = sources([image])
+        if more:
+            raise InputError(f"{image} is a folder; give one image.")
+        return draw_explanation(source.load(), [classifier.model_ for classifier in (self, *others)], label)
+
+    def save(self, folder: Location) -> None:
+        """Writes a folder that loads offline and without the images. It may be new, empty or an older classifier."""
+        check_is_fitted(self)
+        name = os.fspath(self.backbone) if isinstance(self.backbone, str | os.PathLike) else None
+        size = None if self.image_size is None else int(self.image_size)
+        settings = {"method": self.method, "backbone": name, "image_size": size, "seed": int(self.seed)}
+        saving.save(local_path(folder), self.model_, self.report_, settings)
+
+    @classmethod
+    def load(cls, folder: Location) -> Self:
+        """Reads what `save` wrote."""
+        model, report, settings = saving.load(local_path(folder))
+        classifier = cls(**settings).set_params(backbone=settings["backbone"] or model.backbone)
+        classifier.model_, classifier.report_, classifier.classes_ = model, report, model.classes
+        return classifier
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array, tags.input_tags.string = False, True, True
+        tags.target_tags.required = False
+        return tags
+
+    def _loaded_backbone(self) -> Backbone:
+        if isinstance(self.backbone, str | os.PathLike):
+            return load_backbone(_BACKBONES.get(self.backbone, self.backbone), image_size=self.image_size)
+        if self.image_size is not None:
+            raise InputError("A loaded backbone has its own image_size; pass the size to load_backbone instead.")
+        return self.backbone

@@ -1,0 +1,134 @@
+"""The commands and their flags."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ifr_jax
+from ifr_jax.core.errors import InputError
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`.")
+
+
+def parser() -> argparse.ArgumentParser:
+    """Returns the parser. Each command sets `run` to the module and function that carry it out."""
+    top = _Parser(prog="ifr", description="Few-shot image classification in JAX.")
+    top.add_argument("--version", action="version", version=f"ifr_jax {ifr_jax.__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, module: str, summary: str, **options: Any) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", **options)
+        added.set_defaults(run=(module, name))
+        return added
+
+    _fit(command("fit", "classifying", "make a classifier from a few labelled images"))
+    _predict(command("predict", "classifying", "label images, as CSV", epilog="Status 1 means some were unreadable."))
+    _explain(command("explain", "drawing", "draw where the evidence for a label lies in an image"))
+    keys = (
+        "Keys: datasets and methods (comma-separated), data_dir, backbone, weights_dir, image_size, "
+        "preprocessing.FIELD, protocol, split, num_episodes, seed, num_seeds, steps, trained_on, runs, "
+        "batch_size, cache_dir, and METHOD.FIELD. For example: "
+        "--config.datasets=photos --config.protocol=5way5shot --config.ifr.learning_rate=1"
+    )
+    _configured(
+        command("evaluate", "evaluating", "compare methods on the same episodes", epilog=keys), "demo or table1"
+    )
+    _report(command("report", "evaluating", "print results as Markdown, and write them as HTML, LaTeX, CSV and plots"))
+    _convert(command("convert", "converting", "save a backbone as a folder that loads offline and without PyTorch"))
+    _tokens(command("tokens", "drawing", "draw the weights that FewTURE gives to the parts of some images"))
+    return top
+
+
+def _fit(fit: argparse.ArgumentParser) -> None:
+    fit.add_argument("folder", metavar="FOLDER", help="with a subfolder for each class; or a CSV of paths and labels")
+    fit.add_argument("--output", type=_local, required=True, metavar="MODEL", help="a new folder, or an old classifier")
+    fit.add_argument("--method", default="pyramid", metavar="NAME", help="ncc, url, ifr and so on (%(default)s)")
+    fit.add_argument("--backbone", default="accurate", metavar="NAME", help="accurate (default), fast, Hub id or path")
+    _image_size(fit)
+    fit.add_argument("--seed", type=int, default=0, metavar="N", help="decides folds and augmented views (0)")
+
+
+def _predict(predict: argparse.ArgumentParser) -> None:
+    predict.add_argument("model", type=_local, metavar="MODEL", help="what `ifr fit` wrote")
+    predict.add_argument("paths", nargs="+", type=_not_empty, metavar="PATH", help="an image, or a folder of any depth")
+    predict.add_argument("--top-k", type=int, default=1, metavar="K", help="how many labels to give each image (1)")
+    predict.add_argument("--format", choices=("csv", "jsonl"), default="csv", help="CSV (default) or JSON Lines")
+    predict.add_argument("--bom", action="store_true", help="start the CSV with the mark by which Excel knows UTF-8")
+
+
+def _explain(explain: argparse.ArgumentParser) -> None:
+    explain.add_argument("model", type=_local, metavar="MODEL", help="what `ifr fit` wrote")
+    explain.add_argument("image", type=_not_empty, metavar="IMAGE")
+    _picture_output(explain)
+    explain.add_argument("--label", metavar="NAME", help="by default, the predicted one")
+    explain.add_argument("--compare", nargs="+", default=[], type=_local, metavar="MODEL", help="a row for each")
+
+
+def _configured(command: argparse.ArgumentParser, examples: str) -> None:
+    command.usage = "%(prog)s --config=NAME_OR_FILE [--config.KEY=VALUE ...] --workdir=DIR"
+    command.set_defaults(flags=[])
+    shipped = f"a Python file, or a shipped config such as {examples}"
+    command.add_argument("--config", default="default", metavar="NAME_OR_FILE", help=shipped)
+    workdir = "where results go, and a run resumes from"
+    command.add_argument("--workdir", type=_not_empty, required=True, metavar="DIR", help=workdir)
+    several = command.add_argument_group("several hosts", "Run the same command on each, with a shared workdir.")
+    several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    several.add_argument("--num-processes", type=int, metavar="N")
+    several.add_argument("--process-id", type=int, metavar="I", help="from 0 to N - 1")
+    several.add_argument("--detect-cluster", action="store_true", help="ask SLURM, Open MPI or the TPU pod instead")
+
+
+def _report(report: argparse.ArgumentParser) -> None:
+    report.add_argument("folders", nargs="+", type=_not_empty, metavar="DIR", help="a workdir, finished or not")
+    report.add_argument("--output", type=_not_empty, metavar="DIR", help="by default, report/ inside the first DIR")
+    report.add_argument("--baseline", metavar="NAME", help="the method to compare with; by default url, or the first")
+
+
+def _convert(convert: argparse.ArgumentParser) -> None:
+    convert.add_argument("checkpoint", metavar="CHECKPOINT", help="a PyTorch checkpoint, safetensors file or Hub id")
+    convert.add_argument("--output", type=_local, required=True, metavar="DIR", help="a new folder")
+    _image_size(convert)
+
+
+def _tokens(tokens: argparse.ArgumentParser) -> None:
+    tokens.add_argument("folder", metavar="FOLDER", help="with a subfolder of images for each class")
+    _picture_output(tokens)
+    tokens.add_argument("--backbone", metavar="NAME", help="a Hub id or a path, such as facebook/dinov2-small")
+    _image_size(tokens)
+    tokens.add_argument("--ways", type=int, default=5, metavar="N", help="the most classes (%(default)s)")
+    tokens.add_argument("--shots", type=int, default=3, metavar="N", help="the most images of each (%(default)s)")
+    tokens.add_argument("--seed", type=int, default=0, metavar="N", help="decides which they are (%(default)s)")
+
+
+def _image_size(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--image-size", type=int, metavar="PIXELS", help="replaces the backbone's own")
+
+
+def _picture_output(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--output", type=_picture, required=True, metavar="FILE.png", help="or .jpg, .pdf or .svg")
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return text
+
+
+def _local(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"{text} is in a bucket; use a local path, and copy to or from there")
+    return Path(os.path.expanduser(_not_empty(text)))
+
+
+def _picture(text: str) -> Path:
+    path = _local(text)
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
+        raise argparse.ArgumentTypeError(f"{text} must end in .png, .jpg, .pdf or .svg")
+    return path

@@ -1,0 +1,35 @@
+"""One image of a figure, with a map laid over it or a title above it."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ifr_jax.core.text import spelled_out
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+PANEL_INCHES = 2.0
+
+_MAX_TITLE_LENGTH = 26
+_POSITIVE, _NEGATIVE = (1.0, 0.8, 0.0), (0.0, 0.2, 0.9)  # Yellow and blue.
+
+
+def overlay(axes: "Axes", pixels: np.ndarray, values: np.ndarray, percentile: float) -> None:
+    """Shows an image in grey, tinted by the sign of a map [H, W]. The tint is full at a percentile of its sizes."""
+    sizes = np.abs(values)
+    opacity = 0.85 * np.minimum(sizes / (np.percentile(sizes, percentile) or sizes.max() or 1), 1)
+    frame: dict[str, Any] = {"extent": (0, 1, 0, 1), "origin": "upper", "vmin": 0, "vmax": 1}
+    axes.imshow(0.2 + 0.5 * pixels.mean(axis=2), cmap="gray", **frame)
+    tint = np.dstack([np.where(values[..., None] > 0, _POSITIVE, _NEGATIVE), opacity])
+    axes.imshow(tint, interpolation="nearest", **frame)
+
+
+def title(axes: "Axes", *lines: str) -> None:
+    """Writes names as plain text, with escapes for what the font lacks, and long ones shortened from the middle."""
+    from matplotlib import font_manager
+
+    font, half = font_manager.get_font(font_manager.findfont(axes.title.get_fontproperties())), _MAX_TITLE_LENGTH // 2
+    shown = (spelled_out(line, lambda character: bool(font.get_char_index(ord(character)))) for line in lines)
+    short = (line if len(line) <= _MAX_TITLE_LENGTH else f"{line[: half - 1]}…{line[-half:]}" for line in shown)
+    axes.set_title("\n".join(short), fontsize=9, parse_math=False, usetex=False)

@@ -1,0 +1,127 @@
+"""`ifr fit`, `ifr predict` and `ifr explain`."""
+
+import csv
+import io
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ifr_jax import Classifier
+from ifr_jax.backbones.converted import write_converted
+from ifr_jax.classifier.inputs import sources
+from ifr_jax.cli.main import main
+from ifr_jax.data.sources import open_dataset
+from tests.drawings import bar, write_bars
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch, bars):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(bars, "bars")
+
+
+def test_fit_then_predict_keeps_names_as_text(vit, tmp_path, capsys):
+    write_converted(vit, tmp_path / "vit")
+    write_bars(tmp_path / "named", names=("=1+1", 'é, "猫"'))
+    assert main(["fit", "named", "--output", "model", "--backbone", "vit"]) == 0
+    assert "Cross-validated accuracy: 100.0% of 10 images" in capsys.readouterr().out
+    Image.fromarray(bar("flat")).save("@a;=b\r.png")
+    assert main(["predict", "model", "@a;=b\r.png", 'named/é, "猫"/0.png', "--top-k", "9"]) == 0
+    header, *rows = csv.reader(io.StringIO(capsys.readouterr().out, newline=""))
+    assert header == ["path", "label", "probability", "label_2", "probability_2"]
+    assert [row[:2] for row in rows] == [["'@a;=b\r.png", "'=1+1"], ['named/é, "猫"/0.png', 'é, "猫"']]
+    assert float(rows[0][2]) + float(rows[0][4]) == pytest.approx(1)
+
+
+def test_unreadable_files_are_named_and_the_rest_labelled(saved, classifier, tmp_path, capsys):
+    (tmp_path / "bars/flat/1.png").write_text("broken")
+    (tmp_path / "empty").mkdir()
+    assert main(["predict", str(saved), "bars", "gone.png", "empty", "--format", "jsonl"]) == 1
+    printed = capsys.readouterr()
+    rows = [json.loads(line) for line in printed.out.splitlines()]
+    assert [row["label"] for row in rows] == ["flat"] * 4 + ["upright"] * 5
+    expected = pytest.approx(classifier.predict_proba("bars/flat/0.png").max(), abs=1e-6)
+    assert rows[0] == {"path": "bars/flat/0.png", "label": "flat", "probability": expected}
+    assert all(text in printed.err for text in ("bars/flat/1.png", "gone.png", "empty holds no", "3 of 12 could not"))
+
+
+def test_prediction_reads_only_a_little_ahead(classifier):
+    endless = (bar("flat") for _ in range(10**9))
+    stream = classifier.model_.stream(sources(endless))
+    assert [next(stream)[0] for _ in range(40)][-1] == "number 39"
+
+
+def test_explain_draws_a_row_for_each_classifier(saved, vit, tmp_path):
+    other = Classifier("ncc", vit).fit("bars")
+    other.save("other")
+    assert main(["explain", str(saved), "bars/flat/2.png", "--output", "why.png", "--compare", "other"]) == 0
+    assert Image.open("why.png").size == (1200, 490)
+    figure = other.explain("bars/flat/2.png", label="upright")
+    assert [axes.get_title().split(" (")[0] for axes in figure.axes[1:3]] == [
+        "evidence for\nupright",
+        "nearest 1\nflat",
+    ]
+    np.testing.assert_allclose(figure.axes[2].images[0].get_array(), other.model_.gallery.thumbnails[2])
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fit nowhere --output model", "nowhere does not exist"),
+        ("fit bars/flat --output model", "0 class folders and 5 loose images"),
+        ("fit bars --output bars/model", "would count as a class"),
+        ("fit bars/flat --output bars/upright", "exists and is not a classifier"),
+        ("fit bars --output model --method pyramids", "Did you mean 'pyramid'"),
+        ("predict bars bars", "bars holds no classifier"),
+        ("predict MODEL bars --top-k 0", "--top-k must be"),
+        ("predict MODEL bars --topk 2", "unrecognized arguments"),
+        ("explain MODEL bars --output why.png", "give one image"),
+        ("explain MODEL bars/flat/0.png --output bars/flat/0.png", "is the image itself"),
+        ("explain MODEL bars/flat/0.png --output why.png --label round", "no label 'round'"),
+    ],
+)
+def test_a_mistake_gives_one_line(saved, command, message, capsys):
+    assert main([str(saved) if word == "MODEL" else word for word in command.split()]) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("\n")) == ("", 1)
+    assert message in printed.err
+
+
+CLEAN = "path,label\nbars/flat/0.png,liège\nbars/upright/0.png,007\nbars/flat/1.png,liège\n"
+SAVED = {
+    "clean": CLEAN.encode(),
+    "semicolons": CLEAN.replace(",", ";").encode(),
+    "Excel": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "Windows": CLEAN.replace("/", "\\").encode("cp1252"),
+    "Unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "title and empty rows": ("My labels,\n,\n" + CLEAN.replace("007\n", "007\n,\n\n")).encode(),
+    "capitals": CLEAN.replace("path,label", "Path,LABEL").encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_labels_csv_is_read_however_it_was_saved(form, tmp_path, monkeypatch):
+    (tmp_path / "labels.csv").write_bytes(SAVED[form])
+    monkeypatch.chdir("bars")
+    dataset = open_dataset(str(tmp_path / "labels.csv"))
+    assert dataset.class_sizes == {"007": 1, "liège": 2}
+    expected = [f"{tmp_path}/bars/{name}.png" for name in ("upright/0", "flat/0", "flat/1")]
+    assert [dataset.locate(image) for image in range(3)] == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "gone.png,x", "Line 5 of .* lists gone.png, which is not a file"),
+        (CLEAN + "./bars/flat/0.png,x", "lists bars/flat/0.png again"),
+        (CLEAN + "bars/flat/2.png,", "Line 5 .* has no label"),
+        ("PK\x03\x04", "save it as CSV"),
+    ],
+)
+def test_a_bad_labels_csv_names_the_cause(vit, tmp_path, content, message):
+    (tmp_path / "labels.csv").write_text(content, encoding="utf-8")
+    with pytest.raises(ValueError, match=message):
+        Classifier(backbone=vit).fit("labels.csv")

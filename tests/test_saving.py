@@ -1,0 +1,122 @@
+"""A saved classifier is whole, self-contained and careful with other folders."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from ifr_jax import Classifier, load_backbone
+from ifr_jax.methods import IFR, TSA, IFRRelease
+from ifr_jax.methods.registry import METHODS
+from tests.drawings import bar
+from tests.samples import ROOT, OneLayer
+
+QUERIES = [bar("flat"), bar("upright", 7)]
+TWO = (QUERIES, ["a", "b"])
+CASES = {name: name for name in METHODS} | {
+    "dense": IFR(alpha=0.5, init_scale=1.0, num_steps=2, augmentations=("flip",)),
+    "ifr_release": IFRRelease(num_steps=2, augmentations=("flip",)),
+    "tsa": TSA(num_steps=1),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("quick_compilation")
+def test_every_method_is_the_same_after_saving(case, vit, url_weights, tmp_path):
+    backbone = load_backbone(url_weights, image_size=16) if case == "tsa" else vit
+    fitted = Classifier(CASES[case], backbone).fit(*TWO)
+    fitted.save(tmp_path / "model")
+    loaded = Classifier.load(tmp_path / "model")
+    np.testing.assert_allclose(loaded.predict_proba(QUERIES), fitted.predict_proba(QUERIES), rtol=1e-4)
+    assert (loaded.method, loaded.report_) == (fitted.method, fitted.report_)
+
+
+def test_a_new_process_needs_neither_the_images_nor_the_network(bars, vit, tmp_path):
+    fitted = Classifier(backbone=vit).fit(shutil.copytree(bars, tmp_path / "images"))
+    fitted.save(tmp_path / "model")
+    shutil.rmtree(tmp_path / "images")
+    (tmp_path / "model").rename(tmp_path / "moved")
+    program = "import ifr_jax, sys; print(ifr_jax.Classifier.load('moved').predict_proba(sys.argv[1]).tolist())"
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty", "PYTHONPATH": str(ROOT)}
+    printed = subprocess.check_output([sys.executable, "-c", program, bars], cwd=tmp_path, env=environment)
+    np.testing.assert_allclose(json.loads(printed), fitted.predict_proba(bars), rtol=1e-4)
+
+
+# Before each change that a save makes to the disk, this copies the model as a kill would leave it. Last, it is killed.
+WATCHED_SAVE = """
+import itertools, os, signal, subprocess, sys
+import ifr_jax
+
+classifier, count = ifr_jax.Classifier.load("new"), itertools.count()
+
+def watch(event, arguments):
+    changes = event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir") or event == "open" and arguments[1] == "w"
+    if changes and kill and event == "os.rename":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if changes:
+        os.system(f"cp -r model states/{next(count)} 2>/dev/null")
+
+kill = False
+sys.addaudithook(watch)
+classifier.save("model")
+kill = True
+classifier.save("killed")
+"""
+
+
+def test_a_save_killed_at_any_point_leaves_the_old_or_the_new(saved, vit, tmp_path):
+    Classifier("ncc", vit).fit(*TWO).save(tmp_path / "new")
+    for name in ("model", "killed"):
+        shutil.copytree(saved, tmp_path / name)
+    (tmp_path / "states").mkdir()
+    done = subprocess.run(
+        [sys.executable, "-c", WATCHED_SAVE], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+    assert done.returncode == -signal.SIGKILL
+    states = sorted((tmp_path / "states").iterdir(), key=lambda path: int(path.name))
+    found = [Classifier.load(state).method for state in states]
+    assert found == sorted(found, reverse=True) and found.count("pyramid") > 3 < found.count("ncc")
+
+    assert Classifier.load(tmp_path / "killed").method == "pyramid"
+    Classifier.load(tmp_path / "new").save(tmp_path / "killed")
+    assert os.listdir(tmp_path / "killed") == os.listdir(tmp_path / "model") == ["2"]
+
+
+@pytest.mark.parametrize("name", ["photo.jpg", "1/photo.jpg", ".hidden"])
+def test_a_folder_that_is_not_a_classifier_is_left_alone(classifier, tmp_path, name):
+    (file := tmp_path / "mine" / name).parent.mkdir(parents=True)
+    file.write_text("precious")
+    for target in (tmp_path / "mine", file):
+        with pytest.raises(ValueError, match="exists and is not a classifier"):
+            classifier.save(target)
+    assert file.read_text() == "precious"
+
+
+def test_a_users_files_inside_a_classifier_survive_its_replacement(classifier, saved, tmp_path):
+    (shutil.copytree(saved, tmp_path / "model") / "0").mkdir()
+    (tmp_path / "model/0/notes.txt").write_text("precious")
+    classifier.save(tmp_path / "model")
+    assert sorted(os.listdir(tmp_path / "model")) == ["0", "2"]
+
+
+def test_damage_and_later_versions_are_named(saved, tmp_path):
+    metadata = shutil.copytree(saved, tmp_path / "later") / "1/_CHECKPOINT_METADATA"
+    metadata.write_text(metadata.read_text().replace('"version": 1', '"version": 2'))
+    largest = max(shutil.copytree(saved, tmp_path / "cut").rglob("d/*"), key=lambda path: path.stat().st_size)
+    os.truncate(largest, 100)
+    for name, message in (("later", "version 2, not 1"), ("cut", "is damaged"), ("none", "does not exist")):
+        with pytest.raises(ValueError, match=message):
+            Classifier.load(tmp_path / name)
+
+
+def test_what_cannot_be_saved_is_refused_before_writing(vit, tmp_path):
+    with pytest.raises(ValueError, match="not a OneLayer"):
+        Classifier("ncc", OneLayer()).fit(*TWO).save(tmp_path / "model")
+    with pytest.raises(ValueError, match="Only labels that are"):
+        Classifier("ncc", vit).fit(QUERIES, [int, float]).save(tmp_path / "model")
+    assert not (tmp_path / "model").exists()
