@@ -76,7 +76,7 @@ def forms_of(pixels):
 def test_each_form_of_file_gets_its_clean_copys_label(classifier, tmp_path, kind):
     files = forms_of(bar(kind))
     if kind == "flat":
-        files["rotated.HEIC"] = (ROOT / "tests/bar.heic").read_bytes()
+        files["rotated.HEIC"] = (ROOT / "tests/stored/bar.heic").read_bytes()
         files["50 megapixels.jpg"] = encoded(Image.fromarray(FLAT).resize((8700, 5800), 0), "JPEG")
     junk = [".DS_Store", "Thumbs.db", "._a.png", "__MACOSX/a.png", ".ipynb_checkpoints/a.png", "BMW notes.txt"]
     for name, data in (files | dict.fromkeys(junk, b"BMW, not an image")).items():
@@ -97,7 +97,7 @@ def test_a_white_drawing_on_nothing_does_not_vanish():
 def test_heic_without_its_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pi_heif", None)
     with pytest.raises(ValueError, match=r"a.heic .*ifr_jax\[heic\]"):
-        images.decode((ROOT / "tests/bar.heic").read_bytes(), "a.heic")
+        images.decode((ROOT / "tests/stored/bar.heic").read_bytes(), "a.heic")
 
 
 def test_it_works_with_scikit_learn(classifier, bars):
