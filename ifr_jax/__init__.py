@@ -17,15 +17,26 @@ if TYPE_CHECKING:
     from ifr_jax.core.support import Support
     from ifr_jax.evaluation.evaluator import evaluate
     from ifr_jax.pictures.tokens import draw_token_weights
+    from ifr_jax.training.episodes import episode_loss
 
 __version__ = "0.1.0"
-__all__ = ["Classifier", "Preprocessing", "Support", "draw_token_weights", "evaluate", "load_backbone", "methods"]
+__all__ = [
+    "Classifier",
+    "Preprocessing",
+    "Support",
+    "draw_token_weights",
+    "episode_loss",
+    "evaluate",
+    "load_backbone",
+    "methods",
+]
 
 _HOMES = {
     "Classifier": "classifier.estimator",
     "Preprocessing": "backbones.preprocessing",
     "Support": "core.support",
     "draw_token_weights": "pictures.tokens",
+    "episode_loss": "training.episodes",
     "evaluate": "evaluation.evaluator",
     "load_backbone": "backbones.loading",
 }

@@ -12,7 +12,7 @@ from ifr_jax.cli.main import main
 from tests.records import write_records
 from tests.samples import ROOT, OneLayer, write_classes
 
-CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("[!_]*.py"))
+CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("[!_]*.py") if not path.stem.startswith("train"))
 ABLATIONS = [f"table{number}" for number in range(3, 11)]
 
 

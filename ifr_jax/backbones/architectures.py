@@ -36,7 +36,7 @@ class Checkpoint(NamedTuple):
 def build(checkpoint: Checkpoint, source: str) -> Pretrained:
     """Returns the checkpoint's module, or refuses tensors or an image size that do not fit it."""
     architecture, preprocessing = checkpoint.architecture, checkpoint.preprocessing
-    _check_image_size(architecture, preprocessing.image_size)
+    check_image_size(architecture, preprocessing.image_size)
     backbone = nnx.eval_shape(lambda: MODULES[type(architecture)](architecture, preprocessing, rngs=nnx.Rngs(0)))
     try:
         fill(backbone, checkpoint.tensors)
@@ -46,7 +46,8 @@ def build(checkpoint: Checkpoint, source: str) -> Pretrained:
     return backbone
 
 
-def _check_image_size(architecture: Architecture, size: int) -> None:
+def check_image_size(architecture: Architecture, size: int) -> None:
+    """Refuses a side that the architecture cannot take."""
     step = architecture.size_step
     if size % step:
         sizes = [n for n in range(MIN_IMAGE_SIZE, MAX_IMAGE_SIZE + 1) if n % step == 0]

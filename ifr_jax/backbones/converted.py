@@ -16,7 +16,9 @@ from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.core.errors import InputError, first_line
 from ifr_jax.storage.arrays import Format, Tensors
 
-_FORMAT = Format("backbone", 1, "Give a weights file, or a folder written by `ifr convert`.")
+FORMAT = Format("backbone", 1, "Give a weights file, or a folder written by `ifr convert`.")
+TRAINED = "backbone"
+"""Where a training run's folder keeps a series of these, whose arrays `head:*` are any classifier."""
 
 
 def check_destination(folder: Path) -> None:
@@ -28,12 +30,12 @@ def check_destination(folder: Path) -> None:
 def write_converted(backbone: Pretrained, folder: Path) -> None:
     """Saves the backbone in a new folder, which appears whole or not at all."""
     check_destination(folder)
-    _FORMAT.write(folder, to_tensors(backbone), describe(backbone))
+    FORMAT.write(folder, to_tensors(backbone), describe(backbone))
 
 
 def read_converted(folder: Path) -> Checkpoint:
-    """Reads what `write_converted` saved."""
-    return described(*_FORMAT.read(folder), folder)
+    """Reads what `write_converted` saved, or the best backbone of a training run."""
+    return described(*FORMAT.read_last(folder / TRAINED if (folder / TRAINED).is_dir() else folder), folder)
 
 
 def describe(backbone: Pretrained) -> dict[str, Any]:
@@ -49,6 +51,7 @@ def describe(backbone: Pretrained) -> dict[str, Any]:
 
 def described(tensors: Tensors, description: Mapping[str, Any], source: object) -> Checkpoint:
     """Undoes `describe`."""
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("head:")}
     architectures = {module.__name__: architecture for architecture, module in MODULES.items()}
     try:
         architecture = architectures[description["module"]](**description["architecture"])

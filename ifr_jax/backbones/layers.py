@@ -11,6 +11,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+OnPatches = Callable[[jax.Array], jax.Array]
+"""Changes the embedded patches [N, H, W, C] before the first block, as masked training does."""
+
+_MIN_LARGE_IMAGE = 16_384  # Values.
+
 
 def layer_norm(width: int, eps: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
     """Returns PyTorch's LayerNorm. Flax's default, mean square less squared mean, cancels in float32."""
@@ -25,7 +30,9 @@ def to_windows(maps: jax.Array, size: int) -> jax.Array:
 
 @jax.jit  # So that one trace serves every block of the same shape.
 def run_block(block: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """Applies a block to a batch. A CPU takes one image at a time, whose activations then stay in its cache."""
+    """Applies a block to a batch. A CPU takes large images one at a time, so that activations stay in its cache."""
+    if x[0].size < _MIN_LARGE_IMAGE:
+        return block(x)
     return jax.lax.platform_dependent(x, cpu=lambda x: jax.lax.map(block, x[:, None])[:, 0], default=lambda x: block(x))
 
 

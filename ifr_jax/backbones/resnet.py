@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.core.errors import InputError
+from ifr_jax.core.errors import InputError, check_choice, check_integer
 from ifr_jax.core.linear import project
 from ifr_jax.core.stages import Stages
 
@@ -33,13 +33,22 @@ STEMS = {
 
 @dataclasses.dataclass(frozen=True)
 class ResNetArchitecture:
-    """A ResNet-18 with one of `STEMS`."""
+    """A ResNet-18 with one of `STEMS`, and `width` channels in its first stage."""
 
     stem: str
+    width: int = 64
     size_step = 1
 
+    def __post_init__(self) -> None:
+        check_choice("stem", self.stem, STEMS)
+        check_integer("width", self.width, minimum=1)
+
+    @property
+    def channels(self) -> int:
+        return 8 * self.width
+
     def __str__(self) -> str:
-        return f"ResNet-18 with the {self.stem} stem"
+        return f"ResNet-18 with the {self.stem} stem" + ("" if self.width == 64 else f" and width {self.width}")
 
 
 class ResNet18(nnx.Module):
@@ -51,16 +60,16 @@ class ResNet18(nnx.Module):
     def __init__(self, architecture: ResNetArchitecture, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
         self.architecture = architecture
         self.preprocessing = preprocessing
-        stem = STEMS[architecture.stem]
-        self.conv1 = _conv(3, 64, stem.kernel_size, 2, stem.padding, rngs)
-        self.bn1 = _norm(64, rngs)
-        self.layer1 = _stage(64, 64, 1, rngs)
-        self.layer2 = _stage(64, 128, 2, rngs)
-        self.layer3 = _stage(128, 256, 2, rngs)
-        self.layer4 = _stage(256, 512, 2, rngs)
+        stem, width = STEMS[architecture.stem], architecture.width
+        self.conv1 = _conv(3, width, stem.kernel_size, 2, stem.padding, rngs)
+        self.bn1 = _norm(width, rngs)
+        self.layer1 = _stage(width, width, 1, rngs)
+        self.layer2 = _stage(width, 2 * width, 2, rngs)
+        self.layer3 = _stage(2 * width, 4 * width, 2, rngs)
+        self.layer4 = _stage(4 * width, 8 * width, 2, rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        """Maps normalised images [N, size, size, 3] to the last block's maps [N, H, W, 512]."""
+        """Maps normalised images [N, size, size, 3] to the last block's maps [N, H, W, C]."""
         return self.block_outputs(images)[-1]
 
     def block_outputs(self, images: jax.Array) -> list[jax.Array]:
@@ -131,4 +140,4 @@ def _conv(inputs: int, outputs: int, size: int, stride: int, padding: int, rngs:
 
 
 def _norm(channels: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
-    return nnx.BatchNorm(channels, use_running_average=True, epsilon=1e-5, rngs=rngs)
+    return nnx.BatchNorm(channels, use_running_average=True, momentum=0.9, epsilon=1e-5, rngs=rngs)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ifr_jax.backbones.layers import MLP, Attention, PatchEmbedding, layer_norm, run_block, to_windows
+from ifr_jax.backbones.layers import MLP, Attention, OnPatches, PatchEmbedding, layer_norm, run_block, to_windows
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.stages import Stages
 
@@ -19,7 +19,7 @@ _PATCH_SIZE, _WIDTH, _HEAD_WIDTH, _WINDOW, _EPS, _MASKED = 4, 96, 32, 7, 1e-6, -
 class SwinArchitecture:
     """Swin-Tiny has no variants."""
 
-    size_step = 32
+    size_step, channels = 32, 8 * _WIDTH
 
     def __str__(self) -> str:
         return "Swin-Tiny"
@@ -42,9 +42,9 @@ class Swin(nnx.Module):
         """Maps normalised images [N, size, size, 3] to maps [N, size / 32, size / 32, 768], after the final norm."""
         return self.norm(self.block_outputs(images)[-1])
 
-    def tokens(self, images: jax.Array) -> jax.Array:
+    def tokens(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> jax.Array:
         """Returns the mean token and then the patch tokens [N, 1 + P, C], after the final norm."""
-        patches = jax.lax.collapse(self(images), 1, 3)
+        patches = jax.lax.collapse(self.norm(self.block_outputs(images, on_patches)[-1]), 1, 3)
         return jnp.concatenate([patches.mean(1, keepdims=True), patches], axis=1)
 
     def stages(self, images: jax.Array) -> Stages:
@@ -52,9 +52,9 @@ class Swin(nnx.Module):
         blocks = self.block_outputs(images)
         return Stages.of_blocks([*blocks[:4], blocks[6], blocks[9], *map(self.norm, blocks[10:])])
 
-    def block_outputs(self, images: jax.Array) -> list[jax.Array]:
+    def block_outputs(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> list[jax.Array]:
         """Returns every block's maps [N, H, W, C]. Under `jit`, those left unused cost nothing."""
-        x = self.patch_embed(images)
+        x = on_patches(self.patch_embed(images))
         outputs = []
         for stage in self.layers:
             for block in stage.blocks:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ifr_jax.backbones.layers import MLP, Attention, PatchEmbedding, layer_norm, run_block
+from ifr_jax.backbones.layers import MLP, Attention, OnPatches, PatchEmbedding, layer_norm, run_block
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.core.errors import InputError, check_integer
 from ifr_jax.core.stages import Stages
 
 
@@ -33,6 +34,16 @@ class ViTArchitecture:
     layer_scale: bool
     eps: float
     grid_offset: float
+
+    def __post_init__(self) -> None:
+        for name in ("width", "depth", "num_heads", "mlp_width", "patch_size", "grid_size"):
+            check_integer(name, getattr(self, name), minimum=1)
+        if self.width % self.num_heads:
+            raise InputError(f"A ViT's width, {self.width}, must be a multiple of its num_heads, {self.num_heads}.")
+
+    @property
+    def channels(self) -> int:
+        return self.width
 
     @property
     def size_step(self) -> int:
@@ -64,26 +75,25 @@ class ViT(nnx.Module):
         side = images.shape[1] // self.architecture.patch_size
         return self.tokens(images)[:, 1:].reshape(len(images), side, -1, self.architecture.width)
 
-    def tokens(self, images: jax.Array) -> jax.Array:
+    def tokens(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> jax.Array:
         """Returns the class token and then the patch tokens [N, 1 + P, C], after the final norm."""
-        return self.norm(self.block_outputs(images)[-1])
+        return self.norm(self.block_outputs(images, on_patches)[-1])
 
     def stages(self, images: jax.Array) -> Stages:
         """Returns what Pyramid reads."""
         blocks = self.block_outputs(images)
         return Stages.of_tokens([self.norm(blocks[(len(blocks) * quarter - 1) // 4]) for quarter in (1, 2, 3, 4)])
 
-    def block_outputs(self, images: jax.Array) -> list[jax.Array]:
+    def block_outputs(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> list[jax.Array]:
         """Returns every block's tokens [N, 1 + P, C]. Under `jit`, those left unused cost nothing."""
-        x = self._embed(images)
+        x = self._placed(on_patches(self.patch_embed(images)))
         outputs = []
         for block in self.blocks:
             x = run_block(block, x)
             outputs.append(x)
         return outputs
 
-    def _embed(self, images: jax.Array) -> jax.Array:
-        patches = self.patch_embed(images)
+    def _placed(self, patches: jax.Array) -> jax.Array:
         n, height, width, channels = patches.shape
         stored, offset = self.architecture.grid_size, self.architecture.grid_offset
         positions = self.pos_embed[0, 1:].reshape(stored, stored, channels)

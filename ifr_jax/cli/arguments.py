@@ -48,9 +48,9 @@ def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
 
     backbone = settings["backbone"]
     return {
-        "datasets": [_under(settings, "data_dir", dataset) for dataset in _datasets(settings["datasets"])],
-        "backbone": backbone if isinstance(backbone, nnx.Module) else _under(settings, "weights_dir", backbone),
-        "preprocessing": _changes(Preprocessing(), "preprocessing", settings["preprocessing"]),
+        "datasets": [under(settings, "data_dir", dataset) for dataset in _datasets(settings["datasets"])],
+        "backbone": backbone if isinstance(backbone, nnx.Module) else under(settings, "weights_dir", backbone),
+        "preprocessing": changes(Preprocessing(), "preprocessing", settings["preprocessing"]),
         "steps": typed(tuple, "steps", settings["steps"], int),
         "methods": {name: known[name] for name in names},
         "per_dataset": per_dataset,
@@ -62,15 +62,15 @@ def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: s
     """Returns every method and variant, given one dataset's sections and the start of their keys."""
     methods = {}
     for name, cls in METHODS.items():
-        methods[name] = _with_fields(_with_fields(cls(), name, settings[name]), prefix + name, sections.get(name, {}))
+        methods[name] = with_fields(with_fields(cls(), name, settings[name]), prefix + name, sections.get(name, {}))
     for name, section in typed(dict, "variants", settings["variants"]).items():
         fields = {"method": section} if isinstance(section, Method) else dict(typed(dict, f"variants.{name}", section))
         if name in METHODS:
             raise InputError(f"Variant {name} has a method's name; rename it.")
         if not isinstance(kind := fields.pop("method", None), Method):
             check_choice(f"variants.{name}.method", kind, METHODS)
-        variant = _with_fields(kind if isinstance(kind, Method) else methods[kind], f"variants.{name}", fields)
-        methods[name] = _with_fields(variant, prefix + name, sections.get(name, {}))
+        variant = with_fields(kind if isinstance(kind, Method) else methods[kind], f"variants.{name}", fields)
+        methods[name] = with_fields(variant, prefix + name, sections.get(name, {}))
     return methods
 
 
@@ -80,7 +80,7 @@ def _datasets(value: Any) -> tuple[str, ...]:
     return (value,) if is_one_folder else typed(tuple, "datasets", value)
 
 
-def _under(settings: Mapping[str, Any], root_key: str, location: Any) -> str:
+def under(settings: Mapping[str, Any], root_key: str, location: Any) -> str:
     """Resolves a relative path under the folder that this key names, if it names one."""
     location = typed(str, "backbone" if root_key == "weights_dir" else "datasets", location)
     root = settings[root_key] and as_path(typed(str, root_key, settings[root_key]))
@@ -88,28 +88,28 @@ def _under(settings: Mapping[str, Any], root_key: str, location: Any) -> str:
     return str(root / location) if root and is_relative else location
 
 
-def _changes(original: Any, key: str, section: Any) -> dict[str, Any]:
+def changes(original: Any, key: str, section: Any) -> dict[str, Any]:
     """Returns a section's values, each as the type of the dataclass's field that it sets."""
     examples = {
         field.name: getattr(original, field.name) if field.default is dataclasses.MISSING else field.default
         for field in dataclasses.fields(original)
         if not field.metadata.get("weights")
     }
-    changes = {}
+    values, prefix = {}, f"{key}." if key else ""
     for name, value in typed(dict, key, section).items():
         if not examples:
             raise InputError(f"Unknown config key '{key}.{name}'; this method has no settings.")
-        check_choice("config key", f"{key}.{name}", [f"{key}.{field}" for field in examples])
+        check_choice("config key", prefix + name, [prefix + field for field in examples])
         example = examples[name]
         item_kind = type(example[0]) if isinstance(example, tuple) and example else str
-        changes[name] = typed(type(example), f"{key}.{name}", value, item_kind)
-    return changes
+        values[name] = typed(type(example), prefix + name, value, item_kind)
+    return values
 
 
-def _with_fields(method: Method, key: str, section: Any) -> Method:
-    changes = _changes(method, key, section)
+def with_fields(method: Method, key: str, section: Any) -> Method:
+    values = changes(method, key, section)
     try:
-        method = method.replace(**changes)
+        method = method.replace(**values)
         check_hyperparameters(method)
     except InputError as error:
         raise InputError(f"In config section {key}: {error}") from None

@@ -9,13 +9,14 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from ifr_jax.backbones.hub import read_json
 from ifr_jax.cli.values import typed
 from ifr_jax.core.errors import InputError, check_choice, first_line
 
 _PREFIX = "--config."
 
 
-def load_config(name: str, flags: Sequence[str]) -> dict[str, dict[str, Any]]:
+def load_config(name: str, flags: Sequence[str], default: str = "default") -> dict[str, dict[str, Any]]:
     """Returns the settings of each run of a config's sweep, by name; or of its only run, under "".
 
     Later layers win: the default config, the named one's bases, the named one, the run's section, the flags. A
@@ -28,7 +29,7 @@ def load_config(name: str, flags: Sequence[str]) -> dict[str, dict[str, Any]]:
             change = {part: change}
         changes = _overlay(changes, change)
 
-    settings = _overlay(_run(_find("default")), _with_bases(_find(name), ()))
+    settings = _overlay(_run(_find(default)), _with_bases(_find(name), ()))
     settings = _overlay(settings, {key: changes.pop(key) for key in ("sweep", "runs") if key in changes})
     sweep, chosen = typed(dict, "sweep", settings.pop("sweep")), typed(tuple, "runs", settings.pop("runs"))
     if chosen and not sweep:
@@ -67,7 +68,17 @@ def _find(name: str) -> Path:
     return path
 
 
+def _trained(path: Path) -> dict[str, Any]:
+    """Reads the config that a training run leaves beside its backbone."""
+    settings = read_json(path)
+    if settings.pop("format_version", None) != 1:
+        raise InputError(f"Config {path} is not the evaluate.json of a training run, or is of a later version.")
+    return settings | {"backbone": str(path.resolve().parent / str(settings.get("backbone", "")))}
+
+
 def _run(path: Path) -> dict[str, Any]:
+    if path.suffix == ".json":
+        return _trained(path)
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = None if get_config is None else get_config()

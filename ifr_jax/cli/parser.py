@@ -40,6 +40,9 @@ def parser() -> argparse.ArgumentParser:
     _configured(
         command("evaluate", "evaluating", "compare methods on the same episodes", epilog=keys), "demo or table1"
     )
+    train = command("train", "training", "train a backbone, or a method's hyperparameters")
+    _configured(train, "train_supervised_small")
+    train.set_defaults(config="train")
     _report(command("report", "evaluating", "print results as Markdown, and write them as HTML, LaTeX, CSV and plots"))
     _convert(command("convert", "converting", "save a backbone as a folder that loads offline and without PyTorch"))
     _tokens(command("tokens", "drawing", "draw the weights that FewTURE gives to the parts of some images"))

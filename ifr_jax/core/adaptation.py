@@ -1,5 +1,6 @@
 """The one inner loop."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -37,6 +38,7 @@ def descend(
         The last parameters, and the steps' records stacked on a new first axis.
     """
 
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # A gradient through the steps keeps only what they carry.
     def step(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], Any]:
         parameters, state = carry
         gradients, record = jax.grad(loss, has_aux=True)(parameters)

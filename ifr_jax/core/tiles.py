@@ -11,15 +11,17 @@ import numpy as np
 _TILE_SIDE = 512  # In tokens. A smaller tile slows the matrix product; a larger one repeats more of the diagonal.
 
 
-def in_blocks(function: Callable[[jax.Array], jax.Array], images: jax.Array, size: int) -> jax.Array:
+def in_blocks(function: Callable[[jax.Array], Any], images: jax.Array, size: int) -> Any:
     """Applies a function of a batch to all images, `size` of them at a time."""
     if len(images) <= size:
         return function(images)
     whole = len(images) - len(images) % size
     function = jax.checkpoint(function, prevent_cse=False)
     results = jax.lax.map(function, images[:whole].reshape(whole // size, size, *images.shape[1:]))
-    results = jax.lax.collapse(results, 0, 2)
-    return results if whole == len(images) else jnp.concatenate([results, function(images[whole:])])
+    results = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results)
+    if whole == len(images):
+        return results
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), results, function(images[whole:]))
 
 
 def pool_pairs(

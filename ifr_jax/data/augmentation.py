@@ -1,11 +1,13 @@
-"""IFR's four augmentations, for one image [H, W, 3] with values from 0 to 1."""
+"""Augmentations of one image [H, W, 3] with values from 0 to 1. The defaults are IFR's."""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import dm_pix
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ifr_jax.core.method import AUGMENTATIONS
 
@@ -20,24 +22,36 @@ def augment(key: jax.Array, image: jax.Array, names: tuple[str, ...]) -> jax.Arr
     return image
 
 
-def _crop(key: jax.Array, image: jax.Array) -> jax.Array:
-    """Enlarges a box with 75 to 100% of the area and an aspect ratio from 3/4 to 4/3."""
+def crop(
+    key: jax.Array, image: jax.Array, shares: tuple[float, float] = (0.75, 1.0), size: int | None = None
+) -> jax.Array:
+    """Resizes a box with a share of the area, and an aspect ratio from 3/4 to 4/3, to a square or the image's size."""
     area_key, ratio_key, corner_key = jax.random.split(key, 3)
     shape = jnp.array(image.shape[:2], jnp.float32)
-    area = shape.prod() * _uniform(area_key, (_CROP_ATTEMPTS,), 0.75, 1.0)
+    area = shape.prod() * _uniform(area_key, (_CROP_ATTEMPTS,), *shares)
     ratio = jnp.exp(_uniform(ratio_key, (_CROP_ATTEMPTS,), math.log(3 / 4), math.log(4 / 3)))
     # As in torchvision, the box is the first attempt that fits, or else the whole image.
     boxes = jnp.vstack([jnp.sqrt(jnp.stack([area / ratio, area * ratio], axis=1)), shape])
     box = boxes[jnp.argmax((boxes <= shape).all(axis=1))]
     corner = (shape - box) * _uniform(corner_key, (2,), 0.0, 1.0)
-    scale = shape / box
-    return jax.image.scale_and_translate(image, image.shape, (0, 1), scale, -corner * scale, "linear")
+    result = image.shape if size is None else (size, size, 3)
+    scale = jnp.array(result[:2], jnp.float32) / box
+    return jax.image.scale_and_translate(image, result, (0, 1), scale, -corner * scale, "linear")
 
 
-def _color_jitter(key: jax.Array, image: jax.Array) -> jax.Array:
-    """With probability 0.3, changes brightness, contrast, saturation and hue, each by up to 5%."""
+def shift(key: jax.Array, image: jax.Array, most: int) -> jax.Array:
+    """Moves the image by up to so many pixels along each axis, and fills the gap by reflection."""
+    return jnp.asarray(
+        dm_pix.random_crop(key, jnp.pad(image, ((most,) * 2, (most,) * 2, (0, 0)), "reflect"), image.shape)
+    )
+
+
+def color_jitter(
+    key: jax.Array, image: jax.Array, limits: tuple[float, ...] = (0.05,) * 4, probability: float = 0.3
+) -> jax.Array:
+    """Sometimes changes brightness, contrast, saturation and hue, each by up to its limit."""
     apply_key, amount_key = jax.random.split(key)
-    brightness, contrast, saturation, hue = _uniform(amount_key, (4,), -0.05, 0.05)
+    brightness, contrast, saturation, hue = _uniform(amount_key, (4,), -np.array(limits), np.array(limits))
 
     def away_from(origin: jax.Array | float, x: jax.Array, amount: jax.Array) -> jax.Array:
         return jnp.clip(x + amount * (x - origin), 0, 1)
@@ -46,33 +60,33 @@ def _color_jitter(key: jax.Array, image: jax.Array) -> jax.Array:
     x = away_from(0.0, image, brightness)
     x = away_from(_gray(x).mean(), x, contrast)
     x = away_from(_gray(x), x, saturation)
-    return _sometimes(apply_key, 0.3, dm_pix.adjust_hue(x, hue), image)
+    return sometimes(apply_key, probability, dm_pix.adjust_hue(x, hue), image)
 
 
-def _grayscale(key: jax.Array, image: jax.Array) -> jax.Array:
-    return _sometimes(key, 0.2, _gray(image), image)
+def grayscale(key: jax.Array, image: jax.Array) -> jax.Array:
+    return sometimes(key, 0.2, _gray(image), image)
 
 
-def _flip(key: jax.Array, image: jax.Array) -> jax.Array:
-    return _sometimes(key, 0.5, image[:, ::-1], image)
+def flip(key: jax.Array, image: jax.Array) -> jax.Array:
+    return sometimes(key, 0.5, image[:, ::-1], image)
 
 
 def _gray(image: jax.Array) -> jax.Array:
     return jnp.asarray(dm_pix.rgb_to_grayscale(image, keep_dims=True, luma_standard="rec601"))
 
 
-def _sometimes(key: jax.Array, probability: float, changed: jax.typing.ArrayLike, image: jax.Array) -> jax.Array:
+def sometimes(key: jax.Array, probability: float, changed: jax.typing.ArrayLike, image: jax.Array) -> jax.Array:
     return jnp.where(_uniform(key, (), 0.0, 1.0) < probability, changed, image)
 
 
-def _uniform(key: jax.Array, shape: tuple[int, ...], low: float, high: float) -> jax.Array:
+def _uniform(key: jax.Array, shape: tuple[int, ...], low: Any, high: Any) -> jax.Array:
     """Draws in float32, so that a view is the same with JAX's 64-bit mode on."""
     return jax.random.uniform(key, shape, jnp.float32, low, high)
 
 
 _BY_NAME: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
-    "crop": _crop,
-    "color_jitter": _color_jitter,
-    "grayscale": _grayscale,
-    "flip": _flip,
+    "crop": crop,
+    "color_jitter": color_jitter,
+    "grayscale": grayscale,
+    "flip": flip,
 }

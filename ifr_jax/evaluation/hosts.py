@@ -1,4 +1,4 @@
-"""Several processes on one evaluation. They meet between its phases, and never while episodes run."""
+"""Several processes on one run, and their meetings between its phases."""
 
 import contextlib
 import logging

@@ -90,7 +90,7 @@ class Embedder:
     def _layout(self, representation: Representation) -> Layout:
         size = self.preprocessing.image_size
         pixels = jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
-        lowered = jax.jit(_features, static_argnums=2).lower(self._unplaced, pixels, (representation,))
+        lowered = jax.jit(features_of, static_argnums=2).lower(self._unplaced, pixels, (representation,))
         return Layout(lowered.out_info[0], hashlib.sha256(lowered.as_text().encode()).hexdigest()[:16])
 
     def __call__(
@@ -127,16 +127,17 @@ def augmentation_step(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> jax.
 @functools.cache
 def embedding_step(mesh: Mesh | AbstractMesh, representations: tuple[Representation, ...]) -> jax.stages.Wrapped:
     """Returns the function from (backbone, pixels) to features in each representation."""
-    return over_devices(functools.partial(_features, representations=representations), mesh)
+    return over_devices(functools.partial(features_of, representations=representations), mesh)
 
 
-def _features(backbone: Backbone, pixels: jax.Array, representations: tuple[Representation, ...]) -> list[Features]:
+def features_of(backbone: Backbone, pixels: jax.Array, representations: tuple[Representation, ...]) -> list[Features]:
+    """Returns the features of resized pixels from 0 to 1, in each representation."""
     images = backbone.preprocessing.normalise(pixels)
     output = backbone(images)
     if getattr(output, "ndim", None) not in (2, 4):
         found = f"shape {output.shape}" if hasattr(output, "shape") else f"a {type(output).__name__}"
         raise InputError(f"A backbone must return maps [N, H, W, C] or vectors [N, C], not {found}.")
-    maps = (output[:, None, None] if output.ndim == 2 else output).astype(jnp.float32)
+    maps = (output[:, None, None] if output.ndim == 2 else output).astype(pixels.dtype)
 
     def one(representation: Representation) -> Features:
         if representation == Representation.STAGES and hasattr(backbone, "stages"):

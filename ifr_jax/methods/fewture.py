@@ -54,6 +54,7 @@ class FewTURE(Method):
         aggregation: "logsumexp", or "mean" (Table A3a).
         similarity: "cosine", "euclidean" for the negative distance, or "dot" (Table A3b).
         shot_correction: Subtracts log(shots) from each class's logit, since a sum favours classes with more images.
+        constant_weights: Lets no gradient through v, as in the authors' meta fine-tuning. No logit changes.
 
     Example:
         >>> maps = jax.random.normal(jax.random.key(0), (3, 4, 4, 32))
@@ -73,13 +74,14 @@ class FewTURE(Method):
     aggregation: str = static("logsumexp")
     similarity: str = static("cosine")
     shot_correction: bool = static(False)
+    constant_weights: bool = static(False)
 
     def __post_init__(self) -> None:
         check_integer("num_steps", self.num_steps, minimum=0)
         check_integer("mask_window", self.mask_window, minimum=0, maximum=2**31 - 1)
         check_choice("aggregation", self.aggregation, ("logsumexp", "mean"))
         check_choice("similarity", self.similarity, ("cosine", "euclidean", "dot"))
-        for name in ("mask_across_images", "shot_correction"):
+        for name in ("mask_across_images", "shot_correction", "constant_weights"):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if self.shot_correction and self.aggregation == "mean":
@@ -91,7 +93,7 @@ class FewTURE(Method):
 
     def for_backbone(self, backbone: object) -> "FewTURE":
         learned = getattr(backbone, "temperature", None)
-        return self.replace(temperature=float(learned)) if learned and self.temperature == 0 else self
+        return self.replace(temperature=self.temperature + (self.temperature == 0) * learned) if learned else self
 
     def token_weights(self, state: Fitted) -> jax.Array:
         """Returns the weights v [N, H, W] of what `fit` returned, in the support's order. Padding has 0."""
@@ -111,7 +113,7 @@ class FewTURE(Method):
             return masked_mean(optax.softmax_cross_entropy(logits, targets), support.mask), None
 
         weights, _ = descend(loss, start.weights, optax.sgd(self.learning_rate), self.num_steps)
-        return start._replace(weights=weights)
+        return start._replace(weights=jax.lax.stop_gradient(weights) if self.constant_weights else weights)
 
     def _predict(self, learned: _Learned, features: Features) -> jax.Array:
         def logits(queries: jax.Array) -> jax.Array:

@@ -1,0 +1,51 @@
+"""The training images of several datasets, numbered on from one to the next."""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.core.errors import InputError
+from ifr_jax.data.dataset import Dataset, Numbering, spans
+from ifr_jax.data.images import decode
+
+_KEPT_BYTES = 2**30
+
+
+class Corpus:
+    """Datasets, by name.
+
+    Attributes:
+        spans: The numbers of each dataset's images.
+        pixels: From an image's number to its resized pixels. The most recently used are kept.
+    """
+
+    def __init__(self, datasets: Mapping[str, Dataset], preprocessing: Preprocessing) -> None:
+        self.datasets, self._preprocessing = datasets, preprocessing
+        self.spans = spans({name: dataset.num_images for name, dataset in datasets.items()})
+        self._numbering = Numbering(map(len, self.spans.values()))
+        self._ends = {name: np.cumsum(list(dataset.class_sizes.values())) for name, dataset in datasets.items()}
+        self.pixels = functools.lru_cache(_KEPT_BYTES // (12 * preprocessing.image_size**2))(self._pixels)
+
+    def num_classes(self, name: str) -> int:
+        return len(self._ends[name])
+
+    def only(self) -> str:
+        """Returns the name of the one dataset, for an objective that takes no more."""
+        if len(self.datasets) > 1:
+            raise InputError(f"This objective trains on one dataset, not {len(self.datasets)}; give one.")
+        return next(iter(self.datasets))
+
+    def sample(self, name: str, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the numbers of distinct random images of a dataset, and their classes within it."""
+        span = self.spans[name]
+        if size > len(span):
+            raise InputError(f"Dataset {name} has {len(span)} images, fewer than a batch of {size}; use smaller ones.")
+        images = rng.choice(len(span), size, replace=False)
+        return span.start + images, np.searchsorted(self._ends[name], images, "right").astype(np.int32)
+
+    def _pixels(self, number: int) -> np.ndarray:
+        which, image = self._numbering(number)
+        dataset = list(self.datasets.values())[which]
+        return self._preprocessing.resize(decode(dataset.read(image), dataset.locate(image)))

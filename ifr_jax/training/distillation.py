@@ -1,0 +1,121 @@
+"""URL's distillation of a teacher for each domain into one student (Li, Liu and Bilen, ICCV 2021)."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from ifr_jax.backbones.architectures import Pretrained
+from ifr_jax.backbones.tensors import fill
+from ifr_jax.core.errors import InputError
+from ifr_jax.core.prototypes import inverse_length
+from ifr_jax.training.corpus import Corpus
+from ifr_jax.training.objective import Batch, Metrics, Outcome, Time, apart, cosine_restarts
+from ifr_jax.training.supervised import Head, Supervised, pooled
+from ifr_jax.training.workdir import read_best
+
+_TEMPERATURE = 4.0
+
+
+def divergence(teacher: jax.Array, student: jax.Array) -> jax.Array:
+    """Returns the mean KL from the teacher's softened predictions to the student's, times the temperature squared."""
+    targets, predictions = (jax.nn.log_softmax(logits / _TEMPERATURE) for logits in (teacher, student))
+    return _TEMPERATURE**2 * optax.losses.kl_divergence_with_log_targets(predictions, targets).mean()
+
+
+def cka(left: jax.Array, right: jax.Array) -> jax.Array:
+    """Returns the centred kernel alignment of two sets of vectors [N, C], once scaled to unit length."""
+
+    def centred_kernel(vectors: jax.Array) -> jax.Array:
+        vectors = vectors * inverse_length(vectors)
+        squares = 2 - 2 * vectors @ vectors.T
+        bandwidth = jax.lax.stop_gradient(jnp.median(squares[np.triu_indices(len(vectors), 1)]))
+        kernel = jnp.exp(-squares / (2 * jnp.maximum(bandwidth, 1e-6)))
+        centred = (kernel - kernel.mean(axis=0) - kernel.mean(axis=1, keepdims=True) + kernel.mean()).ravel()
+        return centred * inverse_length(centred)
+
+    return centred_kernel(left) @ centred_kernel(right)
+
+
+@dataclasses.dataclass(frozen=True)
+class Distillation(Supervised):
+    """The sum over domains of cross-entropy + w (KL + 1 - CKA), with w falling linearly to 0.
+
+    Each tuple has an entry for each dataset, or one for all.
+
+    Attributes:
+        teachers: Work folders of supervised runs on the same datasets.
+        batch_size: Multiplied by `batch_shares` for each domain.
+        weights: Where w starts.
+        periods: After how many restart periods w is 0.
+        adaptor_rate: Of Adam, for the linear maps from the student's features to each teacher's.
+    """
+
+    teachers: tuple[str, ...] = ()
+    batch_shares: tuple[int, ...] = (1,)
+    weights: tuple[float, ...] = (1.0,)
+    periods: tuple[float, ...] = (1.0,)
+    adaptor_rate: float = 0.1
+
+    def model(self, backbone: Pretrained, corpus: Corpus, rngs: nnx.Rngs) -> Any:
+        count = len(corpus.datasets)
+        if len(self.teachers) != count or not {len(self.batch_shares), len(self.weights), len(self.periods)} <= {
+            1,
+            count,
+        }:
+            raise InputError(
+                f"Distillation needs {count} teachers, and 1 or {count} batch_shares, weights and periods."
+            )
+        pairs = zip(self.teachers, corpus.datasets, strict=True)
+        teachers = [_teacher(folder, corpus.num_classes(name), backbone, rngs) for folder, name in pairs]
+        shapes = [(backbone.architecture.channels, teacher.backbone.architecture.channels) for teacher in teachers]
+        backbone.train()
+        return nnx.Dict(
+            backbone=backbone,
+            heads=nnx.List([self.head(backbone, corpus.num_classes(name), rngs) for name in corpus.datasets]),
+            adaptors=nnx.List([nnx.Param(jnp.eye(inputs, outputs)) for inputs, outputs in shapes]),
+            frozen=nnx.List(teachers),
+        )
+
+    def draw(self, corpus: Corpus, rng: np.random.Generator) -> Batch:
+        sizes = self.batch_size * np.broadcast_to(self.batch_shares, len(corpus.datasets))
+        return Batch(*zip(*map(corpus.sample, corpus.datasets, sizes, [rng] * len(sizes)), strict=True))
+
+    def loss(self, model: Any, batch: Batch, key: jax.Array, time: Time) -> tuple[jax.Array, Metrics]:
+        pixels, ends = self.augmented(key, jnp.concatenate(batch.images)), np.cumsum(list(map(len, batch.images)))[:-1]
+        domains = zip(jnp.split(pixels, ends), jnp.split(pooled(model.backbone, pixels), ends), strict=True)
+        terms = []
+        for d, (images, vectors) in enumerate(domains):
+            teacher, logits = model.frozen[d], model.heads[d](vectors)
+            taught = pooled(teacher.backbone, images)
+            error = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels[d]).mean()
+            terms.append(
+                [error, divergence(teacher.head(taught), logits), cka(taught, vectors @ model.adaptors[d][...])]
+            )
+        errors, divergences, alignments = jnp.array(terms).T
+        w = jnp.array(self.weights) * jnp.maximum(1 - time.step / (jnp.array(self.periods) * self.restart_steps), 0)
+        metrics = {"cross_entropy": errors.mean(), "kl": divergences.mean(), "cka": alignments.mean()}
+        return jnp.sum(errors + w * (divergences + 1 - alignments)), metrics
+
+    def optimizer(self, num_steps: int) -> optax.GradientTransformation:
+        rate = cosine_restarts(self.adaptor_rate, self.restart_steps)
+        return apart(
+            "adaptors", optax.chain(optax.add_decayed_weights(5e-4), optax.adam(rate)), super().optimizer(num_steps)
+        )
+
+    def outcome(self, model: Any) -> Outcome:
+        return Outcome(model.backbone)
+
+
+def _teacher(folder: str, num_classes: int, student: Pretrained, rngs: nnx.Rngs) -> Any:
+    backbone, tensors = read_best(folder)
+    if "linear.weight" not in tensors or len(tensors["linear.weight"]) != num_classes:
+        raise InputError(f"Teacher {folder} has no classifier of {num_classes} classes; train it on its dataset.")
+    if backbone.preprocessing.image_size != student.preprocessing.image_size:
+        raise InputError(f"Teacher {folder} takes another image_size than the student; make them equal.")
+    fill(head := Head(backbone.architecture.channels, num_classes, "gain" in tensors, rngs), tensors)
+    return nnx.Dict(backbone=backbone, head=head)

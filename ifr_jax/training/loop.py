@@ -1,0 +1,174 @@
+"""The one training loop."""
+
+import contextlib
+import dataclasses
+import io
+import logging
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from tensorboardX import SummaryWriter
+
+from ifr_jax.backbones.architectures import Pretrained
+from ifr_jax.core.errors import InputError, check_integer
+from ifr_jax.data.sources import locate, name_sources, open_dataset
+from ifr_jax.evaluation import hosts
+from ifr_jax.evaluation.evaluator import evaluate
+from ifr_jax.evaluation.provenance import describe_dataset
+from ifr_jax.features.cache import cache_folder
+from ifr_jax.features.execution import in_threads, num_readers, progress_bar
+from ifr_jax.storage.arrays import digest
+from ifr_jax.training import workdir
+from ifr_jax.training.corpus import Corpus
+from ifr_jax.training.objective import Objective, Outcome
+from ifr_jax.training.steps import State, Stepper
+from ifr_jax.training.workdir import Position
+
+_LOG_EVERY = 10
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What a run does besides its objective. Without validation datasets, its result is the last backbone."""
+
+    datasets: tuple[str, ...] = ()
+    num_steps: int = 1_000
+    seed: int = 0
+    checkpoint_every: int = 1_000
+    validation_datasets: tuple[str, ...] = ()
+    validation_protocol: str = "standard"
+    validation_episodes: int = 200
+
+    def __post_init__(self) -> None:
+        for name in ("num_steps", "checkpoint_every", "validation_episodes"):
+            check_integer(name, getattr(self, name), minimum=1, maximum=2**31 - 1)
+        check_integer("seed", self.seed, minimum=0, maximum=2**31 - 1)
+
+
+def train(objective: Objective, backbone: Pretrained, plan: Plan, folder: Path) -> Position:
+    """Trains from the backbone, or goes on from the folder's checkpoint. Every process calls this alike."""
+    is_first = jax.process_index() == 0
+    with hosts.together():
+        sources = name_sources([locate(dataset) for dataset in plan.datasets])
+        datasets = {name: open_dataset(location, "train", cache_folder(None)) for name, location in sources.items()}
+        corpus = Corpus(datasets, backbone.preprocessing)
+        stepper = Stepper(
+            objective, objective.model(backbone, corpus, nnx.Rngs(plan.seed + 1)), corpus, plan.num_steps, plan.seed
+        )
+        experiment = _experiment(objective, backbone, plan, corpus, stepper.start)
+        state, position = workdir.resume(folder, stepper.start, experiment)
+    if len(set(hosts.gather(int(digest({repr((experiment, position)): np.zeros(0)})[:16], 16)))) > 1:
+        raise InputError(f"The processes differ in their settings, or do not all see workdir {folder}.")
+    if position.step:
+        _log.info("Continuing from step %s.", f"{position.step:,}")
+
+    def checkpoint(state: State, position: Position) -> Position:
+        """The best backbone goes first, so that a kill between the two writes is repaired by repeating the steps."""
+        outcome, validating = _frozen(objective.outcome(stepper.model(state))), bool(plan.validation_datasets)
+        accuracy = _validate(outcome, plan, folder / ".validation") if validating else None
+        is_best = accuracy is None or position.best_accuracy is None or accuracy > position.best_accuracy
+        position = Position(position.step, position.step, accuracy) if is_best else position
+        with hosts.together():
+            if is_first and not position.step:  # This marks the folder as a run's, but holds no best yet.
+                workdir.write_checkpoint(folder, state, Position(), experiment)
+            if is_first and is_best:
+                workdir.write_best(folder, *outcome)
+            if accuracy is not None:
+                log(position.step, {"validation_accuracy": accuracy})
+                bar.write(f"Step {position.step:,}: validation accuracy {accuracy:.2%}", file=bar.fp)
+            if is_first:
+                workdir.write_checkpoint(folder, state, position, experiment)
+        return position
+
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(_Metrics(folder / "metrics" if is_first else None, position.step))
+        bar = stack.enter_context(progress_bar("training", plan.num_steps, "step", initial=position.step))
+        readers, numbers = stack.enter_context(ThreadPoolExecutor(num_readers())), range(position.step, plan.num_steps)
+        position = checkpoint(state, position) if position.best_step is None else position
+        state = stepper.placed(state)
+        batches = stack.enter_context(contextlib.closing(in_threads(lambda n: stepper.batch(n, readers), numbers, 2)))
+        for number, batch in zip(numbers, batches, strict=True):
+            state, metrics = stepper.step(state, batch, np.int32(number))
+            metrics, step = jax.device_get(metrics), number + 1
+            if bad := [name for name, value in metrics.items() if not np.isfinite(value)]:
+                raise InputError(
+                    f"At step {step:,} the {', '.join(bad)} became non-finite. The checkpoint of step "
+                    f"{position.step:,} is kept in {folder}; lower the learning rate, and start a new run from it."
+                )
+            bar.set_postfix(loss=f"{metrics['loss']:.4g}", refresh=False)
+            bar.update()
+            if step % _LOG_EVERY == 0 or step in (1, plan.num_steps):
+                log(step, metrics)
+            if step % plan.checkpoint_every == 0 or step == plan.num_steps:
+                position = checkpoint(jax.device_get(state), position._replace(step=step))
+    return position
+
+
+class _Metrics(contextlib.AbstractContextManager):
+    """Scalars for TensorBoard, which hides those that a killed run wrote after its last checkpoint."""
+
+    def __init__(self, folder: Path | None, step: int) -> None:
+        self._folder, self._step, self._writer = folder, step, None
+
+    def __call__(self, step: int, scalars: dict[str, Any]) -> None:
+        if self._folder is not None:
+            self._writer = self._writer or SummaryWriter(str(self._folder), purge_step=self._step + 1, flush_secs=10)
+            for name, value in scalars.items():
+                self._writer.add_scalar(name, value, step)
+
+    def __exit__(self, *error: object) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+def _experiment(objective: Objective, backbone: Pretrained, plan: Plan, corpus: Corpus, start: State) -> dict[str, Any]:
+    """Returns what decides the weights. Where the files lie is not among it."""
+    settings = dataclasses.asdict(plan) | dataclasses.asdict(objective)
+    return {key: value for key, value in settings.items() if key not in ("validation_datasets", "teachers")} | {
+        "objective": type(objective).__name__,
+        "datasets": [describe_dataset(dataset, backbone)["classes_sha256"] for dataset in corpus.datasets.values()],
+        "validation_datasets": [Path(location).name for location in plan.validation_datasets],
+        "architecture": dataclasses.asdict(backbone.architecture),
+        "preprocessing": dataclasses.asdict(backbone.preprocessing),
+    }
+
+
+def _frozen(outcome: Outcome) -> Outcome:
+    """Puts the backbone in evaluation mode, and gives it the temperature that was learned with it."""
+    method = jax.tree.map(float, outcome.method)
+    outcome.backbone.eval()
+    outcome.backbone.temperature = getattr(method, "temperature", None) or outcome.backbone.temperature
+    return outcome._replace(method=method)
+
+
+def _validate(outcome: Outcome, plan: Plan, shared: Path) -> float:
+    """Returns the mean few-shot accuracy, quietly, and leaves no features behind."""
+    with hosts.together():
+        if jax.process_index() == 0:
+            shutil.rmtree(shared, ignore_errors=True)
+    log = logging.getLogger(evaluate.__module__)
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        with tempfile.TemporaryDirectory() as cache, contextlib.redirect_stderr(io.StringIO()):
+            summary = evaluate(
+                plan.validation_datasets,
+                {"method": outcome.method},
+                backbone=outcome.backbone,
+                protocol=plan.validation_protocol,
+                split="valid",
+                num_episodes=plan.validation_episodes,
+                cache_dir=cache,
+                workdir=shared if jax.process_count() > 1 else None,
+            ).summary
+    finally:
+        log.setLevel(level)
+    return summary["average"]["accuracy"]["method"]["mean"]

@@ -1,0 +1,88 @@
+"""One optimisation step, data-parallel over every device of every host."""
+
+import functools
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ifr_jax.core.errors import InputError
+from ifr_jax.features.execution import BATCH_AXIS, PRECISION
+from ifr_jax.training.corpus import Corpus
+from ifr_jax.training.objective import Batch, Metrics, Objective, Time
+
+_TRAINED = nnx.All(nnx.Param, nnx.Not(nnx.PathContains("frozen")))
+
+
+class State(NamedTuple):
+    """All that changes from step to step. `rest` holds statistics and frozen weights."""
+
+    parameters: Any
+    rest: Any
+    optimizer: Any
+
+
+class Stepper:
+    """A step is a pure function of the state, the seed and its own number, on any number of devices.
+
+    The compiler splits one program over the batch, so BatchNorm and the losses see all of it.
+    """
+
+    def __init__(self, objective: Objective, model: nnx.Module, corpus: Corpus, num_steps: int, seed: int) -> None:
+        self._objective, self._corpus, self._num_steps, self._seed = objective, corpus, num_steps, seed
+        self._graph, parameters, rest = nnx.split(model, _TRAINED, ...)
+        self._optimizer = objective.optimizer(num_steps)
+        self.start = jax.device_get(State(parameters, rest, jax.jit(self._optimizer.init)(parameters)))
+        mesh = Mesh(jax.devices(), (BATCH_AXIS,))
+        self._whole, self._sliced = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(BATCH_AXIS))
+        self.step = jax.jit(self._step, out_shardings=self._whole)
+        for leaf in jax.tree.leaves(self._draw(0)):
+            if len(leaf) % mesh.size:
+                raise InputError(f"A batch of {len(leaf)} cannot be split over {mesh.size} devices; change batch_size.")
+
+    def model(self, state: State) -> Any:
+        return nnx.merge(self._graph, state.parameters, state.rest, copy=True)
+
+    def placed(self, state: State) -> State:
+        """Gives every device a copy of a state that is on the host."""
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self._whole, np.asarray(x)), state)
+
+    def batch(self, number: int, readers: Executor) -> Batch:
+        """Returns a step's batch, of which this process decodes only its own devices' images."""
+
+        def pixels(images: np.ndarray) -> np.ndarray:
+            flat = np.stack(list(readers.map(self._corpus.pixels, images.ravel().tolist())))
+            return flat.reshape(*images.shape, *flat.shape[1:])
+
+        def spread(values: np.ndarray, convert: Any = np.asarray) -> jax.Array:
+            slices = self._sliced.addressable_devices_indices_map(values.shape)
+            shards = [jax.device_put(convert(values[index]), device) for device, index in slices.items()]
+            return jax.make_array_from_single_device_arrays((len(values), *shards[0].shape[1:]), self._sliced, shards)
+
+        images, labels = self._draw(number)
+        return Batch(jax.tree.map(functools.partial(spread, convert=pixels), images), jax.tree.map(spread, labels))
+
+    def _draw(self, number: int) -> Batch:
+        return self._objective.draw(self._corpus, np.random.default_rng([self._seed, number]))
+
+    def _step(self, state: State, batch: Batch, number: jax.Array) -> tuple[State, Metrics]:
+        key, time = jax.random.fold_in(jax.random.key(self._seed), number), Time(number, number / self._num_steps)
+
+        def loss(parameters: Any) -> tuple[jax.Array, tuple[Metrics, Any]]:
+            model = self.model(state._replace(parameters=parameters))
+            value, metrics = self._objective.loss(model, batch, key, time)
+            return value, ({"loss": value, **metrics}, nnx.state(model, nnx.Not(_TRAINED)))
+
+        with jax.default_matmul_precision(PRECISION):
+            gradients, (metrics, rest) = jax.grad(loss, has_aux=True)(state.parameters)
+        updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.parameters)
+        model = self.model(State(optax.apply_updates(state.parameters, updates), rest, None))
+        self._objective.after_step(model, time)
+        _, parameters, rest = nnx.split(model, _TRAINED, ...)
+        sizes = {"gradient_norm": optax.tree.norm(gradients), "weight_norm": optax.tree.norm((parameters, rest))}
+        return State(parameters, rest, optimizer), jax.tree.map(jnp.float32, metrics | sizes)

@@ -1,0 +1,91 @@
+"""Supervised pre-training, as for URL's single-domain networks."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from ifr_jax.backbones.architectures import Pretrained
+from ifr_jax.core.errors import check_choice, check_integer
+from ifr_jax.core.prototypes import LOGIT_SCALE, inverse_length
+from ifr_jax.data import augmentation
+from ifr_jax.training.corpus import Corpus
+from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time, cosine_restarts, sgd
+
+_JITTER = (0.125, 0.2, 0.2, 0.03)
+
+
+class Head(nnx.Module):
+    """A linear classifier, or one by cosines with a learned scale."""
+
+    def __init__(self, channels: int, num_classes: int, cosine: bool, rngs: nnx.Rngs) -> None:
+        self.linear = nnx.Linear(channels, num_classes, use_bias=not cosine, rngs=rngs)
+        self.gain = nnx.Param(jnp.full(1, LOGIT_SCALE)) if cosine else None
+
+    def __call__(self, vectors: jax.Array) -> jax.Array:
+        if self.gain is None:
+            return self.linear(vectors)
+        return self.gain[...] * inverse_length(vectors) * self.linear(vectors) * inverse_length(self.linear.kernel.T).T
+
+
+def pooled(backbone: Pretrained, pixels: jax.Array) -> jax.Array:
+    """Returns the backbone's vectors [N, C] for pixels from 0 to 1."""
+    return backbone(backbone.preprocessing.normalise(pixels)).mean(axis=(1, 2))
+
+
+@dataclasses.dataclass(frozen=True)
+class Supervised(Objective):
+    """Cross-entropy through a classifier over one dataset's classes, by SGD with cosine restarts.
+
+    Attributes:
+        restart_steps: The period of the rate's schedule.
+        classifier: "cosine" or "linear".
+        shift: The most pixels by which an image is moved.
+        color_jitter: Whether brightness, contrast, saturation and hue vary.
+    """
+
+    batch_size: int = 64
+    learning_rate: float = 0.03
+    weight_decay: float = 7e-4
+    restart_steps: int = 48_000
+    classifier: str = "cosine"
+    shift: int = 8
+    color_jitter: bool = True
+
+    def __post_init__(self) -> None:
+        check_integer("batch_size", self.batch_size, minimum=2)
+        check_integer("restart_steps", self.restart_steps, minimum=1)
+        check_choice("classifier", self.classifier, ("cosine", "linear"))
+
+    def model(self, backbone: Pretrained, corpus: Corpus, rngs: nnx.Rngs) -> Any:
+        backbone.train()
+        return nnx.Dict(backbone=backbone, head=self.head(backbone, corpus.num_classes(corpus.only()), rngs))
+
+    def head(self, backbone: Pretrained, num_classes: int, rngs: nnx.Rngs) -> Head:
+        return Head(backbone.architecture.channels, num_classes, self.classifier == "cosine", rngs)
+
+    def draw(self, corpus: Corpus, rng: np.random.Generator) -> Batch:
+        return Batch(*corpus.sample(corpus.only(), self.batch_size, rng))
+
+    def augmented(self, key: jax.Array, pixels: jax.Array) -> jax.Array:
+        def one(key: jax.Array, image: jax.Array) -> jax.Array:
+            color_key, shift_key = jax.random.split(key)
+            image = augmentation.color_jitter(color_key, image, _JITTER, 1.0) if self.color_jitter else image
+            return augmentation.shift(shift_key, image, self.shift)
+
+        return jax.vmap(one)(jax.random.split(key, len(pixels)), pixels)
+
+    def loss(self, model: Any, batch: Batch, key: jax.Array, time: Time) -> tuple[jax.Array, Metrics]:
+        logits = model.head(pooled(model.backbone, self.augmented(key, batch.images)))
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean()
+        return loss, {"accuracy": jnp.mean(logits.argmax(axis=1) == batch.labels)}
+
+    def optimizer(self, num_steps: int) -> optax.GradientTransformation:
+        return sgd(cosine_restarts(self.learning_rate, self.restart_steps), self.weight_decay)
+
+    def outcome(self, model: Any) -> Outcome:
+        return Outcome(model.backbone, head=model.head)
