@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import numpy as np
+import pandas
 import pytest
 from PIL import Image
 from sklearn.base import clone
@@ -12,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
 
 from ifr_jax import Classifier
-from ifr_jax.classifier.assessment import calibrating_scale, folds
+from ifr_jax.classifier.assessment import calibrating_scale, first_copies, folds
 from ifr_jax.classifier.explaining import evidence
 from ifr_jax.data import images
 from tests.drawings import bar, write_bars
@@ -48,6 +49,7 @@ def test_one_query_alone_or_among_50_gets_the_same_probabilities(classifier):
 def test_arrays_and_pil_images_of_every_kind_agree(classifier):
     colour = np.dstack([FLAT] * 3)
     forms = [FLAT[..., None], colour, colour / 255, FLAT > 0, FLAT.astype(np.uint16) * 257, FLAT.astype(int)]
+    forms += [Image.fromarray(FLAT.astype(np.int32))]
     forms += [np.dstack([0 * colour, 255 - FLAT]), Image.fromarray(FLAT), Image.fromarray(colour).convert("CMYK")]
     np.testing.assert_allclose(
         classifier.predict_proba(forms), classifier.predict_proba([FLAT] * len(forms)), atol=1e-6
@@ -121,6 +123,10 @@ def test_it_works_with_scikit_learn(classifier, bars):
         (FOUR, [0, 1, np.nan, 1], "NaN"),
         (FOUR, [[0], [1], [0], [1]], "hashable"),
         (FOUR, "abab", "as a list"),
+        (FOUR, dict.fromkeys("abcd"), "as a list"),
+        (FOUR, pandas.Series(["a", "b", None, "b"], dtype=object), "missing"),
+        (FOUR, [0, 1, pandas.NA, 1], "missing"),
+        (np.zeros((3, 8, 8), np.uint8), [0, 1, 0], "one image or three"),
         (np.zeros((8, 8, 3), np.uint8), [0, 1], "looks like one image"),
         (np.zeros((2, 3, 8, 8), np.uint8), [0, 1], "1, 3 or 4 channels"),
         (np.zeros((2, 64)), [0, 1], r"shape \(64,\)"),
@@ -142,6 +148,25 @@ def test_the_report_finds_a_wrong_label_and_a_copy(vit, tmp_path):
     assert [suspect[:3] for suspect in report.suspects] == [(str(root / "upright/stray.png"), "upright", "flat")]
     assert report.duplicates == [[str(root / "flat/0.png"), str(root / "flat/copy.jpg")]]
     assert "96.0% of 25 images" in str(report)
+
+
+def test_parts_under_a_fixed_camera_are_not_copies():
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1], 4)
+    parts = 100 * (np.hypot(*np.ogrid[-32:32, -32:32]) < 25)[..., None] + rng.integers(50, 53, (8, 64, 64, 3))
+    for image in range(4, 8):
+        parts[image, 4 * image, 28:36] -= 30
+    parts[3], parts[7] = parts[1], parts[6] + 1
+    assert first_copies(parts.astype(np.uint8), labels).tolist() == [0, 1, 2, 1, 4, 5, 6, 6]
+
+
+def test_the_report_names_the_classes_and_the_odd_ones(vit):
+    report = str(Classifier("ncc", vit).fit([*FOUR, FLAT], ["flat", "upright"] * 2 + ["Flat"]).report_)
+    assert "5 images of 3 classes: Flat (1), flat (2), upright (2)" in report
+    assert "only one image:\n  Flat\n" in report and "spelled alike:\n  Flat\n  flat" in report
+
+
+def test_numbered_folders_score_against_integer_labels(vit, tmp_path):
+    assert Classifier("ncc", vit).fit(FOUR, [0, 1, 0, 1]).score(write_bars(tmp_path, 1, names="01")) == 1
 
 
 def test_one_shot_works_and_says_what_it_cannot_know(vit):

@@ -75,6 +75,7 @@ def test_explain_draws_a_row_for_each_classifier(saved, vit, tmp_path):
         ("fit bars --output bars/model", "would count as a class"),
         ("fit bars/flat --output bars/upright", "exists and is not a classifier"),
         ("fit bars --output model --method pyramids", "Did you mean 'pyramid'"),
+        ("fit bars --output bars.png/model", "bars.png is not a folder"),
         ("predict bars bars", "bars holds no classifier"),
         ("predict MODEL bars --top-k 0", "--top-k must be"),
         ("predict MODEL bars --topk 2", "unrecognized arguments"),
@@ -84,6 +85,7 @@ def test_explain_draws_a_row_for_each_classifier(saved, vit, tmp_path):
     ],
 )
 def test_a_mistake_gives_one_line(saved, command, message, capsys):
+    shutil.copy("bars/flat/0.png", "bars.png")
     assert main([str(saved) if word == "MODEL" else word for word in command.split()]) == 2
     printed = capsys.readouterr()
     assert (printed.out, printed.err.count("\n")) == ("", 1)
@@ -118,10 +120,14 @@ def test_a_labels_csv_is_read_however_it_was_saved(form, tmp_path, monkeypatch):
         (CLEAN + "gone.png,x", "Line 5 of .* lists gone.png, which is not a file"),
         (CLEAN + "./bars/flat/0.png,x", "lists bars/flat/0.png again"),
         (CLEAN + "bars/flat/2.png,", "Line 5 .* has no label"),
+        (CLEAN.replace("007", '"007'), "unclosed quote"),
+        ("path,label,\nbars/flat/0.png,bolt, M6", "more cells"),
+        ("bars/flat/0,a\nbars/flat/1.png,b", "Line 1 .* may be a title or an image"),
+        ("path,label\nbars/flat/0.png,кошка".encode("cp1251"), "unknown encoding"),
         ("PK\x03\x04", "save it as CSV"),
     ],
 )
 def test_a_bad_labels_csv_names_the_cause(vit, tmp_path, content, message):
-    (tmp_path / "labels.csv").write_text(content, encoding="utf-8")
+    (tmp_path / "labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(ValueError, match=message):
         Classifier(backbone=vit).fit("labels.csv")

@@ -89,7 +89,7 @@ def test_other_folders_are_left_to_other_readers(write, files):
         ({"test.csv": CSV + "other.jpg\n"}, "Line 5 .* has no label"),
         ({"test.csv": CSV + "other.jpg,fox, red\n"}, "Line 5 .* has more cells"),
         ({"test.csv": "filename,label\n"}, "lists no images"),
-        ({"test.csv": "a1.jpg,n1,7\n"}, "start it with the header filename,label"),
+        ({"test.csv": "a1.jpg,n1,7\n"}, "start it with the header path,label"),
         ({"train.csv": CSV}, "has train.csv but no list for the test split"),
         ({"test.csv": CSV, "split/test.csv": CSV + "other.jpg,n2"}, "different lists for the test split"),
         ({"splits/test.txt": "wolf\n"}, "lists wolf, which is not a folder of images"),

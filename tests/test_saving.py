@@ -104,6 +104,14 @@ def test_a_users_files_inside_a_classifier_survive_its_replacement(classifier, s
     assert sorted(os.listdir(tmp_path / "model")) == ["0", "2"]
 
 
+@pytest.mark.parametrize("name", ["Photos [2024]", "a\\b", os.fsdecode(b"caf\xe9")])
+def test_any_folder_name_will_do(classifier, tmp_path, name):
+    for _ in range(2):
+        classifier.save(tmp_path / name / "model")
+    assert Classifier.load(tmp_path / name / "model").predict(QUERIES).tolist() == ["flat", "upright"]
+    assert os.listdir(tmp_path) == [name]
+
+
 def test_damage_and_later_versions_are_named(saved, tmp_path):
     metadata = shutil.copytree(saved, tmp_path / "later") / "1/_CHECKPOINT_METADATA"
     metadata.write_text(metadata.read_text().replace('"version": 1', '"version": 2'))

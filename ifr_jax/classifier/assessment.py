@@ -15,8 +15,9 @@ from ifr_jax.features.execution import chunks
 
 _NUM_FOLDS = 5
 _COPY_TOLERANCE = 0.05  # Two thumbnails' difference, as a share of their contrast.
+_COPY_LEVELS = 16  # And their largest difference anywhere, of 255: a scratch tells two images apart.
 _SUSPECT_PROBABILITY = 0.8
-_MAX_LINES = 10
+_MAX_LINES, _MAX_CLASSES = 10, 50
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -28,18 +29,24 @@ class Report:
         confusions: (given label, predicted label, count), the commonest first.
         suspects: (image, given label, predicted label, its probability), the surest first.
         duplicates: Groups of images that look the same.
+        layout: How a folder or CSV was read.
     """
 
-    num_images: int
-    num_classes: int
+    class_sizes: dict[Any, int]
     num_held_out: int
     accuracy: float | None
     confusions: list[tuple[Any, Any, int]]
     suspects: list[tuple[str, Any, Any, float]]
     duplicates: list[list[str]]
+    layout: str | None = None
 
     def __repr__(self) -> str:
-        lines = [f"{self.num_images:,} images of {self.num_classes} classes."]
+        sizes, read = self.class_sizes, f", read as {self.layout}" if self.layout else ""
+        listed = [f"{label} ({size:,})" for label, size in sizes.items()][:_MAX_CLASSES] + ["..."] * (
+            len(sizes) > _MAX_CLASSES
+        )
+        lines = [f"{sum(sizes.values()):,} images of {len(sizes)} classes{read}: {', '.join(listed)}"]
+        spellings = collections.Counter(str(label).casefold() for label in sizes)
         if self.accuracy is None:
             lines.append("No class has two distinct images: accuracy is unknown, and probabilities are not calibrated.")
         else:
@@ -50,6 +57,12 @@ class Report:
                 f"(95% interval {low:.0%} to {high:.0%})."
             )
         sections = {
+            "Not tested, with only one image": [
+                str(label) for label, size in sizes.items() if size == 1 and self.num_held_out
+            ],
+            "Separate classes, though spelled alike": [
+                str(label) for label in sizes if spellings[str(label).casefold()] > 1
+            ],
             "Most often confused": [f"{given} taken for {other}: {count}" for given, other, count in self.confusions],
             "May be mislabelled": [f"{name}: {given}, but {p:.0%} {other}" for name, given, other, p in self.suspects],
             "Duplicates": [" = ".join(group) for group in self.duplicates],
@@ -60,7 +73,7 @@ class Report:
         return "\n".join(map(spelled_out, lines))
 
 
-def first_copies(thumbnails: np.ndarray) -> np.ndarray:
+def first_copies(thumbnails: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Returns for each image the first that looks the same, as a copy does after resizing or compression."""
     count, side, *_ = thumbnails.shape
     small = thumbnails.reshape(count, 16, side // 16, 16, side // 16, 3).mean(axis=(2, 4)).reshape(count, -1, 3)
@@ -69,8 +82,20 @@ def first_copies(thumbnails: np.ndarray) -> np.ndarray:
     for block in map(np.asarray, chunks(range(count), 256)):
         distances = squares[block, None] + squares - 2 * rows[block] @ rows.T
         is_same = distances <= _COPY_TOLERANCE**2 * np.minimum(contrast[block, None], contrast) + 1e-3
-        for image, earliest in zip(block, is_same.argmax(axis=1), strict=True):
-            first[image] = first[earliest]
+        for image, row in zip(block, is_same, strict=True):
+            originals = np.flatnonzero(row[:image] & (first[:image] == np.arange(image)))
+            alike = (
+                o for o in originals if np.abs(thumbnails[o].astype(int) - thumbnails[image]).max() <= _COPY_LEVELS
+            )
+            first[image] = next(alike, image)
+    # If a whole class looks the same, as flawless parts under a fixed camera do, only exact copies count.
+    classes = (first[labels == label] for label in np.unique(labels))
+    swallowing, exact = (
+        [copies[0] for copies in classes if len(copies) > 2 and len(set(copies)) == 1],
+        dict[bytes, int](),
+    )
+    for image in np.flatnonzero(np.isin(first, swallowing)).tolist():
+        first[image] = exact.setdefault(thumbnails[image].tobytes(), image)
     return first
 
 
@@ -111,9 +136,9 @@ def assess(
     """Returns the calibrating scale and the report, given each image's logits [N, K] when its fold was held out."""
     repeated = np.flatnonzero(np.bincount(copies) > 1)
     duplicates = [[names[image] for image in np.flatnonzero(copies == first).tolist()] for first in repeated]
-    held = np.flatnonzero(fold >= 0)
+    held, sizes = np.flatnonzero(fold >= 0), dict(zip(classes, np.bincount(labels).tolist(), strict=True))
     if not len(held):
-        return 1.0, Report(len(labels), len(classes), 0, None, [], [], duplicates)
+        return 1.0, Report(sizes, 0, None, [], [], duplicates)
 
     scale = calibrating_scale(logits[held], labels[held])
     predicted, sureness = logits.argmax(axis=1), scipy.special.softmax(scale * logits, axis=1).max(axis=1)
@@ -122,8 +147,7 @@ def assess(
     )
     pairs = collections.Counter((classes[labels[image]], classes[predicted[image]]) for image in sorted(wrong))
     return scale, Report(
-        num_images=len(labels),
-        num_classes=len(classes),
+        class_sizes=sizes,
         num_held_out=len(held),
         accuracy=1 - len(wrong) / len(held),
         confusions=[(*pair, count) for pair, count in pairs.most_common()],

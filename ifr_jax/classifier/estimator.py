@@ -1,5 +1,6 @@
 """The classifier that users hold."""
 
+import dataclasses
 import os
 from typing import TYPE_CHECKING, Any, Self
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _BACKBONES: dict[Location, str] = {"accurate": "facebook/dinov2-small", "fast": "timm/resnet18.a1_in1k"}
+_WHOLE_FRAME = {"crop_fraction": 1.0, "keep_aspect_ratio": False}  # DINOv2's own crop sees half of a wide photo.
 _MAX_IMAGES = 50_000
 
 
@@ -58,14 +60,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """Learns from images and their labels; or, without labels, from class folders or a CSV of paths and labels."""
         check_integer("seed", self.seed, minimum=0, maximum=2**32 - 1)
         (method,) = named_methods([self.method] if isinstance(self.method, str) else {"given": self.method}).values()
-        images, labels = labelled(X, y)
+        images, labels, layout = labelled(X, y)
         classes, numbers = encoded(labels)
         if len(classes) < 2:
             raise InputError(f"A classifier needs images of 2 classes or more, and these have {len(classes)}.")
         if len(images) > _MAX_IMAGES:
             raise InputError(f"There are {len(images):,} labelled images, and the limit is {_MAX_IMAGES:,}; use fewer.")
-        self.model_, self.report_ = fit_model(images, numbers, classes, method, self._loaded_backbone(), self.seed)
-        self.classes_ = classes
+        self.model_, report = fit_model(images, numbers, classes, method, self._loaded_backbone(), self.seed)
+        self.classes_, self.report_ = classes, dataclasses.replace(report, layout=layout)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -85,8 +87,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Returns the accuracy on labelled images, given as for `fit`."""
-        images, labels = labelled(X, y)
-        correct = [found == label for found, label in zip(self.predict(images).tolist(), labels, strict=True)]
+        images, labels, layout = labelled(X, y)
+        predicted = self.predict(images).tolist()
+        correct = [(str(found) if layout else found) == label for found, label in zip(predicted, labels, strict=True)]
         return float(np.average(correct, weights=sample_weight))
 
     def explain(self, image: Any, *others: "Classifier", label: Any = None) -> "Figure":
@@ -131,7 +134,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def _loaded_backbone(self) -> Backbone:
         if isinstance(self.backbone, str | os.PathLike):
-            return load_backbone(_BACKBONES.get(self.backbone, self.backbone), image_size=self.image_size)
+            name, changes = (
+                _BACKBONES.get(self.backbone, self.backbone),
+                _WHOLE_FRAME if self.backbone in _BACKBONES else {},
+            )
+            return load_backbone(name, image_size=self.image_size, preprocessing=changes)
         if self.image_size is not None:
             raise InputError("A loaded backbone has its own image_size; pass the size to load_backbone instead.")
         return self.backbone

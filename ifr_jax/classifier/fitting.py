@@ -36,7 +36,7 @@ def fit_model(
         features=method.needs.representation.of(features), views=np.stack(views) if views else None
     )
 
-    copies = first_copies(thumbnails)
+    copies = first_copies(thumbnails, labels)
     fold = folds(labels, copies, seed)
     held_out = np.zeros((len(labels), len(classes)))
     with progress_bar("fitting", fold.max() + 2, "fit", delay=3) as bar, jax.default_matmul_precision(PRECISION):

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from ifr_jax.data.images import decode, from_array, viewed
 from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.features.cache import cache_folder
 from ifr_jax.storage import files
+
+_MISSING = "Some labels are missing or NaN; label those images, or leave them out."
 
 
 class Source(NamedTuple):
@@ -29,6 +31,8 @@ def sources(images: Any) -> Iterator[Source]:
         images = [images]
     elif getattr(images, "ndim", 0) == 3 and images.shape[2] in (1, 3, 4):
         raise InputError(f"An array of shape {images.shape} looks like one image; give [image], a list of one.")
+    elif getattr(images, "ndim", 0) == 3 and len(images) == 3:
+        raise InputError(f"Shape {images.shape} may be one image or three; give a list of [H, W] or [H, W, 3] arrays.")
     elif hasattr(images, "columns") or not isinstance(images, Iterable):
         raise InputError(f"Give images as a folder, paths, PIL images or arrays, not a {type(images).__name__}.")
 
@@ -43,15 +47,21 @@ def sources(images: Any) -> Iterator[Source]:
             yield Source(name, functools.partial(viewed if isinstance(image, Image.Image) else from_array, image, name))
 
 
-def labelled(images: Any, labels: Any) -> tuple[list[Source], list[Any]]:
-    """Pairs images with their labels. Without labels, `images` is a dataset, whose class names are the labels."""
+def labelled(images: Any, labels: Any) -> tuple[list[Source], list[Any], str | None]:
+    """Returns images and their labels. Without labels, `images` is a dataset, and this also says how it was read."""
     if labels is not None:
-        if isinstance(labels, str | bytes) or not isinstance(labels, Iterable) or getattr(labels, "ndim", 1) != 1:
+        if (
+            isinstance(labels, str | bytes | Mapping | Set)
+            or not isinstance(labels, Iterable)
+            or getattr(labels, "ndim", 1) != 1
+        ):
             raise InputError("Give the labels as a list or a one-dimensional array, with one for each image.")
+        if hasattr(labels, "isna") and labels.isna().any():
+            raise InputError(_MISSING)
         found, labels = list(sources(images)), labels.tolist() if hasattr(labels, "tolist") else list(labels)
         if len(found) != len(labels):
             raise InputError(f"There are {len(found)} images and {len(labels)} labels; give one label for each.")
-        return found, labels
+        return found, labels, None
     if not isinstance(images, str | os.PathLike):
         raise InputError("The images have no labels; give those too, or a folder with a subfolder for each class.")
 
@@ -64,7 +74,7 @@ def labelled(images: Any, labels: Any) -> tuple[list[Source], list[Any]]:
         return decode(dataset.read(image), dataset.locate(image))
 
     found = [Source(dataset.locate(i), functools.partial(load, i)) for i in range(dataset.num_images)]
-    return found, [name for name, size in dataset.class_sizes.items() for _ in range(size)]
+    return found, [name for name, size in dataset.class_sizes.items() for _ in range(size)], dataset.layout
 
 
 def encoded(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -74,8 +84,8 @@ def encoded(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         distinct = list(dict.fromkeys(labels))
     except TypeError as error:
         raise InputError(f"Labels must be hashable ({error}); use text, numbers or tuples.") from error
-    if any(isinstance(label, float) and np.isnan(label) for label in distinct):
-        raise InputError("Some labels are NaN; label those images, or leave them out.")
+    if any(not isinstance(label, str) and str(label) in ("nan", "<NA>", "NaT") for label in distinct):
+        raise InputError(_MISSING)
     try:
         distinct = sorted(distinct)
     except TypeError:

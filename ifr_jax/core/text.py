@@ -1,5 +1,6 @@
 """Keeps the names that users chose as text."""
 
+import re
 from collections.abc import Callable
 
 
@@ -10,4 +11,5 @@ def spelled_out(text: str, can_show: Callable[[str], bool] = lambda character: T
 
 def as_text(cell: object) -> object:
     """Keeps a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    is_formula = isinstance(cell, str) and re.match(r"(?!-[0-9]+\Z)[=+@\t\r-]", cell)
+    return f"'{cell}" if is_formula else cell

@@ -56,6 +56,8 @@ def decode(data: bytes, location: str) -> Image.Image:
 
 def viewed(image: Image.Image, location: str) -> Image.Image:
     """Does the same for an image that the user opened."""
+    if image.mode in ("I", "F") and image.format is None:  # Made from an array, so no file says what white is.
+        return from_array(image, location)
     with _refusing(location), _SHARED:
         _check(image)
         return _rgb(image)

@@ -56,7 +56,7 @@ class TSA(Method):
 
     def for_backbone(self, backbone: object) -> "TSA":
         if not isinstance(backbone, Adaptable):
-            raise InputError(f"TSA adapts a ResNet-18, not a {type(backbone).__name__}; change backbone or method.")
+            raise InputError(f"TSA adapts a ResNet-18, not a {type(backbone).__name__}; use timm/resnet18.a1_in1k.")
         return self.replace(backbone=backbone)
 
     def _fit(self, support: Support, key: jax.Array) -> _Learned:

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import hashlib
+import json
+import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,14 +60,17 @@ class Format:
             folder = folder.resolve()
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder.parent) as scratch:
-                with _checkpointer() as checkpointer:
-                    checkpointer.save(
-                        Path(scratch, "new", inside), dict(arrays), custom_metadata={**metadata, **header}
-                    )
+                staged = Path(scratch, "new", inside)
+                with _plain_place(staged) as place:
+                    with _checkpointer() as checkpointer:
+                        checkpointer.save(place, dict(arrays), custom_metadata={**metadata, **header})
+                    if place != staged:
+                        shutil.copytree(place, staged)
+                self.read(staged)  # Nothing is replaced by what does not load.
                 Path(scratch, "new").rename(folder)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             cause = getattr(error, "strerror", None) or first_line(error)[:200]
-            raise InputError(f"Cannot write {folder} ({cause}); free some space, or choose another place.") from error
+            raise InputError(f"Cannot write {folder} ({cause}); check permissions and free space.") from error
 
     def read(self, folder: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Returns the arrays and the metadata that `write` was given."""
@@ -73,9 +78,13 @@ class Format:
         if metadata.get("version") != self.version:
             found = metadata.get("version")
             raise InputError(f"{folder} has format version {found}, not {self.version}; upgrade ifr_jax.")
+        if not (folder / "manifest.ocdbt").is_file():
+            raise _damaged(folder, "manifest.ocdbt is missing")
         try:
-            with _checkpointer() as checkpointer:
-                arrays = checkpointer.restore(folder.resolve())
+            with _plain_place(folder.resolve()) as place, _checkpointer() as checkpointer:
+                if place != folder.resolve():
+                    shutil.copytree(folder, place)
+                arrays = checkpointer.restore(place)
         except Exception as error:  # A damaged folder raises whatever Orbax or TensorStore trips on.
             raise _damaged(folder, first_line(error)[:200]) from error
         if digest(arrays) != metadata.get("sha256"):
@@ -107,22 +116,24 @@ class Format:
 
     def check_series(self, series: Path) -> list[Path]:
         """Returns the members, oldest first, or refuses a folder that is neither new, empty nor a series of these."""
+        parent = next(path for path in (series.absolute(), *series.absolute().parents) if path.exists())
+        if not series.exists() and not (parent.is_dir() and os.access(parent, os.W_OK)):
+            raise InputError(f"Cannot write {series}, because {parent} is not a folder that you may write in.")
         if not series.exists() or (series.is_dir() and all(p.name.startswith(_STAGING) for p in series.iterdir())):
             return []
         try:
             members = _members(series)
             self._metadata(members[-1])
         except (IndexError, InputError):
-            raise InputError(f"{series} exists and is not a {self.kind}; choose another folder.") from None
+            raise InputError(f"{series} exists and is not a {self.kind}, or is damaged; choose another.") from None
         return members
 
     def _metadata(self, folder: Path) -> dict[str, Any]:
         if not (folder / "_CHECKPOINT_METADATA").is_file():
             raise InputError(f"{folder} holds no {self.kind}. {self.remedy}")
         try:
-            with _checkpointer() as checkpointer:
-                metadata = checkpointer.metadata(folder.resolve()).custom_metadata or {}
-        except Exception as error:
+            metadata = dict(json.loads((folder / "_CHECKPOINT_METADATA").read_bytes()).get("custom_metadata") or {})
+        except (AttributeError, TypeError, ValueError) as error:
             raise _damaged(folder, first_line(error)[:200]) from error
         if metadata.get("format") != f"ifr_jax.{self.kind}":
             raise InputError(f"{folder} is an Orbax checkpoint of something else. {self.remedy}")
@@ -136,6 +147,16 @@ def _members(series: Path) -> list[Path]:
 
 def _damaged(folder: Path, cause: str) -> InputError:
     return InputError(f"{folder} is damaged ({cause}); copy it again, or make it anew.")
+
+
+@contextlib.contextmanager
+def _plain_place(path: Path) -> Iterator[Path]:
+    """Yields the path, or a temporary one if Orbax would misread it: it globs, and splits at backslashes."""
+    if not re.search(r"[][\\\ud800-\udfff]", str(path)):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch, "copy")
 
 
 def _checkpointer() -> Any:
