@@ -127,3 +127,11 @@ def test_large_episodes_need_less_than_the_whole_attention_of_500_images(method,
 def test_a_mistake_is_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake(*random_episode())
+
+
+def test_the_attention_weights_give_the_reconstruction():
+    support, query = random_episode()
+    state = (method := IFR(alpha=0.5, init_scale=1.0, num_steps=2)).fit(support)
+    attend = state.learned.reconstruction
+    found = method.attention_weights(state, query) @ attend.rows @ attend.projections.value
+    np.testing.assert_allclose(found, attend(query.astype("float32")), atol=1e-5)

@@ -13,7 +13,7 @@ from ifr_jax.core.attention import Projections, attention
 from ifr_jax.core.errors import InputError, check_choice, check_integer
 from ifr_jax.core.linear import LinearHead, fit_linear_head, project
 from ifr_jax.core.masking import BATCH_NORM_EPSILON, channel_statistics, standardise
-from ifr_jax.core.method import AUGMENTATIONS, Method, Needs, check_augmentations, static
+from ifr_jax.core.method import AUGMENTATIONS, Fitted, Method, Needs, check_augmentations, static
 from ifr_jax.core.prototypes import support_loss
 from ifr_jax.core.representations import Features, Moments, Representation, num_channels
 from ifr_jax.core.support import Support, checked, is_concrete, real_on_host
@@ -132,6 +132,13 @@ class IFR(Method):
         if eligible and is_concrete((self, support)) and self._attention_is_inert(checked(support)):
             return Shortcut(self.learning_rate, self.weight_decay, self.num_steps, self.init)
         return self
+
+    def attention_weights(self, state: Fitted, maps: jax.Array) -> jax.Array:
+        """Returns [Q, H, W, M]: how each position of some maps attends to the M positions of the support's views."""
+        if state.learned.reconstruction is None:
+            raise InputError("This fit computed no attention; fit with attention='dense'.")
+        (query, key, _), rows, mask = state.learned.reconstruction
+        return jax.nn.softmax(maps @ query @ (rows @ key).T / math.sqrt(maps.shape[-1]), where=mask)
 
     def _attention_is_inert(self, support: Support) -> bool:
         """Tells whether the attention stays uniform to the last step, by the rule in docs/methods.md."""
