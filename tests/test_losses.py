@@ -152,7 +152,7 @@ def test_gradients_reach_pixels_and_weights_through_adaptation(method):
         direction = tuple(direction)
         above, below = (both(jax.tree.map(lambda x, d, h=h: x + h * d, variables, direction))[0] for h in (1e-7, -1e-7))
         slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, both(variables)[1], direction)))
-        assert slope == pytest.approx((above - below) / 2e-7, rel=1e-4) and abs(slope) > 1e-5
+        assert float(slope) == pytest.approx(float(above - below) / 2e-7, rel=1e-4) and abs(slope) > 1e-5
 
 
 def test_padded_queries_change_nothing():
