@@ -22,7 +22,7 @@ def blocks(page, language):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ifr evaluate")]
+    return [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"ifr evaluate(?!.*json)", line)]
 
 
 def test_the_readme_runs(tmp_path, monkeypatch, capsys):
@@ -57,6 +57,11 @@ def test_the_classifier_example_runs(tmp_path, monkeypatch):
 def test_the_pyramid_example_runs():
     exec(*blocks(ROOT / "docs/pyramid.md", "python"), names := {})
     assert names["logits"].argmax(axis=1).tolist() == [0, 0, 1, 1]
+
+
+def test_the_gradient_example_runs():
+    exec(*blocks(ROOT / "docs/training.md", "python"), names := {})
+    assert 0 < abs(names["gradient"].learning_rate) < float("inf")
 
 
 def test_the_backbone_example_runs():
