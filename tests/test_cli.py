@@ -44,7 +44,8 @@ def test_the_command_prints_its_table_and_another_process_agrees(command, tmp_pa
     [
         ("--config.datasets=nowhere", "nowhere does not exist"),
         ("--config.datasets=", "No dataset was given"),
-        ("--config.datasets=file.txt", "is not a folder"),
+        ("--config.datasets=file.txt", "Cannot find the files and labels"),
+        ("--config.datasets=shapes/class0/0.png", "is not a folder"),
         ("--config.datasets=unreadable", "unreadable/a/1.png"),
         ("--config.protocol=7way1shot", "has 6 classes, and protocol 7way1shot needs 7"),
         ("--config.protocol=5way6shot", "has 6 images, and protocol 5way6shot needs 7"),

@@ -5,7 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 
 from ifr_jax import load_backbone
 from ifr_jax.core.method import AUGMENTATIONS
@@ -16,7 +16,7 @@ from ifr_jax.methods import IFR, Representation
 from ifr_jax.methods.registry import METHODS
 from tests.samples import TwoLayers, random_episode
 
-MESH = AbstractMesh((8,), (BATCH_AXIS,))
+MESH = AbstractMesh((8,), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
 CASES = {name: method().for_backbone(TwoLayers()) for name, method in METHODS.items()}
 CASES["shortcut"] = IFR().specialize(random_episode()[0])
 

@@ -59,7 +59,7 @@ def dense(method, maps, query):
 def small_tiles(monkeypatch):
     """Blocks of 3 support images and of 2 queries, neither of which divides its count."""
     monkeypatch.setattr(tiles, "_TILE_SIDE", 18)
-    monkeypatch.setattr(tiles, "_BLOCK_ROWS", 12)
+    monkeypatch.setattr("ifr_jax.methods.fewture._QUERY_TOKENS", 12)
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -73,7 +73,8 @@ class Journal:
     def collect(self) -> None:
         """Reads the results of all processes, once they have finished."""
         if self._folder is not None:
-            self._write(self._folder)  # A write makes a bucket's client forget its listing of the folder.
+            with hosts.together():  # Or a part written after the first process has looked would outlive the merge.
+                self._write(self._folder)  # A write makes a bucket's client forget its listing of the folder.
             self._load(self._folder)
 
     def merge(self) -> None:
