@@ -1,8 +1,10 @@
 """Accuracy against time for every method, on two backbones: `python -m benchmarks.choosing FOLDER [FOLDER ...]`."""
 
 import argparse
+import functools
 import math
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +17,7 @@ from tabulate import tabulate
 
 from ifr_jax import Support, evaluate, load_backbone
 from ifr_jax.backbones.architectures import Pretrained
+from ifr_jax.core.representations import Features, Representation
 from ifr_jax.data.sampler import Protocol
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.execution import chunks, in_threads, num_threads
@@ -50,29 +53,40 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(once() for _ in range(repeats))
 
 
-def timings(backbone: Pretrained, name: str, protocol: str) -> tuple[float, float]:
-    """Returns the seconds that one episode of random images takes without and with embedding, once compiled."""
-    rules, embedder = Protocol.named(protocol), Embedder(backbone)
-    labels, size = np.arange(rules.max_ways * (rules.shots or 1)) % rules.max_ways, backbone.preprocessing.image_size
-    method, count = METHODS[name]().for_backbone(backbone), len(labels) + rules.max_ways * rules.max_queries
+@functools.cache
+def embedding(backbone: Pretrained, form: Representation) -> tuple[Features, float]:
+    """Returns the features of some random images, and the seconds that one takes once the backbone is compiled."""
+    embedder, size = Embedder(backbone), backbone.preprocessing.image_size
     pixels = list(np.random.default_rng(0).random((2 * embedder.batch_size, size, size, 3), np.float32))
 
-    def embed(batch: Sequence[np.ndarray]) -> object:
-        return embedder(batch, (), None, (method.needs.representation,))[0]
+    def embed(batch: Sequence[np.ndarray]) -> Features:
+        return embedder(batch, (), None, (form,))[0]
 
-    features = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), embed(pixels[: embedder.batch_size]))
+    features = embed(pixels[: embedder.batch_size])
+    return features, seconds(
+        lambda: list(in_threads(embed, chunks(pixels, embedder.batch_size), num_threads())), 3
+    ) / len(pixels)
+
+
+def timings(backbone: Pretrained, name: str, protocol: str) -> tuple[float, float]:
+    """Returns the seconds that one episode takes without and with embedding, once compiled."""
+    rules, method = Protocol.named(protocol), METHODS[name]().for_backbone(backbone)
+    labels = np.arange(rules.max_ways * (rules.shots or 1)) % rules.max_ways
+    count = len(labels) + rules.max_ways * rules.max_queries
+    features, per_image = embedding(backbone, method.needs.representation)
+    features = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), features)
     mine, query = (jax.tree.map(lambda x, s=s: x[s], features) for s in (slice(len(labels)), slice(len(labels), None)))
     method = method.specialize(support := Support(mine, labels, rules.max_ways))
     support = support.replace(views=mine[None] if method.needs.num_views else None)
     inputs = (method, support, query)
     head = jax.jit(lambda m, s, q: m.predict(m.fit(s), q)).lower(*inputs).compile()
     head_seconds = seconds(lambda: head(*inputs), 3 if name in QUICK else 1)
-    batches = seconds(lambda: list(in_threads(embed, chunks(pixels, embedder.batch_size), num_threads())), 1)
-    return head_seconds, head_seconds + batches / len(pixels) * (count + method.needs.num_views * len(labels))
+    return head_seconds, head_seconds + per_image * (count + method.needs.num_views * len(labels))
 
 
-def compare(title: str, folders: Sequence[str], names: Sequence[str], protocol: str, count: int) -> list[Row]:
-    backbone = load_backbone(BACKBONES[title][0])
+def compare(
+    title: str, backbone: Pretrained, folders: Sequence[str], names: Sequence[str], protocol: str, count: int
+) -> list[Row]:
     episodes = evaluate(folders, [*names, "pyramid"], backbone=backbone, protocol=protocol, num_episodes=count).episodes
 
     def scores(name: str) -> np.ndarray:
@@ -84,6 +98,7 @@ def compare(title: str, folders: Sequence[str], names: Sequence[str], protocol: 
         paired = (difference.mean(), 1.96 * difference.std() / math.sqrt(len(difference)))
         times = timings(backbone, name, protocol)
         rows.append(Row(title, name, f"{len(difference)} {protocol}", scores(name).mean(), *paired, *times))
+        print(rows[-1], file=sys.stderr)
     return rows
 
 
@@ -111,9 +126,10 @@ def main() -> None:
     flags = parser.parse_args()
 
     rows = []
-    for title, (_, slow, protocol) in BACKBONES.items():
-        rows += compare(title, flags.folders, QUICK, PROTOCOL, flags.episodes)
-        rows += compare(title, flags.folders, slow, protocol, flags.slow_episodes)
+    for title, (name, slow, protocol) in BACKBONES.items():
+        backbone = load_backbone(name)
+        rows += compare(title, backbone, flags.folders, QUICK, PROTOCOL, flags.episodes)
+        rows += compare(title, backbone, flags.folders, slow, protocol, flags.slow_episodes)
     table = [(*row[:4], f"{row.behind:+.1f} ± {row.interval:.1f}", *row[6:]) for row in rows]
     headers = ("Backbone", "Method", "Episodes", "Accuracy", "Against pyramid", "Head (s)", "With embedding (s)")
     print(tabulate(table, headers, tablefmt="pipe", floatfmt=("", "", "", ".1f", "", ".2g", ".3g")))
