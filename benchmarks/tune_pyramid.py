@@ -101,6 +101,7 @@ def main() -> None:
     log_spread = np.mean([np.log(1 - gram.mean(axis=(1, 2))) for gram in kernels.values()])
     zeros = np.zeros(len(kernels["photos"]))
     method = Pyramid() if flags.prior_only else Pyramid(ridge=0.3, prior_strength=0.1, learning_rate=0.15)
+    method = method.replace(num_steps=8)
     start = {"log_method": jax.tree.map(np.log, method), "prior": Prior(zeros, zeros, log_spread)}
     constants = jax.tree.map(jnp.float32, start | {"log_scales": np.zeros((len(SHAPES), len(kernels)))})
     optimizer = optax.chain(

@@ -50,6 +50,8 @@ def test_it_is_the_discriminant_of_its_docstring(float64, monkeypatch, max_gram_
     deviations = z[: len(labels)] - means[labels]
     inverse = np.linalg.inv(np.eye(72) + deviations.T @ deviations / method.ridge)
     expected = 10 * z[len(labels) :] @ inverse @ means.T / np.sqrt(np.diag(means @ inverse @ means.T))
+    within = np.sum(deviations**2) / (11 - 3)
+    expected *= np.sqrt(1 + within / (1 - within) / np.array([1, 7, 3]))
     np.testing.assert_allclose(method.predict(state, query), expected, atol=1e-9)
 
 

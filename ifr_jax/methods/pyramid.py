@@ -41,7 +41,9 @@ class Pyramid(Method):
     Each group g of the backbone's `stages` is centred on the support and scaled to unit length. With z all of them
     side by side, each times the square root of its weight w_g, and m_k the mean z of class k,
 
-        logit_k(x) = 10 z S^-1 m_k / sqrt(m_k S^-1 m_k),    S = I + (the support's within-class scatter) / ridge.
+        logit_k(x) = 10 c_k z S^-1 m_k / sqrt(m_k S^-1 m_k),    S = I + (the support's within-class scatter) / ridge,
+
+    where c_k^2 = 1 + (variance within classes) / (variance between them) / (the shots of class k).
 
     The weights start from a prior. Adam moves them so that each support image is nearest to the mean of the others of
     its class. Given only maps, Pyramid takes its groups from those.
@@ -62,7 +64,7 @@ class Pyramid(Method):
     ridge: float = 0.26
     prior_strength: float = 0.04
     learning_rate: float = 0.17
-    num_steps: int = static(8)
+    num_steps: int = static(20)
 
     def __post_init__(self) -> None:
         check_integer("num_steps", self.num_steps, minimum=0)
@@ -104,8 +106,12 @@ def discriminant(method: Pyramid, prior: Prior, groups: Sequence[jax.Array], sup
     roots = jnp.sqrt(weights)
     z = jnp.concatenate([root * x for root, x in zip(roots, groups, strict=True)], axis=1)
     means = averaging @ z
-    whitened = _whitened(means, z - members.T @ means, method.ridge)
+    deviations = z - members.T @ means
+    whitened = _whitened(means, deviations, method.ridge)
     directions = whitened * jax.lax.rsqrt(jnp.maximum(jnp.sum(whitened * means, axis=1, keepdims=True), 1e-12))
+    # Noise lengthens the mean of a few images, and so lowers its cosines. This undoes that.
+    within = jnp.minimum(jnp.sum(deviations**2) / jnp.maximum(shots.sum() - present.sum(), 1), 0.9)
+    directions *= jnp.sqrt(1 + within / (1 - within) / jnp.maximum(shots, 1))
     pieces = jax.lax.split(directions.T, [x.shape[1] for x in groups])
     return Discriminant(centres, weights, [root * d for root, d in zip(roots, pieces, strict=True)], present)
 
