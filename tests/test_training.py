@@ -122,6 +122,7 @@ def test_killed_and_shared_runs_end_as_an_unbroken_one(home):
         "num_steps": 4,
         "supervised__color_jitter": 0,
     }
+    keys["supervised__learning_rate"] = 1e-4  # At the usual rate, so narrow a network magnifies rounding.
 
     def start(name, *flags, **environment):
         environment |= {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": "compiled"}
