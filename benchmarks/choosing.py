@@ -3,10 +3,8 @@
 import argparse
 import functools
 import math
-import statistics
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
+from benchmarks.timing import medians
 from ifr_jax import Support, evaluate, load_backbone
 from ifr_jax.backbones.architectures import Pretrained
 from ifr_jax.core.representations import Features, Representation
@@ -44,15 +43,6 @@ class Row(NamedTuple):
     seconds: float
 
 
-def seconds(work: Callable[[], object], repeats: int) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(work())
-        return time.perf_counter() - start
-
-    return statistics.median(once() for _ in range(repeats))
-
-
 @functools.cache
 def embedding(backbone: Pretrained, form: Representation) -> tuple[Features, float]:
     """Returns the features of some random images, and the seconds that one takes once the backbone is compiled."""
@@ -63,9 +53,8 @@ def embedding(backbone: Pretrained, form: Representation) -> tuple[Features, flo
         return embedder(batch, (), None, (form,))[0]
 
     features = embed(pixels[: embedder.batch_size])
-    return features, seconds(
-        lambda: list(in_threads(embed, chunks(pixels, embedder.batch_size), num_threads())), 3
-    ) / len(pixels)
+    (total,) = medians(lambda: list(in_threads(embed, chunks(pixels, embedder.batch_size), num_threads())), repeats=3)
+    return features, total / len(pixels)
 
 
 def timings(backbone: Pretrained, name: str, protocol: str) -> tuple[float, float]:
@@ -80,7 +69,7 @@ def timings(backbone: Pretrained, name: str, protocol: str) -> tuple[float, floa
     support = support.replace(views=mine[None] if method.needs.num_views else None)
     inputs = (method, support, query)
     head = jax.jit(lambda m, s, q: m.predict(m.fit(s), q)).lower(*inputs).compile()
-    head_seconds = seconds(lambda: head(*inputs), 3 if name in QUICK else 1)
+    (head_seconds,) = medians(lambda: head(*inputs), repeats=3 if name in QUICK else 1)
     return head_seconds, head_seconds + per_image * (count + method.needs.num_views * len(labels))
 
 

@@ -10,7 +10,8 @@ import torch
 from tabulate import tabulate
 
 from benchmarks.fewture_baseline import fit_fewture
-from benchmarks.speed import Row, medians, seconds
+from benchmarks.speed import Row
+from benchmarks.timing import medians, seconds
 from ifr_jax import Support
 from ifr_jax.features.execution import num_cores
 from ifr_jax.methods import FewTURE

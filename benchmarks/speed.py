@@ -1,12 +1,11 @@
 """Times ifr_jax against the PyTorch baseline on real features, in one run on the CPU: `make benchmark`."""
 
 import argparse
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from tabulate import tabulate
 
 import ifr_jax
 from benchmarks import baseline
+from benchmarks.timing import medians, seconds
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.core.method import AUGMENTATIONS, Method
 from ifr_jax.data.augmentation import augment
@@ -69,18 +69,6 @@ class Episode:
 
 def channels_last(maps: torch.Tensor) -> np.ndarray:
     return maps.permute(0, 2, 3, 1).contiguous().numpy()
-
-
-def seconds(work: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(work())
-    return time.perf_counter() - start
-
-
-def medians(*works: Callable[[], Any], repeats: int) -> list[float]:
-    """Times the works in turn, so that a change in the machine's load reaches all of them."""
-    rounds = [[seconds(work) for work in works] for _ in range(repeats)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def compilation_seconds(method: Method, support: ifr_jax.Support) -> float:

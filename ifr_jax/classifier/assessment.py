@@ -90,10 +90,8 @@ def first_copies(thumbnails: np.ndarray, labels: np.ndarray) -> np.ndarray:
             first[image] = next(alike, image)
     # If a whole class looks the same, as flawless parts under a fixed camera do, only exact copies count.
     classes = (first[labels == label] for label in np.unique(labels))
-    swallowing, exact = (
-        [copies[0] for copies in classes if len(copies) > 2 and len(set(copies)) == 1],
-        dict[bytes, int](),
-    )
+    swallowing = [copies[0] for copies in classes if len(copies) > 2 and len(set(copies)) == 1]
+    exact: dict[bytes, int] = {}
     for image in np.flatnonzero(np.isin(first, swallowing)).tolist():
         first[image] = exact.setdefault(thumbnails[image].tobytes(), image)
     return first

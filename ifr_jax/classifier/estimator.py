@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from ifr_jax.backbones.backbone import Backbone
-from ifr_jax.backbones.loading import load_backbone
+from ifr_jax.backbones.loading import DEFAULT_BACKBONE, load_backbone
 from ifr_jax.classifier import saving
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import fit_model
@@ -22,7 +22,7 @@ from ifr_jax.storage.paths import Location, local_path
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_BACKBONES: dict[Location, str] = {"accurate": "facebook/dinov2-small", "fast": "timm/resnet18.a1_in1k"}
+_BACKBONES: dict[Location, str] = {"accurate": "facebook/dinov2-small", "fast": DEFAULT_BACKBONE}
 _WHOLE_FRAME = {"crop_fraction": 1.0, "keep_aspect_ratio": False}  # DINOv2's own crop sees half of a wide photo.
 _MAX_IMAGES = 50_000
 
@@ -134,10 +134,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def _loaded_backbone(self) -> Backbone:
         if isinstance(self.backbone, str | os.PathLike):
-            name, changes = (
-                _BACKBONES.get(self.backbone, self.backbone),
-                _WHOLE_FRAME if self.backbone in _BACKBONES else {},
-            )
+            name = _BACKBONES.get(self.backbone, self.backbone)
+            changes = _WHOLE_FRAME if self.backbone in _BACKBONES else {}
             return load_backbone(name, image_size=self.image_size, preprocessing=changes)
         if self.image_size is not None:
             raise InputError("A loaded backbone has its own image_size; pass the size to load_backbone instead.")

@@ -7,7 +7,8 @@ from typing import Any
 
 from etils import epath
 
-from ifr_jax.core.errors import InputError, first_line
+from ifr_jax.core.errors import InputError
+from ifr_jax.storage.files import cause
 from ifr_jax.storage.paths import is_remote
 
 PARTIAL = ".partial"
@@ -32,7 +33,7 @@ def write_whole(path: epath.Path, content: bytes) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(
-            f"Cannot write {path} ({error.strerror or first_line(error)}). Results stored so far are kept; "
+            f"Cannot write {path} ({cause(error)}). Results stored so far are kept; "
             "free some space or check the permissions, and run the same command again."
         ) from error
 
