@@ -65,7 +65,9 @@ def decoded(constants: dict[str, Any]) -> tuple[Pyramid, Prior]:
 def logits_of(constants: dict[str, Any], shape: Shape, groups: jax.Array) -> jax.Array:
     size = shape.ways * shape.shots
     support = Support(None, np.arange(size) % shape.ways, shape.ways, mask=np.ones(size, bool))
-    return discriminant(*decoded(constants), list(groups[:, :size]), support).logits(list(groups[:, size:]))
+    # These groups keep the images' inner products but not their channels, so there are none to standardise.
+    fitted = discriminant(*decoded(constants), list(groups[:, :size]), support, standardising=0)
+    return fitted.logits(list(groups[:, size:]))
 
 
 def loss(constants: dict[str, Any], batches: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -100,7 +102,7 @@ def main() -> None:
     pools = [np.stack([episodes(kernels[name], s, "similar" in name, rng) for name in kernels]) for s in SHAPES]
     log_spread = np.mean([np.log(1 - gram.mean(axis=(1, 2))) for gram in kernels.values()])
     zeros = np.zeros(len(kernels["photos"]))
-    method = Pyramid() if flags.prior_only else Pyramid(ridge=0.3, prior_strength=0.1, learning_rate=0.15)
+    method = Pyramid() if flags.prior_only else Pyramid(prior_strength=0.1, learning_rate=0.15)
     method = method.replace(num_steps=8)
     start = {"log_method": jax.tree.map(np.log, method), "prior": Prior(zeros, zeros, log_spread)}
     constants = jax.tree.map(jnp.float32, start | {"log_scales": np.zeros((len(SHAPES), len(kernels)))})

@@ -41,16 +41,20 @@ def test_it_is_the_discriminant_of_its_docstring(float64, monkeypatch, max_gram_
     def class_means(x):
         return np.stack([x[: len(labels)][labels == k].mean(axis=0) for k in range(3)])
 
+    def standardised(x):
+        variance = class_means(x**2).mean(axis=0)
+        return x / np.sqrt(1 + 1.4 * 11 / (11 + 36) * variance / variance.mean())
+
     both = pyramid.compressed(
         [np.concatenate(pair) for pair in zip(support.features.groups, query.groups, strict=True)]
     )
     weighted = zip(method.group_weights(state), both, strict=True)
-    z = np.hstack([np.sqrt(w) * unit(x - class_means(x).mean(axis=0)) for w, x in weighted])
+    z = np.hstack([np.sqrt(w) * unit(standardised(x - class_means(x).mean(axis=0))) for w, x in weighted])
     means = class_means(z)
     deviations = z[: len(labels)] - means[labels]
-    inverse = np.linalg.inv(np.eye(72) + deviations.T @ deviations / method.ridge)
-    expected = 10 * z[len(labels) :] @ inverse @ means.T / np.sqrt(np.diag(means @ inverse @ means.T))
     within = np.sum(deviations**2) / (11 - 3)
+    inverse = np.linalg.inv(np.eye(72) + deviations.T @ deviations / (method.ridge * max(within, 0.45) ** 3))
+    expected = 10 * z[len(labels) :] @ inverse @ means.T / np.sqrt(np.diag(means @ inverse @ means.T))
     expected *= np.sqrt(1 + within / (1 - within) / np.array([1, 7, 3]))
     np.testing.assert_allclose(method.predict(state, query), expected, atol=1e-9)
 
@@ -63,6 +67,11 @@ def test_weights_follow_the_evidence_and_stay_at_the_prior_with_one_shot():
 
 def test_a_large_class_does_not_lose_its_queries_to_a_small_one():
     support, query, labels = episode((80, 3))
+    assert np.mean(logits_of(Pyramid(), support, query).argmax(axis=1) == labels) > 0.95
+
+
+def test_a_support_of_5000_images_is_fitted():
+    support, query, labels = episode((1000,) * 5)
     assert np.mean(logits_of(Pyramid(), support, query).argmax(axis=1) == labels) > 0.95
 
 

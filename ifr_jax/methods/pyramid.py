@@ -19,31 +19,35 @@ from ifr_jax.methods.priors import PRIORS, Prior
 _MAX_GRAM_SIZE = 2048  # Past this many images no N x N matrix is formed, so the cost is linear in N.
 _MAX_ITERATIONS = 500
 _START_SCALE = 2.0
+_STANDARDISING, _HALF_TRUSTED = 1.4, 36  # How strongly channels are evened out, and with how many images half as much.
 
 
 class Discriminant(NamedTuple):
-    """Each group's centre [D], weight and class directions [D, K]; and whether each class has an image [K]."""
+    """Each group's centre and scales [D], weight and class directions [D, K]; and which classes have an image [K]."""
 
     centres: list[jax.Array]
+    scales: list[jax.Array]
     weights: jax.Array
     directions: list[jax.Array]
     present: jax.Array
 
     def logits(self, groups: Sequence[jax.Array]) -> jax.Array:
         """Classifies compressed groups [Q, D]."""
-        terms = (_unit(x - c) @ d for x, c, d in zip(groups, self.centres, self.directions, strict=True))
+        parts = zip(groups, self.centres, self.scales, self.directions, strict=True)
+        terms = (_unit((x - centre) * scale) @ directions for x, centre, scale, directions in parts)
         return jnp.where(self.present, LOGIT_SCALE * sum(terms), EXCLUDED)
 
 
 class Pyramid(Method):
     """Our own method, which uses fine-grained features beside high-level ones.
 
-    Each group g of the backbone's `stages` is centred on the support and scaled to unit length. With z all of them
-    side by side, each times the square root of its weight w_g, and m_k the mean z of class k,
+    Each group g of the backbone's `stages` is centred and partly standardised on the support, and scaled to unit
+    length. With z all of them side by side, each times the square root of its weight w_g, m_k the mean z of class k,
+    and v the variance of z within classes,
 
-        logit_k(x) = 10 c_k z S^-1 m_k / sqrt(m_k S^-1 m_k),    S = I + (the support's within-class scatter) / ridge,
+        logit_k(x) = 10 c_k z S^-1 m_k / sqrt(m_k S^-1 m_k),    S = I + (the within-class scatter) / (ridge v^3),
 
-    where c_k^2 = 1 + (variance within classes) / (variance between them) / (the shots of class k).
+    where c_k^2 = 1 + v / (1 - v) / (the shots of class k).
 
     The weights start from a prior. Adam moves them so that each support image is nearest to the mean of the others of
     its class. Given only maps, Pyramid takes its groups from those.
@@ -61,7 +65,7 @@ class Pyramid(Method):
         [0, 0, 1, 1]
     """
 
-    ridge: float = 0.26
+    ridge: float = 1.0
     prior_strength: float = 0.04
     learning_rate: float = 0.17
     num_steps: int = static(20)
@@ -90,7 +94,9 @@ def compressed(groups: Sequence[jax.Array]) -> list[jax.Array]:
     return [_unit(x * jax.lax.rsqrt(jnp.sqrt(jnp.sqrt(x**2 + 1e-4 / x.shape[1])))) for x in map(_unit, groups)]
 
 
-def discriminant(method: Pyramid, prior: Prior, groups: Sequence[jax.Array], support: Support) -> Discriminant:
+def discriminant(
+    method: Pyramid, prior: Prior, groups: Sequence[jax.Array], support: Support, standardising: float = _STANDARDISING
+) -> Discriminant:
     """Fits to the support's compressed groups [N, D]."""
     members = support.members.astype(groups[0].dtype)
     shots = members.sum(axis=1, keepdims=True)
@@ -100,20 +106,23 @@ def discriminant(method: Pyramid, prior: Prior, groups: Sequence[jax.Array], sup
     shares = averaging.sum(axis=0) / present.sum()
     centres = [shares @ x for x in groups]
     spreads = jnp.stack([1 - centre @ centre for centre in centres]) / jnp.maximum(1 - shares @ shares, 0.1)
-    groups = zero_padding([_unit(x - centre) for x, centre in zip(groups, centres, strict=True)], support.mask)
+    groups = [x - centre for x, centre in zip(groups, centres, strict=True)]
+    strength = standardising * shots.sum() / (shots.sum() + _HALF_TRUSTED)
+    scales = [jax.lax.rsqrt(1 + strength * v / (v.mean() + 1e-12)) for v in (shares @ x**2 for x in groups)]
+    groups = zero_padding([_unit(x * scale) for x, scale in zip(groups, scales, strict=True)], support.mask)
 
     weights = _weights(method, prior.logits(spreads), groups, members)
     roots = jnp.sqrt(weights)
     z = jnp.concatenate([root * x for root, x in zip(roots, groups, strict=True)], axis=1)
     means = averaging @ z
     deviations = z - members.T @ means
-    whitened = _whitened(means, deviations, method.ridge)
+    within = jnp.minimum(jnp.sum(deviations**2) / jnp.maximum(shots.sum() - present.sum(), 1), 0.9)
+    whitened = _whitened(means, deviations, method.ridge * jnp.maximum(within, 0.45) ** 3)
     directions = whitened * jax.lax.rsqrt(jnp.maximum(jnp.sum(whitened * means, axis=1, keepdims=True), 1e-12))
     # Noise lengthens the mean of a few images, and so lowers its cosines. This undoes that.
-    within = jnp.minimum(jnp.sum(deviations**2) / jnp.maximum(shots.sum() - present.sum(), 1), 0.9)
     directions *= jnp.sqrt(1 + within / (1 - within) / jnp.maximum(shots, 1))
     pieces = jax.lax.split(directions.T, [x.shape[1] for x in groups])
-    return Discriminant(centres, weights, [root * d for root, d in zip(roots, pieces, strict=True)], present)
+    return Discriminant(centres, scales, weights, [root * d for root, d in zip(roots, pieces, strict=True)], present)
 
 
 def _weights(method: Pyramid, prior_logits: jax.Array, groups: Sequence[jax.Array], members: jax.Array) -> jax.Array:
@@ -138,7 +147,7 @@ def _weights(method: Pyramid, prior_logits: jax.Array, groups: Sequence[jax.Arra
     return jax.nn.softmax(prior_logits + shift)
 
 
-def _whitened(means: jax.Array, deviations: jax.Array, ridge: float) -> jax.Array:
+def _whitened(means: jax.Array, deviations: jax.Array, ridge: jax.Array) -> jax.Array:
     """Returns means [K, D] times the inverse of I + R'R / ridge, for deviations R [N, D], by Woodbury's identity.
 
     Conjugate gradients, unlike a factorisation, is not cubic in N and makes no LAPACK call, batches of which can
