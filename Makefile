@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TEST_EXTRAS ?= test,dev
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test notebooks lint benchmark
 
 demo: $(VENV)/installed-demo
 	@rm -rf results/demo
@@ -10,6 +10,9 @@ demo: $(VENV)/installed-demo
 
 test: $(VENV)/installed-$(TEST_EXTRAS)
 	$(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+notebooks: $(VENV)/installed-$(TEST_EXTRAS)
+	$(VENV)/bin/python -m pytest --numprocesses=2 notebooks
 
 lint: $(VENV)/installed-test,dev
 	$(VENV)/bin/ruff check .

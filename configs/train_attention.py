@@ -14,11 +14,8 @@ def get_config() -> ConfigDict:
     config.datasets = "omniglot_val,cifar100_val"
     config.num_steps = 100
     config.checkpoint_every = 20
-    config.ifr = {
-        "alpha": 0.5,
-        "init_scale": 1.0,
-        "attention": "dense",
-    }  # At the published values, the gradients vanish.
+    # At the published values, the gradients vanish.
+    config.ifr = {"alpha": 0.5, "init_scale": 1.0, "attention": "dense"}
     config.meta = {
         "method": "ifr",
         "learn": "alpha,init_scale,learning_rate",

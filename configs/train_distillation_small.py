@@ -12,10 +12,11 @@ def get_config() -> ConfigDict:
     config.objective = "distillation"
     config.datasets = "omniglot_train,cifar100_train"
     config.validation_datasets = "omniglot_val,cifar100_val"
+    config.num_steps = 2_000
     config.distillation = {
         "teachers": "omniglot,cifar100",
         "learning_rate": 0.1,
-        "restart_steps": 2_500,
+        "restart_steps": 2_000,
         "shift": 3,
         "color_jitter": False,
     }

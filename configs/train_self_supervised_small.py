@@ -12,6 +12,8 @@ def get_config() -> ConfigDict:
     config.objective = "self_supervised"
     config.architecture = "vit"
     config.vit = {"width": 64, "depth": 3, "num_heads": 2, "mlp_width": 128, "patch_size": 8, "grid_size": 4}
+    config.num_steps = 4_000
+    config.checkpoint_every = 1_000
     config.self_supervised = {
         "batch_size": 64,
         "learning_rate": 4e-3,

@@ -157,7 +157,7 @@ def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(home, capsys):
         ("new", {"supervised__learning_rate": -1}, "must be finite and at least 0"),
         ("new", {"supervised__batch_size": 99}, "24 images, fewer than a batch of 99"),
         ("new", {"datasets": "a,b"}, "trains on one dataset"),
-        ("new", {"objective": "distillation"}, "needs 1 teachers"),
+        ("new", {"objective": "distillation"}, "Give 1 teachers"),
         ("new", {"objective": "meta", "meta__learn": "alpha"}, "Unknown hyperparameter to learn"),
         ("new", {"objective": "meta"}, "lower shots or queries"),
         ("new", {"validation_datasets": "gone"}, "gone does not exist"),

@@ -62,14 +62,9 @@ class Distillation(Supervised):
     adaptor_rate: float = 0.1
 
     def model(self, backbone: Pretrained, corpus: Corpus, rngs: nnx.Rngs) -> Any:
-        count = len(corpus.datasets)
-        if len(self.teachers) != count or not {len(self.batch_shares), len(self.weights), len(self.periods)} <= {
-            1,
-            count,
-        }:
-            raise InputError(
-                f"Distillation needs {count} teachers, and 1 or {count} batch_shares, weights and periods."
-            )
+        count, lengths = len(corpus.datasets), set(map(len, (self.batch_shares, self.weights, self.periods)))
+        if len(self.teachers) != count or not lengths <= {1, count}:
+            raise InputError(f"Give {count} teachers, and 1 or {count} of batch_shares, weights and periods.")
         pairs = zip(self.teachers, corpus.datasets, strict=True)
         teachers = [_teacher(folder, corpus.num_classes(name), backbone, rngs) for folder, name in pairs]
         shapes = [(backbone.architecture.channels, teacher.backbone.architecture.channels) for teacher in teachers]

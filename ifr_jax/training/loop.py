@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from tensorboardX import SummaryWriter
 
 from ifr_jax.backbones.architectures import Pretrained
 from ifr_jax.core.errors import InputError, check_integer
@@ -27,6 +26,7 @@ from ifr_jax.storage.arrays import digest
 from ifr_jax.training import workdir
 from ifr_jax.training.corpus import Corpus
 from ifr_jax.training.objective import Objective, Outcome
+from ifr_jax.training.scalars import Scalars
 from ifr_jax.training.steps import State, Stepper
 from ifr_jax.training.workdir import Position
 
@@ -63,7 +63,7 @@ def train(objective: Objective, backbone: Pretrained, plan: Plan, folder: Path) 
         stepper = Stepper(
             objective, objective.model(backbone, corpus, nnx.Rngs(plan.seed + 1)), corpus, plan.num_steps, plan.seed
         )
-        experiment = _experiment(objective, backbone, plan, corpus, stepper.start)
+        experiment = _experiment(objective, backbone, plan, corpus)
         state, position = workdir.resume(folder, stepper.start, experiment)
     if len(set(hosts.gather(int(digest({repr((experiment, position)): np.zeros(0)})[:16], 16)))) > 1:
         raise InputError(f"The processes differ in their settings, or do not all see workdir {folder}.")
@@ -85,11 +85,12 @@ def train(objective: Objective, backbone: Pretrained, plan: Plan, folder: Path) 
                 log(position.step, {"validation_accuracy": accuracy})
                 bar.write(f"Step {position.step:,}: validation accuracy {accuracy:.2%}", file=bar.fp)
             if is_first:
+                log.close()  # So that a kill loses none of the steps that will not be repeated.
                 workdir.write_checkpoint(folder, state, position, experiment)
         return position
 
     with contextlib.ExitStack() as stack:
-        log = stack.enter_context(_Metrics(folder / "metrics" if is_first else None, position.step))
+        log = stack.enter_context(contextlib.closing(Scalars(folder / "metrics" if is_first else None)))
         bar = stack.enter_context(progress_bar("training", plan.num_steps, "step", initial=position.step))
         readers, numbers = stack.enter_context(ThreadPoolExecutor(num_readers())), range(position.step, plan.num_steps)
         position = checkpoint(state, position) if position.best_step is None else position
@@ -112,24 +113,7 @@ def train(objective: Objective, backbone: Pretrained, plan: Plan, folder: Path) 
     return position
 
 
-class _Metrics(contextlib.AbstractContextManager):
-    """Scalars for TensorBoard, which hides those that a killed run wrote after its last checkpoint."""
-
-    def __init__(self, folder: Path | None, step: int) -> None:
-        self._folder, self._step, self._writer = folder, step, None
-
-    def __call__(self, step: int, scalars: dict[str, Any]) -> None:
-        if self._folder is not None:
-            self._writer = self._writer or SummaryWriter(str(self._folder), purge_step=self._step + 1, flush_secs=10)
-            for name, value in scalars.items():
-                self._writer.add_scalar(name, value, step)
-
-    def __exit__(self, *error: object) -> None:
-        if self._writer is not None:
-            self._writer.close()
-
-
-def _experiment(objective: Objective, backbone: Pretrained, plan: Plan, corpus: Corpus, start: State) -> dict[str, Any]:
+def _experiment(objective: Objective, backbone: Pretrained, plan: Plan, corpus: Corpus) -> dict[str, Any]:
     """Returns what decides the weights. Where the files lie is not among it."""
     settings = dataclasses.asdict(plan) | dataclasses.asdict(objective)
     return {key: value for key, value in settings.items() if key not in ("validation_datasets", "teachers")} | {

@@ -42,7 +42,7 @@ class _Network(nnx.Module):
 def class_loss(targets: jax.Array, logits: jax.Array) -> jax.Array:
     """Returns the mean cross-entropy from the teacher's crops [2, B, D] to the student's other crops [2 + L, B, D]."""
     pairs = -jnp.einsum("tbd,sbd->ts", targets, jax.nn.log_softmax(logits)) / targets.shape[1]
-    return pairs.mean(where=~np.eye(*pairs.shape, dtype=bool))
+    return pairs.mean(where=np.eye(2, len(logits)) == 0)
 
 
 def patch_loss(targets: jax.Array, logits: jax.Array, masked: jax.Array) -> jax.Array:

@@ -35,7 +35,7 @@ class Stepper:
 
     def __init__(self, objective: Objective, model: nnx.Module, corpus: Corpus, num_steps: int, seed: int) -> None:
         self._objective, self._corpus, self._num_steps, self._seed = objective, corpus, num_steps, seed
-        self._graph, parameters, rest = nnx.split(model, _TRAINED, ...)
+        self._graph, (parameters, rest) = nnx.graphdef(model), nnx.state(model, _TRAINED, ...)
         self._optimizer = objective.optimizer(num_steps)
         self.start = jax.device_get(State(parameters, rest, jax.jit(self._optimizer.init)(parameters)))
         mesh = Mesh(jax.devices(), (BATCH_AXIS,))
@@ -83,6 +83,6 @@ class Stepper:
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.parameters)
         model = self.model(State(optax.apply_updates(state.parameters, updates), rest, None))
         self._objective.after_step(model, time)
-        _, parameters, rest = nnx.split(model, _TRAINED, ...)
+        parameters, rest = nnx.state(model, _TRAINED, ...)
         sizes = {"gradient_norm": optax.tree.norm(gradients), "weight_norm": optax.tree.norm((parameters, rest))}
         return State(parameters, rest, optimizer), jax.tree.map(jnp.float32, metrics | sizes)
