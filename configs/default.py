@@ -21,6 +21,7 @@ def get_config() -> ConfigDict:
     config.trained_on = ""
     config.image_size = config_dict.placeholder(int)
     config.preprocessing = {}
+    config.precision = "highest"
     config.protocol = "standard"
     config.num_episodes = 600
     config.seed = 0

@@ -17,6 +17,7 @@ from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.main import main
+from ifr_jax.core.adaptable import tuned
 from ifr_jax.storage.arrays import digest
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE
@@ -42,7 +43,7 @@ def test_urls_resnet_matches_the_original(url_weights, dtype, tolerance):
     assert relative_error(maps, np.load(REFERENCE / "backbones.npz")["url_resnet18"]) < tolerance
 
 
-@pytest.mark.parametrize("size", [168, 75])
+@pytest.mark.parametrize("size", [168, 75])  # A CPU takes the tuned path at the first size only.
 def test_the_hubs_resnet_matches_pytorch(torch, size):
     from safetensors.torch import load_file
 
@@ -51,7 +52,7 @@ def test_the_hubs_resnet_matches_pytorch(torch, size):
     images = 10 * synthetic_tensor("images", (2, size, size, 3))
     weights = load_file(huggingface_hub.hf_hub_download(DEFAULT_BACKBONE, "model.safetensors"))
     expected = resnet18(weights, torch.tensor(images).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).numpy()
-    assert relative_error(forward(load_backbone(), images), expected) < 1e-5
+    assert relative_error(forward(tuned(load_backbone(), size), images), expected) < 1e-5
 
 
 def test_preprocessing_travels_with_the_weights(url_weights):

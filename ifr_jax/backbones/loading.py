@@ -9,6 +9,7 @@ from typing import Any
 
 from ifr_jax.backbones import hub
 from ifr_jax.backbones.architectures import Checkpoint, Pretrained, build
+from ifr_jax.backbones.backbone import Backbone
 from ifr_jax.backbones.converted import read_converted
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.recognition import read_checkpoint
@@ -47,6 +48,17 @@ def load_backbone(
     checkpoint = _find(name)
     changed = dataclasses.replace(checkpoint.preprocessing, **changes)
     return build(checkpoint._replace(preprocessing=changed), str(name))
+
+
+def as_backbone(
+    backbone: Location | Backbone, image_size: int | None, preprocessing: Mapping[str, Any] | None
+) -> Backbone:
+    """Loads a backbone that is given by name, and passes on one that is loaded already."""
+    if isinstance(backbone, str | os.PathLike):
+        return load_backbone(backbone, image_size=image_size, preprocessing=preprocessing)
+    if image_size is not None or preprocessing:
+        raise InputError("A loaded backbone has its own image_size and preprocessing; pass them to load_backbone.")
+    return backbone
 
 
 def _find(name: Location) -> Checkpoint:

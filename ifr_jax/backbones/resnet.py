@@ -1,17 +1,22 @@
 """ResNet-18, with URL's stem or that of timm and torchvision."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
+from ifr_jax.backbones.convolutions import Strided, Winograd, tiles
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.errors import InputError, check_choice, check_integer
 from ifr_jax.core.linear import project
 from ifr_jax.core.stages import Stages
+
+_MIN_TUNED_SIZE = 80  # Below this the last maps are smaller than Winograd's tiles.
 
 
 class Stem(NamedTuple):
@@ -56,6 +61,7 @@ class ResNet18(nnx.Module):
 
     saw_imagenet: bool = False
     temperature: float | None = None
+    _one_at_a_time: bool = False
 
     def __init__(self, architecture: ResNetArchitecture, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
         self.architecture = architecture
@@ -74,7 +80,8 @@ class ResNet18(nnx.Module):
 
     def block_outputs(self, images: jax.Array) -> list[jax.Array]:
         """Returns the maps of each of the eight blocks. Under `jit`, those left unused cost nothing."""
-        return list(itertools.accumulate(self._blocks(), lambda x, block: block(x), initial=self.stem(images)))[1:]
+        early = self._early(lambda x: _outputs(self._blocks()[:4], self.stem(x)), images)
+        return early + _outputs(self._blocks()[4:], early[-1])
 
     def stages(self, images: jax.Array) -> Stages:
         """Returns what Pyramid reads."""
@@ -85,9 +92,10 @@ class ResNet18(nnx.Module):
         if images.ndim != 4 or images.shape[-1] != 3:
             raise InputError(f"A ResNet takes normalised images [N, size, size, 3], not shape {images.shape}.")
         x = nnx.relu(self.bn1(self.conv1(images)))
-        if STEMS[self.architecture.stem].max_pool:
-            x = nnx.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
-        return x
+        if not STEMS[self.architecture.stem].max_pool:
+            return x
+        # On a CPU this is several times as fast as `nnx.max_pool`. After a ReLU, padding by zeros changes nothing.
+        return functools.reduce(jnp.maximum, jax.tree.leaves(tiles(x, 3, 2)))
 
     def adapter_shapes(self) -> list[tuple[int, int]]:
         """Returns the input and output channels of the blocks' sixteen 3 x 3 convolutions."""
@@ -95,9 +103,23 @@ class ResNet18(nnx.Module):
 
     def adapted(self, x: jax.Array, adapters: Sequence[jax.Array]) -> jax.Array:
         """Applies the blocks to the stem's output, with a 1 x 1 convolution beside each of those."""
-        for block, first, second in zip(self._blocks(), adapters[::2], adapters[1::2], strict=True):
-            x = block(x, first, second)
-        return x
+        triples = zip(self._blocks(), adapters[::2], adapters[1::2], strict=True)
+        blocks = [functools.partial(block, first=first, second=second) for block, first, second in triples]
+        return _outputs(blocks[4:], self._early(lambda x: _outputs(blocks[:4], x)[-1], x))[-1]
+
+    def tuned_for_device(self, image_size: int) -> "ResNet18":
+        """Returns a network with the same outputs. On a CPU it is quicker, and takes some seconds to compile."""
+        if jax.default_backend() != "cpu" or image_size < _MIN_TUNED_SIZE or not self.bn1.use_running_average:
+            return self
+        tuned = nnx.clone(self)
+        tuned._one_at_a_time = True
+        for block in tuned._blocks():
+            block.conv1, block.conv2 = (Strided if block.downsample else Winograd)(block.conv1), Winograd(block.conv2)
+        return tuned
+
+    def _early(self, layers: Callable[[jax.Array], Any], x: jax.Array) -> Any:
+        """Applies layers whose maps are so large that only one image's stay in a CPU's cache."""
+        return jax.tree.map(lambda y: y[:, 0], jax.lax.map(layers, x[:, None])) if self._one_at_a_time else layers(x)
 
     def _blocks(self) -> list["_Block"]:
         return [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
@@ -105,9 +127,9 @@ class ResNet18(nnx.Module):
 
 class _Block(nnx.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
-        self.conv1 = _conv(inputs, outputs, 3, stride, 1, rngs)
+        self.conv1: Any = _conv(inputs, outputs, 3, stride, 1, rngs)
         self.bn1 = _norm(outputs, rngs)
-        self.conv2 = _conv(outputs, outputs, 3, 1, 1, rngs)
+        self.conv2: Any = _conv(outputs, outputs, 3, 1, 1, rngs)
         self.bn2 = _norm(outputs, rngs)
         shrinks = stride > 1
         self.downsample = nnx.List(
@@ -119,6 +141,10 @@ class _Block(nnx.Module):
         for layer in self.downsample:
             x = layer(x)
         return nnx.relu(x + residual)
+
+
+def _outputs(blocks: Sequence[Callable[[jax.Array], jax.Array]], x: jax.Array) -> list[jax.Array]:
+    return list(itertools.accumulate(blocks, lambda x, block: block(x), initial=x))[1:]
 
 
 def _beside(conv: nnx.Conv, adapter: jax.Array | None, x: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from ifr_jax.backbones.backbone import Backbone
-from ifr_jax.backbones.loading import DEFAULT_BACKBONE, load_backbone
+from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.classifier import saving
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import fit_model
@@ -22,7 +22,7 @@ from ifr_jax.storage.paths import Location, local_path
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_BACKBONES: dict[Location, str] = {"accurate": "facebook/dinov2-small", "fast": DEFAULT_BACKBONE}
+_BACKBONES = {"accurate": "facebook/dinov2-small", "fast": DEFAULT_BACKBONE}
 _WHOLE_FRAME = {"crop_fraction": 1.0, "keep_aspect_ratio": False}  # DINOv2's own crop sees half of a wide photo.
 _MAX_IMAGES = 50_000
 
@@ -133,10 +133,6 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def _loaded_backbone(self) -> Backbone:
-        if isinstance(self.backbone, str | os.PathLike):
-            name = _BACKBONES.get(self.backbone, self.backbone)
-            changes = _WHOLE_FRAME if self.backbone in _BACKBONES else {}
-            return load_backbone(name, image_size=self.image_size, preprocessing=changes)
-        if self.image_size is not None:
-            raise InputError("A loaded backbone has its own image_size; pass the size to load_backbone instead.")
-        return self.backbone
+        if isinstance(self.backbone, str) and self.backbone in _BACKBONES:
+            return as_backbone(_BACKBONES[self.backbone], self.image_size, _WHOLE_FRAME)
+        return as_backbone(self.backbone, self.image_size, None)

@@ -17,6 +17,7 @@ from ifr_jax.storage.paths import as_path, is_remote
 
 _SCALARS = {
     "image_size": int,
+    "precision": str,
     "protocol": str,
     "split": str,
     "num_episodes": int,

@@ -1,7 +1,7 @@
 """What a method that adapts the backbone itself asks of it."""
 
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 
@@ -21,3 +21,8 @@ class Adaptable(Protocol):
     def adapted(self, x: jax.Array, adapters: Sequence[jax.Array]) -> jax.Array:
         """Maps the stem's output to maps [N, H, W, C]."""
         ...
+
+
+def tuned(backbone: Any, image_size: int) -> Any:
+    """Returns the backbone's quickest form for this device and size, if it has several."""
+    return backbone.tuned_for_device(image_size) if hasattr(backbone, "tuned_for_device") else backbone

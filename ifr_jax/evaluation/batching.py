@@ -75,8 +75,11 @@ class Program:
     def __call__(self, episodes: Sequence[Inputs]) -> np.ndarray:
         """Returns the logits [episodes, Q, K] of up to `batch_size` padded episodes."""
         filled = [*episodes, *[episodes[0]] * (self.batch_size - len(episodes))]
-        batch = jax.tree.map(lambda *leaves: np.stack(leaves), *filled)
-        return np.asarray(self._compiled(self._method, spread(batch, local_mesh())))[: len(episodes)]
+        return self.run(spread(jax.tree.map(lambda *leaves: np.stack(leaves), *filled), local_mesh()))[: len(episodes)]
+
+    def run(self, batch: Inputs) -> np.ndarray:
+        """Adapts to a whole batch that is on the devices, and waits for its logits."""
+        return np.asarray(self._compiled(self._method, batch))
 
 
 @functools.cache

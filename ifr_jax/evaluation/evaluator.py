@@ -12,7 +12,7 @@ import jax
 from etils import epath
 
 from ifr_jax.backbones.backbone import Backbone
-from ifr_jax.backbones.loading import DEFAULT_BACKBONE, load_backbone
+from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.core.errors import InputError, check_integer
 from ifr_jax.core.method import Method
 from ifr_jax.data.sampler import Protocol, Sampler
@@ -29,6 +29,7 @@ from ifr_jax.evaluation.variants import checked_replacements, for_backbone, with
 from ifr_jax.evaluation.workdir import write_results
 from ifr_jax.features.cache import FeatureCache, cache_folder
 from ifr_jax.features.embedder import Embedder
+from ifr_jax.features.execution import PRECISION
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods.registry import named_methods
 from ifr_jax.storage.paths import Location, as_path, is_remote
@@ -69,6 +70,7 @@ def evaluate(
     steps: Iterable[int] = (),
     trained_on: str | Sequence[str] = (),
     per_dataset: Mapping[str, Mapping[str, Method]] | None = None,
+    precision: str = PRECISION,
     batch_size: int | None = None,
     cache_dir: Location | None = None,
     workdir: Location | None = None,
@@ -91,6 +93,7 @@ def evaluate(
         steps: Adaptation steps after which to measure accuracy too.
         trained_on: Names of the datasets that reports count as seen by the backbone.
         per_dataset: For a dataset's name, methods that replace those of the same name.
+        precision: "highest", or "bfloat16" to embed in that type, which is for accelerators. Heads keep float32.
         batch_size: The most episodes for a device to adapt in one call; by default, chosen for it.
         cache_dir: Where features are kept; by default `$IFR_JAX_CACHE`, or the user's cache folder.
         workdir: Where results are stored as they come, and a stopped run resumes from; by default nowhere.
@@ -112,8 +115,9 @@ def evaluate(
             cache_dir = cache_folder(cache_dir)
             opened = {name: open_dataset(location, split, cache_dir) for name, location in sources.items()}
             samplers = {name: {s: Sampler(name, opened[name], rules, s) for s in seeds} for name in sources}
-            backbone_name, backbone = _loaded(backbone, image_size, preprocessing)
-            embedder = Embedder(backbone)
+            backbone_name = str(backbone) if isinstance(backbone, str | os.PathLike) else type(backbone).__name__
+            backbone = as_backbone(backbone, image_size, preprocessing)
+            embedder = Embedder(backbone, precision)
             methods = for_backbone(methods, backbone)
             per_dataset = {name: for_backbone(own, backbone) for name, own in per_dataset.items()}
 
@@ -123,6 +127,7 @@ def evaluate(
                 "per_dataset": {name: describe_methods(own) for name, own in per_dataset.items()},
                 "backbone": backbone_name,
                 "image_size": embedder.preprocessing.image_size,
+                "precision": precision,
                 "protocol": protocol,
                 "split": split,
                 "num_episodes": num_episodes,
@@ -181,7 +186,8 @@ def _run(runners: Sequence[Runner], journal: Journal, cache: FeatureCache, exper
 def _finish(
     results: Sequence[EpisodeResult], journal: Journal, experiment: Mapping[str, Any], folder: epath.Path | None
 ) -> Evaluation:
-    summary = {"format_version": FORMAT_VERSION, **experiment, **describe_environment(), **summarise(results)}
+    environment = {"precision": experiment["config"]["precision"], **describe_environment()}
+    summary = {"format_version": FORMAT_VERSION, **experiment, **environment, **summarise(results)}
     episodes = [result for result in results if result.steps is None]
     with hosts.together():
         if folder is not None and jax.process_index() == 0:
@@ -221,13 +227,3 @@ def _checked_workdir(workdir: Location | None, sources: Iterable[str]) -> epath.
     if folder.exists() and not folder.is_dir():
         raise InputError(f"Workdir {folder} is a file; choose a folder.")
     return folder
-
-
-def _loaded(
-    backbone: Location | Backbone, image_size: int | None, preprocessing: Mapping[str, Any] | None
-) -> tuple[str, Backbone]:
-    if isinstance(backbone, str | os.PathLike):
-        return str(backbone), load_backbone(backbone, image_size=image_size, preprocessing=preprocessing)
-    if image_size is not None or preprocessing:
-        raise InputError("A loaded backbone has its own image_size and preprocessing; pass them to load_backbone.")
-    return type(backbone).__name__, backbone

@@ -13,7 +13,7 @@ import ifr_jax
 from ifr_jax.backbones.backbone import Backbone
 from ifr_jax.core.method import Method, hyperparameters
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.features.execution import PRECISION, num_cores
+from ifr_jax.features.execution import num_cores
 from ifr_jax.methods.registry import kind_of
 
 _WORDNET_ID = re.compile(r"\bn[0-9]{8}(?![0-9])")
@@ -40,10 +40,9 @@ def describe_dataset(dataset: Dataset, backbone: Backbone) -> dict[str, Any]:
 
 
 def describe_environment() -> dict[str, Any]:
-    """Returns the `precision`, `versions` and `hardware` entries of a summary."""
+    """Returns the `versions` and `hardware` entries of a summary."""
     versions = {"ifr_jax": ifr_jax.__version__, "python": platform.python_version()}
     return {
-        "precision": PRECISION,
         "versions": versions | {package: importlib.metadata.version(package) for package in _PACKAGES},
         "hardware": {
             "platform": jax.default_backend(),

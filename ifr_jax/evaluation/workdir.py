@@ -13,6 +13,7 @@ from ifr_jax.core.text import as_text
 from ifr_jax.evaluation import parts
 from ifr_jax.evaluation.files import to_json, write_whole
 from ifr_jax.evaluation.results import EpisodeResult
+from ifr_jax.features.execution import PRECISION
 from ifr_jax.storage.paths import Location, as_path
 
 EPISODES, SUMMARY = "episodes.csv", "summary.json"
@@ -40,12 +41,18 @@ def write_results(folder: epath.Path, episodes: Sequence[EpisodeResult], summary
     write_whole(folder / EPISODES, table.getvalue().encode(errors="backslashreplace"))
 
 
+def precision_of(experiment: Mapping[str, Any]) -> str:
+    """Returns the precision of the features. A config that names none had the highest."""
+    return experiment["config"].get("precision", PRECISION)
+
+
 def differences(experiment: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
     """Names what keeps two experiments from being the same one. Where the files lie is not among it."""
 
     def identity(entries: Mapping[str, Any]) -> dict[str, Any]:
         return {
             **entries["config"],
+            "precision": precision_of(entries),
             "backbone": entries["weights_sha256"],
             "preprocessing": entries["preprocessing"],
             "datasets": {name: dataset["classes_sha256"] for name, dataset in entries["datasets"].items()},

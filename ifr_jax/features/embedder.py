@@ -10,17 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from ifr_jax.backbones.backbone import Backbone
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.tensors import to_tensors
-from ifr_jax.core.errors import InputError
+from ifr_jax.core.adaptable import tuned
+from ifr_jax.core.errors import InputError, check_choice
 from ifr_jax.core.method import AUGMENTATIONS, Needs
 from ifr_jax.core.representations import Features, Representation
 from ifr_jax.data.augmentation import augment
 from ifr_jax.features.execution import PRECISION, local_mesh, on_cpu, over_devices, spread
 from ifr_jax.storage.arrays import digest
 
+_DTYPES = {PRECISION: jnp.float32, "bfloat16": jnp.bfloat16}
 _CPU_BATCH_SIZE, _ACCELERATOR_BATCH_SIZE = 16, 256
 _LARGE_IMAGE_SIZE = 224  # Past this, batches shrink so as to hold no more pixels.
 
@@ -61,36 +64,52 @@ class Layout(NamedTuple):
 
 
 class Embedder:
-    """A backbone, with what identifies and shapes its features.
+    """A backbone, with what identifies and shapes its features. Each of those is computed when first asked for.
 
     Attributes:
-        fingerprint: A hash of all that decides the features, other than the image.
+        precision: With "bfloat16", the backbone's weights and activations are rounded to that. Features are float32.
         layout: From a representation to its `Layout`.
     """
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: Backbone, precision: str = PRECISION) -> None:
+        check_choice("precision", precision, _DTYPES)
         if not (isinstance(backbone, nnx.Module) and isinstance(getattr(backbone, "preprocessing", 0), Preprocessing)):
             raise InputError(
                 f"A {type(backbone).__name__} is not a backbone; give a name, a path, or a Flax NNX module whose "
                 "`preprocessing` is an ifr_jax.Preprocessing."
             )
-        self.preprocessing = backbone.preprocessing
-        self.weights_hash = digest(to_tensors(backbone))
+        self.backbone, self.preprocessing, self.precision = backbone, backbone.preprocessing, precision
         self._mesh = local_mesh()
-        self._unplaced = backbone
-        self._backbone = jax.device_put(backbone, NamedSharding(self._mesh, PartitionSpec()))
         size = self.preprocessing.image_size
         most = _CPU_BATCH_SIZE if on_cpu() else _ACCELERATOR_BATCH_SIZE
         self.batch_size = self._mesh.size * max(1, min(most, most * _LARGE_IMAGE_SIZE**2 // size**2))
-
         self.layout = functools.cache(self._layout)
-        identity = (self.layout(Representation.MAPS).program, self.weights_hash, self.preprocessing, PRECISION)
-        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+    @functools.cached_property
+    def weights_hash(self) -> str:
+        return digest(to_tensors(self.backbone))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that decides the features, other than the image."""
+        identity = (self.layout(Representation.MAPS).program, self.weights_hash, self.preprocessing, self.precision)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+    @functools.cached_property
+    def _placed(self) -> Backbone:
+        def rounded(x: jax.Array) -> jax.Array:
+            return x.astype(_DTYPES[self.precision]) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+        exact = self.precision == PRECISION
+        backbone = (
+            tuned(self.backbone, self.preprocessing.image_size) if exact else jax.tree.map(rounded, self.backbone)
+        )
+        return jax.device_put(backbone, NamedSharding(self._mesh, PartitionSpec()))
 
     def _layout(self, representation: Representation) -> Layout:
         size = self.preprocessing.image_size
         pixels = jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
-        lowered = jax.jit(features_of, static_argnums=2).lower(self._unplaced, pixels, (representation,))
+        lowered = jax.jit(features_of, static_argnums=2).lower(self.backbone, pixels, (representation,))
         return Layout(lowered.out_info[0], hashlib.sha256(lowered.as_text().encode()).hexdigest()[:16])
 
     def __call__(
@@ -108,7 +127,7 @@ class Embedder:
             digests = [hashlib.sha256(f"{view.seed} {view.number} ".encode() + h).digest()[:8] for h in hashes]
             seeds = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)[filled]
             batch = augmentation_step(self._mesh, view.augmentations)(None, (spread(seeds, self._mesh), batch))
-        features = embedding_step(self._mesh, representations)(self._backbone, batch)
+        features = embedding_step(self._mesh, representations, _DTYPES[self.precision])(self._placed, batch)
         return jax.tree.map(lambda x: np.asarray(x)[: len(pixels)], features)
 
 
@@ -125,15 +144,20 @@ def augmentation_step(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> jax.
 
 
 @functools.cache
-def embedding_step(mesh: Mesh | AbstractMesh, representations: tuple[Representation, ...]) -> jax.stages.Wrapped:
+def embedding_step(
+    mesh: Mesh | AbstractMesh, representations: tuple[Representation, ...], dtype: DTypeLike | None = None
+) -> jax.stages.Wrapped:
     """Returns the function from (backbone, pixels) to features in each representation."""
-    return over_devices(functools.partial(features_of, representations=representations), mesh)
+    return over_devices(functools.partial(features_of, representations=representations, dtype=dtype), mesh)
 
 
-def features_of(backbone: Backbone, pixels: jax.Array, representations: tuple[Representation, ...]) -> list[Features]:
-    """Returns the features of resized pixels from 0 to 1, in each representation."""
+def features_of(
+    backbone: Backbone, pixels: jax.Array, representations: tuple[Representation, ...], dtype: DTypeLike | None = None
+) -> list[Features]:
+    """Returns the features of resized pixels from 0 to 1, in each representation. The backbone's input has `dtype`."""
     images = backbone.preprocessing.normalise(pixels)
-    output = backbone(images)
+    inputs = images.astype(dtype or images.dtype)
+    output = backbone(inputs)
     if getattr(output, "ndim", None) not in (2, 4):
         found = f"shape {output.shape}" if hasattr(output, "shape") else f"a {type(output).__name__}"
         raise InputError(f"A backbone must return maps [N, H, W, C] or vectors [N, C], not {found}.")
@@ -141,7 +165,8 @@ def features_of(backbone: Backbone, pixels: jax.Array, representations: tuple[Re
 
     def one(representation: Representation) -> Features:
         if representation == Representation.STAGES and hasattr(backbone, "stages"):
-            return backbone.stages(images)  # The compiler merges this pass with the one above.
+            stages = backbone.stages(inputs)  # The compiler merges this pass with the one above.
+            return jax.tree.map(lambda x: x.astype(pixels.dtype), stages)
         return images if representation == Representation.IMAGES else representation.of(maps)
 
     return [one(representation) for representation in representations]

@@ -3,7 +3,7 @@
 import collections
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -88,7 +88,7 @@ def chunks(items: Any, size: int) -> Iterator[Sequence[Any]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def in_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+def in_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Generator[Result, None, None]:
     """Yields `work(item)` in order, working only a few items ahead. An error cancels those not begun."""
     pool = ThreadPoolExecutor(threads)
     ahead: collections.deque[Future[Result]] = collections.deque()

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ifr_jax.core.adaptable import Adaptable
+from ifr_jax.core.adaptable import Adaptable, tuned
 from ifr_jax.core.adaptation import adadelta, descend
 from ifr_jax.core.errors import InputError, check_integer
 from ifr_jax.core.linear import LinearHead
@@ -63,11 +63,11 @@ class TSA(Method):
         if self.backbone is None:
             raise InputError("TSA runs the backbone in every step; use TSA().for_backbone(backbone).")
         images = support.features
-        size = self._block_size(images)
-        stems = in_blocks(self.backbone.stem, images, size)
+        size, backbone = self._block_size(images), tuned(self.backbone, images.shape[1])
+        stems = in_blocks(backbone.stem, images, size)
 
         def embed(adapters: list[jax.Array]) -> jax.Array:
-            return in_blocks(lambda x: self.backbone.adapted(x, adapters).mean(axis=(1, 2)), stems, size)
+            return in_blocks(lambda x: backbone.adapted(x, adapters).mean(axis=(1, 2)), stems, size)
 
         def loss(parameters: tuple[list[jax.Array], jax.Array]) -> tuple[jax.Array, None]:
             adapters, weight = parameters

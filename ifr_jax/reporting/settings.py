@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
+from ifr_jax.evaluation.workdir import precision_of
 from ifr_jax.reporting.sections import Section
 
 
@@ -13,6 +14,7 @@ def list_settings(section: Section) -> list[tuple[str, str]]:
     listed = [
         *((key, str(config[key])) for key in ("protocol", "split", "seed", "backbone")),
         ("weights_sha256", experiment["weights_sha256"]),
+        ("precision", precision_of(experiment)),
         ("preprocessing", _fields(experiment["preprocessing"])),
         ("trained_on", ", ".join(sorted(section.trained_on)) or "unknown"),
     ]

@@ -1,0 +1,70 @@
+"""The paths for a CPU and for reduced precision, against the plain network."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from ifr_jax import load_backbone
+from ifr_jax.backbones.convolutions import Strided, Winograd
+from ifr_jax.backbones.resnet import STEMS, ResNet18, ResNetArchitecture
+from ifr_jax.core.adaptable import tuned
+from ifr_jax.features.embedder import Embedder
+from ifr_jax.methods import Representation
+from tests.reference.synthetic_weights import synthetic_tensor
+from tests.samples import REFERENCE
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators keep XLA's convolution")
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(Winograd, (1, 5)), (Winograd, (6, 7)), (Strided, (1, 6)), (Strided, (5, 2))]
+)
+def test_a_layer_has_the_convolutions_values_and_gradients(layer, shape):
+    conv = nnx.Conv(3, 4, (3, 3), layer.strides, padding=1, use_bias=False, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(2, *shape, 3)).astype(np.float32)
+
+    def outcome(form):
+        gradient = jax.grad(lambda conv, x: jax.numpy.sin(form(conv)(x)).sum(), (0, 1))
+        return jax.tree.leaves(jax.jit(lambda conv, x: (form(conv)(x), gradient(conv, x)))(conv, x))
+
+    for found, expected in zip(outcome(layer), outcome(lambda conv: conv), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5 * np.abs(expected).max())
+
+
+@on_a_cpu
+def test_the_tuned_resnet_matches_the_original_and_applies_adapters(url_weights):
+    images, plain = (10 * synthetic_tensor("images", (2, 84, 84, 3))).astype(np.float32), load_backbone(url_weights)
+    quick, rng = tuned(plain, 84), np.random.default_rng(0)
+    assert isinstance(quick.layer1[0].conv1, Winograd) and isinstance(plain.layer1[0].conv1, nnx.Conv)
+    adapted = jax.jit(lambda network, adapters: network.adapted(network.stem(images), adapters))
+    adapters = [0.01 * rng.standard_normal(shape, np.float32) for shape in plain.adapter_shapes()]
+    cases = [([0 * a for a in adapters], np.load(REFERENCE / "backbones.npz")["url_resnet18"])]
+    for matrices, expected in (*cases, (adapters, adapted(plain, adapters))):
+        np.testing.assert_allclose(adapted(quick, matrices), expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+def test_a_resnet_in_training_keeps_its_whole_batch():
+    network = nnx.eval_shape(lambda: ResNet18(ResNetArchitecture("url"), STEMS["url"].preprocessing, rngs=nnx.Rngs(0)))
+    network.train()
+    assert tuned(network, 84) is network
+
+
+@pytest.mark.parametrize("name", ["resnet", "vit"])
+def test_bfloat16_gives_nearby_features_under_another_key(name, url_weights, vit):
+    backbone = vit if name == "vit" else load_backbone(url_weights, image_size=32)
+    embedders = [Embedder(backbone, precision) for precision in ("highest", "bfloat16")]
+    pixels, forms = np.random.default_rng(0).random((2, 32, 32, 3), np.float32), tuple(Representation)
+    exact, rounded = (jax.tree.leaves(embedder(pixels, (), None, forms)) for embedder in embedders)
+    errors = [np.linalg.norm(x - y) / np.linalg.norm(x) for x, y in zip(exact, rounded, strict=True)]
+    assert 1e-4 < max(errors) < 0.1 and all(x.dtype == np.float32 for x in rounded)
+    assert embedders[0].fingerprint != embedders[1].fingerprint
+
+
+def test_results_record_their_precision_and_do_not_mix(run, tmp_path):
+    assert run(precision="bfloat16", workdir=tmp_path / "results").summary["precision"] == "bfloat16"
+    with pytest.raises(ValueError, match="holds results with different precision"):
+        run(workdir=tmp_path / "results")
+    with pytest.raises(ValueError, match="Unknown precision 'half'"):
+        run(precision="half")
