@@ -33,15 +33,22 @@ def resnet18(weights: Mapping[str, Tensor], images: Tensor) -> Tensor:
     return x
 
 
-def stepwise_softmax(scores: Tensor) -> Tensor:
+def stepwise_softmax(scores: Tensor, dim: int) -> Tensor:
     """The softmax as four autograd operations, which is how the IFR authors compute it."""
-    exponentials = (scores - scores.max(dim=-1, keepdim=True).values).exp()
-    return exponentials / exponentials.sum(dim=-1, keepdim=True)
+    exponentials = (scores - scores.max(dim=dim, keepdim=True).values).exp()
+    return exponentials / exponentials.sum(dim=dim, keepdim=True)
 
 
-def fused_softmax(scores: Tensor) -> Tensor:
-    """The softmax as one kernel, which makes a quicker baseline than the authors' code."""
-    return scores.softmax(dim=-1)
+def plain_attention(x: Tensor, views: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Returns the reconstruction of every position of maps x, as rows."""
+    q, k, v = (_rows(functional.conv2d(*pair)) for pair in ((x, query), (views, key), (views, value)))
+    return stepwise_softmax(q @ k.T * x.shape[1] ** -0.5, dim=1) @ v
+
+
+def fused_attention(x: Tensor, views: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The same by PyTorch's fused kernel, with the matrices moved so that keys and values are constants."""
+    queries, constants = _rows(x) @ (query.flatten(1).T @ key.flatten(1)), _rows(views)[None, None]
+    return functional.scaled_dot_product_attention(queries[None, None], constants, constants)[0, 0] @ value.flatten(1).T
 
 
 def fit_url(
@@ -55,7 +62,7 @@ def fit_url(
     @torch.no_grad()
     def predict(queries: Tensor) -> Tensor:
         vectors = functional.conv2d(functional.adaptive_avg_pool2d(queries, 1), weight).flatten(1)
-        return _logits(vectors, functional.conv2d(pooled, weight).flatten(1), labels)
+        return logits_of(vectors, functional.conv2d(pooled, weight).flatten(1), labels)
 
     return predict
 
@@ -68,19 +75,15 @@ def fit_ifr(
     init_scale: float = 1e-4,
     learning_rate: float = 0.1,
     num_steps: int = 50,
-    softmax: Callable[[Tensor], Tensor] = stepwise_softmax,
+    attend: Callable[..., Tensor] = plain_attention,
 ) -> Callable[[Tensor], Tensor]:
     """Adapts IFR, by the paper's equations; returns the function from query maps to logits."""
     channels = maps.shape[1]
     query, key, value = (_identity(maps, init_scale) for _ in range(3))
     weight = _identity(maps)
 
-    def rows(x: Tensor, matrix: Tensor) -> Tensor:
-        return functional.conv2d(x, matrix).permute(0, 2, 3, 1).reshape(-1, channels)
-
     def fuse(x: Tensor) -> Tensor:
-        scores = rows(x, query) @ rows(views, key).T * channels**-0.5
-        reconstruction = (softmax(scores) @ rows(views, value)).reshape(len(x), *x.shape[2:], channels)
+        reconstruction = attend(x, views, query, key, value).reshape(len(x), *x.shape[2:], channels)
         return x + alpha * reconstruction.permute(0, 3, 1, 2)
 
     def head(normalised: Tensor) -> Tensor:
@@ -96,16 +99,37 @@ def fit_ifr(
         fused = fuse(maps)
         variance, mean = torch.var_mean(fused, dim=(0, 2, 3), correction=0)
         vectors, support = (head(functional.batch_norm(x, mean, variance)) for x in (fuse(queries), fused))
-        return _logits(vectors, support, labels)
+        return logits_of(vectors, support, labels)
 
     return predict
+
+
+def fit_release(maps: Tensor, labels: Tensor, views: Tensor, num_steps: int = 40) -> Callable[[Tensor], Tensor]:
+    """Adapts IFR as released, at its README's settings; returns the function from query maps to logits."""
+    channels = maps.shape[1]
+    query, key, value = (_identity(maps, 1e-4) for _ in range(3))
+    weight, norm = _identity(maps), torch.nn.BatchNorm2d(channels, affine=False, dtype=maps.dtype)
+
+    def embed(x: Tensor) -> Tensor:
+        q, k, v = (functional.conv2d(*p).reshape(-1, channels) for p in ((x, query), (views, key), (views, value)))
+        scores = (q @ k.T * channels**-0.5).view(len(x), -1, len(k))
+        fused = x + 10 * (stepwise_softmax(scores, dim=1) @ v).view(x.shape)
+        return functional.conv2d(functional.adaptive_avg_pool2d(norm(fused), 1), weight).flatten(1)
+
+    _train([query, key, value, weight], lambda: embed(maps), labels, 0.1, num_steps, weight_decay=0.1)
+    norm.eval()
+    return torch.no_grad()(lambda queries: logits_of(embed(queries), embed(maps), labels))
+
+
+def _rows(maps: Tensor) -> Tensor:
+    return maps.permute(0, 2, 3, 1).reshape(-1, maps.shape[1])
 
 
 def _identity(maps: Tensor, scale: float = 1.0) -> Tensor:
     return (scale * torch.eye(maps.shape[1], dtype=maps.dtype))[:, :, None, None].requires_grad_()
 
 
-def _logits(vectors: Tensor, support: Tensor, labels: Tensor) -> Tensor:
+def logits_of(vectors: Tensor, support: Tensor, labels: Tensor) -> Tensor:
     members = functional.one_hot(labels).T.to(support.dtype)
     prototypes = members @ support / members.sum(dim=1, keepdim=True)
     return 10 * functional.cosine_similarity(vectors[:, None], prototypes[None], dim=-1, eps=1e-30)
@@ -117,10 +141,11 @@ def _train(
     labels: Tensor,
     learning_rate: float,
     num_steps: int,
+    weight_decay: float = 0.0,
 ) -> None:
-    optimizer = torch.optim.Adadelta(parameters, lr=learning_rate)
+    optimizer = torch.optim.Adadelta(parameters, lr=learning_rate, weight_decay=weight_decay)
     for _ in range(num_steps):
         optimizer.zero_grad()
         vectors = embed()
-        functional.cross_entropy(_logits(vectors, vectors, labels), labels).backward()
+        functional.cross_entropy(logits_of(vectors, vectors, labels), labels).backward()
         optimizer.step()

@@ -10,8 +10,7 @@ import torch
 from tabulate import tabulate
 
 from benchmarks.fewture_baseline import fit_fewture
-from benchmarks.speed import Row
-from benchmarks.timing import medians, seconds
+from benchmarks.timing import Row, medians, seconds
 from ifr_jax import Support
 from ifr_jax.features.execution import num_cores
 from ifr_jax.methods import FewTURE
@@ -36,7 +35,9 @@ def compare(shots: int, repeats: int) -> Row:
     first = seconds(ours)
     baseline, compiled = medians(theirs, ours, repeats=repeats)
     np.testing.assert_allclose(logits["ours"], logits["theirs"], atol=1e-3)
-    return Row(f"{WAYS}-way {shots}-shot, {QUERIES} queries, fit and predict", baseline, compiled, first - compiled)
+    return Row(
+        f"{WAYS}-way {shots}-shot, {QUERIES} queries, fit and predict", baseline, compiled, f"{first - compiled:.1f}"
+    )
 
 
 def main() -> None:
@@ -52,7 +53,7 @@ def main() -> None:
     rows = [compare(shots, flags.repeats) for shots in (5, 1)]
     versions = f"JAX {jax.__version__}, PyTorch {torch.__version__}"
     print(f"{SIDE**2} tokens of {CHANNELS} channels on {num_cores()} CPU cores, {versions}\n")
-    table = [(row.work, row.baseline, row.ours, row.baseline / row.ours, row.compilation) for row in rows]
+    table = [(row.work, row.baseline, row.ours, row.baseline / row.ours, row.note) for row in rows]
     headers = ("Work", "Baseline (s)", "ifr_jax (s)", "Ratio", "Compilation (s)")
     print(tabulate(table, headers, tablefmt="pipe", floatfmt=("", ".3g", ".3g", ",.1f", ".1f")))
     print(memory, end="")

@@ -3,15 +3,28 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 
-def seconds(work: Callable[[], Any]) -> float:
+class Row(NamedTuple):
+    """One comparison, in seconds."""
+
+    work: str
+    baseline: float
+    ours: float
+    note: str = ""
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    """Returns the work's result, and its seconds."""
     start = time.perf_counter()
-    jax.block_until_ready(work())
-    return time.perf_counter() - start
+    return jax.block_until_ready(work()), time.perf_counter() - start
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    return timed(work)[1]
 
 
 def medians(*works: Callable[[], Any], repeats: int) -> list[float]:

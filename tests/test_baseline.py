@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from tests.samples import FEWTURE, HEADS
+from tests.reference.synthetic_weights import synthetic_tensor
+from tests.samples import FEWTURE, HEADS, REFERENCE
 
 torch = pytest.importorskip("torch", reason="PyTorch is an optional extra")
 baseline = pytest.importorskip("benchmarks.baseline")
+backbone_baseline = pytest.importorskip("benchmarks.backbone_baseline")
 fewture_baseline = pytest.importorskip("benchmarks.fewture_baseline")
 
 MAPS, VIEWS, QUERY = (
@@ -19,10 +21,21 @@ def test_url_matches_the_original():
     np.testing.assert_allclose(baseline.fit_url(MAPS, LABELS)(QUERY), HEADS["url_unseen"], atol=1e-6)
 
 
-@pytest.mark.parametrize("softmax", [baseline.stepwise_softmax, baseline.fused_softmax])
-def test_ifr_matches_the_reference(softmax):
-    predict = baseline.fit_ifr(MAPS, LABELS, VIEWS, alpha=0.5, init_scale=1.0, softmax=softmax)
+@pytest.mark.parametrize("attend", [baseline.plain_attention, baseline.fused_attention])
+def test_ifr_matches_the_reference(attend):
+    predict = baseline.fit_ifr(MAPS, LABELS, VIEWS, alpha=0.5, init_scale=1.0, attend=attend)
     np.testing.assert_allclose(predict(QUERY), HEADS["ifr_live"], atol=1e-6)
+
+
+def test_the_release_matches_the_original():
+    np.testing.assert_allclose(baseline.fit_release(MAPS, LABELS, VIEWS)(QUERY), HEADS["ifr_release"], atol=1e-6)
+
+
+def test_tsa_matches_the_original(url_tensors):
+    images = torch.tensor(10 * synthetic_tensor("tsa_images", (10, 32, 32, 3))).float().permute(0, 3, 1, 2)
+    resnet = backbone_baseline.FoldedResNet({name: torch.tensor(x) for name, x in url_tensors.items()})
+    predict = backbone_baseline.fit_tsa(resnet, images[:6], torch.tensor([0, 0, 1, 1, 2, 2]), num_steps=5)
+    np.testing.assert_allclose(predict(images[6:]), np.load(REFERENCE / "backbones.npz")["tsa"], atol=1e-3)
 
 
 @pytest.mark.parametrize("case", ["5shot", "1shot"])

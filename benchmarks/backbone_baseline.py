@@ -1,0 +1,70 @@
+"""ResNet-18 at PyTorch's best on a CPU (oneDNN, channels last, BatchNorm folded), and TSA on it."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from benchmarks.baseline import logits_of
+
+_BLOCKS = [f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)]
+
+
+class FoldedResNet:
+    """From PyTorch's tensors, with either stem."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self.layers = {}
+        for name in (key.removesuffix(".weight") for key, tensor in weights.items() if tensor.ndim == 4):
+            norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
+            scale = weights[f"{norm}.weight"] * (weights[f"{norm}.running_var"] + 1e-5).rsqrt()
+            kernel = (scale[:, None, None, None] * weights[f"{name}.weight"]).to(memory_format=torch.channels_last)
+            self.layers[name] = kernel, weights[f"{norm}.bias"] - scale * weights[f"{norm}.running_mean"], scale
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Maps normalised images [N, 3, size, size] to the last maps."""
+        return self.blocks(self.stem(images), {})
+
+    def stem(self, images: Tensor) -> Tensor:
+        kernel, bias, _ = self.layers["conv1"]
+        if kernel.shape[-1] == 5:
+            return functional.conv2d(images, kernel, bias, stride=2, padding=1).relu_()
+        return functional.max_pool2d(functional.conv2d(images, kernel, bias, stride=2, padding=3).relu_(), 3, 2, 1)
+
+    def blocks(self, x: Tensor, adapters: Mapping[str, Tensor]) -> Tensor:
+        def layer(x: Tensor, name: str, stride: int = 1) -> Tensor:
+            kernel, bias, scale = self.layers[name]
+            y = functional.conv2d(x, kernel, bias, stride, padding=kernel.shape[-1] // 2)
+            if name in adapters:
+                y += functional.conv2d(x, scale[:, None, None, None] * adapters[name], stride=stride)
+            return y
+
+        for block in _BLOCKS:
+            stride = 2 if f"{block}.downsample.0" in self.layers else 1
+            skip = layer(x, f"{block}.downsample.0", stride) if stride == 2 else x
+            x = layer(layer(x, f"{block}.conv1", stride).relu_(), f"{block}.conv2").add_(skip).relu_()
+        return x
+
+
+def fit_tsa(resnet: FoldedResNet, images: Tensor, labels: Tensor, num_steps: int = 40) -> Callable[[Tensor], Tensor]:
+    """Adapts TSA at its default rates; returns the function from query images to logits."""
+    shapes = {name: resnet.layers[name][0].shape[:2] for b in _BLOCKS for name in (f"{b}.conv1", f"{b}.conv2")}
+    adapters = {name: (1e-4 * torch.eye(*shape))[..., None, None].requires_grad_() for name, shape in shapes.items()}
+    weight, stems = torch.eye(512).requires_grad_(), resnet.stem(images)
+
+    def embed(stems: Tensor) -> Tensor:
+        return resnet.blocks(stems, adapters).mean(dim=(2, 3)) @ weight
+
+    optimizer = torch.optim.Adadelta([{"params": list(adapters.values()), "lr": 0.5}, {"params": [weight], "lr": 1.0}])
+    for _ in range(num_steps):
+        optimizer.zero_grad()
+        vectors = embed(stems)
+        functional.cross_entropy(logits_of(vectors, vectors, labels), labels).backward()
+        optimizer.step()
+
+    @torch.no_grad()
+    def predict(queries: Tensor) -> Tensor:
+        return logits_of(torch.cat([embed(resnet.stem(some)) for some in queries.split(16)]), embed(stems), labels)
+
+    return predict
