@@ -24,6 +24,8 @@ from ifr_jax.features.execution import PRECISION, local_mesh, on_cpu, over_devic
 from ifr_jax.storage.arrays import digest
 
 _DTYPES = {PRECISION: jnp.float32, "bfloat16": jnp.bfloat16}
+_ALWAYS = (Representation.POOLED, Representation.MOMENTS, Representation.MAPS)
+"""These cost almost nothing beside the backbone, so one compiled program serves for any of them."""
 _CPU_BATCH_SIZE, _ACCELERATOR_BATCH_SIZE = 16, 256
 _LARGE_IMAGE_SIZE = 224  # Past this, batches shrink so as to hold no more pixels.
 
@@ -127,8 +129,9 @@ class Embedder:
             digests = [hashlib.sha256(f"{view.seed} {view.number} ".encode() + h).digest()[:8] for h in hashes]
             seeds = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)[filled]
             batch = augmentation_step(self._mesh, view.augmentations)(None, (spread(seeds, self._mesh), batch))
-        features = embedding_step(self._mesh, representations, _DTYPES[self.precision])(self._placed, batch)
-        return jax.tree.map(lambda x: np.asarray(x)[: len(pixels)], features)
+        forms = tuple(sorted({*_ALWAYS, *representations}))
+        features = embedding_step(self._mesh, forms, _DTYPES[self.precision])(self._placed, batch)
+        return jax.tree.map(lambda x: np.asarray(x)[: len(pixels)], [features[forms.index(r)] for r in representations])
 
 
 @functools.cache
