@@ -50,7 +50,7 @@ def embedding(backbone: Pretrained, form: Representation) -> tuple[Features, flo
     pixels = list(np.random.default_rng(0).random((2 * embedder.batch_size, size, size, 3), np.float32))
 
     def embed(batch: Sequence[np.ndarray]) -> Features:
-        return embedder(batch, (), None, (form,))[0]
+        return embedder(batch, (form,))[0]
 
     features = embed(pixels[: embedder.batch_size])
     (total,) = medians(lambda: list(in_threads(embed, chunks(pixels, embedder.batch_size), num_threads())), repeats=3)

@@ -30,7 +30,7 @@ def backbone_speed(classifier: Classifier, count: int) -> float:
     pixels = [np.zeros((embedder.preprocessing.image_size,) * 2 + (3,), np.float32)] * count
 
     def embed(batch: list[np.ndarray]) -> None:
-        embedder(batch, (), None, (Representation.POOLED,))
+        embedder(batch, (Representation.POOLED,))
 
     embed(pixels[:1])
     start = time.perf_counter()

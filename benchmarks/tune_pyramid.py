@@ -38,7 +38,7 @@ def grams(embedder: Embedder, classes: Classes) -> np.ndarray:
 
     def embed(images: Any) -> list[jax.Array]:
         pixels = [embedder.preprocessing.resize(image) for image in images]
-        return compressed(embedder(pixels, (), None, (Representation.STAGES,))[0].groups)
+        return compressed(embedder(pixels, (Representation.STAGES,))[0].groups)
 
     batches = chunks([image for images in classes for image in images], embedder.batch_size)
     groups = map(np.concatenate, zip(*in_threads(embed, batches, num_threads()), strict=True))

@@ -77,9 +77,9 @@ def embedded(monkeypatch):
     """Counts the passes through the backbone of each (image, view)."""
     counts, original = collections.Counter(), embedder.Embedder.__call__
 
-    def counting(self, pixels, hashes, view, representations):
+    def counting(self, pixels, representations, view=None, hashes=()):
         counts.update((image, view) for image in hashes)
-        return original(self, pixels, hashes, view, representations)
+        return original(self, pixels, representations, view, hashes)
 
     monkeypatch.setattr(embedder.Embedder, "__call__", counting)
     return counts

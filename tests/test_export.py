@@ -39,7 +39,7 @@ def test_the_evaluation_step(name):
 
 def test_the_embedding_steps(url_weights):
     pixels, forms = np.zeros((16, 84, 84, 3), np.float32), (Representation.MOMENTS, Representation.STAGES)
-    assert collectives(embedding_step(MESH, forms), load_backbone(url_weights), pixels) == []
+    assert collectives(embedding_step(MESH, forms, np.float32), load_backbone(url_weights), pixels) == []
     assert collectives(augmentation_step(MESH, AUGMENTATIONS), None, (np.zeros((16, 2), np.uint32), pixels)) == []
 
 

@@ -112,15 +112,25 @@ def test_the_evaluator_embeds_each_image_once_for_maps_and_stages(run, embedded,
     assert evaluation.summary["average"]["accuracy"]["pyramid"]["mean"] == 1
 
 
-def test_other_stages_are_not_read_from_the_cache(run, embedded):
-    class Staged(OneLayer):
-        def stages(self, images):
-            return Stages.of_output(self(images) ** 2)
-
+def test_other_stages_are_not_read_from_the_cache(run, embedded, monkeypatch):
     run("pyramid")
     embedded.clear()
-    run("pyramid", backbone=Staged())
+    monkeypatch.setattr(stages, "centre", lambda maps: maps.max(axis=(1, 2)))
+    jax.clear_caches()
+    run("pyramid")
     assert embedded
+
+
+def test_an_own_backbone_may_use_the_name_stages(run):
+    backbone = OneLayer()
+    backbone.stages = nnx.List([])
+    assert run("pyramid", backbone=backbone).episodes == run("pyramid").episodes
+
+
+def test_queries_in_another_form_are_refused():
+    support = Support(Stages((np.eye(2),) * 10, "tokens"), [0, 1], 2)
+    with pytest.raises(ValueError, match="in the support's form"):
+        logits_of(Pyramid(), support, np.ones((1, 3, 3, 2)))
 
 
 def test_stages_are_refused_by_a_method_that_needs_maps():

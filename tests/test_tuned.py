@@ -9,7 +9,7 @@ from ifr_jax import load_backbone
 from ifr_jax.backbones.convolutions import Strided, Winograd
 from ifr_jax.backbones.resnet import STEMS, ResNet18, ResNetArchitecture
 from ifr_jax.core.adaptable import tuned
-from ifr_jax.features.embedder import Embedder
+from ifr_jax.features.embedder import Embedder, features_of
 from ifr_jax.methods import Representation
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE
@@ -45,8 +45,24 @@ def test_the_tuned_resnet_matches_the_original_and_applies_adapters(url_weights)
         np.testing.assert_allclose(adapted(quick, matrices), expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("name", ["resnet", "vit"])
+def test_maps_and_stages_take_one_pass(name, vit):
+    def arithmetic(*forms):
+        def embed(backbone, pixels):
+            return features_of(tuned(backbone, 80), pixels, forms)
+
+        return jax.jit(embed).lower(backbone, np.zeros((1, 80, 80, 3), np.float32)).compile().cost_analysis()["flops"]
+
+    backbone = vit if name == "vit" else nnx.eval_shape(narrow_resnet)
+    assert arithmetic(Representation.MAPS, Representation.STAGES) < 1.2 * arithmetic(Representation.STAGES)
+
+
+def narrow_resnet():
+    return ResNet18(ResNetArchitecture("url", 4), STEMS["url"].preprocessing, rngs=nnx.Rngs(0))
+
+
 def test_a_resnet_in_training_keeps_its_whole_batch():
-    network = nnx.eval_shape(lambda: ResNet18(ResNetArchitecture("url"), STEMS["url"].preprocessing, rngs=nnx.Rngs(0)))
+    network = nnx.eval_shape(narrow_resnet)
     network.train()
     assert tuned(network, 84) is network
 
@@ -56,7 +72,7 @@ def test_bfloat16_gives_nearby_features_under_another_key(name, url_weights, vit
     backbone = vit if name == "vit" else load_backbone(url_weights, image_size=32)
     embedders = [Embedder(backbone, precision) for precision in ("highest", "bfloat16")]
     pixels, forms = np.random.default_rng(0).random((2, 32, 32, 3), np.float32), tuple(Representation)
-    exact, rounded = (jax.tree.leaves(embedder(pixels, (), None, forms)) for embedder in embedders)
+    exact, rounded = (jax.tree.leaves(embedder(pixels, forms)) for embedder in embedders)
     errors = [np.linalg.norm(x - y) / np.linalg.norm(x) for x, y in zip(exact, rounded, strict=True)]
     assert 1e-4 < max(errors) < 0.1 and all(x.dtype == np.float32 for x in rounded)
     assert embedders[0].fingerprint != embedders[1].fingerprint

@@ -24,9 +24,7 @@ DINO = "facebook/dinov2-small"
 
 def embedded(embedder: Embedder, pixels: np.ndarray, form: Representation) -> Features:
     """Embeds as the evaluator does, with a batch in flight on each core."""
-    batches = in_threads(
-        lambda x: embedder(x, (), None, (form,))[0], chunks(pixels, embedder.batch_size), num_threads()
-    )
+    batches = in_threads(lambda x: embedder(x, (form,))[0], chunks(pixels, embedder.batch_size), num_threads())
     return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
 
 

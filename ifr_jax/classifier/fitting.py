@@ -78,7 +78,7 @@ def _embed(
 ) -> list[Features]:
     def embed(batch: Sequence[Source]) -> list[Features]:
         pixels = [embedder.preprocessing.resize(source.load()) for source in batch]
-        features = embedder(pixels, [hashlib.sha256(image.tobytes()).digest() for image in pixels], view, forms)
+        features = embedder(pixels, forms, view, [hashlib.sha256(image.tobytes()).digest() for image in pixels])
         bar.update(len(batch))
         return features
 

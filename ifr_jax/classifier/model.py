@@ -57,14 +57,14 @@ class Model:
         size, logits = self.embedder.batch_size, []
         for batch in chunks(pixels, size):
             filled = [batch[index % len(batch)] for index in range(size)]  # So that there is one shape to compile.
-            (features,) = self.embedder(filled, (), None, (self.method.needs.representation,))
+            (features,) = self.embedder(filled, (self.method.needs.representation,))
             with jax.default_matmul_precision(PRECISION):
                 logits.append(np.asarray(self.method.predict(self.state, features), np.float64)[: len(batch)])
         return self.scale * np.concatenate(logits)
 
     def pooled(self, pixels: np.ndarray) -> np.ndarray:
         """Returns the vector [C] of one resized image, as the gallery has them."""
-        return self.embedder([pixels], (), None, (Representation.POOLED,))[0][0]
+        return self.embedder([pixels], (Representation.POOLED,))[0][0]
 
     def stream(self, sources: Iterable[Source]) -> Iterator[tuple[str, np.ndarray | InputError]]:
         """Yields each image's name in order, with its probabilities [K] or the reason why it has none."""

@@ -30,7 +30,7 @@ def class_means(vectors: jax.Array, support: Support) -> Prototypes:
 
 def cosine_logits(vectors: jax.Array, prototypes: Prototypes, scale: float = LOGIT_SCALE) -> jax.Array:
     """Returns scale x cos(vector, prototype), as [Q, K]."""
-    directions = prototypes.vectors * inverse_length(prototypes.vectors)
+    directions = unit(prototypes.vectors)
     cosines = inverse_length(vectors) * (vectors @ directions.T)
     return jnp.where(prototypes.present, scale * cosines, EXCLUDED)
 
@@ -40,6 +40,11 @@ def support_loss(vectors: jax.Array, support: Support) -> jax.Array:
     logits = cosine_logits(vectors, class_means(vectors, support))
     targets = jax.nn.one_hot(support.labels, support.num_classes, dtype=logits.dtype)
     return masked_mean(optax.softmax_cross_entropy(logits, targets), support.mask)
+
+
+def unit(vectors: jax.Array) -> jax.Array:
+    """Scales to unit length along the last axis. A zero vector stays zero."""
+    return vectors * inverse_length(vectors)
 
 
 def inverse_length(vectors: jax.Array) -> jax.Array:

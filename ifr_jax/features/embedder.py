@@ -12,13 +12,16 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from ifr_jax.backbones.architectures import Pretrained
 from ifr_jax.backbones.backbone import Backbone
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.resnet import ResNet18
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.core.adaptable import tuned
 from ifr_jax.core.errors import InputError, check_choice
 from ifr_jax.core.method import AUGMENTATIONS, Needs
 from ifr_jax.core.representations import Features, Representation
+from ifr_jax.core.stages import Stages
 from ifr_jax.data.augmentation import augment
 from ifr_jax.features.execution import PRECISION, local_mesh, on_cpu, over_devices, spread
 from ifr_jax.storage.arrays import digest
@@ -100,7 +103,7 @@ class Embedder:
     @functools.cached_property
     def _placed(self) -> Backbone:
         def rounded(x: jax.Array) -> jax.Array:
-            return x.astype(_DTYPES[self.precision]) if jnp.issubdtype(x.dtype, jnp.floating) else x
+            return jnp.asarray(x, _DTYPES[self.precision]) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
 
         exact = self.precision == PRECISION
         backbone = (
@@ -117,11 +120,11 @@ class Embedder:
     def __call__(
         self,
         pixels: Sequence[np.ndarray],
-        hashes: Sequence[bytes],
-        view: View | None,
         representations: tuple[Representation, ...],
+        view: View | None = None,
+        hashes: Sequence[bytes] = (),
     ) -> list[Features]:
-        """Embeds up to `batch_size` resized images, whose contents have these hashes, in each representation."""
+        """Embeds up to `batch_size` resized images in each representation. A view needs their contents' hashes."""
         # A short batch is filled by repetition, so that there is only one shape to compile.
         filled = np.arange(self.batch_size) % len(pixels)
         batch = spread(np.stack(pixels)[filled], self._mesh)
@@ -148,7 +151,7 @@ def augmentation_step(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> jax.
 
 @functools.cache
 def embedding_step(
-    mesh: Mesh | AbstractMesh, representations: tuple[Representation, ...], dtype: DTypeLike | None = None
+    mesh: Mesh | AbstractMesh, representations: tuple[Representation, ...], dtype: DTypeLike
 ) -> jax.stages.Wrapped:
     """Returns the function from (backbone, pixels) to features in each representation."""
     return over_devices(functools.partial(features_of, representations=representations, dtype=dtype), mesh)
@@ -159,17 +162,24 @@ def features_of(
 ) -> list[Features]:
     """Returns the features of resized pixels from 0 to 1, in each representation. The backbone's input has `dtype`."""
     images = backbone.preprocessing.normalise(pixels)
-    inputs = images.astype(dtype or images.dtype)
-    output = backbone(inputs)
+    output, stages = _outputs(backbone, images.astype(dtype or images.dtype), Representation.STAGES in representations)
     if getattr(output, "ndim", None) not in (2, 4):
         found = f"shape {output.shape}" if hasattr(output, "shape") else f"a {type(output).__name__}"
         raise InputError(f"A backbone must return maps [N, H, W, C] or vectors [N, C], not {found}.")
     maps = (output[:, None, None] if output.ndim == 2 else output).astype(pixels.dtype)
 
     def one(representation: Representation) -> Features:
-        if representation == Representation.STAGES and hasattr(backbone, "stages"):
-            stages = backbone.stages(inputs)  # The compiler merges this pass with the one above.
+        if representation == Representation.STAGES and stages is not None:
             return jax.tree.map(lambda x: x.astype(pixels.dtype), stages)
         return images if representation == Representation.IMAGES else representation.of(maps)
 
     return [one(representation) for representation in representations]
+
+
+def _outputs(backbone: Backbone, images: jax.Array, with_stages: bool) -> tuple[jax.Array, Stages | None]:
+    """Returns the backbone's output and, if it is one of ours and they are wanted, its stages, from one pass."""
+    if not (with_stages and isinstance(backbone, Pretrained)):
+        return backbone(images), None
+    if isinstance(backbone, ResNet18):  # The compiler merges two passes of a transformer, but not of a tuned ResNet.
+        return (blocks := backbone.block_outputs(images))[-1], Stages.of_blocks(blocks)
+    return backbone(images), backbone.stages(images)

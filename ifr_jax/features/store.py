@@ -141,7 +141,7 @@ class FeatureStore:
     ) -> int:
         pixels, hashes = list(readers.map(self._pixels, map(int, images))), self.hashes(images)
         entries = []
-        for form, features in zip(forms, self._embedder(pixels, hashes, view, forms), strict=True):
+        for form, features in zip(forms, self._embedder(pixels, forms, view, hashes), strict=True):
             kind, rows = self._kind(form, view), self._embedder.layout(form).pack(features).astype("<f4")
             entries += [(kind, content, row.tobytes()) for content, row in zip(hashes, rows, strict=True)]
         self._cache.write(entries)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from ifr_jax.core.adaptation import descend
-from ifr_jax.core.errors import check_integer
+from ifr_jax.core.errors import InputError, check_integer
 from ifr_jax.core.masking import EXCLUDED, zero_padding
 from ifr_jax.core.method import Fitted, Method, Needs, static
-from ifr_jax.core.prototypes import LOGIT_SCALE, inverse_length
+from ifr_jax.core.prototypes import LOGIT_SCALE, unit
 from ifr_jax.core.representations import Features, Representation
 from ifr_jax.core.support import Support
 from ifr_jax.methods.priors import PRIORS, Prior
@@ -34,7 +34,7 @@ class Discriminant(NamedTuple):
     def logits(self, groups: Sequence[jax.Array]) -> jax.Array:
         """Classifies compressed groups [Q, D]."""
         parts = zip(groups, self.centres, self.scales, self.directions, strict=True)
-        terms = (_unit((x - centre) * scale) @ directions for x, centre, scale, directions in parts)
+        terms = (unit((x - centre) * scale) @ directions for x, centre, scale, directions in parts)
         return jnp.where(self.present, LOGIT_SCALE * sum(terms), EXCLUDED)
 
 
@@ -86,12 +86,15 @@ class Pyramid(Method):
         return discriminant(self, PRIORS[stages.family], compressed(stages.groups), support)
 
     def _predict(self, learned: Discriminant, features: Features) -> jax.Array:
-        return learned.logits(compressed(Representation.STAGES.of(features).groups))
+        groups = Representation.STAGES.of(features).groups
+        if [x.shape[1:] for x in groups] != [centre.shape for centre in learned.centres]:
+            raise InputError("Give the queries in the support's form: both maps, or both `backbone.stages(images)`.")
+        return learned.logits(compressed(groups))
 
 
 def compressed(groups: Sequence[jax.Array]) -> list[jax.Array]:
     """Raises each value's size to the power 3/4, smoothly at zero, and scales each vector to unit length."""
-    return [_unit(x * jax.lax.rsqrt(jnp.sqrt(jnp.sqrt(x**2 + 1e-4 / x.shape[1])))) for x in map(_unit, groups)]
+    return [unit(x * jax.lax.rsqrt(jnp.sqrt(jnp.sqrt(x**2 + 1e-4 / x.shape[1])))) for x in map(unit, groups)]
 
 
 def discriminant(
@@ -109,7 +112,7 @@ def discriminant(
     groups = [x - centre for x, centre in zip(groups, centres, strict=True)]
     strength = standardising * shots.sum() / (shots.sum() + _HALF_TRUSTED)
     scales = [jax.lax.rsqrt(1 + strength * v / (v.mean() + 1e-12)) for v in (shares @ x**2 for x in groups)]
-    groups = zero_padding([_unit(x * scale) for x, scale in zip(groups, scales, strict=True)], support.mask)
+    groups = zero_padding([unit(x * scale) for x, scale in zip(groups, scales, strict=True)], support.mask)
 
     weights = _weights(method, prior.logits(spreads), groups, members)
     roots = jnp.sqrt(weights)
@@ -161,7 +164,3 @@ def _whitened(means: jax.Array, deviations: jax.Array, ridge: jax.Array) -> jax.
     tolerance = 1000 * float(jnp.finfo(means.dtype).eps)
     a, _ = jax.scipy.sparse.linalg.cg(regularised, means @ deviations.T, tol=tolerance, maxiter=_MAX_ITERATIONS)
     return means - a @ deviations
-
-
-def _unit(vectors: jax.Array) -> jax.Array:
-    return vectors * inverse_length(vectors)

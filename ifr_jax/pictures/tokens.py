@@ -70,7 +70,7 @@ def draw_token_weights(
     embed, method = Embedder(backbone), method.for_backbone(backbone)
     resize = embed.preprocessing.resize
     pixels = [resize(decode(dataset.read(i), dataset.locate(i))) for images in classes.values() for i in images]
-    batches = [embed(batch, (), None, (Representation.MAPS,))[0] for batch in chunks(pixels, embed.batch_size)]
+    batches = [embed(batch, (Representation.MAPS,))[0] for batch in chunks(pixels, embed.batch_size)]
     with jax.default_matmul_precision(PRECISION):
         weights = np.asarray(method.token_weights(method.fit(Support(np.concatenate(batches), labels, len(classes)))))
     if not np.isfinite(weights).all():
