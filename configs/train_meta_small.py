@@ -10,7 +10,7 @@ def get_config() -> ConfigDict:
     config = ConfigDict()
     config.base = "train_supervised_small"
     config.objective = "meta"
-    config.backbone = "runs/unlabelled"
+    config.backbone = "./runs/unlabelled"
     config.num_steps = 600
     config.checkpoint_every = 200
     config.meta = {"ways": 14, "shots": 3, "queries": 5, "learning_rate": 5e-3, "restart_steps": 600}

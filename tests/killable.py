@@ -9,8 +9,9 @@ import sys
 import jax
 
 from ifr_jax.cli.main import main
-from ifr_jax.evaluation import files, journal
+from ifr_jax.evaluation import journal
 from ifr_jax.features.cache import FeatureCache
+from ifr_jax.storage import files
 
 point, _, count = os.environ.get("KILL_AT", "").partition(":")
 calls = itertools.count(1)
@@ -50,6 +51,7 @@ def open_cache(cache, original=FeatureCache._open):
 
 
 if __name__ == "__main__":
-    files.open, FeatureCache._open, journal._MAX_SHARE_UNSTORED = HalfWriting, open_cache, 0
+    files.open = lambda path, mode: (HalfWriting if mode == "wb" else builtins.open)(path, mode)
+    FeatureCache._open, journal._MAX_SHARE_UNSTORED = open_cache, 0
     jax.config.update("jax_disable_most_optimizations", True)
     sys.exit(main())

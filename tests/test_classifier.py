@@ -201,3 +201,9 @@ def test_the_evidence_lies_on_what_tells_the_classes_apart(vit):
     found = evidence(model, np.dstack([marked(True, 9)] * 3).astype(np.float32) / 255, label=1)
     row, column = np.unravel_index(found.argmax(), found.shape)
     assert 20 <= row < 28 and 4 <= column < 12
+
+
+def test_score_reads_the_test_split(classifier, tmp_path):
+    write_bars(tmp_path / "data/train", shots=2)
+    write_bars(tmp_path / "data/test", shots=2, names=("upright", "flat"))
+    assert classifier.score(tmp_path / "data") == 0

@@ -96,7 +96,7 @@ def test_a_view_depends_on_seed_image_and_number_alone(backbone):
 
     def view(hashes, seed=0, number=0):
         spec = embedder.View(seed, number, IFR().augmentations)
-        return embed([image] * len(hashes), hashes, spec, (IFR().needs.representation,))[0]
+        return embed([image] * len(hashes), (IFR().needs.representation,), spec, hashes)[0]
 
     alone = view([b"a"])[0]
     other_image, among_others = view([b"b", b"a"])

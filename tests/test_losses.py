@@ -184,3 +184,23 @@ def test_memory_grows_by_the_carried_state_and_not_the_activations():
 def test_a_narrow_resnet_has_the_channels_that_it_says():
     backbone = nnx.eval_shape(lambda: ResNet18(ResNetArchitecture("url", 3), Preprocessing(16), rngs=nnx.Rngs(0)))
     assert jax.eval_shape(ResNet18.__call__, backbone, PIXELS).shape[-1] == backbone.architecture.channels == 24
+
+
+@pytest.mark.parametrize(
+    ("change", "labels", "message"),
+    [
+        (np.asarray, [0, 2], "below num_classes"),
+        (np.asarray, [0.0, 1.0], "whole numbers"),
+        (np.uint8, [0, 1], "give floats"),
+        (lambda x: x[:, :12, :12], [0, 1], "cannot take image_size 12"),
+    ],
+)
+def test_the_episode_loss_refuses_bad_queries(vit, change, labels, message):
+    pixels = np.zeros((2, 16, 16, 3), np.float32)
+    with pytest.raises(ValueError, match=message):
+        episode_loss(NCC(), vit, Support(pixels, [0, 1], 2), change(pixels), labels)
+
+
+def test_an_episode_of_padding_has_no_loss(backbone):
+    pixels = np.zeros((2, 16, 16, 3), np.float32)
+    assert episode_loss(NCC(), backbone, Support(pixels, [0, 1], 2), pixels, [-1, -1]) == 0

@@ -141,9 +141,15 @@ def test_killed_and_shared_runs_end_as_an_unbroken_one(home):
         np.testing.assert_allclose(shared[name], values, atol=1e-3 * max(1, np.abs(values).max()))
 
 
+def test_a_run_that_took_no_step_may_start_again_with_other_settings(caplog, capsys):
+    assert main(command("again", supervised__learning_rate=1e30)) == 2
+    assert main(command("again", meta__ways=3)) == 0
+    assert "keys under meta have no effect" in caplog.text + capsys.readouterr().err
+
+
 def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(home, capsys):
     assert main(command("diverged", num_steps=50, checkpoint_every=1, supervised__learning_rate=1e9)) == 2
-    assert "became non-finite. The checkpoint of step" in capsys.readouterr().err
+    assert "non-finite; lower the learning rate. The checkpoint of step" in capsys.readouterr().err
     assert all(np.isfinite(values).all() for values in weights(home / "diverged").values())
     load_backbone("diverged")
 
@@ -160,6 +166,12 @@ def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(home, capsys):
         ("new", {"objective": "distillation"}, "Give 1 teachers"),
         ("new", {"objective": "meta", "meta__learn": "alpha"}, "Unknown hyperparameter to learn"),
         ("new", {"objective": "meta"}, "lower shots or queries"),
+        ("new", {"objective": "meta", "meta__shots": 1, "meta__queries": 1}, "lower meta.ways"),
+        ("new", {"objective": "distillation", "distillation__periods": 0}, "must be above 0"),
+        ("new", {"objective": "distillation", "distillation__teachers": "b"}, "b holds no training run"),
+        ("new", {"sweep__x__seed": 1, "sweep__y__data_dir": "gone"}, "does not exist"),
+        ("teacher", {"backbone": "teacher", "datasets": "b"}, "different datasets"),
+        ("teacher", {"backbone": "teacher"}, ", backbone"),
         ("new", {"validation_datasets": "gone"}, "gone does not exist"),
     ],
 )

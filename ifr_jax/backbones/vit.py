@@ -38,6 +38,8 @@ class ViTArchitecture:
     def __post_init__(self) -> None:
         for name in ("width", "depth", "num_heads", "mlp_width", "patch_size", "grid_size"):
             check_integer(name, getattr(self, name), minimum=1)
+        if not self.eps > 0:
+            raise InputError(f"A ViT's eps must be above 0, not {self.eps}.")
         if self.width % self.num_heads:
             raise InputError(f"A ViT's width, {self.width}, must be a multiple of its num_heads, {self.num_heads}.")
 

@@ -60,7 +60,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """Learns from images and their labels; or, without labels, from class folders or a CSV of paths and labels."""
         check_integer("seed", self.seed, minimum=0, maximum=2**32 - 1)
         (method,) = named_methods([self.method] if isinstance(self.method, str) else {"given": self.method}).values()
-        images, labels, layout = labelled(X, y)
+        images, labels, layout = labelled(X, y, "train")
         classes, numbers = encoded(labels)
         if len(classes) < 2:
             raise InputError(f"A classifier needs images of 2 classes or more, and these have {len(classes)}.")
@@ -86,8 +86,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return self.classes_[best]
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Returns the accuracy on labelled images, given as for `fit`."""
-        images, labels, layout = labelled(X, y)
+        """Returns the accuracy on labelled images, given as for `fit`. Of a source with splits, it reads `test`."""
+        images, labels, layout = labelled(X, y, "test")
         predicted = self.predict(images).tolist()
         correct = [(str(found) if layout else found) == label for found, label in zip(predicted, labels, strict=True)]
         return float(np.average(correct, weights=sample_weight))

@@ -47,7 +47,7 @@ def sources(images: Any) -> Iterator[Source]:
             yield Source(name, functools.partial(viewed if isinstance(image, Image.Image) else from_array, image, name))
 
 
-def labelled(images: Any, labels: Any) -> tuple[list[Source], list[Any], str | None]:
+def labelled(images: Any, labels: Any, split: str) -> tuple[list[Source], list[Any], str | None]:
     """Returns images and their labels. Without labels, `images` is a dataset, and this also says how it was read."""
     if labels is not None:
         if (
@@ -65,7 +65,7 @@ def labelled(images: Any, labels: Any) -> tuple[list[Source], list[Any], str | N
     if not isinstance(images, str | os.PathLike):
         raise InputError("The images have no labels; give those too, or a folder with a subfolder for each class.")
 
-    dataset = open_dataset(locate(images), "train", cache_folder(None))
+    dataset = open_dataset(locate(images), split, cache_folder(None))
     for name, size in dataset.class_sizes.items():
         if size == 0:
             raise InputError(f"Class {name} of {images} has no images; add some, or remove its folder.")

@@ -34,7 +34,7 @@ def parser() -> argparse.ArgumentParser:
     keys = (
         "Keys: datasets and methods (comma-separated), data_dir, backbone, weights_dir, image_size, "
         "preprocessing.FIELD, protocol, split, num_episodes, seed, num_seeds, steps, trained_on, runs, "
-        "batch_size, cache_dir, and METHOD.FIELD. For example: "
+        "precision, batch_size, cache_dir, and METHOD.FIELD. For example: "
         "--config.datasets=photos --config.protocol=5way5shot --config.ifr.learning_rate=1"
     )
     _configured(

@@ -1,9 +1,10 @@
 """`ifr train`: from a config to an objective, a backbone and a plan."""
 
 import dataclasses
+import logging
 import math
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -43,6 +44,8 @@ ARCHITECTURES: dict[str, Architecture] = {
 }
 _OTHERS = ("objective", "data_dir", "weights_dir", "backbone", "architecture", "image_size", "preprocessing")
 
+_log = logging.getLogger(__name__)
+
 
 def train(arguments: Namespace) -> None:
     hosts.connect(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.detect_cluster)
@@ -50,14 +53,18 @@ def train(arguments: Namespace) -> None:
         cache_programs()
         config = load_config(arguments.config, arguments.flags, default="train")
         runs = {local_path(arguments.workdir) / run: training_arguments(settings) for run, settings in config.items()}
-    for folder, (objective, backbone, plan) in runs.items():
-        _, step, accuracy = loop.train(objective, backbone, plan, folder)
+        _warn_of_unused(arguments.flags, config.values())
+        for run in list(runs.values())[1:]:  # So that the last run's data is not found missing days from now.
+            loop.opened(run.plan.datasets, "train")
+            loop.opened(run.plan.validation_datasets, "valid")
+    for folder, run in runs.items():
+        _, step, accuracy = loop.train(run, folder)
         if jax.process_index() == 0:
             best = "" if accuracy is None else f", whose validation accuracy of {accuracy:.2%} was the best"
             print(f"{folder} loads as the backbone of step {step:,}{best}.", flush=True)
 
 
-def training_arguments(settings: Mapping[str, Any]) -> tuple[Objective, Pretrained, loop.Plan]:
+def training_arguments(settings: Mapping[str, Any]) -> loop.Run:
     """Checks every key, and loads or makes the backbone."""
     planned = [field.name for field in dataclasses.fields(loop.Plan)]
     for key in settings:
@@ -66,7 +73,14 @@ def training_arguments(settings: Mapping[str, Any]) -> tuple[Objective, Pretrain
     for key in ("datasets", "validation_datasets"):
         fields[key] = tuple(under(settings, "data_dir", location) for location in fields[key])
     plan = loop.Plan(**fields)
-    return _objective(settings), _backbone(settings, plan.seed), plan
+    return loop.Run(_objective(settings), _backbone(settings, plan.seed), plan, is_random=not settings["backbone"])
+
+
+def _warn_of_unused(flags: Sequence[str], runs: Collection[Mapping[str, Any]]) -> None:
+    used = {run["objective"] for run in runs} | {run["architecture"] for run in runs if not run["backbone"]}
+    for name in (*OBJECTIVES, *ARCHITECTURES):
+        if name not in used and any(flag.startswith(f"--config.{name}.") for flag in flags):
+            _log.warning("The keys under %s have no effect with this objective and backbone.", name)
 
 
 def _objective(settings: Mapping[str, Any]) -> Objective:

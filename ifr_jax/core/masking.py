@@ -18,7 +18,7 @@ def zero_padding(features: Features, mask: jax.Array) -> Features:
 
 def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
     """Averages over the real images of the first axis."""
-    return zero_padding(values, mask).sum(axis=0) / mask.sum().astype(values.dtype)
+    return zero_padding(values, mask).sum(axis=0) / jnp.maximum(mask.sum(), 1).astype(values.dtype)
 
 
 def channel_statistics(moments: Moments, mask: jax.Array) -> Moments:

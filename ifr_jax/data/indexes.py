@@ -3,12 +3,9 @@
 import contextlib
 import hashlib
 import logging
-import os
 import shutil
-import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -36,7 +33,7 @@ def cached_index(
     arrays = [compact(array) for array in build()]
     if path:
         try:
-            with _replacing(path) as file:
+            with files.replacing(path) as file:
                 np.savez(file, _hash(sources), *arrays)
         except OSError as error:
             _log.warning("Cannot keep an index in %s (%s); it will be built again.", path.parent, files.cause(error))
@@ -52,23 +49,10 @@ def local_copy(cache_dir: Path, source: files.File) -> str:
     """Returns the path of a copy of a file in a bucket, and fetches it unless it is there."""
     path = cache_dir / "shards" / _hash(source)
     if not (path.exists() and path.stat().st_size == source.size):
-        with files.stream(source.path) as remote, _replacing(path) as file:
+        with files.stream(source.path) as remote, files.replacing(path) as file:
             shutil.copyfileobj(remote, file)
     return str(path)
 
 
 def _hash(*identity: object) -> str:
     return hashlib.sha256(ascii((_VERSION, identity)).encode()).hexdigest()[:32]
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a file that appears under this name only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -93,7 +93,7 @@ def evaluate(
         steps: Adaptation steps after which to measure accuracy too.
         trained_on: Names of the datasets that reports count as seen by the backbone.
         per_dataset: For a dataset's name, methods that replace those of the same name.
-        precision: "highest", or "bfloat16" to embed in that type, which is for accelerators. Heads keep float32.
+        precision: "highest", or "bfloat16" to embed in that type on an accelerator. Heads, and TSA, keep float32.
         batch_size: The most episodes for a device to adapt in one call; by default, chosen for it.
         cache_dir: Where features are kept; by default `$IFR_JAX_CACHE`, or the user's cache folder.
         workdir: Where results are stored as they come, and a stopped run resumes from; by default nowhere.

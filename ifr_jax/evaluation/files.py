@@ -1,18 +1,13 @@
 """Writing results, to a disk or a bucket."""
 
 import json
-import os
-import uuid
 from typing import Any
 
 from etils import epath
 
 from ifr_jax.core.errors import InputError
-from ifr_jax.storage.files import cause
+from ifr_jax.storage.files import cause, replacing
 from ifr_jax.storage.paths import is_remote
-
-PARTIAL = ".partial"
-"""Ends the name of a file that is being written, or was when its process was killed."""
 
 
 def write_whole(path: epath.Path, content: bytes) -> None:
@@ -21,16 +16,8 @@ def write_whole(path: epath.Path, content: bytes) -> None:
         if is_remote(path):  # A bucket has no folders, and shows an object only once it is complete.
             path.write_bytes(content)
             return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
-        try:
-            with open(partial, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.write(content)
     except OSError as error:
         raise InputError(
             f"Cannot write {path} ({cause(error)}). Results stored so far are kept; "

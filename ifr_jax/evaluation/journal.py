@@ -9,10 +9,11 @@ from etils import epath
 
 from ifr_jax.core.errors import InputError
 from ifr_jax.evaluation import hosts
-from ifr_jax.evaluation.files import PARTIAL, as_json
+from ifr_jax.evaluation.files import as_json
 from ifr_jax.evaluation.parts import FOLDER, part_path, read_part, read_parts, write_part
 from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.workdir import EPISODES, SUMMARY, differences, distinct, read_summary
+from ifr_jax.storage.files import PARTIAL
 
 _MAX_SECONDS_UNSTORED, _MAX_SHARE_UNSTORED = 60, 0.05
 

@@ -11,7 +11,7 @@ from ifr_jax.core.adaptation import descend
 from ifr_jax.core.errors import InputError, check_choice, check_integer
 from ifr_jax.core.masking import EXCLUDED, masked_mean
 from ifr_jax.core.method import Fitted, Method, Needs, static
-from ifr_jax.core.prototypes import inverse_length
+from ifr_jax.core.prototypes import unit
 from ifr_jax.core.representations import Features, Representation
 from ifr_jax.core.support import Support
 from ifr_jax.core.tiles import in_blocks, pool_pairs
@@ -127,7 +127,7 @@ class FewTURE(Method):
         tokens = jax.lax.collapse(maps, 1, 3)
         if self.similarity != "cosine":
             return tokens
-        return tokens * inverse_length(tokens)
+        return unit(tokens)
 
     def _tau(self, tokens: jax.Array) -> jax.Array:
         return jnp.where(self.temperature > 0, self.temperature, tokens.shape[-1] ** -0.5)

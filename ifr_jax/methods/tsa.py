@@ -40,6 +40,13 @@ class TSA(Method):
         adapter_learning_rate, learning_rate: Of the adapters and of the matrix. The authors use a tenth of each
             on domains that the backbone was trained on.
         num_steps: Adadelta steps, each on the whole support.
+
+    Example:
+        >>> from ifr_jax import load_backbone
+        >>> method = TSA(num_steps=1).for_backbone(load_backbone())
+        >>> images = jax.random.normal(jax.random.key(0), (2, 32, 32, 3))
+        >>> method.predict(method.fit(Support(images, labels=[0, 1], num_classes=2)), images).argmax(axis=1).tolist()
+        [0, 1]
     """
 
     adapter_learning_rate: float = 0.5
@@ -60,8 +67,6 @@ class TSA(Method):
         return self.replace(backbone=backbone)
 
     def _fit(self, support: Support, key: jax.Array) -> _Learned:
-        if self.backbone is None:
-            raise InputError("TSA runs the backbone in every step; use TSA().for_backbone(backbone).")
         images = support.features
         size, backbone = self._block_size(images), tuned(self.backbone, images.shape[1])
         stems = in_blocks(backbone.stem, images, size)
@@ -88,4 +93,6 @@ class TSA(Method):
         return learned.head.logits(in_blocks(embed, images, self._block_size(images)))
 
     def _block_size(self, images: jax.Array) -> int:
+        if self.backbone is None:
+            raise InputError("TSA runs the backbone in every step; use TSA().for_backbone(backbone).")
         return max(1, _BLOCK_VALUES // jax.eval_shape(self.backbone.stem, images[:1]).size)

@@ -26,10 +26,15 @@ def overlay(axes: "Axes", pixels: np.ndarray, values: np.ndarray, percentile: fl
 
 
 def title(axes: "Axes", *lines: str) -> None:
-    """Writes names as plain text, with escapes for what the font lacks, and long ones shortened from the middle."""
+    """Writes names as plain text."""
+    shown = "\n".join(drawable(line, _MAX_TITLE_LENGTH) for line in lines)
+    axes.set_title(shown, fontsize=9, parse_math=False, usetex=False)
+
+
+def drawable(text: str, length: int | None = None) -> str:
+    """Returns text with escapes for what the font lacks, shortened in the middle to a length."""
     from matplotlib import font_manager
 
-    font, half = font_manager.get_font(font_manager.findfont(axes.title.get_fontproperties())), _MAX_TITLE_LENGTH // 2
-    shown = (spelled_out(line, lambda character: bool(font.get_char_index(ord(character)))) for line in lines)
-    short = (line if len(line) <= _MAX_TITLE_LENGTH else f"{line[: half - 1]}…{line[-half:]}" for line in shown)
-    axes.set_title("\n".join(short), fontsize=9, parse_math=False, usetex=False)
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    text = spelled_out(text, lambda character: font.get_char_index(ord(character)) != 0)
+    return text if length is None or len(text) <= length else f"{text[: length // 2 - 1]}…{text[-(length // 2) :]}"

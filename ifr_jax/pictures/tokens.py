@@ -1,6 +1,5 @@
 """Pictures of the weights that FewTURE learns for the tokens of a support set."""
 
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 
 from ifr_jax.backbones.backbone import Backbone
-from ifr_jax.backbones.loading import DEFAULT_BACKBONE, load_backbone
+from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.core.errors import InputError, check_integer
 from ifr_jax.core.method import check_hyperparameters
 from ifr_jax.core.representations import Representation
@@ -65,8 +64,7 @@ def draw_token_weights(
     if len(classes) < 2:
         raise InputError(f"{folder} has images of fewer than 2 classes, so nothing tells them apart; add a class.")
     labels = np.repeat(np.arange(len(classes)), [len(images) for images in classes.values()])
-    if isinstance(backbone, str | os.PathLike):
-        backbone = load_backbone(backbone)
+    backbone = as_backbone(backbone, None, None)
     embed, method = Embedder(backbone), method.for_backbone(backbone)
     resize = embed.preprocessing.resize
     pixels = [resize(decode(dataset.read(i), dataset.locate(i))) for images in classes.values() for i in images]

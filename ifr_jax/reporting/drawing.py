@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ifr_jax.core.text import spelled_out
+from ifr_jax.pictures.panels import drawable
 from ifr_jax.reporting.plots import Bars, Curves, Plot
 
 if TYPE_CHECKING:
@@ -104,11 +104,5 @@ def _draw_curves(axes: "Axes", panel: Curves) -> dict[str, Any]:
 
 
 def _plain(text: str, length: int | None = None) -> str:
-    """Returns text with no mathematics and no glyph that the font lacks, shortened in the middle to a length."""
-    from matplotlib import font_manager
-
-    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    text = spelled_out(text, lambda character: font.get_char_index(ord(character)) != 0)
-    if length is not None and len(text) > length:
-        text = text[: length // 2 - 1] + "…" + text[-(length // 2) :]
-    return text.replace("$", r"\$")
+    """Returns text that the font can draw, with no mathematics."""
+    return drawable(text, length).replace("$", r"\$")

@@ -8,14 +8,19 @@ import contextlib
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from etils import epath
 from etils.epath.backend import fsspec_backend
 
 from ifr_jax.core.errors import InputError, first_line
 from ifr_jax.storage.paths import Location, is_remote
+
+PARTIAL = ".partial"
+"""Ends the name of a file that is being written, or was when its process was killed."""
 
 _REMEDIES = {
     "gs": "pip install 'ifr_jax[gcs]'",
@@ -155,3 +160,18 @@ def _filesystem(uri: Location) -> Iterator[Any]:
         raise
     except Exception as error:  # Each bucket's library has errors of its own, for credentials and for the network.
         raise OSError(first_line(error)) from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path | epath.Path) -> Iterator[IO[bytes]]:
+    """Opens a local file that appears under this name only once it is whole, and makes its folder."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """The training images of several datasets, numbered on from one to the next."""
 
 import functools
+import hashlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -48,4 +49,16 @@ class Corpus:
     def _pixels(self, number: int) -> np.ndarray:
         which, image = self._numbering(number)
         dataset = list(self.datasets.values())[which]
-        return self._preprocessing.resize(decode(dataset.read(image), dataset.locate(image)))
+        try:
+            return self._preprocessing.resize(decode(dataset.read(image), dataset.locate(image)))
+        except InputError as error:
+            raise InputError(f"{error} The run can be resumed only if it is replaced.") from error
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Hashes the classes' sizes and eight of the images, which must be readable."""
+    hashed = hashlib.sha256(repr([int(size) for size in dataset.class_sizes.values()]).encode())
+    for image in range(0, dataset.num_images, 1 + dataset.num_images // 8):
+        decode(data := dataset.read(image), dataset.locate(image))
+        hashed.update(data)
+    return hashed.hexdigest()

@@ -10,9 +10,10 @@ import optax
 from flax import nnx
 
 from ifr_jax.backbones.architectures import Pretrained
-from ifr_jax.backbones.tensors import fill
+from ifr_jax.backbones.tensors import fill, to_tensors
 from ifr_jax.core.errors import InputError
-from ifr_jax.core.prototypes import inverse_length
+from ifr_jax.core.prototypes import unit
+from ifr_jax.storage.arrays import digest
 from ifr_jax.training.corpus import Corpus
 from ifr_jax.training.objective import Batch, Metrics, Outcome, Time, apart, cosine_restarts
 from ifr_jax.training.supervised import Head, Supervised, pooled
@@ -31,12 +32,12 @@ def cka(left: jax.Array, right: jax.Array) -> jax.Array:
     """Returns the centred kernel alignment of two sets of vectors [N, C], once scaled to unit length."""
 
     def centred_kernel(vectors: jax.Array) -> jax.Array:
-        vectors = vectors * inverse_length(vectors)
+        vectors = unit(vectors)
         squares = 2 - 2 * vectors @ vectors.T
         bandwidth = jax.lax.stop_gradient(jnp.median(squares[np.triu_indices(len(vectors), 1)]))
         kernel = jnp.exp(-squares / (2 * jnp.maximum(bandwidth, 1e-6)))
         centred = (kernel - kernel.mean(axis=0) - kernel.mean(axis=1, keepdims=True) + kernel.mean()).ravel()
-        return centred * inverse_length(centred)
+        return unit(centred)
 
     return centred_kernel(left) @ centred_kernel(right)
 
@@ -60,6 +61,14 @@ class Distillation(Supervised):
     weights: tuple[float, ...] = (1.0,)
     periods: tuple[float, ...] = (1.0,)
     adaptor_rate: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(value > 0 for value in (*self.batch_shares, *self.periods)):
+            raise InputError("batch_shares and periods must be above 0; to drop a teacher, set its weight to 0.")
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"teachers": [digest(to_tensors(read_best(t)[0])) for t in self.teachers]}
 
     def model(self, backbone: Pretrained, corpus: Corpus, rngs: nnx.Rngs) -> Any:
         count, lengths = len(corpus.datasets), set(map(len, (self.batch_shares, self.weights, self.periods)))
@@ -110,7 +119,8 @@ def _teacher(folder: str, num_classes: int, student: Pretrained, rngs: nnx.Rngs)
     backbone, tensors = read_best(folder)
     if "linear.weight" not in tensors or len(tensors["linear.weight"]) != num_classes:
         raise InputError(f"Teacher {folder} has no classifier of {num_classes} classes; train it on its dataset.")
-    if backbone.preprocessing.image_size != student.preprocessing.image_size:
-        raise InputError(f"Teacher {folder} takes another image_size than the student; make them equal.")
+    own = student.preprocessing
+    if dataclasses.replace(backbone.preprocessing, mean=own.mean, std=own.std) != own:
+        raise InputError(f"Teacher {folder} resizes images otherwise than the student; give both one preprocessing.")
     fill(head := Head(backbone.architecture.channels, num_classes, "gain" in tensors, rngs), tensors)
     return nnx.Dict(backbone=backbone, head=head)

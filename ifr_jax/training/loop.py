@@ -6,25 +6,29 @@ import io
 import logging
 import shutil
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
 from ifr_jax.backbones.architectures import Pretrained
+from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.core.errors import InputError, check_integer
+from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sources import locate, name_sources, open_dataset
 from ifr_jax.evaluation import hosts
 from ifr_jax.evaluation.evaluator import evaluate
-from ifr_jax.evaluation.provenance import describe_dataset
 from ifr_jax.features.cache import cache_folder
 from ifr_jax.features.execution import in_threads, num_readers, progress_bar
+from ifr_jax.methods import FewTURE
+from ifr_jax.methods.registry import kind_of
 from ifr_jax.storage.arrays import digest
 from ifr_jax.training import workdir
-from ifr_jax.training.corpus import Corpus
+from ifr_jax.training.corpus import Corpus, fingerprint
 from ifr_jax.training.objective import Objective, Outcome
 from ifr_jax.training.scalars import Scalars
 from ifr_jax.training.steps import State, Stepper
@@ -53,17 +57,31 @@ class Plan:
         check_integer("seed", self.seed, minimum=0, maximum=2**31 - 1)
 
 
-def train(objective: Objective, backbone: Pretrained, plan: Plan, folder: Path) -> Position:
+class Run(NamedTuple):
+    """What to train. A backbone that `is_random` is known by the seed, since other hardware may round it otherwise."""
+
+    objective: Objective
+    backbone: Pretrained
+    plan: Plan
+    is_random: bool
+
+
+def opened(locations: Sequence[str], split: str) -> dict[str, Dataset]:
+    """Opens one split of each source, by name. Only validation may have none."""
+    sources = name_sources([locate(location) for location in locations]) if locations or split == "train" else {}
+    return {name: open_dataset(location, split, cache_folder(None)) for name, location in sources.items()}
+
+
+def train(run: Run, folder: Path) -> Position:
     """Trains from the backbone, or goes on from the folder's checkpoint. Every process calls this alike."""
+    objective, backbone, plan, _ = run
     is_first = jax.process_index() == 0
     with hosts.together():
-        sources = name_sources([locate(dataset) for dataset in plan.datasets])
-        datasets = {name: open_dataset(location, "train", cache_folder(None)) for name, location in sources.items()}
-        corpus = Corpus(datasets, backbone.preprocessing)
+        corpus = Corpus(opened(plan.datasets, "train"), backbone.preprocessing)
         stepper = Stepper(
             objective, objective.model(backbone, corpus, nnx.Rngs(plan.seed + 1)), corpus, plan.num_steps, plan.seed
         )
-        experiment = _experiment(objective, backbone, plan, corpus)
+        experiment = _experiment(run, corpus)
         state, position = workdir.resume(folder, stepper.start, experiment)
     if len(set(hosts.gather(int(digest({repr((experiment, position)): np.zeros(0)})[:16], 16)))) > 1:
         raise InputError(f"The processes differ in their settings, or do not all see workdir {folder}.")
@@ -101,35 +119,50 @@ def train(objective: Objective, backbone: Pretrained, plan: Plan, folder: Path) 
             metrics, step = jax.device_get(metrics), number + 1
             if bad := [name for name, value in metrics.items() if not np.isfinite(value)]:
                 raise InputError(
-                    f"At step {step:,} the {', '.join(bad)} became non-finite. The checkpoint of step "
-                    f"{position.step:,} is kept in {folder}; lower the learning rate, and start a new run from it."
+                    f"At step {step:,} the {', '.join(bad)} became non-finite; lower the learning rate. "
+                    + _kept(position, folder)
                 )
             bar.set_postfix(loss=f"{metrics['loss']:.4g}", refresh=False)
             bar.update()
             if step % _LOG_EVERY == 0 or step in (1, plan.num_steps):
                 log(step, metrics)
             if step % plan.checkpoint_every == 0 or step == plan.num_steps:
-                position = checkpoint(jax.device_get(state), position._replace(step=step))
+                try:
+                    position = checkpoint(jax.device_get(state), position._replace(step=step))
+                except InputError as error:
+                    raise InputError(f"At step {step:,}: {error} {_kept(position, folder)}") from error
     return position
 
 
-def _experiment(objective: Objective, backbone: Pretrained, plan: Plan, corpus: Corpus) -> dict[str, Any]:
+def _experiment(run: Run, corpus: Corpus) -> dict[str, Any]:
     """Returns what decides the weights. Where the files lie is not among it."""
-    settings = dataclasses.asdict(plan) | dataclasses.asdict(objective)
-    return {key: value for key, value in settings.items() if key not in ("validation_datasets", "teachers")} | {
-        "objective": type(objective).__name__,
-        "datasets": [describe_dataset(dataset, backbone)["classes_sha256"] for dataset in corpus.datasets.values()],
-        "validation_datasets": [Path(location).name for location in plan.validation_datasets],
-        "architecture": dataclasses.asdict(backbone.architecture),
-        "preprocessing": dataclasses.asdict(backbone.preprocessing),
-    }
+    objective, backbone, plan, is_random = run
+    return (
+        dataclasses.asdict(plan)
+        | objective.identity()
+        | {
+            "objective": type(objective).__name__,
+            "backbone": None if is_random else digest(to_tensors(backbone)),
+            "datasets": list(map(fingerprint, corpus.datasets.values())),
+            "validation_datasets": list(map(fingerprint, opened(plan.validation_datasets, "valid").values())),
+            "architecture": dataclasses.asdict(backbone.architecture),
+            "preprocessing": dataclasses.asdict(backbone.preprocessing),
+        }
+    )
+
+
+def _kept(position: Position, folder: Path) -> str:
+    step, best_step, _ = position
+    return f"The checkpoint of step {step:,} is kept; {folder} loads as the backbone of step {best_step:,}."
 
 
 def _frozen(outcome: Outcome) -> Outcome:
     """Puts the backbone in evaluation mode, and gives it the temperature that was learned with it."""
     method = jax.tree.map(float, outcome.method)
     outcome.backbone.eval()
-    outcome.backbone.temperature = getattr(method, "temperature", None) or outcome.backbone.temperature
+    outcome.backbone.temperature = (
+        (method.temperature or outcome.backbone.temperature) if isinstance(method, FewTURE) else None
+    )
     return outcome._replace(method=method)
 
 
@@ -145,7 +178,7 @@ def _validate(outcome: Outcome, plan: Plan, shared: Path) -> float:
         with tempfile.TemporaryDirectory() as cache, contextlib.redirect_stderr(io.StringIO()):
             summary = evaluate(
                 plan.validation_datasets,
-                {"method": outcome.method},
+                {kind_of(outcome.method): outcome.method},
                 backbone=outcome.backbone,
                 protocol=plan.validation_protocol,
                 split="valid",
@@ -155,4 +188,4 @@ def _validate(outcome: Outcome, plan: Plan, shared: Path) -> float:
             ).summary
     finally:
         log.setLevel(level)
-    return summary["average"]["accuracy"]["method"]["mean"]
+    return summary["average"]["accuracy"][kind_of(outcome.method)]["mean"]

@@ -13,8 +13,9 @@ from ifr_jax.backbones.architectures import Pretrained
 from ifr_jax.core.errors import InputError, check_choice, check_integer
 from ifr_jax.core.method import Method, hyperparameters
 from ifr_jax.core.support import Support
+from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import Protocol, Sampler
-from ifr_jax.methods import NCC
+from ifr_jax.methods import NCC, FewTURE
 from ifr_jax.training.corpus import Corpus
 from ifr_jax.training.episodes import episode_loss
 from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time, apart, cosine_restarts, sgd
@@ -61,7 +62,13 @@ class Meta(Objective):
         for name, dataset in corpus.datasets.items():
             if (smallest := min(dataset.class_sizes.values())) < self.shots + self.queries:
                 raise InputError(f"Dataset {name} has a class of {smallest} images; lower shots or queries.")
+            try:
+                self._sampler(name, dataset, 0)
+            except InputError as error:
+                raise InputError(f"Dataset {name} cannot fill {self.ways} ways; lower meta.ways.") from error
         method, logs = self.method.for_backbone(backbone), {}
+        if isinstance(method, FewTURE) and not method.temperature:  # Which stands for this.
+            method = method.replace(temperature=backbone.architecture.channels**-0.5)
         for name in self.learn:
             if not getattr(method, name) > 0:
                 raise InputError(f"{name} is learned as a logarithm, so it cannot start at 0; set it higher.")
@@ -69,10 +76,9 @@ class Meta(Objective):
         return nnx.Dict({"backbone" if self.train_backbone else "frozen": backbone, "logs": nnx.Dict(logs)})
 
     def draw(self, corpus: Corpus, rng: np.random.Generator) -> Batch:
-        protocol = Protocol(f"{self.ways}way{self.shots}shot", self.ways, self.ways, self.shots, self.queries)
         rows = []
         for name in rng.choice(list(corpus.datasets), self.batch_size).tolist():
-            episode = Sampler(name, corpus.datasets[name], protocol, int(rng.integers(2**32)))(0)
+            episode = self._sampler(name, corpus.datasets[name], int(rng.integers(2**32)))(0)
             rows.append(corpus.spans[name].start + np.concatenate([episode.support, episode.query]))
         return Batch(np.stack(rows))
 
@@ -96,4 +102,9 @@ class Meta(Objective):
 
     def outcome(self, model: Any) -> Outcome:
         learned = {name: jnp.exp(model.logs[name][0]) for name in self.learn}
-        return Outcome(model.backbone if self.train_backbone else model.frozen, self.method.replace(**learned))
+        backbone = model.backbone if self.train_backbone else model.frozen
+        return Outcome(backbone, self.method.replace(**learned))
+
+    def _sampler(self, name: str, dataset: Dataset, seed: int) -> Sampler:
+        protocol = Protocol(f"{self.ways}way{self.shots}shot", self.ways, self.ways, self.shots, self.queries)
+        return Sampler(name, dataset, protocol, seed)

@@ -65,6 +65,10 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def outcome(self, model: Any) -> Outcome: ...
 
+    def identity(self) -> dict[str, Any]:
+        """Returns the settings, which a resumed run must share."""
+        return dataclasses.asdict(self)
+
     def after_step(self, model: Any, time: Time) -> None:  # noqa: B027
         """Changes the model once the optimiser has."""
 

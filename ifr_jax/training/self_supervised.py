@@ -12,7 +12,7 @@ from flax import nnx
 
 from ifr_jax.backbones.architectures import Pretrained, check_image_size
 from ifr_jax.core.errors import InputError, check_integer
-from ifr_jax.core.prototypes import inverse_length
+from ifr_jax.core.prototypes import inverse_length, unit
 from ifr_jax.training.corpus import Corpus
 from ifr_jax.training.crops import block_masks, random_crops
 from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time
@@ -36,7 +36,7 @@ class _Network(nnx.Module):
     def project(self, tokens: jax.Array) -> jax.Array:
         first, second, third, last = self.layers
         x = third(nnx.gelu(second(nnx.gelu(first(tokens), False)), False))
-        return last(x * inverse_length(x)) * inverse_length(last.kernel.T)[:, 0]
+        return last(unit(x)) * inverse_length(last.kernel.T)[:, 0]
 
 
 def class_loss(targets: jax.Array, logits: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from flax import nnx
 
 from ifr_jax.backbones.architectures import Pretrained
 from ifr_jax.core.errors import check_choice, check_integer
-from ifr_jax.core.prototypes import LOGIT_SCALE, inverse_length
+from ifr_jax.core.prototypes import LOGIT_SCALE, unit
 from ifr_jax.data import augmentation
 from ifr_jax.training.corpus import Corpus
 from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time, cosine_restarts, sgd
@@ -29,7 +29,7 @@ class Head(nnx.Module):
     def __call__(self, vectors: jax.Array) -> jax.Array:
         if self.gain is None:
             return self.linear(vectors)
-        return self.gain[...] * inverse_length(vectors) * self.linear(vectors) * inverse_length(self.linear.kernel.T).T
+        return self.gain[...] * unit(vectors) @ unit(self.linear.kernel.T).T
 
 
 def pooled(backbone: Pretrained, pixels: jax.Array) -> jax.Array:

@@ -37,6 +37,8 @@ def resume(folder: Path, state: Any, experiment: Mapping[str, Any]) -> tuple[Any
     arrays, metadata = _CHECKPOINT.read_last(folder / "checkpoint")
     stored = metadata["experiment"]
     if changed := [key for key, value in as_json(experiment).items() if stored.get(key) != value]:
+        if not metadata["position"]["step"]:  # Nothing has been learned, so nothing is lost.
+            return state, Position()
         raise InputError(f"Workdir {folder} holds a run with a different {', '.join(changed)}; choose another.")
     values = [arrays[name].reshape(leaf.shape) for name, leaf in named_leaves(state, convert=False).items()]
     return jax.tree.unflatten(jax.tree.structure(state), values), Position(**metadata["position"])
@@ -62,5 +64,7 @@ def write_best(folder: Path, backbone: Pretrained, method: Method, head: Any) ->
 
 def read_best(folder: str) -> tuple[Pretrained, Tensors]:
     """Returns a run's best backbone, and the tensors of any classifier that was trained with it."""
+    if not (local_path(folder) / converted.TRAINED).is_dir():
+        raise InputError(f"{folder} holds no training run; give the work folder of one.")
     arrays, description = converted.FORMAT.read_last(local_path(folder) / converted.TRAINED)
     return build(converted.described(arrays, description, folder), folder), section(arrays, "head")
