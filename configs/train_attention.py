@@ -12,10 +12,10 @@ def get_config() -> ConfigDict:
     config.backbone = "timm/resnet18.a1_in1k"
     config.image_size = 96
     config.datasets = "omniglot_val,cifar100_val"
-    config.num_steps = 100
+    config.num_steps = 80
     config.checkpoint_every = 20
-    # At the published values, the gradients vanish.
-    config.ifr = {"alpha": 0.5, "init_scale": 1.0, "attention": "dense"}
+    # At the published values, the gradients vanish; at an init_scale of 1, they can overflow.
+    config.ifr = {"alpha": 0.5, "init_scale": 0.1, "attention": "dense"}
     config.meta = {
         "method": "ifr",
         "learn": "alpha,init_scale,learning_rate",
@@ -23,6 +23,6 @@ def get_config() -> ConfigDict:
         "queries": 5,
         "hyperparameter_optimizer": "adam",
         "hyperparameter_rate": 0.1,
-        "restart_steps": 100,
+        "restart_steps": 80,
     }
     return config

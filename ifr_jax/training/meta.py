@@ -31,8 +31,8 @@ class Meta(Objective):
         batch_size: Episodes in a step, each from a random dataset, and from one group if that has groups.
         queries: For each class.
         learning_rate: Of Nesterov SGD, for the backbone. It falls to a quarter in each `restart_steps`.
-        hyperparameter_rate, hyperparameter_optimizer: "sgd" is the backbone's without decay; "adam" suits
-            hyperparameters whose gradients are tiny.
+        hyperparameter_rate, hyperparameter_optimizer: "sgd" is the backbone's without decay; "adam", with
+            gradients clipped at 1, suits those that are tiny in one episode and huge in the next.
     """
 
     method: Method = dataclasses.field(default_factory=NCC)
@@ -97,7 +97,8 @@ class Meta(Objective):
         rate, own = (
             cosine_restarts(r, self.restart_steps, 0.25) for r in (self.learning_rate, self.hyperparameter_rate)
         )
-        logs = sgd(own, 0.0, nesterov=True) if self.hyperparameter_optimizer == "sgd" else optax.adam(own, eps=1e-16)
+        adam = optax.chain(optax.clip_by_global_norm(1), optax.adam(own, eps=1e-16))
+        logs = sgd(own, 0.0, nesterov=True) if self.hyperparameter_optimizer == "sgd" else adam
         return apart("logs", logs, sgd(rate, self.weight_decay, nesterov=True))
 
     def outcome(self, model: Any) -> Outcome:
