@@ -38,7 +38,7 @@ def data(tmp_path_factory):
 @pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.usefixtures("quick_compilation")
 def test_a_config_runs(config, data, tmp_path, monkeypatch):
-    for module in ("evaluation.evaluator", "cli.evaluating"):
+    for module in ("backbones.loading", "cli.evaluating"):
         monkeypatch.setattr(f"ifr_jax.{module}.load_backbone", lambda name, **options: OneLayer())
     flags = [f"--config.data_dir={data}", "--config.num_episodes=1", "--config.num_seeds=1"]
     first = next(iter(runs_of(config).values()))

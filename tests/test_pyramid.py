@@ -53,7 +53,7 @@ def test_it_is_the_discriminant_of_its_docstring(float64, monkeypatch, max_gram_
     means = class_means(z)
     deviations = z[: len(labels)] - means[labels]
     within = np.sum(deviations**2) / (11 - 3)
-    inverse = np.linalg.inv(np.eye(72) + deviations.T @ deviations / (method.ridge * max(within, 0.45) ** 3))
+    inverse = np.linalg.inv(np.eye(72) + deviations.T @ deviations / (method.ridge * max(within, 0.64) ** 3))
     expected = 10 * z[len(labels) :] @ inverse @ means.T / np.sqrt(np.diag(means @ inverse @ means.T))
     expected *= np.sqrt(1 + within / (1 - within) / np.array([1, 7, 3]))
     np.testing.assert_allclose(method.predict(state, query), expected, atol=1e-9)

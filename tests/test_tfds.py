@@ -145,7 +145,7 @@ def test_real_omniglot_gives_the_features_of_the_folder(real_data, data_dir, tmp
         dataset = open_dataset(location)
         pixels = [embedder.preprocessing.resize(decode(image, "")) for image in contents(dataset)]
         assert np.max(pixels) == 1
-        maps = [embedder([one], [b""], None, (Representation.MAPS,))[0].tobytes() for one in pixels]
+        maps = [embedder([one], (Representation.MAPS,))[0].tobytes() for one in pixels]
         return dataset.class_sizes, set(maps[:20]), set(maps[20:])
 
     assert features("tfds:angelic") == features(str(tmp_path / "folder"))

@@ -17,8 +17,9 @@ def test_blocks_give_what_one_batch_gives(monkeypatch):
     np.testing.assert_allclose(logits_of(method, *random_episode()), expected, atol=1e-4)
 
 
-def test_500_images_need_under_two_gigabytes(url_weights):
-    support = Support(jax.ShapeDtypeStruct((500, 84, 84, 3), "float32"), np.arange(500) % 50, 50)
+def test_500_images_need_under_two_gigabytes(url_weights, quick_compilation):
+    # A whole number of blocks compiles in half the time.
+    support = Support(jax.ShapeDtypeStruct((528, 84, 84, 3), "float32"), np.arange(528) % 50, 50)
     compiled = jax.jit(TSA.fit).lower(TSA().for_backbone(load_backbone(url_weights)), support).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2e9
 

@@ -132,7 +132,8 @@ class Embedder:
             digests = [hashlib.sha256(f"{view.seed} {view.number} ".encode() + h).digest()[:8] for h in hashes]
             seeds = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)[filled]
             batch = augmentation_step(self._mesh, view.augmentations)(None, (spread(seeds, self._mesh), batch))
-        forms = tuple(sorted({*_ALWAYS, *representations}))
+        runs_backbone = representations != (Representation.IMAGES,)
+        forms = tuple(sorted({*_ALWAYS, *representations})) if runs_backbone else representations
         features = embedding_step(self._mesh, forms, _DTYPES[self.precision])(self._placed, batch)
         return jax.tree.map(lambda x: np.asarray(x)[: len(pixels)], [features[forms.index(r)] for r in representations])
 

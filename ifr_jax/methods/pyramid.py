@@ -18,6 +18,7 @@ from ifr_jax.methods.priors import PRIORS, Prior
 
 _MAX_GRAM_SIZE = 2048  # Past this many images no N x N matrix is formed, so the cost is linear in N.
 _MAX_ITERATIONS = 500
+_MIN_VARIANCE = 0.64  # With a smaller ridge, one wrong label whitens away what tells tight classes apart.
 _START_SCALE = 2.0
 _STANDARDISING, _HALF_TRUSTED = 1.4, 36  # How strongly channels are evened out, and with how many images half as much.
 
@@ -45,9 +46,9 @@ class Pyramid(Method):
     length. With z all of them side by side, each times the square root of its weight w_g, m_k the mean z of class k,
     and v the variance of z within classes,
 
-        logit_k(x) = 10 c_k z S^-1 m_k / sqrt(m_k S^-1 m_k),    S = I + (the within-class scatter) / (ridge v^3),
+        logit_k(x) = 10 c_k z S^-1 m_k / sqrt(m_k S^-1 m_k),    S = I + (the within-class scatter) / (ridge u^3),
 
-    where c_k^2 = 1 + v / (1 - v) / (the shots of class k).
+    where u = max(v, 0.64) and c_k^2 = 1 + v / (1 - v) / (the shots of class k).
 
     The weights start from a prior. Adam moves them so that each support image is nearest to the mean of the others of
     its class. Given only maps, Pyramid takes its groups from those.
@@ -120,7 +121,7 @@ def discriminant(
     means = averaging @ z
     deviations = z - members.T @ means
     within = jnp.minimum(jnp.sum(deviations**2) / jnp.maximum(shots.sum() - present.sum(), 1), 0.9)
-    whitened = _whitened(means, deviations, method.ridge * jnp.maximum(within, 0.45) ** 3)
+    whitened = _whitened(means, deviations, method.ridge * jnp.maximum(within, _MIN_VARIANCE) ** 3)
     directions = whitened * jax.lax.rsqrt(jnp.maximum(jnp.sum(whitened * means, axis=1, keepdims=True), 1e-12))
     # Noise lengthens the mean of a few images, and so lowers its cosines. This undoes that.
     directions *= jnp.sqrt(1 + within / (1 - within) / jnp.maximum(shots, 1))
