@@ -32,11 +32,12 @@ def test_the_command_prints_its_table_and_another_process_agrees(command, tmp_pa
 
     environment = os.environ | {"PYTHONHASHSEED": "123", "IFR_JAX_CACHE": "other", "PYTHONIOENCODING": "utf-8"}
     del environment["JAX_COMPILATION_CACHE_DIR"]
-    again = subprocess.run(
-        [sys.executable, "-m", "ifr_jax", *command, "--workdir=again"], env=environment, capture_output=True, check=True
-    )
-    assert again.stdout.decode() == printed.out
-    assert any((tmp_path / "other" / "compiled").iterdir())
+    compiled = []
+    for workdir in ("again", "once more"):
+        arguments = [sys.executable, "-m", "ifr_jax", *command, f"--workdir={workdir}"]
+        assert subprocess.check_output(arguments, env=environment).decode() == printed.out
+        compiled.append(set((tmp_path / "other" / "compiled").iterdir()))
+    assert compiled[0] == compiled[1] != set()  # The second process compiled nothing new.
 
 
 @pytest.mark.parametrize(

@@ -112,15 +112,6 @@ def test_the_evaluator_embeds_each_image_once_for_maps_and_stages(run, embedded,
     assert evaluation.summary["average"]["accuracy"]["pyramid"]["mean"] == 1
 
 
-def test_other_stages_are_not_read_from_the_cache(run, embedded, monkeypatch):
-    run("pyramid")
-    embedded.clear()
-    monkeypatch.setattr(stages, "centre", lambda maps: maps.max(axis=(1, 2)))
-    jax.clear_caches()
-    run("pyramid")
-    assert embedded
-
-
 def test_an_own_backbone_may_use_the_name_stages(run):
     backbone = OneLayer()
     backbone.stages = nnx.List([])
@@ -136,3 +127,13 @@ def test_queries_in_another_form_are_refused():
 def test_stages_are_refused_by_a_method_that_needs_maps():
     with pytest.raises(ValueError, match="cannot use stages features"):
         NCC().fit(episode((2, 2))[0])
+
+
+def test_other_stages_are_not_read_from_the_cache(run, embedded, monkeypatch, request):
+    run("pyramid")
+    embedded.clear()
+    monkeypatch.setattr(stages, "centre", lambda maps: maps.max(axis=(1, 2)))
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
+    run("pyramid")
+    assert embedded
