@@ -33,6 +33,21 @@ def test_a_layer_has_the_convolutions_values_and_gradients(layer, shape):
         np.testing.assert_allclose(found, expected, atol=2e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
+def test_winograds_gradient_has_the_convolutions_derivatives(derivative):
+    conv = nnx.Conv(2, 3, (3, 3), padding=1, use_bias=False, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(1, 4, 2, 2)).astype(np.float32)
+
+    def outcome(form):
+        def slope(scale):
+            layer = form(jax.tree.map(lambda kernel: scale * kernel, conv))
+            return (x * jax.grad(lambda x: jax.numpy.sin(layer(x)).sum())(scale * x)).sum()
+
+        return float(jax.jit(derivative(slope))(1.0))
+
+    assert outcome(Winograd) == pytest.approx(outcome(lambda conv: conv), rel=1e-4)
+
+
 @on_a_cpu
 def test_the_tuned_resnet_matches_the_original_and_applies_adapters(url_weights):
     images, plain = (10 * synthetic_tensor("images", (2, 84, 84, 3))).astype(np.float32), load_backbone(url_weights)

@@ -68,22 +68,23 @@ class TSA(Method):
 
     def _fit(self, support: Support, key: jax.Array) -> _Learned:
         images = support.features
-        size, backbone = self._block_size(images), tuned(self.backbone, images.shape[1])
-        stems = in_blocks(backbone.stem, images, size)
+        size, quick = self._block_size(images), tuned(self.backbone, images.shape[1])
+        stems = in_blocks(self.backbone.stem, images, size)
 
-        def embed(adapters: list[jax.Array]) -> jax.Array:
+        def embed(backbone: Adaptable, adapters: list[jax.Array]) -> jax.Array:
             return in_blocks(lambda x: backbone.adapted(x, adapters).mean(axis=(1, 2)), stems, size)
 
         def loss(parameters: tuple[list[jax.Array], jax.Array]) -> tuple[jax.Array, None]:
             adapters, weight = parameters
-            return support_loss(embed(adapters) @ weight, support), None
+            return support_loss(embed(quick, adapters) @ weight, support), None
 
         adapters = [_INIT_SCALE * jnp.eye(i, o, dtype=images.dtype) for i, o in self.backbone.adapter_shapes()]
         weight = jnp.eye(adapters[-1].shape[1], dtype=images.dtype)
         rates = {"adapters": adadelta(self.adapter_learning_rate), "weight": adadelta(self.learning_rate)}
         optimizer = optax.partition(rates, ("adapters", "weight"))
         (adapters, weight), _ = descend(loss, (adapters, weight), optimizer, self.num_steps)
-        return _Learned(adapters, LinearHead.of(weight, embed(adapters), support))
+        # Outside a gradient the tuned network has no forward derivative, and one pass does not repay its compilation.
+        return _Learned(adapters, LinearHead.of(weight, embed(self.backbone, adapters), support))
 
     def _predict(self, learned: _Learned, features: Features) -> jax.Array:
         def embed(images: jax.Array) -> jax.Array:
