@@ -1,50 +1,208 @@
-"""What earlier releases stored still opens. Add an archive under stored/ for each new version; never rewrite one."""
+"""What earlier releases stored still opens, and gives the same numbers. stored/README.md describes the archives."""
 
+import csv
 import json
+import pickle
+import shutil
 import tarfile
+from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 from ifr_jax import Classifier, load_backbone
 from ifr_jax.cli.main import main
-from ifr_jax.evaluation.workdir import read_runs
 from tests.samples import ROOT
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
-EXPECTED = json.loads((ROOT / "tests/stored/v1.json").read_text())
+STORED = ROOT / "tests/stored"
+V1, MORE = (json.loads((STORED / f"{name}.json").read_text()) for name in ("v1", "v1_more"))
 
 
-@pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
-    with tarfile.open(ROOT / "tests/stored/v1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
+def cases(names, quick):
+    """Returns the names as parameters, all slow but these."""
+    assert set(quick) <= set(names)
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
-def test_a_converted_backbone_gives_its_features():
-    maps = load_backbone("backbone")(np.linspace(-1, 1, 768, dtype=np.float32).reshape(1, 16, 16, 3))
-    np.testing.assert_allclose(maps, EXPECTED["maps"], atol=1e-4)
+def unpacked(name, tmp_path_factory):
+    with tarfile.open(STORED / name) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("stored"), filter="data")
+    return folder
 
 
-@pytest.mark.parametrize("method", EXPECTED["logits"])
-def test_a_classifier_gives_its_logits(method):
-    classifier = Classifier.load(f"classifiers/{method}")
+@pytest.fixture(scope="module")
+def v1(tmp_path_factory):
+    """Tests that write use `in_a_copy_of`."""
+    return unpacked("v1.tar.gz", tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def more(tmp_path_factory):
+    """Tests that write use `in_a_copy_of`."""
+    return unpacked("v1_more.tar.xz", tmp_path_factory)
+
+
+@pytest.fixture
+def in_a_copy_of(tmp_path, monkeypatch):
+    def enter(folder):
+        monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("classifiers")))
+
+    return enter
+
+
+@pytest.fixture(scope="module")
+def probes(more):
+    """The pixels of one new image of each class, then of three that mix two classes."""
+    return [np.asarray(Image.open(path), np.float32) / 255 for path in sorted((more / "probes").iterdir())]
+
+
+def some_maps(folder, probes):
+    """Returns up to 16 channels of the two right-hand corners of two images' maps."""
+    backbone = load_backbone(folder)
+    maps = jax.jit(lambda b, x: b(x))(backbone, backbone.preprocessing.normalise(np.stack(probes[:2])))
+    return np.asarray(maps)[:, [0, -1], -1, :16]
+
+
+def accuracies(workdir):
+    """Returns each episode's accuracy, by dataset and method."""
+    found = {}
+    for row in csv.DictReader(Path(workdir, "episodes.csv").read_text().splitlines()):
+        found.setdefault(f"{row['dataset']} {row['method']}", []).append(round(float(row["accuracy"]), 6))
+    return found
+
+
+def assert_same_logits(found, expected):
+    """The gaps between classes are compared too, since they can be tiny beside the logits themselves."""
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3 * np.ptp(expected))
+    gaps = np.diff(expected)
+    np.testing.assert_allclose(np.diff(found), gaps, rtol=0, atol=5e-3 * np.abs(gaps).max())
+
+
+def assert_same_classifier(classifier, expected, more, probes):
+    assert classifier.classes_.tolist() == ["ant", "bee", "cat"]
+    assert classifier.report_.class_sizes == {"ant": 4, "bee": 4, "cat": 4}
+    assert classifier.report_.accuracy == expected["accuracy"]
+    np.testing.assert_allclose(classifier.predict_proba(more / "probes"), expected["probabilities"], atol=2e-3)
+    assert_same_logits(classifier.model_.logits(probes), expected["logits"])
+
+
+def test_the_first_backbone_gives_its_features(v1):
+    images = np.linspace(-1, 1, 768, dtype=np.float32).reshape(1, 16, 16, 3)
+    np.testing.assert_allclose(
+        jax.jit(lambda b, x: b(x))(load_backbone(v1 / "backbone"), images), V1["maps"], atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", cases(MORE["backbones"], quick=["vit"]))
+def test_a_converted_backbone_gives_its_features(name, more, probes):
+    np.testing.assert_allclose(some_maps(more / "backbones" / name, probes), MORE["backbones"][name], atol=2e-4)
+
+
+@pytest.mark.parametrize("method", cases(V1["logits"], quick=["ncc", "fewture"]))
+def test_a_two_class_classifier_gives_its_logits(method, v1):
+    classifier = Classifier.load(v1 / "classifiers" / method)
     found = classifier.model_.logits([np.linspace(0, 1, 768, dtype=np.float32).reshape(16, 16, 3)])
-    np.testing.assert_allclose(found, EXPECTED["logits"][method], rtol=1e-3)
+    assert_same_logits(found, V1["logits"][method])
+    assert classifier.classes_.tolist() == ["flat", "upright"]
     assert classifier.report_.class_sizes == {"flat": 3, "upright": 3}
 
 
-def test_results_are_reported_and_resumed(embedded, capsys):
-    assert [result.accuracy for result in read_runs("results")[0].results] == EXPECTED["accuracies"]
-    assert main(["report", "results"]) == 0
-    assert main(EXPECTED["evaluate"]) == 0
+@pytest.mark.parametrize("name", cases(MORE["classifiers"], quick=["ncc_by_name"]))
+def test_a_classifier_gives_its_probabilities(name, more, probes):
+    assert_same_classifier(Classifier.load(more / "classifiers" / name), MORE["classifiers"][name], more, probes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ncc_by_name", "url_by_instance"])
+def test_a_classifier_that_is_saved_again_stays_the_same(name, more, probes, tmp_path):
+    Classifier.load(more / "classifiers" / name).save(tmp_path / "again")
+    assert_same_classifier(Classifier.load(tmp_path / "again"), MORE["classifiers"][name], more, probes)
+
+
+def test_a_pickled_classifier_gives_its_probabilities(more, probes):
+    assert_same_classifier(pickle.loads((more / "classifier.pickle").read_bytes()), MORE["pickle"], more, probes)
+
+
+def test_the_first_results_are_resumed(v1, in_a_copy_of, embedded):
+    in_a_copy_of(v1)
+    assert main(V1["evaluate"]) == 0
     assert not embedded
+    assert [value for values in accuracies("results").values() for value in values] == V1["accuracies"]
 
 
-def test_a_training_run_loads_and_goes_on(capsys, caplog):
+@pytest.mark.parametrize("name", MORE["results"])
+def test_finished_results_are_not_computed_again(name, more, in_a_copy_of, embedded):
+    in_a_copy_of(more)
+    summary, expected = Path("results", name, "summary.json"), MORE["results"][name]
+    average = json.loads(summary.read_text())["average"]
+    assert main(expected["command"]) == 0
+    assert not embedded
+    assert accuracies(f"results/{name}") == expected["accuracies"]
+    assert json.loads(summary.read_text())["average"] == average
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "archive, workdir",
+    [("v1", "results"), ("more", "results/resnet"), ("more", "results/vit"), ("more", "results/unfinished")],
+)
+def test_results_are_reported(archive, workdir, request, in_a_copy_of):
+    in_a_copy_of(request.getfixturevalue(archive))
+    assert main(["report", workdir, "--output=report"]) == 0
+    assert any(Path("report").glob("*.html"))
+
+
+@pytest.mark.slow
+def test_unfinished_results_are_finished_alike(more, in_a_copy_of):
+    in_a_copy_of(more)
+    assert main(MORE["unfinished"]["command"]) == 0
+    assert accuracies("results/unfinished") == MORE["unfinished"]["accuracies"]
+
+
+@pytest.mark.slow
+def test_every_method_gives_its_stored_accuracies_in_a_new_workdir(more, in_a_copy_of):
+    in_a_copy_of(more)
+    shutil.rmtree("results/resnet")
+    assert main(MORE["results"]["resnet"]["command"]) == 0
+    assert accuracies("results/resnet") == MORE["results"]["resnet"]["accuracies"]
+
+
+@pytest.mark.slow
+def test_the_first_training_run_loads_and_goes_on(v1, in_a_copy_of, capsys, caplog):
+    in_a_copy_of(v1)
     assert load_backbone("training").architecture.channels == 8
-    assert main(EXPECTED["train"]) == 0
+    assert main(V1["train"]) == 0
     assert "Continuing from step 2" in caplog.text + capsys.readouterr().err
-    np.testing.assert_allclose(load_backbone("training").cls_token[...], EXPECTED["trained"], atol=1e-4)
+    np.testing.assert_allclose(load_backbone("training").cls_token[...], V1["trained"], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MORE["training"])
+def test_a_training_run_loads_and_goes_on(name, more, in_a_copy_of, probes, capsys, caplog):
+    in_a_copy_of(more)
+    folder, expected = Path("runs", name), MORE["training"][name]
+    np.testing.assert_allclose(some_maps(folder, probes), expected["maps_before"], atol=2e-4)
+
+    assert main(expected["command"]) == 0
+    printed = capsys.readouterr()
+    assert "Continuing from step 2" in caplog.text + printed.err
+    assert expected["printed"] in printed.out
+    np.testing.assert_allclose(some_maps(folder, probes), expected["maps_after"], atol=1e-3)
+
+    config, method = json.loads((folder / "evaluate.json").read_text()), expected["config_after"]["methods"]
+    assert config["methods"] == method
+    for field, value in expected["config_after"][method].items():
+        assert config[method][field] == pytest.approx(value, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, run in MORE["training"].items() if "evaluation" in run])
+def test_a_training_runs_config_gives_its_accuracies(name, more, in_a_copy_of):
+    in_a_copy_of(more)
+    expected = MORE["training"][name]["evaluation"]
+    assert main(expected["command"]) == 0
+    assert accuracies("results/new") == expected["accuracies"]
