@@ -3,6 +3,7 @@
 import pytest
 from etils import epath
 
+from ifr_jax.data.sources import open_dataset
 from ifr_jax.data.splits import open_listed
 
 CSV = "filename,label\nb1.jpg,n2\na2.jpg,é\na1.jpg,é\n"
@@ -50,6 +51,13 @@ SAVED = {
     "no header": CSV.partition("\n")[2],
     "typed": 'My split\n\n Label , File Name\nn2, "b1.jpg"\n\né , a2.jpg \né,a1.jpg',
     "pandas": ",filename,label\n0,b1.jpg,n2\n1,a2.jpg,é\n2,a1.jpg,é\n",
+    "bars": CSV.replace(",", "|"),
+    "joined": CSV.replace("a1.jpg,é", "label,filename\né,a1.jpg"),
+    "a title like a header": "Images, labels\nid,filename,label\n0,b1.jpg,n2\n1,a2.jpg,é\n2,a1.jpg,é\n",
+    "a comma in every row": "filename;label;size, cm\nb1.jpg;n2;1,5\na2.jpg;é;2,5\na1.jpg;é;3,5\n",
+    "ragged": "filename;label;note\nb1.jpg;n2\na2.jpg;é;'a', 'b'\na1.jpg;é;;\n",
+    "a heading of two lines": 'filename,"my\nnote",label\nb1.jpg,,n2\na2.jpg,,é\na1.jpg,,é\n',
+    "headings as data": "filename,label,kind,note\nb1.jpg,n2,class,file\na2.jpg,é\na1.jpg,é\n",
     "paths": CSV.replace("b1", "images\\b1").replace("a1", "./images/a1"),
 }
 
@@ -90,6 +98,9 @@ def test_other_folders_are_left_to_other_readers(write, files):
         ({"test.csv": CSV + "other.jpg,fox, red\n"}, "Line 5 .* has more cells"),
         ({"test.csv": "filename,label\n"}, "lists no images"),
         ({"test.csv": "a1.jpg,n1,7\n"}, "start it with the header path,label"),
+        ({"test.csv": "a1.jpg\na2.jpg,n1\n"}, "start it with the header path,label"),
+        ({"test.csv": "a1.jpg,class,file\na2.jpg,n1,x\n"}, "start it with the header path,label"),
+        ({"test.csv": ""}, "start it with the header path,label"),
         ({"train.csv": CSV}, "has train.csv but no list for the test split"),
         ({"test.csv": CSV, "split/test.csv": CSV + "other.jpg,n2"}, "different lists for the test split"),
         ({"splits/test.txt": "wolf\n"}, "lists wolf, which is not a folder of images"),
@@ -99,3 +110,57 @@ def test_other_folders_are_left_to_other_readers(write, files):
 def test_a_bad_list_is_refused(write, lists, message):
     with pytest.raises(ValueError, match=message):
         open_listed(write(lists), "test")
+
+
+@pytest.mark.parametrize("rows", ["a1.jpg;bolt, M6\na2.jpg;nut, M6\n", "bolt, M6;a1.jpg\nnut;a2.jpg\n"])
+def test_a_comma_in_a_label_is_not_taken_for_the_delimiter(write, rows):
+    assert open_listed(write({"test.csv": rows}), "test").class_sizes["bolt, M6"] == 1
+
+
+def write_one_label(write, label, encoding):
+    return write({"test.csv": f"path,label\nimages/a1.jpg,{label}".encode(encoding)})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("label", ["5 m³", "café", "þýðing", "¾ €"])
+def test_the_usual_encodings_need_no_name(write, caplog, label, encoding):
+    assert open_listed(write_one_label(write, label, encoding), "test").class_sizes == {label: 1}
+    assert bool(caplog.records) == (encoding == "cp1252")
+
+
+def test_text_that_may_be_in_another_encoding_is_quoted_with_the_remedy(write, caplog):
+    open_listed(write_one_label(write, "кошка", "cp1251"), "test")
+    assert "êîøêà" in caplog.text and "@cp1251" in caplog.text
+
+
+@pytest.mark.parametrize("source", ["{}", "{}/test.csv"])
+@pytest.mark.parametrize(
+    ("label", "saved_as", "named"),
+    [("猫", "shift_jis", "shift_jis"), ("кошка", "cp1251", "Windows-1251"), ("é", "utf-8-sig", "utf-8")],
+)
+def test_an_encoding_is_named_after_the_path(write, caplog, source, label, saved_as, named):
+    folder = write_one_label(write, label, saved_as)
+    assert open_dataset(f"{source.format(folder)}@{named}").class_sizes == {label: 1}
+    assert not caplog.records
+
+
+def test_a_folders_own_name_may_end_like_an_encoding(write):
+    folder = write({"test.csv": CSV, "../set@ascii/fox/1.png": ""})
+    assert open_dataset(f"{folder}@ascii").class_sizes == {"fox": 1}
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "message"),
+    [
+        (CSV, "@klingon", "Unknown encoding 'klingon'"),
+        (CSV, "@base64", "Unknown encoding 'base64'"),
+        (CSV, "@ascii", "is not valid ascii"),
+        ("a1.jpg,コーヒー".encode("shift_jis"), "", "unknown encoding; .* @shift_jis"),
+        (CSV.encode("utf-8-sig") + "other.jpg,é".encode("cp1252"), "", "marked as utf-8"),
+        (CSV.encode("utf-16")[:-1], "", "marked as utf-16"),
+    ],
+)
+def test_text_that_does_not_decode_is_refused(write, caplog, content, option, message):
+    with pytest.raises(ValueError, match=message):
+        open_dataset(f"{write({'test.csv': content})}/test.csv{option}")
+    assert not caplog.records

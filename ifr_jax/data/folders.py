@@ -10,7 +10,7 @@ from etils import epath
 from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset, Numbering, spans
 from ifr_jax.data.images import is_image_file
-from ifr_jax.data.tables import composed
+from ifr_jax.data.text_files import compose_accents
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, as_path, is_remote
 
@@ -105,7 +105,7 @@ def _list(path: epath.Path) -> _Listing:
         raise InputError(f"Cannot list {path} ({files.cause(error)}); check its permissions.") from error
     names = [name for name in is_folder if not name.startswith(".") and name.lower() not in _SYSTEM_NAMES]
     # macOS stores accents decomposed; without this, a copy made there would give other episodes.
-    names.sort(key=lambda name: (composed(name), name))
+    names.sort(key=lambda name: (compose_accents(name), name))
     folders = [name for name in names if is_folder[name]]
     images = [os.fsencode(n) for n in names if not is_folder[n] and is_image_file(f"{path}/{n}")]
     return _Listing(path, folders, np.array(images, bytes), len(names) - len(folders) - len(images))

@@ -20,6 +20,7 @@ from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, as_path
 
 _TFDS = "tfds:"
+_LIST_EXTENSIONS = (".csv", ".tsv", ".txt", ".xlsx")
 
 
 def is_path(location: str) -> bool:
@@ -57,15 +58,15 @@ def open_dataset(location: str, split: str = "test", cache_dir: Path | None = No
     """Finds a source's classes and their sizes.
 
     Args:
-        location: What `locate` returned.
+        location: What `locate` returned. It may end in `@` and TFDS's own splits, or the encoding of a list.
         split: "test", "valid" or "train". A source without splits is read whole.
         cache_dir: A local folder in which to keep indexes; without one they are built on each call.
     """
     check_choice("split", split, SPLIT_NAMES)
     if location == DIGITS:
         return open_digits()
-    match = re.fullmatch(r"(.+)@([\w+-]+)", location)
-    stem, own_splits = (match[1], list(dict.fromkeys(match[2].split("+")))) if match else (location, [])
+    stem, option = _split_option(location)
+    own_splits = list(dict.fromkeys(option.split("+"))) if option else []
     if location.startswith(_TFDS):
         return open_tfds(Prepared(catalog.find(stem.removeprefix(_TFDS))), own_splits, split, cache_dir)
     files.check_scheme(location)
@@ -74,11 +75,25 @@ def open_dataset(location: str, split: str = "test", cache_dir: Path | None = No
             return open_tfds(Prepared(stem), own_splits, split, cache_dir)
         if files.is_file(as_path(location) / SPEC):
             return open_records(location, split, cache_dir)
-        if location.lower().endswith((".csv", ".tsv", ".txt", ".xlsx")) and files.is_file(location):
-            return open_table(as_path(location))
+        if option and not files.is_folder(location):
+            listed = _open_lists(stem, split, encoding=option)
+        else:
+            listed = _open_lists(location, split, encoding=None)
     except OSError as error:
         raise InputError(f"Cannot open {location} ({files.cause(error)}); check that you may read it.") from error
-    return open_listed(as_path(location), split) or open_folder(location, split)
+    return listed or open_folder(location, split)
+
+
+def _split_option(location: str) -> tuple[str, str | None]:
+    """Parts `STEM@OPTION`. The caller decides whether the @ is rather part of a folder's name."""
+    match = re.fullmatch(r"(.+)@([\w+-]+)", location)
+    return (match[1], match[2]) if match else (location, None)
+
+
+def _open_lists(location: str, split: str, encoding: str | None) -> Dataset | None:
+    if location.lower().endswith(_LIST_EXTENSIONS) and files.is_file(location):
+        return open_table(as_path(location), encoding)
+    return open_listed(as_path(location), split, encoding)
 
 
 def _path_name(parts: tuple[str, ...], paths: Sequence[tuple[str, ...]]) -> str:

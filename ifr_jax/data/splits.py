@@ -13,7 +13,8 @@ from etils import epath
 from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
 from ifr_jax.data.images import has_image_extension
-from ifr_jax.data.tables import composed, labelled_rows, read_text
+from ifr_jax.data.label_rows import read_label_rows
+from ifr_jax.data.text_files import compose_accents, read_text
 from ifr_jax.storage import files as storage
 from ifr_jax.storage.paths import is_remote
 
@@ -21,7 +22,7 @@ _Entries = Callable[[str], Mapping[str, str]]
 """From a subfolder to what it holds, both relative to the dataset's folder, by normalised name."""
 
 
-def open_listed(folder: epath.Path, split: str) -> Dataset | None:
+def open_listed(folder: epath.Path, split: str, encoding: str | None = None) -> Dataset | None:
     """Reads the "test", "valid" or "train" split of a folder with lists, or returns None if it has none.
 
     Images are under `images/` or `data/`. `SPLIT.csv` gives files and their labels, and `SPLIT.txt` gives class
@@ -35,15 +36,15 @@ def open_listed(folder: epath.Path, split: str) -> Dataset | None:
         return None
 
     is_csv = listing.lower().endswith(".csv")
-    listed = (_listed_files if is_csv else _listed_classes)(folder, listing, images, entries)
+    listed = (_listed_files if is_csv else _listed_classes)(folder, listing, images, entries, encoding)
     return _dataset(folder, listing, listed, "files" if is_csv else "classes")
 
 
-def open_table(table: epath.Path) -> Dataset:
+def open_table(table: epath.Path, encoding: str | None = None) -> Dataset:
     """Reads a CSV of paths and labels. A relative path starts from the CSV's own folder."""
 
     def listed() -> Iterator[tuple[str, str, str]]:
-        for place, name, label in labelled_rows(table):
+        for place, name, label in read_label_rows(table, encoding):
             spellings = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
             paths = (os.path.expanduser(s.replace("\\", slash)) for s in spellings for slash in ("\\", "/"))
             file = next((path for path in paths if storage.is_file(table.parent / path)), None)
@@ -65,7 +66,7 @@ def _dataset(folder: epath.Path, listing: str, listed: Iterable[tuple[str, str, 
     if not labels:
         raise InputError(f"{folder / listing} lists no images; add a row for each.")
 
-    files = sorted(labels, key=lambda file: (labels[file], composed(file)))
+    files = sorted(labels, key=lambda file: (labels[file], compose_accents(file)))
     return Dataset(
         layout=f"the {what} in {listing}",
         class_sizes=dict(collections.Counter(labels[file] for file in files)),
@@ -91,9 +92,11 @@ def _find_list(folder: epath.Path, split: str, entries: _Entries) -> str | None:
     return found[0] if found else None
 
 
-def _listed_files(folder: epath.Path, listing: str, images: str, entries: _Entries) -> Iterator[tuple[str, str, str]]:
+def _listed_files(
+    folder: epath.Path, listing: str, images: str, entries: _Entries, encoding: str | None
+) -> Iterator[tuple[str, str, str]]:
     """Yields where each image is listed, its file and its label."""
-    for place, name, label in labelled_rows(folder / listing):
+    for place, name, label in read_label_rows(folder / listing, encoding):
         name = _inside(folder, name, place)
         candidates = (posixpath.split(path) for path in (f"{images}/{name}", f"{images}/{label}/{name}", name))
         file = next(filter(None, (entries(parent).get(base) for parent, base in candidates)), None)
@@ -102,9 +105,11 @@ def _listed_files(folder: epath.Path, listing: str, images: str, entries: _Entri
         yield place, file, label
 
 
-def _listed_classes(folder: epath.Path, listing: str, images: str, entries: _Entries) -> Iterator[tuple[str, str, str]]:
+def _listed_classes(
+    folder: epath.Path, listing: str, images: str, entries: _Entries, encoding: str | None
+) -> Iterator[tuple[str, str, str]]:
     """Yields the same for the images in each listed class folder."""
-    for number, line in enumerate(read_text(folder / listing).splitlines(), start=1):
+    for number, line in enumerate(read_text(folder / listing, encoding).splitlines(), start=1):
         if line.strip():
             place = f"Line {number} of {folder / listing}"
             label = _inside(folder, line.strip(), place)
@@ -132,7 +137,7 @@ def _lister(folder: epath.Path) -> _Entries:
     def entries(subfolder: str) -> dict[str, str]:
         # The parent's listing knows how the name is spelled on disk, and never holds "..".
         parent, name = posixpath.split(subfolder)
-        found = entries(parent).get(composed(name)) if subfolder else ""
+        found = entries(parent).get(compose_accents(name)) if subfolder else ""
         if found is None:
             return {}
         try:
@@ -143,6 +148,6 @@ def _lister(folder: epath.Path) -> _Entries:
             raise InputError(
                 f"Cannot list {folder / subfolder} ({storage.cause(error)}); check its permissions."
             ) from error
-        return {composed(name): posixpath.join(found, name) for name in names if not name.startswith(".")}
+        return {compose_accents(name): posixpath.join(found, name) for name in names if not name.startswith(".")}
 
     return entries
