@@ -1,8 +1,4 @@
-"""Reads files and lists folders, on a disk or in a bucket. A failure is an `OSError`, unless it says otherwise.
-
-A URI goes to the fsspec filesystem that `etils.epath` has for it. `epath.Path` itself is not enough: it imports
-TensorFlow for URIs whenever that is installed, and it can neither read part of a file nor list sizes in one request.
-"""
+"""Reads files and lists folders, on a disk or in a bucket. A failure is an `OSError`, unless it says otherwise."""
 
 import contextlib
 import os
@@ -14,20 +10,14 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from etils import epath
-from etils.epath.backend import fsspec_backend
 
 from ifr_jax.core.errors import InputError, first_line
+from ifr_jax.storage.filesystems import INSTALL_COMMANDS, filesystem_for, scheme_of
 from ifr_jax.storage.paths import Location, is_remote
 
 PARTIAL = ".partial"
 """Ends the name of a file that is being written, or was when its process was killed."""
 
-_REMEDIES = {
-    "gs": "pip install 'ifr_jax[gcs]'",
-    "s3": "pip install 'ifr_jax[s3]'",
-    "az": "pip install adlfs",
-    "hf": "pip install huggingface_hub",
-}
 _BLOCK_SIZE = 8 * 2**20
 
 
@@ -41,8 +31,8 @@ class File(NamedTuple):
 
 def check_scheme(location: Location) -> None:
     """Refuses a URI that epath does not know."""
-    if is_remote(location) and os.fspath(location).partition("://")[0] not in _REMEDIES:
-        schemes = ", ".join(f"{scheme}://" for scheme in _REMEDIES)
+    if is_remote(location) and scheme_of(location) not in INSTALL_COMMANDS:
+        schemes = ", ".join(f"{scheme}://" for scheme in INSTALL_COMMANDS)
         raise InputError(f"Cannot open {location}; give a local path, or a URI that starts with one of {schemes}.")
 
 
@@ -54,43 +44,38 @@ def cause(error: OSError) -> str:
 def list_names(folder: Location) -> dict[str, bool]:
     """Tells for each name in a folder whether it is itself a folder."""
     if is_remote(folder):
-        return {name: entry["type"] == "directory" for name, entry in _list_remote(folder).items()}
+        return {name: entry["type"] == "directory" for name, entry in _list_entries(folder).items()}
+    # fsspec would ask the disk about each of what may be a million images, which takes many times as long.
     with os.scandir(folder) as entries:
         return {entry.name: entry.is_dir() for entry in entries}
 
 
 def list_files(folder: Location) -> dict[str, File]:
     """Returns the files in a folder, by name."""
-    if is_remote(folder):
-        found = {name: entry for name, entry in _list_remote(folder).items() if entry["type"] != "directory"}
-        return {name: File(f"{folder}/{name}", e["size"], repr(sorted(e.items()))) for name, e in found.items()}
-    with os.scandir(folder) as entries:
-        return {e.name: File(e.path, e.stat().st_size, str(e.stat().st_mtime_ns)) for e in entries if e.is_file()}
+    prefix = os.fspath(folder).rstrip("/")
+    return {
+        name: File(f"{prefix}/{name}", entry["size"], _version(entry))
+        for name, entry in _list_entries(folder).items()
+        if entry["type"] == "file"
+    }
 
 
 def is_file(path: Location) -> bool:
-    if not is_remote(path):
-        return os.path.isfile(path)
-    with _filesystem(path) as filesystem:
+    with filesystem_for(path) as filesystem:
         return filesystem.isfile(os.fspath(path))
 
 
 def is_folder(path: Location) -> bool:
-    if not is_remote(path):
-        return os.path.isdir(path)
-    with _filesystem(path) as filesystem:
+    with filesystem_for(path) as filesystem:
         return filesystem.isdir(os.fspath(path))
 
 
 def read(path: Location, start: int = 0, size: int | None = None) -> bytes:
     """Returns a file, or part of it, in one request. Nothing stays open."""
-    if is_remote(path):
-        with _filesystem(path) as filesystem:
-            part = {} if size is None else {"start": start, "end": start + size}
-            return filesystem.cat_file(os.fspath(path), **part)
-    with open(path, "rb") as file:
-        file.seek(start)
-        return file.read(size)
+    end = None if size is None else start + size
+    part = {"start": start, "end": end} if start or end is not None else {}
+    with filesystem_for(path) as filesystem:
+        return filesystem.cat_file(os.fspath(path), **part)
 
 
 def read_or_refuse(path: Location) -> bytes:
@@ -104,15 +89,11 @@ def read_or_refuse(path: Location) -> bytes:
 @contextlib.contextmanager
 def stream(path: Location) -> Iterator[IO[bytes]]:
     """Opens a file to go through it from the start. A bucket is asked for large blocks."""
-    if is_remote(path):
-        with (
-            _filesystem(path) as filesystem,
-            filesystem.open(os.fspath(path), "rb", block_size=_BLOCK_SIZE, cache_type="readahead") as file,
-        ):
-            yield file
-    else:
-        with open(path, "rb") as file:
-            yield file
+    with (
+        filesystem_for(path) as filesystem,
+        filesystem.open(os.fspath(path), "rb", block_size=_BLOCK_SIZE, cache_type="readahead") as file,
+    ):
+        yield file
 
 
 @contextlib.contextmanager
@@ -139,29 +120,6 @@ def local_copy(uri: Location) -> Iterator[Path]:
         yield target
 
 
-def _list_remote(folder: Location) -> dict[str, dict[str, Any]]:
-    with _filesystem(folder) as filesystem:
-        entries = filesystem.ls(os.fspath(folder), detail=True)
-    # A file lists as itself, and so does the placeholder that a bucket's console makes for a folder.
-    own = os.fspath(folder).partition("://")[2].strip("/")
-    return {e["name"].rstrip("/").rpartition("/")[2]: e for e in entries if e["name"].strip("/") != own}
-
-
-@contextlib.contextmanager
-def _filesystem(uri: Location) -> Iterator[Any]:
-    try:
-        yield fsspec_backend.fs(uri)
-    except ImportError as error:
-        remedy = _REMEDIES[os.fspath(uri).partition("://")[0]]
-        raise InputError(f"Opening {uri} needs a package that is not installed: run `{remedy}`.") from error
-    except FileNotFoundError as error:
-        raise FileNotFoundError("No such file or folder") from error
-    except (OSError, InputError):
-        raise
-    except Exception as error:  # Each bucket's library has errors of its own, for credentials and for the network.
-        raise OSError(first_line(error)) from error
-
-
 @contextlib.contextmanager
 def replacing(path: Path | epath.Path) -> Iterator[IO[bytes]]:
     """Opens a local file that appears under this name only once it is whole, and makes its folder."""
@@ -175,3 +133,18 @@ def replacing(path: Path | epath.Path) -> Iterator[IO[bytes]]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _list_entries(folder: Location) -> dict[str, dict[str, Any]]:
+    """Returns what fsspec says of each thing in a folder, by name."""
+    with filesystem_for(folder) as filesystem:
+        entries = filesystem.ls(os.fspath(folder), detail=True)
+    # A file lists as itself, and so does the placeholder that a bucket's console makes for a folder.
+    own_path = os.fspath(folder).split("://", maxsplit=1)[-1].strip("/")
+    children = [entry for entry in entries if entry["name"].strip("/") != own_path]
+    return {os.path.basename(entry["name"].rstrip("/")): entry for entry in children}
+
+
+def _version(entry: dict[str, Any]) -> str:
+    """Each kind of bucket has its own field for this, so without a disk's time, all fields are taken."""
+    return str(entry.get("mtime_ns", sorted(entry.items())))
