@@ -136,10 +136,10 @@ def test_mismatched_tensors_are_listed(url_tensors, tmp_path, changes, message):
 
 
 def test_what_is_not_weights_is_refused(url_weights, tmp_path, monkeypatch):
-    def unavailable(*arguments):
+    def unavailable(*arguments, **options):
         raise OSError("404 Client Error.\n\nRepository Not Found")
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unavailable)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", unavailable)
     (tmp_path / "cut.safetensors").write_bytes(url_weights.read_bytes()[:50_000])
     (tmp_path / "page.pth").write_text("<html>Quota exceeded</html>")
     for name, message in {

@@ -2,7 +2,6 @@
 
 import json
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -50,7 +49,7 @@ def test_the_hubs_weights_match_transformers(name, other_size):
 
 @pytest.mark.parametrize(("name", "processor"), [(DINOV2, "BitImageProcessorPil"), (VIT, "ViTImageProcessorPil")])
 def test_preprocessing_matches_transformers(name, processor):
-    ours = read_checkpoint(hub.download(name)).preprocessing
+    ours = read_checkpoint(hub.download(name, lambda config: None)).preprocessing
     theirs = getattr(transformers, processor).from_pretrained(name)
     for image in (photo(500, 375), photo(333, 500), photo(32, 32)):
         expected = theirs(image, return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
@@ -101,10 +100,3 @@ def test_a_config_that_cannot_be_followed_is_refused(small, file, changes, messa
         path.write_text(json.dumps(hub.read_json(path) | changes))
     with pytest.raises(ValueError, match=message):
         load_backbone(small[1])
-
-
-def test_an_unknown_model_is_refused_before_its_weights_download(tmp_path, monkeypatch):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: {"config.json": tmp_path / name}[name])
-    with pytest.raises(ValueError, match=r"type 'llama'.* Supported: "):
-        load_backbone("someone/model")

@@ -2,29 +2,32 @@
 
 import contextlib
 import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ifr_jax.backbones.architectures import SUPPORTED
 from ifr_jax.core.errors import InputError, first_line
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 CONFIG, PREPROCESSOR_CONFIG = "config.json", "preprocessor_config.json"
 
 
-def download(hub_id: str) -> Path:
-    """Returns a model's weights file, with its configs beside it, from the Hub's cache if they are there."""
-    config = read_json(_fetch(hub_id, CONFIG))
-    if "model_type" in config:
-        check_model_type(config, hub_id)  # Before its weights, which may be gigabytes.
-        _fetch(hub_id, PREPROCESSOR_CONFIG)
-    return _fetch(hub_id, *WEIGHTS)
+def download(hub_id: str, check_config: Callable[[dict[str, Any]], None]) -> Path:
+    """Returns a model's weights file, with the configs of the same revision beside it.
 
+    A model that is whole in the Hub's cache needs no request.
 
-def check_model_type(config: dict[str, Any], source: object) -> None:
-    """Refuses the config of a `transformers` model that is not a plain ViT or DINOv2."""
-    if config.get("model_type") not in ("vit", "dinov2"):
-        raise InputError(f"{source} is a model of type {config.get('model_type')!r}, which cannot load. {SUPPORTED}")
+    Args:
+        hub_id: Such as `timm/resnet18.a1_in1k`.
+        check_config: Is given the content of `config.json`, and may raise before any weights are fetched.
+    """
+    folder = _find_whole_snapshot(hub_id) or _fetch_snapshot(hub_id, [CONFIG, PREPROCESSOR_CONFIG])
+    if not (folder / CONFIG).is_file():
+        raise _not_supplied(hub_id, f"no {CONFIG}")
+    check_config(read_json(folder / CONFIG))
+    if _lacks_preprocessor_config(folder):
+        raise _not_supplied(hub_id, f"no {PREPROCESSOR_CONFIG}")
+    return _find_weights(folder) or _fetch_weights(hub_id, revision=folder.name)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -35,20 +38,56 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path} ({first_line(error)}); download it again.") from error
 
 
-def _fetch(hub_id: str, *names: str) -> Path:
-    """Returns the first of these files that the model has."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+def _find_whole_snapshot(hub_id: str) -> Path | None:
+    """Returns the model's folder in the cache, if it holds all that loading reads."""
+    from huggingface_hub import try_to_load_from_cache
 
+    with _explain_failure(hub_id):
+        config = try_to_load_from_cache(hub_id, CONFIG)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    return folder if _find_weights(folder) and not _lacks_preprocessor_config(folder) else None
+
+
+def _find_weights(folder: Path) -> Path | None:
+    return next((folder / name for name in WEIGHTS if (folder / name).is_file()), None)
+
+
+def _lacks_preprocessor_config(folder: Path) -> bool:
+    """Only a model from `transformers` needs one; timm's keep their preprocessing in `config.json`."""
+    is_from_transformers = "model_type" in read_json(folder / CONFIG)
+    return is_from_transformers and not (folder / PREPROCESSOR_CONFIG).is_file()
+
+
+def _fetch_weights(hub_id: str, revision: str) -> Path:
+    """Downloads the first format that this revision has, and no other."""
+    for name in WEIGHTS:
+        # The config is there already. Naming it keeps the client from warning that nothing matched.
+        folder = _fetch_snapshot(hub_id, [CONFIG, name], revision)
+        if (folder / name).is_file():
+            return folder / name
+    raise _not_supplied(hub_id, f"no {' or '.join(WEIGHTS)}")
+
+
+def _fetch_snapshot(hub_id: str, names: list[str], revision: str | None = None) -> Path:
+    """Downloads those of the files that exist, and returns their folder, which is named after its revision."""
+    from huggingface_hub import snapshot_download
+
+    with _explain_failure(hub_id):
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
+
+
+@contextlib.contextmanager
+def _explain_failure(hub_id: str) -> Iterator[None]:
     try:
-        for name in names:
-            if isinstance(cached := try_to_load_from_cache(hub_id, name), str):
-                return Path(cached)
-        for name in names[:-1]:
-            with contextlib.suppress(errors.RemoteEntryNotFoundError):
-                return Path(hf_hub_download(hub_id, name))
-        return Path(hf_hub_download(hub_id, names[-1]))
+        yield
     except Exception as error:  # The client raises its own errors, its HTTP library's and OSError.
-        raise InputError(
-            f"Backbone {hub_id!r} is not a local path, and the Hugging Face Hub did not supply it "
-            f"({first_line(error)}). Check the name and the connection."
-        ) from error
+        raise _not_supplied(hub_id, first_line(error)) from error
+
+
+def _not_supplied(hub_id: str, cause: str) -> InputError:
+    return InputError(
+        f"Backbone {hub_id!r} is not a local path, and the Hugging Face Hub did not supply it "
+        f"({cause}). Check the name and the connection."
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ifr_jax.backbones.architectures import SUPPORTED, Checkpoint
-from ifr_jax.backbones.hub import CONFIG, PREPROCESSOR_CONFIG, check_model_type, read_json
+from ifr_jax.backbones.hub import CONFIG, PREPROCESSOR_CONFIG, read_json
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.vit import ViTArchitecture
 from ifr_jax.core.errors import InputError, check_integer, first_line
@@ -47,6 +47,12 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
 def is_hugging_face(tensors: Tensors) -> bool:
     """Tells whether the tensors have the names of a vision transformer from `transformers`."""
     return any(name.endswith("embeddings.cls_token") for name in tensors)
+
+
+def check_model_type(config: dict[str, Any], source: object) -> None:
+    """Refuses the config of a `transformers` model that is not a plain ViT or DINOv2."""
+    if config.get("model_type") not in ("vit", "dinov2"):
+        raise InputError(f"{source} is a model of type {config.get('model_type')!r}, which cannot load. {SUPPORTED}")
 
 
 def from_hugging_face(tensors: Tensors, folder: Path) -> Checkpoint:

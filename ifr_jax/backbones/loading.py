@@ -1,6 +1,7 @@
 """From a name or a path to a backbone."""
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from ifr_jax.backbones import hub
 from ifr_jax.backbones.architectures import Checkpoint, Pretrained, build
 from ifr_jax.backbones.backbone import Backbone
 from ifr_jax.backbones.converted import read_converted
+from ifr_jax.backbones.hugging_face import check_model_type
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.recognition import read_checkpoint
 from ifr_jax.core.errors import InputError, check_choice
@@ -77,5 +79,10 @@ def _find(name: Location) -> Checkpoint:
     if path.is_file():
         return read_checkpoint(path)
     if isinstance(name, str) and _HUB_ID.fullmatch(name) and not name.endswith(_WEIGHT_SUFFIXES):
-        return read_checkpoint(hub.download(name))
+        return read_checkpoint(hub.download(name, functools.partial(_check_hub_config, name)))
     raise InputError(f"Backbone {name} does not exist; check the path, or use a Hub id such as {DEFAULT_BACKBONE}.")
+
+
+def _check_hub_config(hub_id: str, config: dict[str, Any]) -> None:
+    if "model_type" in config:
+        check_model_type(config, hub_id)
