@@ -1,4 +1,4 @@
-"""A summary as text."""
+"""A summary as text, and the formatting that it shares with the report."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,11 +23,13 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     blocks = [
         f"Accuracy (%) with 95% intervals: {config['num_episodes']} {config['protocol']} episodes{seeds}, "
         f"{config['backbone']} at {config['image_size']} px",
-        _table(methods, [[name, *(_cell(row["accuracy"][m]) for m in methods)] for name, row in rows], are_many),
+        _format_results(
+            methods, [[name, *(_format_cell(row["accuracy"][m]) for m in methods)] for name, row in rows], are_many
+        ),
     ]
     if pairs:
-        cells = [[name, *(_cell(d, "+") for d in row["differences"][shown])] for name, row in rows]
-        blocks += ["Paired differences (points), on the same episodes", _table(pairs, cells, are_many)]
+        cells = [[name, *(_format_cell(d, "+") for d in row["differences"][shown])] for name, row in rows]
+        blocks += ["Paired differences (points), on the same episodes", _format_results(pairs, cells, are_many)]
 
     notes = []
     for dataset, row in summary["results"].items():
@@ -41,11 +43,23 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     return "\n\n".join([*blocks, "\n".join(notes)])
 
 
-def _cell(estimate: Mapping[str, float], sign: str = "") -> str:
-    return f"{100 * estimate['mean']:{sign}.2f} ± {100 * estimate['ci95']:.2f}"
+def format_estimate(mean: float, ci95: float | None, sign: str = "", decimals: int = 2) -> str:
+    """Writes fractions as percentages, such as `61.20 ± 0.85`. `sign` is that of a format specification."""
+    text = f"{100 * mean:{sign}.{decimals}f}"
+    return text if ci95 is None else f"{text} ± {100 * ci95:.{decimals}f}"
 
 
-def _table(columns: Sequence[str], rows: Sequence[Sequence[str]], transposed: bool) -> str:
+def format_grid(grid: Sequence[Sequence[str]], style: str = "simple") -> str:
+    """Lays out a header and its rows in one of `tabulate`'s styles, with names to the left and figures to the right."""
+    header, *rows = grid
+    alignment = ["left"] + ["right"] * (len(header) - 1)
+    return tabulate(rows, header, style, disable_numparse=True, colalign=alignment)
+
+
+def _format_cell(estimate: Mapping[str, float], sign: str = "") -> str:
+    return format_estimate(estimate["mean"], estimate["ci95"], sign)
+
+
+def _format_results(columns: Sequence[str], rows: Sequence[Sequence[str]], transposed: bool) -> str:
     grid = [["method" if transposed else "dataset", *columns], *rows]
-    header, *body = zip(*grid, strict=True) if transposed else grid
-    return tabulate(body, header, disable_numparse=True, colalign=("left", *["right"] * (len(header) - 1)))
+    return format_grid(list(zip(*grid, strict=True)) if transposed else grid)

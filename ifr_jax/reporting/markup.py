@@ -4,8 +4,8 @@ import base64
 from collections.abc import Callable, Mapping, Sequence
 
 import jinja2
-from tabulate import tabulate
 
+from ifr_jax.evaluation.table import format_estimate, format_grid
 from ifr_jax.reporting import escaping
 from ifr_jax.reporting.chapters import Chapter
 from ifr_jax.reporting.tables import Column, Row, Table
@@ -27,9 +27,7 @@ def as_markdown(chapters: Sequence[Chapter]) -> str:
     for chapter in chapters:
         blocks += [f"## {text(chapter.title)}", *(f"> {text(note)}" for note in chapter.section.notes)]
         for table in chapter.tables:
-            header, *rows = _grid(table, table.columns, text, "**{}**".format)
-            alignment = ("left", *["right"] * (len(header) - 1))
-            pipes = tabulate(rows, header, "pipe", disable_numparse=True, colalign=alignment)
+            pipes = format_grid(_grid(table, table.columns, text, "**{}**".format), "pipe")
             blocks += [f"### {table.caption}", pipes, *map(text, table.notes)]
         blocks += [f"![{text(plot.caption)}]({plot.name}.png)" for plot in chapter.plots]
         blocks += ["### Settings", "\n".join(f"- {text(name)}: {text(value)}" for name, value in chapter.settings)]
@@ -91,9 +89,8 @@ def _figure(row: Row, column: Column) -> str:
         return "n/a"
     if row.kind == "rank":
         return f"{cell.mean:.2f}"
-    form = ".1f" if column.quoted else ".2f"
-    mean = f"{100 * cell.mean:{'' if column.baseline is None else '+z'}{form}}"
-    return mean if cell.ci95 is None else f"{mean} ± {100 * cell.ci95:{form}}"
+    sign = "" if column.baseline is None else "+z"
+    return format_estimate(cell.mean, cell.ci95, sign, decimals=1 if column.quoted else 2)
 
 
 def _episodes(row: Row) -> str:

@@ -11,6 +11,8 @@ from ifr_jax.reporting.sections import DatasetResults, Section
 
 MARK = "†"
 
+_TIE_DECIMALS = 10
+
 
 class Cell(NamedTuple):
     """A fraction with its 95% interval, or a rank. `source` is set only if the figure is quoted."""
@@ -149,10 +151,11 @@ def _average(name: str, columns: Sequence[Column], datasets: Sequence[tuple[Row,
     return Row("average", f"{name} ({_count(rows)})", cells, _warnings(rows))
 
 
-def _ranks(means: Sequence[float]) -> list[float]:
+def _ranks(means: Sequence[float]) -> np.ndarray:
     """The highest has rank 1. Ties, up to rounding error, share the mean of their ranks."""
-    rounded = np.round(means, 10)
-    return [np.sum(rounded > mean) + (np.sum(rounded == mean) + 1) / 2 for mean in rounded]
+    from scipy.stats import rankdata  # Slow to import, and every command imports this module.
+
+    return rankdata(-np.round(means, _TIE_DECIMALS))
 
 
 def _count(rows: Sequence[Row]) -> str:
