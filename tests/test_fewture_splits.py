@@ -4,7 +4,7 @@ import pytest
 from etils import epath
 
 from ifr_jax.data.sources import open_dataset
-from ifr_jax.data.splits import open_listed
+from ifr_jax.data.sources.lists import open_listed
 
 CSV = "filename,label\nb1.jpg,n2\na2.jpg,é\na1.jpg,é\n"
 IMAGES = ("images/a1.jpg", "images/a2.jpg", "images/b1.jpg", "images/other.jpg")

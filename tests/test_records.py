@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ifr_jax.data import tfrecord
 from ifr_jax.data.images import decode
 from ifr_jax.data.sampler import Protocol, Sampler
-from ifr_jax.data.sources import open_dataset
+from ifr_jax.data.sources import open_dataset, tfrecord
 from tests.records import Bucket, example, framed, made_up_images, write_records
 from tests.samples import ROOT, encoded
 

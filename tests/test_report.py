@@ -19,7 +19,7 @@ from ifr_jax.evaluation.workdir import Run
 from ifr_jax.methods import IFR, NCC, URL, IFRRelease
 from ifr_jax.reporting import escaping
 from ifr_jax.reporting.chapters import compose
-from ifr_jax.reporting.drawing import draw
+from ifr_jax.reporting.charts import draw
 from ifr_jax.reporting.markup import as_html, as_latex, as_markdown
 from ifr_jax.reporting.published import paper
 from ifr_jax.reporting.sections import merge

@@ -9,7 +9,7 @@ import pytest
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import Protocol, Sampler, variable_sizes
 from ifr_jax.data.sources import open_dataset
-from ifr_jax.data.spec import read_spec
+from ifr_jax.data.sources.spec import read_spec
 from tests.records import write_records
 
 ALPHABETS = [20, 26, 26, 26, 26, 26, 45, 45, 41, 26, 47, 40, 30, 45, 46, 28, 23, 25, 42, 26]

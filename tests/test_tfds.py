@@ -9,11 +9,10 @@ import pytest
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from ifr_jax.data import catalog, tfrecord
 from ifr_jax.data.images import decode
-from ifr_jax.data.presets import IMAGENET_SPEC, PRESETS
-from ifr_jax.data.sources import open_dataset
-from ifr_jax.data.spec import read_spec
+from ifr_jax.data.sources import catalog, open_dataset, tfrecord
+from ifr_jax.data.sources.presets import IMAGENET_SPEC, PRESETS
+from ifr_jax.data.sources.spec import read_spec
 from ifr_jax.features.embedder import Embedder
 from tests.records import Bucket, made_up_images, write_records, write_tfds
 from tests.samples import encoded

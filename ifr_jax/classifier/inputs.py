@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from ifr_jax.core.errors import InputError
-from ifr_jax.data.folders import images_under
 from ifr_jax.data.images import decode, from_array, viewed
 from ifr_jax.data.sources import locate, open_dataset
+from ifr_jax.data.sources.folders import images_under
 from ifr_jax.features.cache import cache_folder
 from ifr_jax.storage import files
 

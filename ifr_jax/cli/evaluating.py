@@ -9,7 +9,7 @@ from ifr_jax.cli.arguments import evaluation_arguments
 from ifr_jax.cli.compilation import cache_programs
 from ifr_jax.cli.config import load_config
 from ifr_jax.evaluation import evaluator, hosts
-from ifr_jax.reporting import report as reporting
+from ifr_jax.reporting import writer as reporting
 from ifr_jax.storage.paths import as_path
 
 

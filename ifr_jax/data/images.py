@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import re
 import threading
 from collections.abc import Iterator
@@ -12,34 +11,13 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ifr_jax.core.errors import InputError, first_line
-from ifr_jax.storage import files
 
-_EXTENSIONS = ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
 _FORMATS = ("JPEG", "PNG", "AVIF", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-_HEIF_START = rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)"
-# Stricter than Pillow's own tests, which take any text that starts with "BM" or "P1" for an image.
-_IMAGE_START = rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0{4}|II\*\0|MM\0\*|....ftypavif|" + _HEIF_START
-_RAW_EXTENSIONS = (".arw", ".cr2", ".dng", ".nef", ".pef", ".srw")  # These start as TIFF does.
+HEIF_START = rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)"
 
 MAX_PIXELS = 80_000_000
 
 _SHARED = threading.Lock()  # A user's image may be listed twice, and Pillow's lazy loading is not safe in threads.
-
-
-def has_image_extension(name: str) -> bool:
-    """Tells whether the name promises an image."""
-    return os.path.splitext(name)[1].lower() in _EXTENSIONS.split()
-
-
-def is_image_file(path: str) -> bool:
-    """Tells whether a file is meant as an image: by its name, or else by its first bytes."""
-    if has_image_extension(path):
-        return True
-    try:
-        is_candidate = not path.lower().endswith(_RAW_EXTENSIONS) and files.is_file(path)
-        return is_candidate and bool(re.match(_IMAGE_START, files.read(path, 0, 16), re.DOTALL))
-    except OSError:
-        return False
 
 
 def check_header(data: bytes, location: str) -> None:
@@ -129,7 +107,7 @@ def _refusing(location: str) -> Iterator[None]:
 
 
 def _formats(data: bytes) -> tuple[str, ...]:
-    if not re.match(_HEIF_START, data, re.DOTALL) or b"avif" in data[:32]:
+    if not re.match(HEIF_START, data, re.DOTALL) or b"avif" in data[:32]:
         return _FORMATS
     try:
         import pi_heif

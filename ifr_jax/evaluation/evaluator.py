@@ -24,7 +24,7 @@ from ifr_jax.evaluation.parts import FORMAT_VERSION
 from ifr_jax.evaluation.provenance import describe_dataset, describe_environment, describe_methods
 from ifr_jax.evaluation.results import EpisodeResult, summarise
 from ifr_jax.evaluation.runner import Episodes, Runner
-from ifr_jax.evaluation.table import format_summary
+from ifr_jax.evaluation.text_tables import format_summary
 from ifr_jax.evaluation.variants import checked_replacements, for_backbone, with_early_stops
 from ifr_jax.evaluation.workdir import write_results
 from ifr_jax.features.cache import FeatureCache, cache_folder

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ifr_jax.reporting import tables
+from ifr_jax.reporting import tabulation
 from ifr_jax.reporting.plots import Curves, Plot, difference_plots, step_curves, step_plot
 from ifr_jax.reporting.sections import Section
 from ifr_jax.reporting.settings import list_settings
@@ -14,7 +14,7 @@ class Chapter(NamedTuple):
 
     section: Section
     title: str
-    tables: Sequence[tables.Table]
+    tables: Sequence[tabulation.Table]
     curves: Sequence[Curves]
     plots: Sequence[Plot]
     settings: Sequence[tuple[str, str]]
@@ -22,11 +22,15 @@ class Chapter(NamedTuple):
 
 def compose(sections: Sequence[Section], baseline: str | None) -> list[Chapter]:
     """Leaves out any table or plot that would be empty."""
-    differences = {section: tables.differences(section, section.baseline(baseline)) for section in sections}
+    differences = {section: tabulation.differences(section, section.baseline(baseline)) for section in sections}
     bars, chapters = difference_plots(differences), []
     for section in sections:
         title = "{name}: {protocol} episodes, {backbone} at {image_size} px".format(name=section.name, **section.config)
-        shown = [t for t in (tables.accuracies(section), differences[section], tables.published(section)) if t.columns]
+        shown = [
+            t
+            for t in (tabulation.accuracies(section), differences[section], tabulation.published(section))
+            if t.columns
+        ]
         curves = step_curves(section)
         plots = [plot for plot in bars if plot.section == section.number]
         plots += [step_plot(section, curves)] if curves else []

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import jinja2
 
-from ifr_jax.evaluation.table import format_estimate, format_grid
+from ifr_jax.evaluation.text_tables import format_estimate, format_grid
 from ifr_jax.reporting import escaping
 from ifr_jax.reporting.chapters import Chapter
-from ifr_jax.reporting.tables import Column, Row, Table
+from ifr_jax.reporting.tabulation import Column, Row, Table
 
 _LATEX_PREAMBLE = r"""\documentclass{article}
 \usepackage[T1]{fontenc}

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ifr_jax.evaluation.results import estimate
-from ifr_jax.reporting import tables
+from ifr_jax.reporting import tabulation
 from ifr_jax.reporting.sections import Section
-from ifr_jax.reporting.tables import Cell, Column, Row, Table
+from ifr_jax.reporting.tabulation import Cell, Column, Row, Table
 
 
 class Bars(NamedTuple):
@@ -55,7 +55,7 @@ def difference_plots(differences: Mapping[Section, Table]) -> list[Plot]:
         else:
             groups[first.number, "Paired differences by dataset", ()].append(panel)
     return [
-        Plot(f"differences-{index}", number, caption, panels, tables.footnotes([r for p in panels for r in p.rows]))
+        Plot(f"differences-{index}", number, caption, panels, tabulation.footnotes([r for p in panels for r in p.rows]))
         for index, ((number, caption, _), panels) in enumerate(groups.items(), start=1)
     ]
 
@@ -70,11 +70,11 @@ def step_curves(section: Section) -> list[Curves]:
             for (method, steps), sample in paired.items():
                 taken = dataset.settings[method].get("num_steps") if steps is None else steps
                 points[method][taken] = Cell(**estimate([sample]))
-            found.append(Curves(tables.dataset_row(section, dataset, {}, len(sample)), points))
+            found.append(Curves(tabulation.dataset_row(section, dataset, {}, len(sample)), points))
     return found
 
 
 def step_plot(section: Section, curves: Sequence[Curves]) -> Plot:
     """Gives each dataset a panel."""
-    footnotes = tables.footnotes([panel.row for panel in curves])
+    footnotes = tabulation.footnotes([panel.row for panel in curves])
     return Plot(f"steps-{section.number}", section.number, "Accuracy by adaptation step", curves, footnotes)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ifr_jax.core.text import as_text, spelled_out
 from ifr_jax.reporting.chapters import Chapter
-from ifr_jax.reporting.tables import Cell, Column, Row
+from ifr_jax.reporting.tabulation import Cell, Column, Row
 
 _FIGURE_COLUMNS = (
     *("section", "backbone", "protocol", "table", "row", "dataset", "seen", "episodes"),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from PIL import Image, ImageOps
 
 from ifr_jax.data.images import opened
-from ifr_jax.data.tfrecord import Example
+from ifr_jax.data.sources.tfrecord import Example
 
 Change = Callable[[Image.Image, Example, int], Image.Image]
 """From an RGB image, the record that holds it and the number of an object in that record, to a new image."""

@@ -8,7 +8,7 @@ from ifr_jax.core.errors import InputError, check_choice
 from ifr_jax.evaluation.files import write_whole
 from ifr_jax.evaluation.workdir import read_runs
 from ifr_jax.reporting.chapters import compose
-from ifr_jax.reporting.drawing import draw
+from ifr_jax.reporting.charts import draw
 from ifr_jax.reporting.markup import as_html, as_latex, as_markdown
 from ifr_jax.reporting.sections import merge
 from ifr_jax.reporting.spreadsheet import figures_csv, settings_csv

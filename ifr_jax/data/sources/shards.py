@@ -1,14 +1,15 @@
 """The records in a TFDS dataset's files, in each of its formats. Damage raises an `OSError`."""
 
 import contextlib
+import shutil
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ifr_jax.core.errors import InputError, first_line
-from ifr_jax.data import tfrecord
-from ifr_jax.data.indexes import local_copy
+from ifr_jax.data.sources import tfrecord
+from ifr_jax.data.sources.indexes import cache_key
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import is_remote
 
@@ -33,7 +34,7 @@ class Shard:
         if self._cache_dir is None:
             raise InputError(f"{self.file.path} must be copied to a local disk to be read; set cache_dir.")
         with self._lock:
-            return local_copy(self._cache_dir, self.file)
+            return _cached_copy(self._cache_dir, self.file)
 
 
 class _ArrayRecord(Shard):
@@ -76,6 +77,15 @@ class _Parquet(Shard):
         path = self._local_path()
         with _as_os_error(), ParquetFile(path) as reader:
             yield reader
+
+
+def _cached_copy(cache_dir: Path, source: files.File) -> str:
+    """Returns the path of a copy of a file in a bucket, and fetches it unless it is there."""
+    path = cache_dir / "shards" / cache_key(source)
+    if not (path.exists() and path.stat().st_size == source.size):
+        with files.stream(source.path) as remote, files.replacing(path) as file:
+            shutil.copyfileobj(remote, file)
+    return str(path)
 
 
 @contextlib.contextmanager

@@ -10,13 +10,13 @@ import numpy as np
 from tqdm import tqdm
 
 from ifr_jax.core.errors import InputError
-from ifr_jax.data import tfrecord
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
-from ifr_jax.data.indexes import cached_index, compact
-from ifr_jax.data.prepared import Prepared
-from ifr_jax.data.presets import PRESETS, Classes, Preset
-from ifr_jax.data.shards import Shard
-from ifr_jax.data.treatments import converted
+from ifr_jax.data.sources import tfrecord
+from ifr_jax.data.sources.indexes import cached_index, compact
+from ifr_jax.data.sources.prepared import Prepared
+from ifr_jax.data.sources.presets import PRESETS, Classes, Preset
+from ifr_jax.data.sources.shards import Shard
+from ifr_jax.data.sources.treatments import converted
 from ifr_jax.storage import files
 
 _FILE_NAME_FEATURES = ("file_name", "image/filename", "id")

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import logging
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -23,18 +22,18 @@ def cached_index(
 
     They are built again if the files have changed or the stored copy is damaged.
     """
-    path = cache_dir and cache_dir / "indexes" / f"{_hash(purpose, [source.path for source in sources])}.npz"
+    path = cache_dir and cache_dir / "indexes" / f"{cache_key(purpose, [source.path for source in sources])}.npz"
     if path:
         # An archive checks its members' checksums, and a damaged one raises whatever its reader trips on.
         with contextlib.suppress(Exception), open(path, "rb") as file:
             stamp, *arrays = np.load(file).values()
-            if stamp == _hash(sources):
+            if stamp == cache_key(sources):
                 return arrays
     arrays = [compact(array) for array in build()]
     if path:
         try:
             with files.replacing(path) as file:
-                np.savez(file, _hash(sources), *arrays)
+                np.savez(file, cache_key(sources), *arrays)
         except OSError as error:
             _log.warning("Cannot keep an index in %s (%s); it will be built again.", path.parent, files.cause(error))
     return arrays
@@ -45,14 +44,6 @@ def compact(array: np.ndarray) -> np.ndarray:
     return array.astype(np.min_scalar_type(array.max(initial=0)))
 
 
-def local_copy(cache_dir: Path, source: files.File) -> str:
-    """Returns the path of a copy of a file in a bucket, and fetches it unless it is there."""
-    path = cache_dir / "shards" / _hash(source)
-    if not (path.exists() and path.stat().st_size == source.size):
-        with files.stream(source.path) as remote, files.replacing(path) as file:
-            shutil.copyfileobj(remote, file)
-    return str(path)
-
-
-def _hash(*identity: object) -> str:
+def cache_key(*identity: object) -> str:
+    """Returns a file name for whatever these values identify."""
     return hashlib.sha256(ascii((_VERSION, identity)).encode()).hexdigest()[:32]
