@@ -18,6 +18,7 @@ def bucket(tmp_path, monkeypatch):
     return Bucket(tmp_path / "bucket", monkeypatch).folder
 
 
+@pytest.mark.slow
 def test_weights_load_from_a_file_or_a_folder(bucket, url_weights, url_tensors):
     shutil.copy(url_weights, bucket)
     backbone = load_backbone(f"gs://bucket/{url_weights.name}")
@@ -34,6 +35,7 @@ def test_errors_name_the_bucket(bucket):
         load_backbone("gs://bucket/missing.pth")
 
 
+@pytest.mark.slow
 def test_a_run_is_stored_resumed_and_reported(bucket, run, embedded, tmp_path, capsys):
     first = run(workdir="gs://bucket/out")
     expected = (bucket / "out/episodes.csv").read_bytes()

@@ -39,6 +39,7 @@ def photo(width, height):
 
 
 @pytest.mark.parametrize(("name", "other_size"), [(DINOV2, 98), (VIT, 96)])
+@pytest.mark.slow
 def test_the_hubs_weights_match_transformers(name, other_size):
     backbone, theirs = load_backbone(name), transformers.AutoModel.from_pretrained(name).double()
     assert (backbone.preprocessing.image_size, backbone.saw_imagenet, backbone.temperature) == (224, True, None)
@@ -48,6 +49,7 @@ def test_the_hubs_weights_match_transformers(name, other_size):
 
 
 @pytest.mark.parametrize(("name", "processor"), [(DINOV2, "BitImageProcessorPil"), (VIT, "ViTImageProcessorPil")])
+@pytest.mark.slow
 def test_preprocessing_matches_transformers(name, processor):
     ours = read_checkpoint(hub.download(name, lambda config: None)).preprocessing
     theirs = getattr(transformers, processor).from_pretrained(name)
@@ -68,6 +70,7 @@ def small(tmp_path):
 
 
 @pytest.mark.parametrize("size", [35, 56])
+@pytest.mark.slow
 def test_every_block_of_a_converted_model_matches(small, tmp_path, size):
     theirs, folder = small
     assert main(["convert", str(folder), "--output", str(tmp_path / "out"), f"--image-size={size}"]) == 0

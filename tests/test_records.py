@@ -176,6 +176,7 @@ def test_a_bucket_is_indexed_in_blocks_and_then_sends_only_what_is_read(tmp_path
         assert bucket.sent == expected
 
 
+@pytest.mark.slow
 def test_memory_holds_a_few_bytes_for_each_image(tmp_path):
     write_records(tmp_path, {"a": [b"image"]})
     (tmp_path / "0.tfrecords").write_bytes((tmp_path / "0.tfrecords").read_bytes() * 30_000)
@@ -188,6 +189,7 @@ def test_memory_holds_a_few_bytes_for_each_image(tmp_path):
     assert image == b"image" and kept < 6 * 30_000
 
 
+@pytest.mark.slow
 def test_700_classes_need_few_open_files_and_memory_stays_level(tmp_path):
     resource, psutil = pytest.importorskip("resource"), pytest.importorskip("psutil")
     write_records(tmp_path / "set", {f"c{k}": [bytes(2000)] * 2 for k in range(700)})
@@ -205,6 +207,7 @@ def test_700_classes_need_few_open_files_and_memory_stays_level(tmp_path):
     assert used[1] - used[0] < 2_000_000  # Keeping the second thousand's images would take 20 MB.
 
 
+@pytest.mark.slow
 def test_episodes_do_not_depend_on_the_process_or_the_order_of_a_spec(tmp_path):
     leaves = [f"n{number:02}" for number in range(12)]
     graph = {"top": ["x", "y", "z"], "x": leaves[:6], "y": leaves[4:], "z": leaves[3:10]}

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ifr_jax.core.errors import InputError
-from ifr_jax.data.images import decode, from_array, viewed
+from ifr_jax.data.images import decode, from_array, from_pil
 from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.data.sources.folders import images_under
 from ifr_jax.features.cache import cache_folder
@@ -44,7 +44,9 @@ def sources(images: Any) -> Iterator[Source]:
             yield from _at(os.path.expanduser(image))
         else:
             name = f"number {index}"
-            yield Source(name, functools.partial(viewed if isinstance(image, Image.Image) else from_array, image, name))
+            yield Source(
+                name, functools.partial(from_pil if isinstance(image, Image.Image) else from_array, image, name)
+            )
 
 
 def labelled(images: Any, labels: Any, split: str) -> tuple[list[Source], list[Any], str | None]:

@@ -17,28 +17,34 @@ HEIF_START = rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)"
 
 MAX_PIXELS = 80_000_000
 
-_SHARED = threading.Lock()  # A user's image may be listed twice, and Pillow's lazy loading is not safe in threads.
+_WHITE_8_BIT, _WHITE_16_BIT = 255, 65535
+_WHITE_TOLERANCE = 1.001  # Resizing can leave floats just above white.
+_BLANK_LEVEL = 224  # An image with no value darker than this looks blank on white.
+
+_LOADING_LOCK = (
+    threading.Lock()
+)  # A user's image may be listed twice, and Pillow's lazy loading is not safe in threads.
 
 
 def check_header(data: bytes, location: str) -> None:
     """Refuses what is not an image, or is too large, without decoding it."""
-    with opened(data, location):
+    with open_image(data, location):
         pass
 
 
 def decode(data: bytes, location: str) -> Image.Image:
     """Returns the image as a viewer shows it: upright, in 8-bit RGB, on a plain background if transparent."""
-    with opened(data, location) as stored:
-        return _rgb(stored)
+    with open_image(data, location) as stored:
+        return _to_rgb(stored)
 
 
-def viewed(image: Image.Image, location: str) -> Image.Image:
+def from_pil(image: Image.Image, location: str) -> Image.Image:
     """Does the same for an image that the user opened."""
     if image.mode in ("I", "F") and image.format is None:  # Made from an array, so no file says what white is.
         return from_array(image, location)
-    with _refusing(location), _SHARED:
-        _check(image)
-        return _rgb(image)
+    with _explain_failure(location), _LOADING_LOCK:
+        _check_pixels(image)
+        return _to_rgb(image)
 
 
 def from_array(array: Any, location: str) -> Image.Image:
@@ -54,40 +60,48 @@ def from_array(array: Any, location: str) -> Image.Image:
             f"Image {location} has shape {pixels.shape} and type {pixels.dtype}; give a list of images, each a path, "
             "a PIL image, or numbers [H, W] or [H, W, channels] with 1, 3 or 4 channels."
         )
-    white = 1 if pixels.dtype.kind in "bf" else 65535 if pixels.dtype == np.uint16 else 255
-    if not (pixels.min() >= 0 and pixels.max() <= white * 1.001):
+    white = _white_level(pixels.dtype)
+    if not (pixels.min() >= 0 and pixels.max() <= white * _WHITE_TOLERANCE):
         raise InputError(
             f"Image {location} has {pixels.dtype} values from {pixels.min():g} to {pixels.max():g}; "
             f"scale them to run from 0 to {white}."
         )
-    pixels = pixels if pixels.dtype == np.uint8 else np.rint(pixels * np.float32(255 / white)).astype(np.uint8)
-    return viewed(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), location)
+    if pixels.dtype != np.uint8:
+        pixels = np.rint(pixels * np.float32(_WHITE_8_BIT / white)).astype(np.uint8)
+    return from_pil(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), location)
 
 
-def _rgb(stored: Image.Image) -> Image.Image:
+def _white_level(dtype: np.dtype) -> int:
+    if dtype.kind in "bf":
+        return 1
+    return _WHITE_16_BIT if dtype == np.uint16 else _WHITE_8_BIT
+
+
+def _to_rgb(stored: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(stored)
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip at 255.
-        image = Image.fromarray(np.clip(np.rint(np.asarray(image) / 257), 0, 255).astype(np.uint8))
-    return _flattened(image.convert("RGBA")) if image.has_transparency_data else image.convert("RGB")
+        levels = np.rint(np.asarray(image) / (_WHITE_16_BIT // _WHITE_8_BIT))
+        image = Image.fromarray(np.clip(levels, 0, _WHITE_8_BIT).astype(np.uint8))
+    return _add_background(image.convert("RGBA")) if image.has_transparency_data else image.convert("RGB")
 
 
-def _flattened(image: Image.Image) -> Image.Image:
+def _add_background(image: Image.Image) -> Image.Image:
     """Lays an image on white; or on black, if it would then be blank."""
     flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-    if np.min(flat.getextrema()) < 224:
+    if np.min(flat.getextrema()) < _BLANK_LEVEL:
         return flat
     return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image).convert("RGB")
 
 
 @contextlib.contextmanager
-def opened(data: bytes, location: str) -> Iterator[Image.Image]:
+def open_image(data: bytes, location: str) -> Iterator[Image.Image]:
     """Opens the image as it is stored. Whatever then fails is an `InputError` that names it."""
-    with _refusing(location), Image.open(io.BytesIO(data), formats=_formats(data)) as image:
-        _check(image)
+    with _explain_failure(location), Image.open(io.BytesIO(data), formats=_formats(data)) as image:
+        _check_pixels(image)
         yield image
 
 
-def _check(image: Image.Image) -> None:
+def _check_pixels(image: Image.Image) -> None:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
@@ -95,7 +109,7 @@ def _check(image: Image.Image) -> None:
 
 
 @contextlib.contextmanager
-def _refusing(location: str) -> Iterator[None]:
+def _explain_failure(location: str) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError:

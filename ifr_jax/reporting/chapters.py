@@ -22,17 +22,19 @@ class Chapter(NamedTuple):
 
 def compose(sections: Sequence[Section], baseline: str | None) -> list[Chapter]:
     """Leaves out any table or plot that would be empty."""
-    differences = {section: tabulation.differences(section, section.baseline(baseline)) for section in sections}
-    bars, chapters = difference_plots(differences), []
+    differences = {section: tabulation.difference_table(section, section.baseline(baseline)) for section in sections}
+    bars = difference_plots(differences)
+    chapters = []
     for section in sections:
         title = "{name}: {protocol} episodes, {backbone} at {image_size} px".format(name=section.name, **section.config)
         shown = [
             t
-            for t in (tabulation.accuracies(section), differences[section], tabulation.published(section))
+            for t in (tabulation.accuracy_table(section), differences[section], tabulation.published_table(section))
             if t.columns
         ]
         curves = step_curves(section)
         plots = [plot for plot in bars if plot.section == section.number]
-        plots += [step_plot(section, curves)] if curves else []
+        if curves:
+            plots.append(step_plot(section, curves))
         chapters.append(Chapter(section, title, shown, curves, plots, list_settings(section)))
     return chapters

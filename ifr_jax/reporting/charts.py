@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _PANEL_WIDTH, _LINE_HEIGHT = 3.4, 0.17  # Inches.
+_CURVES_HEIGHT = 2.4
+_TEXT_SIZE, _TITLE_SIZE = 8, 9  # Points.
 _LETTERS_ACROSS_A_PANEL = 40
+_TITLE_LETTERS, _ROW_LABEL_LETTERS, _FOOTNOTE_LETTERS = 34, 22, 50
 _DOTS_PER_INCH = 150
 _BARS = {True: ("seen", "#e69f00"), False: ("unseen", "#0072b2"), None: ("", "#0072b2")}
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
@@ -29,25 +32,28 @@ def draw(plot: Plot, max_columns: int, formats: Sequence[str]) -> list[bytes]:
     num_columns = math.ceil(len(plot.panels) / num_rows)
     figure = Figure(layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.08))
     key: dict[str, Any] = {}
-    heights, scale = [], _scale([panel for panel in plot.panels if isinstance(panel, Bars)])
+    heights = []
+    scale = _scale([panel for panel in plot.panels if isinstance(panel, Bars)])
     for index, panel in enumerate(plot.panels, start=1):
         axes = figure.add_subplot(num_rows, num_columns, index)
-        axes.tick_params(labelsize=8)
+        axes.tick_params(labelsize=_TEXT_SIZE)
         axes.spines[["top", "right"]].set_visible(False)
         if isinstance(panel, Bars):
             key |= _draw_bars(axes, panel, scale)
             heights.append(1 + 1.1 * _LINE_HEIGHT * len(panel.rows))
         else:
             key |= _draw_curves(axes, panel)
-            heights.append(2.4)
+            heights.append(_CURVES_HEIGHT)
 
     key_columns = max(1, min(len(key), _LETTERS_ACROSS_A_PANEL * num_columns // (6 + max(map(len, key), default=0))))
     if key:
         labels = [_plain(label, _LETTERS_ACROSS_A_PANEL) for label in key]
-        figure.legend(key.values(), labels, loc="outside upper center", ncols=key_columns, fontsize=8, frameon=False)
-    lines = [line for note in plot.footnotes for line in textwrap.wrap(note, 50 * num_columns)]
+        figure.legend(
+            key.values(), labels, loc="outside upper center", ncols=key_columns, fontsize=_TEXT_SIZE, frameon=False
+        )
+    lines = [line for note in plot.footnotes for line in textwrap.wrap(note, _FOOTNOTE_LETTERS * num_columns)]
     if lines:
-        figure.supxlabel("\n".join(map(_plain, lines)), x=0.01, horizontalalignment="left", fontsize=8)
+        figure.supxlabel("\n".join(map(_plain, lines)), x=0.01, horizontalalignment="left", fontsize=_TEXT_SIZE)
     margins = _LINE_HEIGHT * (math.ceil(len(key) / key_columns) + len(lines))
     figure.set_size_inches(_PANEL_WIDTH * num_columns + 0.4, max(heights) * num_rows + margins)
 
@@ -75,14 +81,17 @@ def _draw_bars(axes: "Axes", panel: Bars, scale: tuple[float, float]) -> dict[st
         if cells := [row.cells[panel.column] for row in rows.values()]:
             means, errors = [100 * cell.mean for cell in cells], [100 * (cell.ci95 or 0) for cell in cells]
             bars = axes.barh(list(rows), means, xerr=errors, color=colour, error_kw={"linewidth": 0.8})
-            key |= {label: bars[0]} if label else {}
+            if label:
+                key[label] = bars[0]
     axes.axvline(0, color="black", linewidth=0.6)
-    axes.set_yticks(range(len(panel.rows)), [_plain(row._replace(seen=None).label, 22) for row in panel.rows])
+    axes.set_yticks(
+        range(len(panel.rows)), [_plain(row._replace(seen=None).label, _ROW_LABEL_LETTERS) for row in panel.rows]
+    )
     axes.set(xlim=scale, ylim=(len(panel.rows) - 0.4, -0.6), axisbelow=True)
     axes.locator_params(axis="x", nbins=6)
     axes.grid(axis="x", linewidth=0.4)
-    axes.set_title(_plain(panel.title, 34), fontsize=9, loc="right")
-    axes.set_xlabel("Difference (points), 95% interval", fontsize=8, loc="right")
+    axes.set_title(_plain(panel.title, _TITLE_LETTERS), fontsize=_TITLE_SIZE, loc="right")
+    axes.set_xlabel("Difference (points), 95% interval", fontsize=_TEXT_SIZE, loc="right")
     return key
 
 
@@ -97,9 +106,9 @@ def _draw_curves(axes: "Axes", panel: Curves) -> dict[str, Any]:
             (key[method],) = axes.plot(steps, means, color=colour, marker=marker, markersize=3, linewidth=1)
     axes.locator_params(axis="x", integer=True, nbins=6)
     axes.grid(linewidth=0.4)
-    axes.set_title(_plain(panel.row.label, 34), fontsize=9)
-    axes.set_xlabel(f"Steps ({panel.row.episodes} episodes)", fontsize=8)
-    axes.set_ylabel("Accuracy (%)", fontsize=8)
+    axes.set_title(_plain(panel.row.label, _TITLE_LETTERS), fontsize=_TITLE_SIZE)
+    axes.set_xlabel(f"Steps ({panel.row.episodes} episodes)", fontsize=_TEXT_SIZE)
+    axes.set_ylabel("Accuracy (%)", fontsize=_TEXT_SIZE)
     return key
 
 

@@ -64,7 +64,7 @@ def step_curves(section: Section) -> list[Curves]:
     """Returns curves for each dataset on which a method was also stopped early."""
     found = []
     for dataset in section.datasets:
-        paired = dataset.paired(curves=True)
+        paired = dataset.paired_accuracies(curves=True)
         if any(steps is not None for _, steps in paired):
             points: dict[str, dict[int | None, Cell]] = {method: {} for method in section.methods}
             for (method, steps), sample in paired.items():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ifr_jax.reporting.sections import DatasetResults, Section
 
+_HIGH_RATE, _LOW_RATE = 1.0, 0.1
 _PREPROCESSING = {"image_size": 84, "interpolation": "aligned", "mean": [0.5] * 3, "std": [0.5] * 3}
 
 
@@ -53,7 +54,7 @@ def quote(section: Section, dataset: DatasetResults, method: str) -> Quote | Non
 def _settings(column: Mapping[str, Any], directory: str, seen: bool) -> dict[str, Any]:
     kind = column["method"]
     high_rate = not seen if kind == "url" else directory in ("traffic_sign", "mnist")
-    rate = 1.0 if high_rate else 0.1
+    rate = _HIGH_RATE if high_rate else _LOW_RATE
     return {"method": kind, "learning_rate": rate, **paper()["defaults"][kind], **column.get("settings", {})}
 
 

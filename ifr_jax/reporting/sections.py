@@ -39,7 +39,7 @@ class DatasetResults:
     digests: dict[_Episode, str] = dataclasses.field(default_factory=dict)
     accuracies: dict[Series, dict[_Episode, float]] = dataclasses.field(default_factory=dict)
 
-    def paired(self, curves: bool = False) -> dict[Series, np.ndarray]:
+    def paired_accuracies(self, curves: bool = False) -> dict[Series, np.ndarray]:
         """Returns accuracies on the episodes that every series has. Only `curves` includes those stopped early."""
         chosen = {series: values for series, values in self.accuracies.items() if curves or series[1] is None}
         shared = sorted(set.intersection(*map(set, chosen.values()))) if chosen else []

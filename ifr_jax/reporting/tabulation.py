@@ -54,7 +54,12 @@ class Row(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.name + (" (seen)" if self.kind == "dataset" and self.seen else "") + MARK * bool(self.warnings)
+        label = self.name
+        if self.kind == "dataset" and self.seen:
+            label += " (seen)"
+        if self.warnings:
+            label += MARK
+        return label
 
 
 class Table(NamedTuple):
@@ -70,7 +75,7 @@ class Table(NamedTuple):
 _Samples = Mapping[Column, np.ndarray]
 
 
-def accuracies(section: Section) -> Table:
+def accuracy_table(section: Section) -> Table:
     """Returns each method's accuracy, then its averages and its average rank."""
     columns = [Column(method) for method in section.methods]
     rows = _rows(section, columns, section.datasets)
@@ -82,14 +87,14 @@ def accuracies(section: Section) -> Table:
     return Table("accuracy", "Accuracy (%) with 95% intervals", columns, rows, _notes(rows, columns))
 
 
-def differences(section: Section, baseline: str) -> Table:
+def difference_table(section: Section, baseline: str) -> Table:
     """Returns how far each other method is above the baseline, on the same episodes."""
     columns = [Column(method, baseline) for method in section.methods if method != baseline]
     rows = _rows(section, columns, section.datasets)
     return Table("difference", "Paired differences (points) with 95% intervals", columns, rows, _notes(rows, columns))
 
 
-def published(section: Section) -> Table:
+def published_table(section: Section) -> Table:
     """Returns the paper's figures, each beside ours. The table has no columns if none describes this experiment."""
     quotes = {m: [quote(section, dataset, m) for dataset in section.datasets] for m in section.methods}
     sources = {m: sorted({q.source for q in found if q}) for m, found in quotes.items() if any(found)}
@@ -119,7 +124,7 @@ def footnotes(rows: Sequence[Row]) -> list[str]:
 def _rows(section: Section, columns: Sequence[Column], datasets: Sequence[DatasetResults]) -> list[Row]:
     rows, complete = [], []
     for dataset in datasets:
-        paired = {method: sample for (method, _), sample in dataset.paired().items()}
+        paired = {method: sample for (method, _), sample in dataset.paired_accuracies().items()}
         samples, cells = {}, {}
         for column in columns:
             if column.quoted:

@@ -14,6 +14,7 @@ from ifr_jax.reporting.sections import merge
 from ifr_jax.reporting.spreadsheet import figures_csv, settings_csv
 from ifr_jax.storage.paths import Location, as_path
 
+_WIDE_COLUMNS = 4
 _PLOT_FILE = re.compile(r"(differences|steps)-\d+\.(png|pdf)")
 
 _log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def report(folders: Sequence[Location], output: Location | None = None, baseline
     files: dict[str, bytes] = {}
     wide, narrow = {}, {}
     for plot in (plot for chapter in chapters for plot in chapter.plots):
-        wide[plot.name], pdf = draw(plot, max_columns=4, formats=["png", "pdf"])
+        wide[plot.name], pdf = draw(plot, max_columns=_WIDE_COLUMNS, formats=["png", "pdf"])
         files |= {f"{plot.name}.png": wide[plot.name], f"{plot.name}.pdf": pdf}
         if len(plot.panels) > 1:
             (narrow[plot.name],) = draw(plot, max_columns=1, formats=["png"])

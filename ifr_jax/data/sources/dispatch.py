@@ -10,7 +10,7 @@ from ifr_jax.data.sources.digits import DIGITS, open_digits
 from ifr_jax.data.sources.folders import open_folder
 from ifr_jax.data.sources.lists import open_listed, open_table
 from ifr_jax.data.sources.locations import TFDS_PREFIX
-from ifr_jax.data.sources.prepared import FEATURES, INFO, Prepared
+from ifr_jax.data.sources.prepared import FEATURES, INFO, PreparedDataset
 from ifr_jax.data.sources.records import SPEC, open_records
 from ifr_jax.data.sources.tfds import open_tfds
 from ifr_jax.storage import files
@@ -33,11 +33,11 @@ def open_dataset(location: str, split: str = "test", cache_dir: Path | None = No
     stem, option = _split_option(location)
     own_splits = list(dict.fromkeys(option.split("+"))) if option else []
     if location.startswith(TFDS_PREFIX):
-        return open_tfds(Prepared(catalog.find(stem.removeprefix(TFDS_PREFIX))), own_splits, split, cache_dir)
+        return open_tfds(PreparedDataset(catalog.find(stem.removeprefix(TFDS_PREFIX))), own_splits, split, cache_dir)
     files.check_scheme(location)
     try:
         if all(files.is_file(as_path(stem) / name) for name in (INFO, FEATURES)):
-            return open_tfds(Prepared(stem), own_splits, split, cache_dir)
+            return open_tfds(PreparedDataset(stem), own_splits, split, cache_dir)
         if files.is_file(as_path(location) / SPEC):
             return open_records(location, split, cache_dir)
         if option and not files.is_folder(location):

@@ -37,7 +37,7 @@ def open_listed(folder: epath.Path, split: str, encoding: str | None = None) -> 
 
     is_csv = listing.lower().endswith(".csv")
     listed = (_listed_files if is_csv else _listed_classes)(folder, listing, images, entries, encoding)
-    return _dataset(folder, listing, listed, "files" if is_csv else "classes")
+    return _build_dataset(folder, listing, listed, "files" if is_csv else "classes")
 
 
 def open_table(table: epath.Path, encoding: str | None = None) -> Dataset:
@@ -54,10 +54,10 @@ def open_table(table: epath.Path, encoding: str | None = None) -> Dataset:
                 )
             yield place, file if is_remote(file) else posixpath.normpath(file), label
 
-    return _dataset(table.parent, table.name, listed(), "files")
+    return _build_dataset(table.parent, table.name, listed(), "files")
 
 
-def _dataset(folder: epath.Path, listing: str, listed: Iterable[tuple[str, str, str]], what: str) -> Dataset:
+def _build_dataset(folder: epath.Path, listing: str, listed: Iterable[tuple[str, str, str]], what: str) -> Dataset:
     labels: dict[str, str] = {}
     for place, file, label in listed:
         if file in labels:
@@ -81,10 +81,11 @@ def _find_list(folder: epath.Path, split: str, entries: _Entries) -> str | None:
     lists = [name for name in entries("").values() if name.lower().endswith(".csv")]
     lists += [name for place in places for name in entries(place).values() if name.lower().endswith((".csv", ".txt"))]
 
-    def of(split: str) -> list[str]:
-        return [name for name in lists if posixpath.basename(name)[:-4].lower() in SPLIT_NAMES[split]]
+    def lists_of(split: str) -> list[str]:
+        return [name for name in lists if posixpath.splitext(posixpath.basename(name))[0].lower() in SPLIT_NAMES[split]]
 
-    found, others = of(split), [name for other in SPLIT_NAMES for name in of(other)]
+    found = lists_of(split)
+    others = [name for other in SPLIT_NAMES for name in lists_of(other)]
     if others and not found:
         raise InputError(f"{folder} has {others[0]} but no list for the {split} split; add one, or use another split.")
     if len(found) > 1 and len({storage.read_or_refuse(folder / name) for name in found}) > 1:
@@ -97,7 +98,7 @@ def _listed_files(
 ) -> Iterator[tuple[str, str, str]]:
     """Yields where each image is listed, its file and its label."""
     for place, name, label in read_label_rows(folder / listing, encoding):
-        name = _inside(folder, name, place)
+        name = _relative_path(folder, name, place)
         candidates = (posixpath.split(path) for path in (f"{images}/{name}", f"{images}/{label}/{name}", name))
         file = next(filter(None, (entries(parent).get(base) for parent, base in candidates)), None)
         if file is None:
@@ -112,7 +113,7 @@ def _listed_classes(
     for number, line in enumerate(read_text(folder / listing, encoding).splitlines(), start=1):
         if line.strip():
             place = f"Line {number} of {folder / listing}"
-            label = _inside(folder, line.strip(), place)
+            label = _relative_path(folder, line.strip(), place)
             files = [file for file in entries(f"{images}/{label}").values() if has_image_extension(file)]
             if not files:
                 raise InputError(
@@ -122,7 +123,7 @@ def _listed_classes(
             yield from ((place, file, label) for file in files)
 
 
-def _inside(folder: epath.Path, name: str, place: str) -> str:
+def _relative_path(folder: epath.Path, name: str, place: str) -> str:
     """Returns a listed name as a relative path, or refuses one that leaves the folder."""
     path = posixpath.normpath(name.replace("\\", "/").removeprefix(f"{folder}/"))
     if re.match(r"/|\w+:/|\.\.(/|$)", path):

@@ -18,18 +18,18 @@ INFO, FEATURES = "dataset_info.json", "features.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
-class Prepared:
+class PreparedDataset:
     """A dataset's `folder`, its `name` (with its config's, if it has one), and its `splits` by name."""
 
     def __init__(self, folder: Location) -> None:
         from tensorflow_datasets.core.features.feature import FeatureConnector
 
         self.folder = as_path(folder)
-        with self._parsing(INFO):
+        with self._explain_failure(INFO):
             self._info = json.loads(files.read(self.folder / INFO))
             self.name = "/".join(filter(None, (self._info["name"], self._info.get("configName"))))
             self.splits = {split["name"]: split for split in self._info["splits"]}
-        with self._parsing(FEATURES):
+        with self._explain_failure(FEATURES):
             self._features = dict(FeatureConnector.from_json(json.loads(files.read(self.folder / FEATURES))).items())
 
     def __str__(self) -> str:
@@ -51,7 +51,7 @@ class Prepared:
     def label_names(self, key: str) -> list[str]:
         """Returns the names of a class label, or its numbers if it has none."""
         name = key.replace("/", "." if key in self._features else "-") + ".labels.txt"  # Else it is a nested feature.
-        with self._parsing(name):
+        with self._explain_failure(name):
             if files.is_file(self.folder / name):
                 return [line.strip() for line in files.read(self.folder / name).decode().split("\n") if line.strip()]
             return [str(label) for label in range(self._features[key].num_classes)]
@@ -61,8 +61,9 @@ class Prepared:
         check_choice(f"split of {self}:", split, self.splits)
         file_format = self._info.get("fileFormat", "tfrecord")
         check_choice(f"file format of {self}:", file_format, FORMATS)
-        with self._parsing(INFO):
-            found, counts = files.list_files(self.folder), [int(n) for n in self.splits[split].get("shardLengths", [])]
+        with self._explain_failure(INFO):
+            found = files.list_files(self.folder)
+            counts = [int(n) for n in self.splits[split].get("shardLengths", [])]
             template = self.splits[split].get("filepathTemplate", _TEMPLATE)
             fields = {"DATASET": self._info["name"], "SPLIT": split, "FILEFORMAT": file_format}
             fields["NUM_SHARDS"] = total = f"{len(counts):05}"
@@ -77,7 +78,7 @@ class Prepared:
         return {FORMATS[file_format](found[name], cache_dir): count for name, count in zip(names, counts, strict=True)}
 
     @contextlib.contextmanager
-    def _parsing(self, name: str) -> Iterator[None]:
+    def _explain_failure(self, name: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -15,6 +15,7 @@ from ifr_jax.storage import files
 
 IMAGENET_SPEC = "ilsvrc_2012_dataset_spec.json"
 
+_SPLIT_SEED = 22
 _NUM_BACKGROUND_CHARACTERS = 964  # Omniglot numbers them before those of its evaluation alphabets.
 _VALID_ALPHABETS = (
     *(f"{language}_(Canadian_Aboriginal_Syllabics)" for language in ("Blackfoot", "Ojibwe", "Inuktitut")),
@@ -55,13 +56,13 @@ class Preset:
     label: str = "label"
 
 
-def _drawn(num_train: int, num_valid: int, spelling: str = "{name}", sort: bool = True) -> Chooser:
+def _random_split(num_train: int, num_valid: int, spelling: str = "{name}", sort: bool = True) -> Chooser:
     """The benchmark's random split. Its seed, its generator and the order of its draws all matter."""
 
     def choose(names: Sequence[str], split: str, _: epath.Path) -> Classes:
         classes = [(spelling.format(name=name, number=label + 1), label) for label, name in enumerate(names)]
         classes = sorted(classes) if sort else classes
-        rng = np.random.RandomState(22)
+        rng = np.random.RandomState(_SPLIT_SEED)
         seen = rng.choice(len(classes), num_train + num_valid, replace=False)
         train = rng.choice(seen, num_train, replace=False)
         chosen = {"train": train, "valid": np.setdiff1d(seen, train), "test": np.setdiff1d(range(len(classes)), seen)}
@@ -105,11 +106,13 @@ _THREE_SPLITS = ("train", "validation", "test")
 PRESETS = {
     "imagenet2012": Preset("ilsvrc_2012", 1000, ("train",), _wordnet),
     "omniglot": Preset("omniglot", 1623, ("train", "test"), _alphabets, treatments.invert),
-    "caltech_birds2011": Preset("cu_birds", 200, ("train", "test"), _drawn(140, 30, "{number:03}")),
-    "dtd": Preset("dtd", 47, _THREE_SPLITS, _drawn(33, 7)),
-    "quickdraw_bitmap": Preset("quickdraw", 345, ("train",), _drawn(241, 52)),
-    "oxford_flowers102": Preset("vgg_flower", 102, _THREE_SPLITS, _drawn(71, 15, "{number:03}.{name}")),
-    "coco/2017": Preset("mscoco", 80, ("train",), _drawn(0, 40, sort=False), treatments.crop_object, "objects/label"),
+    "caltech_birds2011": Preset("cu_birds", 200, ("train", "test"), _random_split(140, 30, "{number:03}")),
+    "dtd": Preset("dtd", 47, _THREE_SPLITS, _random_split(33, 7)),
+    "quickdraw_bitmap": Preset("quickdraw", 345, ("train",), _random_split(241, 52)),
+    "oxford_flowers102": Preset("vgg_flower", 102, _THREE_SPLITS, _random_split(71, 15, "{number:03}.{name}")),
+    "coco/2017": Preset(
+        "mscoco", 80, ("train",), _random_split(0, 40, sort=False), treatments.crop_object, "objects/label"
+    ),
     "mnist": Preset("mnist", 10, ("test",), _all_test("class_{name}"), treatments.enlarge),
     "cifar10": Preset("cifar10", 10, ("test",), _all_test(), treatments.enlarge),
     "cifar100": Preset("cifar100", 100, ("test",), _all_test(), treatments.enlarge),

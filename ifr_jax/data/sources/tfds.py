@@ -13,26 +13,25 @@ from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
 from ifr_jax.data.sources import tfrecord
 from ifr_jax.data.sources.indexes import cached_index, compact
-from ifr_jax.data.sources.prepared import Prepared
+from ifr_jax.data.sources.prepared import PreparedDataset
 from ifr_jax.data.sources.presets import PRESETS, Classes, Preset
 from ifr_jax.data.sources.shards import Shard
-from ifr_jax.data.sources.treatments import converted
+from ifr_jax.data.sources.treatments import convert_image
 from ifr_jax.storage import files
 
+_DIGEST_SIZE = 8
 _FILE_NAME_FEATURES = ("file_name", "image/filename", "id")
 
 
-def open_tfds(prepared: Prepared, own_splits: Sequence[str], split: str, cache_dir: Path | None) -> Dataset:
+def open_tfds(prepared: PreparedDataset, own_splits: Sequence[str], split: str, cache_dir: Path | None) -> Dataset:
     """Reads TFDS's own splits as they are, if any are named. Otherwise reads `split`, through a preset if it has one.
 
     TFDS shuffles the classes together, so the first call goes through every record to index them.
     """
     preset = None if own_splits else PRESETS.get(prepared.name)
     own_splits = own_splits or (preset.splits if preset else [_own_split(prepared, split)])
-    image_key, label_key = (
-        prepared.feature("image", "Image"),
-        preset.label if preset else prepared.feature("label", "ClassLabel"),
-    )
+    image_key = prepared.feature("image", "Image")
+    label_key = preset.label if preset else prepared.feature("label", "ClassLabel")
     names = prepared.label_names(label_key)
     classes = (
         _preset_classes(preset, prepared, names, split) if preset else Classes({n: i for i, n in enumerate(names)})
@@ -58,18 +57,18 @@ def open_tfds(prepared: Prepared, own_splits: Sequence[str], split: str, cache_d
 
     def read(image: int) -> bytes:
         shard = shards[in_shard[image]]
-        with _reading(prepared, shard):
+        with _explain_failure(prepared, shard):
             example = tfrecord.parse(shard.read(int(first[image]), int(second[image])))
             data = tfrecord.only_bytes(example, image_key)
         # TFDS's own decoder is never used: without TensorFlow it returns a 1-bit image as 0 and 1, not 0 and 255.
-        return converted(data, locate(image), preset.change, example, int(part[image])) if preset else data
+        return convert_image(data, locate(image), preset.change, example, int(part[image])) if preset else data
 
     treated = f", with Meta-Dataset's {split} classes and treatment" if preset else ""
     layout = f"{'+'.join(own_splits)} of {prepared}{treated}"
     return Dataset(layout, class_sizes, read, locate, classes.groups, nodes=classes.nodes)
 
 
-def _own_split(prepared: Prepared, split: str) -> str:
+def _own_split(prepared: PreparedDataset, split: str) -> str:
     for name in prepared.splits:
         if name.lower() in SPLIT_NAMES[split]:
             return name
@@ -78,7 +77,7 @@ def _own_split(prepared: Prepared, split: str) -> str:
     )
 
 
-def _preset_classes(preset: Preset, prepared: Prepared, names: Sequence[str], split: str) -> Classes:
+def _preset_classes(preset: Preset, prepared: PreparedDataset, names: Sequence[str], split: str) -> Classes:
     try:
         if len(names) != preset.num_labels:
             raise ValueError
@@ -96,7 +95,7 @@ def _preset_classes(preset: Preset, prepared: Prepared, names: Sequence[str], sp
 
 
 def _index(
-    prepared: Prepared, counts: Mapping[Shard, int], image_key: str, label_key: str, labels: Sequence[int]
+    prepared: PreparedDataset, counts: Mapping[Shard, int], image_key: str, label_key: str, labels: Sequence[int]
 ) -> list[np.ndarray]:
     """Returns the class sizes; then for each image its shard, the two parts of its address, and its object number.
 
@@ -109,9 +108,10 @@ def _index(
     ) as bar:
         for shard_number, (shard, expected) in enumerate(counts.items()):
             keys, rows, count = [], array.array("q"), 0
-            with _reading(prepared, shard):
+            with _explain_failure(prepared, shard):
                 for first, second, payload in shard.scan():
-                    example, count = tfrecord.parse(payload), count + 1
+                    example = tfrecord.parse(payload)
+                    count += 1
                     for part, label in enumerate(example[label_key].int64_list.value):
                         if label in numbers:
                             keys.append(_sort_key(example, image_key))
@@ -127,7 +127,7 @@ def _index(
 
 
 def _sort_key(example: tfrecord.Example, image_key: str) -> bytes:
-    digest = hashlib.sha256(tfrecord.only_bytes(example, image_key)).digest()[:8]
+    digest = hashlib.sha256(tfrecord.only_bytes(example, image_key)).digest()[:_DIGEST_SIZE]
     for feature in _FILE_NAME_FEATURES:
         if feature in example and (names := example[feature].bytes_list.value):
             return names[0] + b"\0" + digest
@@ -135,7 +135,7 @@ def _sort_key(example: tfrecord.Example, image_key: str) -> bytes:
 
 
 @contextlib.contextmanager
-def _reading(prepared: Prepared, shard: Shard) -> Iterator[None]:
+def _explain_failure(prepared: PreparedDataset, shard: Shard) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -18,7 +18,9 @@ Example = Mapping[str, Any]
 """Features by name. Each has a `bytes_list`, a `float_list` and an `int64_list`, which hold `value`s."""
 
 _HEADER = struct.Struct("<8sI")
-_FRAME_SIZE = _HEADER.size + 4
+_CHECKSUM_SIZE = 4
+_CHECKSUM_MASK = 0xA282EAD8
+_FRAME_SIZE = _HEADER.size + _CHECKSUM_SIZE
 
 
 def offsets(file: files.File) -> np.ndarray:
@@ -37,13 +39,13 @@ def scan(file: files.File) -> Iterator[tuple[int, int, bytes]]:
     with files.stream(file.path) as stream:
         while start < file.size:
             size = _record_size(stream, start, file.size)
-            yield start, size, _checked(stream.read(size - _HEADER.size), start)
+            yield start, size, _verify_payload(stream.read(size - _HEADER.size), start)
             start += size
 
 
 def read(file: files.File, start: int, size: int) -> bytes:
     """Returns the payload of one record."""
-    return _checked(files.read(file.path, start, size)[_HEADER.size :], start)
+    return _verify_payload(files.read(file.path, start, size)[_HEADER.size :], start)
 
 
 def parse(payload: bytes) -> Example:
@@ -82,13 +84,13 @@ def _record_size(stream: IO[bytes], start: int, file_size: int) -> int:
     raise OSError(f"it is cut short, inside the record at byte {start:,}")
 
 
-def _checked(body: bytes, start: int) -> bytes:
-    payload = body[:-4]
-    if int.from_bytes(body[-4:], "little") != _checksum(payload):
+def _verify_payload(body: bytes, start: int) -> bytes:
+    payload = body[:-_CHECKSUM_SIZE]
+    if int.from_bytes(body[-_CHECKSUM_SIZE:], "little") != _checksum(payload):
         raise OSError(f"the record at byte {start:,} fails its checksum")
     return payload
 
 
 def _checksum(data: bytes) -> int:
     crc = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + _CHECKSUM_MASK) & 0xFFFFFFFF
