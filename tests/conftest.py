@@ -1,6 +1,7 @@
 import collections
 import json
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -13,14 +14,30 @@ from tests.drawings import small_vit, write_bars
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE, OneLayer, write_classes
 
-jax.config.update("jax_default_matmul_precision", "highest")
+
+def pytest_configure(config):
+    """Has this process, its workers and the processes that tests start compile quickly, into one cache.
+
+    An entry that another process is still writing fails to decompress, whereupon JAX warns and compiles.
+    """
+    if hasattr(config, "workerinput"):
+        return
+    folder = tempfile.TemporaryDirectory(prefix="compiled", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    if jax.__version_info__ < (0, 11):  # The older code generator takes a third of the time. Later releases lack it.
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
+    for name, value in {
+        "jax_disable_most_optimizations": True,
+        "jax_compilation_cache_dir": folder.name,
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
 
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("IFR_JAX_CACHE", str(tmp_path / "cache"))
-    # Keeps the command from turning on the compilation cache for the rest of this process.
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
 
 
 @pytest.fixture
@@ -31,10 +48,15 @@ def float64():
 
 @pytest.fixture
 def quick_compilation():
-    """For tests that compile many programs and run each on a few numbers."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
+    """Does nothing, since that is the default."""
+
+
+@pytest.fixture
+def full_compilation():
+    """For tests that spend longer running their programs than compiling them."""
     jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session")

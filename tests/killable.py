@@ -6,8 +6,6 @@ import os
 import signal
 import sys
 
-import jax
-
 from ifr_jax.cli.main import main
 from ifr_jax.evaluation import journal
 from ifr_jax.features.cache import FeatureCache
@@ -53,5 +51,4 @@ def open_cache(cache, original=FeatureCache._open):
 if __name__ == "__main__":
     files.open = lambda path, mode: (HalfWriting if mode == "wb" else builtins.open)(path, mode)
     FeatureCache._open, journal._MAX_SHARE_UNSTORED = open_cache, 0
-    jax.config.update("jax_disable_most_optimizations", True)
     sys.exit(main())

@@ -1,5 +1,6 @@
 """Small inputs that several test files use."""
 
+import dataclasses
 import io
 from pathlib import Path
 
@@ -56,6 +57,12 @@ def random_episode(seed=0, shots=(1, 3, 2), channels=6, num_views=1):
 
 def logits_of(method, support, query, key=None):
     return method.predict(method.fit(support, key), query)
+
+
+def untraced(method):
+    """Returns the method as an instance of a new subclass, which `jit` must trace afresh."""
+    fields = {field.name: getattr(method, field.name) for field in dataclasses.fields(method)}
+    return type(type(method).__name__, (type(method),), {})(**fields)
 
 
 def write_classes(root, sizes, seed=0):

@@ -44,7 +44,7 @@ def test_urls_resnet_matches_the_original(url_weights, dtype, tolerance):
 
 
 @pytest.mark.parametrize("size", [168, 75])  # A CPU takes the tuned path at the first size only.
-def test_the_hubs_resnet_matches_pytorch(torch, size, quick_compilation):
+def test_the_hubs_resnet_matches_pytorch(torch, size):
     from safetensors.torch import load_file
 
     from benchmarks.baseline import resnet18

@@ -31,7 +31,7 @@ def test_the_command_prints_its_table_and_another_process_agrees(command, tmp_pa
     assert "embedding" in printed.err
 
     environment = os.environ | {"PYTHONHASHSEED": "123", "IFR_JAX_CACHE": "other", "PYTHONIOENCODING": "utf-8"}
-    del environment["JAX_COMPILATION_CACHE_DIR"]
+    del environment["JAX_COMPILATION_CACHE_DIR"], environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"]
     compiled = []
     for workdir in ("again", "once more"):
         arguments = [sys.executable, "-m", "ifr_jax", *command, f"--workdir={workdir}"]

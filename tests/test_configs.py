@@ -36,7 +36,6 @@ def data(tmp_path_factory):
 
 
 @pytest.mark.parametrize("config", CONFIGS)
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_config_runs(config, data, tmp_path, monkeypatch):
     for module in ("backbones.loading", "cli.evaluating"):
         monkeypatch.setattr(f"ifr_jax.{module}.load_backbone", lambda name, **options: OneLayer())

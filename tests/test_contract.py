@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from ifr_jax import Support
 from ifr_jax.methods import IFR, NCC, TSA, URL, CoPA, FewTURE, IFRRelease, Pyramid
 from ifr_jax.methods.registry import METHODS
-from tests.samples import TwoLayers, logits_of, random_episode
+from tests.samples import TwoLayers, logits_of, random_episode, untraced
 
 LIVE = {"alpha": 0.5, "init_scale": 1.0, "weight_decay": 0.01, "num_steps": 4}
 CASES = {
@@ -27,7 +27,7 @@ CASES = {
     "fewture_ablated": FewTURE(temperature=8.0, num_steps=2, aggregation="mean", similarity="euclidean"),
 }
 
-pytestmark = pytest.mark.usefixtures("float64", "quick_compilation")
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 @pytest.fixture(params=CASES)
@@ -115,9 +115,9 @@ def test_gradients_match_finite_differences(method):
 
 def test_new_hyperparameters_compile_nothing(method, caplog):
     support, query = random_episode()
+    method = untraced(method)
     changed = jax.tree.map(lambda x: 0.5 * x, method)
     for run in (logits_of, jax.jit(lambda *inputs: logits_of(*inputs))):
-        jax.clear_caches()
         with jax.log_compiles():
             caplog.clear()
             before = run(method, support, query)

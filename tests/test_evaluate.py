@@ -21,8 +21,6 @@ from tests.samples import OneLayer, logits_of, random_episode, write_classes
 
 LIVE = IFR(alpha=0.5, init_scale=1.0, num_steps=2)
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def accuracies(evaluation, method):
     return [episode.accuracy for episode in evaluation.episodes if episode.method == method]

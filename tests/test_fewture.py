@@ -10,9 +10,9 @@ import pytest
 from ifr_jax import Support
 from ifr_jax.core import tiles
 from ifr_jax.methods import NCC, FewTURE
-from tests.samples import logits_of
+from tests.samples import logits_of, untraced
 
-pytestmark = pytest.mark.usefixtures("float64", "quick_compilation")
+pytestmark = pytest.mark.usefixtures("float64")
 
 LABELS = np.array([2, 0, 3, 1, 2, 4, 2, 1])  # Classes 0 and 3 are neighbours with one image each; 4 is apart.
 MAPS, QUERY = np.split(np.random.default_rng(0).normal(0.5, 1, (13, 2, 3, 7)), [8])
@@ -57,12 +57,9 @@ def dense(method, maps, query):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    """Blocks of 3 support images and of 2 queries, neither of which divides its count."""
+    """Blocks of 3 support images and of 2 queries, neither of which divides its count, for an `untraced` method."""
     monkeypatch.setattr(tiles, "_TILE_SIDE", 18)
     monkeypatch.setattr("ifr_jax.methods.fewture._QUERY_TOKENS", 12)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize(
@@ -82,7 +79,8 @@ def test_equals_the_dense_equations(method):
 
 
 def test_tiles_and_a_band_across_padding_equal_the_dense_equations(small_tiles):
-    method, real = FewTURE(mask_window=9, mask_across_images=True), np.insert(np.ones(8, bool), [2, 8], False)
+    method = untraced(FewTURE(mask_window=9, mask_across_images=True))
+    real = np.insert(np.ones(8, bool), [2, 8], False)
     support = Support(np.insert(MAPS, [2, 8], np.nan, axis=0), np.insert(LABELS, [2, 8], 0), 5, mask=real)
     state, (weights, logits) = method.fit(support), dense(method, MAPS, QUERY)
     np.testing.assert_allclose(method.token_weights(state), np.insert(weights, [2, 8], 0, axis=0), rtol=0, atol=1e-9)
@@ -92,7 +90,7 @@ def test_tiles_and_a_band_across_padding_equal_the_dense_equations(small_tiles):
 
 def test_gradients_pass_through_tiles(small_tiles):
     def loss(maps):
-        return logits_of(FewTURE(num_steps=2), SUPPORT.replace(features=maps), QUERY)[:, 0].sum()
+        return logits_of(untraced(FewTURE(num_steps=2)), SUPPORT.replace(features=maps), QUERY)[:, 0].sum()
 
     direction = np.random.default_rng(1).normal(size=MAPS.shape)
     above, below = (dense(FewTURE(num_steps=2), MAPS + h * direction, QUERY)[1][:, 0].sum() for h in (1e-6, -1e-6))

@@ -9,8 +9,6 @@ from ifr_jax.cli.main import main
 from ifr_jax.methods import NCC, FewTURE
 from tests.samples import write_classes
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 class Colours(nnx.Module):
     """Each of 4 x 4 tokens is the colour of its patch."""

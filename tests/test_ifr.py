@@ -8,7 +8,7 @@ import pytest
 from ifr_jax import Support
 from ifr_jax.core import attention
 from ifr_jax.methods import IFR, IFRRelease
-from tests.samples import logits_of, random_episode
+from tests.samples import logits_of, random_episode, untraced
 
 LIVE = {"alpha": 0.5, "init_scale": 1.0, "learning_rate": 1.0, "weight_decay": 0.01, "num_steps": 3}
 
@@ -65,7 +65,7 @@ def plain_ifr(method, support, query, key):
     ],
     ids=str,
 )
-def test_ablation_matches_the_equations(options, float64, quick_compilation):
+def test_ablation_matches_the_equations(options, float64):
     method, key = IFR(**LIVE | options), jax.random.key(3)
     support, query = random_episode(num_views=max(1, method.num_views))
     logits = logits_of(method, support, query, key)
@@ -74,19 +74,20 @@ def test_ablation_matches_the_equations(options, float64, quick_compilation):
 
 
 @pytest.mark.parametrize("method", [IFR(**LIVE), IFRRelease(**LIVE)], ids=["ifr", "ifr_release"])
-def test_blocks_and_recomputation_change_nothing(method, float64, quick_compilation, monkeypatch):
+def test_blocks_and_recomputation_change_nothing(method, float64, monkeypatch):
     support, query = random_episode(shots=(2, 3, 2))
 
     def value_and_gradient():
-        jax.clear_caches()
-        return jax.jit(jax.value_and_grad(lambda x: logits_of(method, support.replace(features=x), query).var()))(
-            support.features
-        )
+        fresh = untraced(method)
+        both = jax.jit(jax.value_and_grad(lambda x: logits_of(fresh, support.replace(features=x), query).var()))
+        return both(support.features), both.trace(support.features).jaxpr
 
-    whole = value_and_gradient()
+    whole, program = value_and_gradient()
     monkeypatch.setattr(attention, "_ROWS_PER_BLOCK", 18)  # Two blocks of 3 images, and one image left over.
     monkeypatch.setattr(attention, "_MAX_KEPT_BYTES", 0)
-    for found, expected in zip(value_and_gradient(), whole, strict=True):
+    blocked, other_program = value_and_gradient()
+    assert str(other_program).count("dot_general") > str(program).count("dot_general")
+    for found, expected in zip(blocked, whole, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-8, equal_nan=False)
 
 

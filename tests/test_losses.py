@@ -20,7 +20,7 @@ from ifr_jax.training.supervised import Head, Supervised
 from tests.drawings import small_vit
 from tests.samples import OneLayer
 
-pytestmark = pytest.mark.usefixtures("float64", "quick_compilation")
+pytestmark = pytest.mark.usefixtures("float64")
 
 KEY, PLAIN = jax.random.key(0), {"shift": 0, "color_jitter": False}
 PIXELS = np.random.default_rng(0).random((12, 16, 16, 3))

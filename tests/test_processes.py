@@ -44,7 +44,7 @@ def start(home):
             subprocess.Popen(
                 [sys.executable, "-m", "tests.killable", *command],
                 cwd=home,
-                env=os.environ | environment | {"JAX_COMPILATION_CACHE_DIR": ""},
+                env=os.environ | environment,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 encoding="utf-8",

@@ -129,11 +129,12 @@ def test_stages_are_refused_by_a_method_that_needs_maps():
         NCC().fit(episode((2, 2))[0])
 
 
-def test_other_stages_are_not_read_from_the_cache(run, embedded, monkeypatch, request):
-    run("pyramid")
-    embedded.clear()
+def test_other_stages_are_not_read_from_the_cache(run, embedded, monkeypatch):
+    def embeds():
+        embedded.clear()
+        run("pyramid", backbone=type("Untraced", (OneLayer,), {})())
+        return bool(embedded)
+
+    assert embeds() and not embeds()
     monkeypatch.setattr(stages, "centre", lambda maps: maps.max(axis=(1, 2)))
-    jax.clear_caches()
-    request.addfinalizer(jax.clear_caches)
-    run("pyramid")
-    assert embedded
+    assert embeds()

@@ -15,8 +15,6 @@ from ifr_jax.evaluation.workdir import read_runs
 from ifr_jax.features.cache import FeatureCache
 from tests.samples import OneLayer
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.fixture
 def out(tmp_path):

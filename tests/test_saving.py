@@ -26,7 +26,6 @@ CASES = {name: name for name in METHODS} | {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.usefixtures("quick_compilation")
 def test_every_method_is_the_same_after_saving(case, vit, url_weights, tmp_path):
     backbone = load_backbone(url_weights, image_size=16) if case == "tsa" else vit
     fitted = Classifier(CASES[case], backbone).fit(*TWO)

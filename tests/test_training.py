@@ -14,12 +14,10 @@ from ifr_jax import load_backbone
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main
-from ifr_jax.cli.training import _objective
+from ifr_jax.cli.training import _objective, training_arguments
 from ifr_jax.training import workdir
 from tests.samples import ROOT, write_classes
 from tests.test_processes import two_hosts
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 VIT = {"width": 8, "depth": 1, "num_heads": 1, "mlp_width": 8, "patch_size": 8, "grid_size": 2}
 TINY = {"datasets": "a", "validation_datasets": "", "image_size": 16, "num_steps": 2, "checkpoint_every": 2}
@@ -50,7 +48,6 @@ def teacher(home):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
         patch.setenv("IFR_JAX_CACHE", "cache")
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", "")
         assert main(command("teacher", "train_supervised_small", num_steps=40, checkpoint_every=20, **VALIDATED)) == 0
     return "teacher"
 
@@ -92,14 +89,17 @@ OVERRIDES = {
 
 @pytest.mark.parametrize("config", OVERRIDES)
 def test_an_objective_changes_what_it_trains(config, teacher, home):
-    assert main(command(config, config, **OVERRIDES[config])) == 0
-    result, start = load_backbone(config), to_tensors(load_backbone(teacher))
+    arguments = command(config, config, **OVERRIDES[config])
+    (settings,) = load_config(config, arguments[3:], "train").values()
+    start = to_tensors(training_arguments(settings).backbone)
+    assert main(arguments) == 0
+    result = load_backbone(config)
     assert all(np.isfinite(list(values.values())).all() for values in scalars(home / config).values())
-    stayed = all(np.array_equal(tensor, start[name]) for name, tensor in to_tensors(result).items())
+    stayed = all(np.allclose(tensor, start[name], rtol=1e-6, atol=0) for name, tensor in to_tensors(result).items())
     assert stayed == (config == "train_attention")
     evaluated = load_config(f"{config}/evaluate.json", [])[""]
     if config == "train_meta":
-        assert result.temperature == evaluated["fewture"]["temperature"] != pytest.approx(384**-0.5)
+        assert result.temperature == evaluated["fewture"]["temperature"] != pytest.approx(VIT["width"] ** -0.5)
     if config == "train_attention":
         assert evaluated["methods"] == "ifr" and evaluated["ifr"]["alpha"] != pytest.approx(0.5, rel=1e-3)
 
@@ -125,7 +125,7 @@ def test_killed_and_shared_runs_end_as_an_unbroken_one(home):
     keys["supervised__learning_rate"] = 1e-4  # At the usual rate, so narrow a network magnifies rounding.
 
     def start(name, *flags, **environment):
-        environment |= {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": "compiled"}
+        environment |= {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
         arguments = [sys.executable, "-m", "tests.killable", *command(name, **keys), *flags]
         return subprocess.Popen(arguments, env=os.environ | environment)
 

@@ -23,7 +23,6 @@ FEWTURE = Preprocessing(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "bili
 CIFAR_FS = Preprocessing(224, (0.5071, 0.4866, 0.4409), (0.2009, 0.1984, 0.2023), "bilinear", 0.875, False)
 DINO = Preprocessing(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "bicubic", 0.875, True)
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 tokens_of = jax.jit(lambda backbone, images: backbone.tokens(images))
 loaded = functools.cache(load_backbone)

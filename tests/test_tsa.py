@@ -6,18 +6,17 @@ import pytest
 
 from ifr_jax import Support, load_backbone
 from ifr_jax.methods import NCC, TSA, tsa
-from tests.samples import TwoLayers, logits_of, random_episode
+from tests.samples import TwoLayers, logits_of, random_episode, untraced
 
 
 def test_blocks_give_what_one_batch_gives(monkeypatch):
     method = TSA(num_steps=3).for_backbone(TwoLayers())
     expected = logits_of(method, *random_episode())
     monkeypatch.setattr(tsa, "_BLOCK_VALUES", 4 * 2 * 3 * 6)
-    jax.clear_caches()
-    np.testing.assert_allclose(logits_of(method, *random_episode()), expected, atol=1e-4)
+    np.testing.assert_allclose(logits_of(untraced(method), *random_episode()), expected, atol=1e-4)
 
 
-def test_500_images_need_under_two_gigabytes(url_weights, quick_compilation):
+def test_500_images_need_under_two_gigabytes(url_weights):
     # A whole number of blocks compiles in half the time.
     support = Support(jax.ShapeDtypeStruct((528, 84, 84, 3), "float32"), np.arange(528) % 50, 50)
     compiled = jax.jit(TSA.fit).lower(TSA().for_backbone(load_backbone(url_weights)), support).compile()

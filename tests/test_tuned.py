@@ -14,7 +14,6 @@ from ifr_jax.methods import Representation
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators keep XLA's convolution")
 
 
