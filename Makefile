@@ -1,15 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 TEST_EXTRAS ?= test,dev
+PYTEST = $(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+INSTALL ?= $(VENV)/bin/python -m pip install
 
-.PHONY: demo test notebooks lint benchmark
+.PHONY: demo test test-slow test-all notebooks lint benchmark
 
 demo: $(VENV)/installed-demo
 	@rm -rf results/demo
 	$(VENV)/bin/ifr evaluate --config=demo --workdir=results/demo
 
 test: $(VENV)/installed-$(TEST_EXTRAS)
-	$(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(VENV)/installed-$(TEST_EXTRAS)
+	$(PYTEST) -m slow
+
+test-all: $(VENV)/installed-$(TEST_EXTRAS)
+	$(PYTEST)
 
 notebooks: $(VENV)/installed-$(TEST_EXTRAS)
 	$(VENV)/bin/python -m pytest --numprocesses=2 notebooks
@@ -26,7 +34,7 @@ benchmark: $(VENV)/installed-test,dev
 
 # One marker for each list of extras, so that the demo does not install PyTorch.
 $(VENV)/installed-%: setup.cfg | $(VENV)/bin/pip
-	$(VENV)/bin/python -m pip install --editable '.[$*]'
+	$(INSTALL) --editable '.[$*]'
 	touch '$@'
 
 $(VENV)/bin/pip:
