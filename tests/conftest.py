@@ -35,6 +35,13 @@ def pytest_configure(config):
         os.environ[name.upper()] = str(value)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Each loaded program takes memory mappings, and Linux allows a process 65,530. The cache on disk keeps them."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("IFR_JAX_CACHE", str(tmp_path / "cache"))

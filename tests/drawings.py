@@ -1,15 +1,29 @@
 """Bars that a small ViT with random weights can tell apart, for the classifier's tests."""
 
+import jax
 import numpy as np
 from flax import nnx
 from PIL import Image
 
 from ifr_jax import Preprocessing
+from ifr_jax.backbones.resnet import ResNet18, ResNetArchitecture
+from ifr_jax.backbones.tensors import fill, to_tensors
 from ifr_jax.backbones.vit import ViT, ViTArchitecture
+from tests.reference.synthetic_weights import synthetic_tensor
 
 
 def small_vit():
     return ViT(ViTArchitecture(16, 1, 2, 16, 8, 4, False, 1e-6, 0.1), Preprocessing(32), rngs=nnx.Rngs(0))
+
+
+def narrow_resnet(image_size):
+    """Returns URL's ResNet-18 at a sixteenth of its width. Filling it compiles nothing, unlike a random start."""
+    backbone = nnx.eval_shape(
+        lambda: ResNet18(ResNetArchitecture("url", 4), Preprocessing(image_size), rngs=nnx.Rngs(0))
+    )
+    zeros = to_tensors(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), backbone))
+    fill(backbone, {name: synthetic_tensor(name, tensor.shape) for name, tensor in zeros.items()})
+    return backbone
 
 
 def bar(kind, seed=None):

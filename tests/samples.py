@@ -5,6 +5,7 @@ import io
 from pathlib import Path
 
 import numpy as np
+import pytest
 from flax import nnx
 from PIL import Image
 
@@ -63,6 +64,12 @@ def untraced(method):
     """Returns the method as an instance of a new subclass, which `jit` must trace afresh."""
     fields = {field.name: getattr(method, field.name) for field in dataclasses.fields(method)}
     return type(type(method).__name__, (type(method),), {})(**fields)
+
+
+def slow_except(cases, *quick):
+    """Returns parameters for a test, all marked slow but those in `quick`."""
+    assert all(case in cases for case in quick)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def write_classes(root, sizes, seed=0):

@@ -34,7 +34,9 @@ def relative_error(found, expected):
     return np.abs(np.asarray(found) - expected).max() / np.abs(expected).max()
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-6)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-5), pytest.param("float64", 1e-6, marks=pytest.mark.slow)]
+)
 def test_urls_resnet_matches_the_original(url_weights, dtype, tolerance):
     images = (10 * synthetic_tensor("images", (2, 84, 84, 3))).astype(dtype)
     with jax.enable_x64(dtype == "float64"):
@@ -43,6 +45,7 @@ def test_urls_resnet_matches_the_original(url_weights, dtype, tolerance):
     assert relative_error(maps, np.load(REFERENCE / "backbones.npz")["url_resnet18"]) < tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [168, 75])  # A CPU takes the tuned path at the first size only.
 def test_the_hubs_resnet_matches_pytorch(torch, size):
     from safetensors.torch import load_file
@@ -55,6 +58,7 @@ def test_the_hubs_resnet_matches_pytorch(torch, size):
     assert relative_error(forward(tuned(load_backbone(), size), images), expected) < 1e-5
 
 
+@pytest.mark.slow
 def test_preprocessing_travels_with_the_weights(url_weights):
     assert load_backbone().preprocessing == Preprocessing(168, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "bilinear")
     url = load_backbone(url_weights).preprocessing
@@ -69,6 +73,7 @@ def test_a_timm_folder_supplies_its_own_mean(url_weights, tmp_path):
     assert (preprocessing.mean, preprocessing.std) == ((0, 0.1, 0.2), (1, 2, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(7, 11), (105, 300), (1, 1)])
 def test_aligned_resizing_matches_pytorch(torch, url_weights, shape):
     pixels = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
@@ -78,6 +83,7 @@ def test_aligned_resizing_matches_pytorch(torch, url_weights, shape):
     np.testing.assert_allclose(found, expected[0].permute(1, 2, 0), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_zip", "prefix"), [(True, ""), (False, "module.")])
 def test_a_checkpoint_as_url_saves_it_loads(torch, url_tensors, tmp_path, is_zip, prefix):
     extras = {"cls_fn.0.weight": np.ones((512, 7)), "bn1.num_batches_tracked": np.array(3)}
@@ -93,6 +99,7 @@ def test_a_checkpoint_as_url_saves_it_loads(torch, url_tensors, tmp_path, is_zip
     assert digest(to_tensors(load_backbone(tmp_path / "model_best.pth.tar"))) == digest(url_tensors)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_cannot_run_code(torch, tmp_path):
     class Payload:
         def __reduce__(self):
@@ -174,6 +181,7 @@ def test_convert_overwrites_nothing(url_weights, tmp_path, capsys):
     assert (tmp_path / "thesis.tex").read_text() == "years of work"
 
 
+@pytest.mark.slow
 def test_a_later_format_is_refused(converted):
     path = converted / "_CHECKPOINT_METADATA"
     path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
@@ -181,6 +189,7 @@ def test_a_later_format_is_refused(converted):
         load_backbone(converted)
 
 
+@pytest.mark.slow
 def test_a_damaged_folder_is_refused(converted):
     largest = max((path for path in converted.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:1000])

@@ -31,6 +31,7 @@ def test_the_release_matches_the_original():
     np.testing.assert_allclose(baseline.fit_release(MAPS, LABELS, VIEWS)(QUERY), HEADS["ifr_release"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_tsa_matches_the_original(url_tensors):
     images = torch.tensor(10 * synthetic_tensor("tsa_images", (10, 32, 32, 3))).float().permute(0, 3, 1, 2)
     resnet = backbone_baseline.FoldedResNet({name: torch.tensor(x) for name, x in url_tensors.items()})

@@ -20,6 +20,7 @@ def command(shapes, url_weights, tmp_path, monkeypatch):
     return ["evaluate", "--config=default", "--workdir=out", *(f"--config.{key}={keys[key]}" for key in keys)]
 
 
+@pytest.mark.slow
 def test_the_command_prints_its_table_and_another_process_agrees(command, tmp_path, capsys):
     command += ["--config.methods=ncc,ifr", "--config.ifr.num_steps", "3"]
     assert main(command) == 0
@@ -130,6 +131,7 @@ def test_a_folder_with_a_comma_is_one_dataset(tmp_path):
     assert evaluation_arguments(settings)["datasets"] == [str(folder)]
 
 
+@pytest.mark.slow
 def test_imports_are_light_and_change_no_setting():
     program = """
 import sys, ifr_jax.cli.main

@@ -10,7 +10,7 @@ from ifr_jax.cli.arguments import evaluation_arguments
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main
 from tests.records import write_records
-from tests.samples import ROOT, OneLayer, write_classes
+from tests.samples import ROOT, OneLayer, slow_except, write_classes
 
 CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("[!_]*.py") if not path.stem.startswith("train"))
 ABLATIONS = [f"table{number}" for number in range(3, 11)]
@@ -35,7 +35,7 @@ def data(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize("config", slow_except(CONFIGS, "demo"))
 def test_a_config_runs(config, data, tmp_path, monkeypatch):
     for module in ("backbones.loading", "cli.evaluating"):
         monkeypatch.setattr(f"ifr_jax.{module}.load_backbone", lambda name, **options: OneLayer())

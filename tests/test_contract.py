@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from ifr_jax import Support
 from ifr_jax.methods import IFR, NCC, TSA, URL, CoPA, FewTURE, IFRRelease, Pyramid
 from ifr_jax.methods.registry import METHODS
-from tests.samples import TwoLayers, logits_of, random_episode, untraced
+from tests.samples import TwoLayers, logits_of, random_episode, slow_except, untraced
 
 LIVE = {"alpha": 0.5, "init_scale": 1.0, "weight_decay": 0.01, "num_steps": 4}
 CASES = {
@@ -30,7 +30,7 @@ CASES = {
 pytestmark = pytest.mark.usefixtures("float64")
 
 
-@pytest.fixture(params=CASES)
+@pytest.fixture(params=slow_except(CASES, "ncc", "url"))
 def method(request):
     return CASES[request.param]
 

@@ -25,6 +25,7 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"ifr evaluate(?!.*json)", line)]
 
 
+@pytest.mark.slow
 def test_the_readme_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "photos", dict.fromkeys("abcde", 6))
@@ -36,6 +37,7 @@ def test_the_readme_runs(tmp_path, monkeypatch, capsys):
     assert float(printed.splitlines()[-1]) != 0
 
 
+@pytest.mark.slow
 def test_the_readmes_classifier_commands_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_bars(tmp_path / "photos", shots=2)
@@ -47,6 +49,7 @@ def test_the_readmes_classifier_commands_run(tmp_path, monkeypatch, capsys):
     assert Image.open("why.png").format == "PNG"
 
 
+@pytest.mark.slow
 def test_the_classifier_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_bars(tmp_path / "photos", shots=2, names="ab")
@@ -54,16 +57,19 @@ def test_the_classifier_example_runs(tmp_path, monkeypatch):
     assert names["labels"][1] == "a"
 
 
+@pytest.mark.slow
 def test_the_pyramid_example_runs():
     exec(*blocks(ROOT / "docs/pyramid.md", "python"), names := {})
     assert names["logits"].argmax(axis=1).tolist() == [0, 0, 1, 1]
 
 
+@pytest.mark.slow
 def test_the_gradient_example_runs():
     exec(*blocks(ROOT / "docs/training.md", "python"), names := {})
     assert 0 < abs(names["gradient"].learning_rate) < float("inf")
 
 
+@pytest.mark.slow
 def test_the_backbone_example_runs():
     (program,), names = blocks(ROOT / "docs/backbones.md", "python"), {}
     exec(program, names)

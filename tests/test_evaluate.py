@@ -26,6 +26,7 @@ def accuracies(evaluation, method):
     return [episode.accuracy for episode in evaluation.episodes if episode.method == method]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 3])
 def test_padded_batches_equal_fitting_each_episode_by_hand(run, shapes, backbone, batch_size):
     # With no augmentation a view is the image, so the plain loop can supply it.

@@ -14,7 +14,7 @@ from ifr_jax.features.embedder import augmentation_step, embedding_step
 from ifr_jax.features.execution import BATCH_AXIS, over_devices
 from ifr_jax.methods import IFR, Representation
 from ifr_jax.methods.registry import METHODS
-from tests.samples import TwoLayers, random_episode
+from tests.samples import TwoLayers, random_episode, slow_except
 
 MESH = AbstractMesh((8,), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
 CASES = {name: method().for_backbone(TwoLayers()) for name, method in METHODS.items()}
@@ -31,12 +31,13 @@ def collectives(step, *inputs):
     return re.findall(r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter|send|recv)", text)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_except(CASES, "ncc", "url"))
 def test_the_evaluation_step(name):
     episode = Inputs(*random_episode(), np.zeros(2, np.uint32))
     assert collectives(evaluation_step(MESH), CASES[name], jax.tree.map(lambda x: np.stack([x] * 16), episode)) == []
 
 
+@pytest.mark.slow
 def test_the_embedding_steps(url_weights):
     pixels, forms = np.zeros((16, 84, 84, 3), np.float32), (Representation.MOMENTS, Representation.STAGES)
     assert collectives(embedding_step(MESH, forms, np.float32), load_backbone(url_weights), pixels) == []

@@ -88,6 +88,7 @@ def test_tiles_and_a_band_across_padding_equal_the_dense_equations(small_tiles):
     assert np.abs(logits - dense(method.replace(mask_across_images=False), MAPS, QUERY)[1]).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_gradients_pass_through_tiles(small_tiles):
     def loss(maps):
         return logits_of(untraced(FewTURE(num_steps=2)), SUPPORT.replace(features=maps), QUERY)[:, 0].sum()
@@ -103,6 +104,7 @@ def test_the_order_of_the_support_does_not_matter():
     np.testing.assert_allclose(logits_of(FewTURE(), shuffled, QUERY), logits_of(FewTURE(), SUPPORT, QUERY), atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("similarity", "temperature", "scale"), [("cosine", 5e-4, 1), ("dot", 0.0, 30)])
 def test_float32_survives_scores_that_exp_cannot_hold(similarity, temperature, scale):
     method = FewTURE(temperature=temperature, learning_rate=1e-7, similarity=similarity)
@@ -119,6 +121,7 @@ def test_without_steps_the_support_is_not_compared_with_itself():
     assert products(FewTURE(num_steps=0)) == 0 < products(FewTURE(num_steps=1))
 
 
+@pytest.mark.slow
 def test_500_images_need_little_memory():
     maps, query = (jax.ShapeDtypeStruct((size, 14, 14, 384), np.float32) for size in (500, 75))
     compiled = jax.jit(logits_of).lower(FewTURE(), Support(maps, np.arange(500) % 50, 50), query).compile()

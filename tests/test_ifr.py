@@ -54,6 +54,7 @@ def plain_ifr(method, support, query, key):
     return jax.jit(logits)(matrices, query)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -73,6 +74,7 @@ def test_ablation_matches_the_equations(options, float64):
     assert np.abs(logits - logits_of(IFR(**LIVE), *random_episode())).max() > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [IFR(**LIVE), IFRRelease(**LIVE)], ids=["ifr", "ifr_release"])
 def test_blocks_and_recomputation_change_nothing(method, float64, monkeypatch):
     support, query = random_episode(shots=(2, 3, 2))
@@ -91,6 +93,7 @@ def test_blocks_and_recomputation_change_nothing(method, float64, monkeypatch):
         np.testing.assert_allclose(found, expected, atol=1e-8, equal_nan=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [IFR(attention="dense"), IFRRelease()], ids=["ifr", "ifr_release"])
 @pytest.mark.parametrize("size", [384, 500])
 def test_large_episodes_need_less_than_the_whole_attention_of_500_images(method, size):

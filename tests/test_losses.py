@@ -56,6 +56,7 @@ def test_the_supervised_loss(cosine):
     assert loss == pytest.approx(cross_entropy(logits, LABELS), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_distillation_loss():
     def hsic(a, b):
         def kernel(x):
@@ -85,6 +86,7 @@ def test_the_distillation_loss():
     assert loss == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_self_supervised_loss_and_its_averages(monkeypatch):
     rng = np.random.default_rng(0)
     large, small, masked = rng.random((4, 32, 32, 3)), rng.random((6, 16, 16, 3)), rng.random((4, 4, 4)) < 0.4
@@ -116,6 +118,7 @@ def test_the_self_supervised_loss_and_its_averages(monkeypatch):
     np.testing.assert_allclose(teacher.backbone.cls_token[...], 0.95 * old + 0.05 * new)
 
 
+@pytest.mark.slow
 def test_half_the_masks_are_empty_and_none_hides_more_than_half():
     shares = np.asarray(crops.block_masks(KEY, 400, 14)).mean(axis=(1, 2))
     assert 0.4 < np.mean(shares == 0) < 0.62 and shares.max() <= 0.5 and 0.2 < shares[shares > 0].mean() < 0.32
@@ -137,6 +140,7 @@ def loss_of(method, backbone, pixels):
     return episode_loss(method, backbone, Support(pixels[:6], LABELS[:6], 3), pixels[6:], LABELS[6:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [URL(num_steps=3), IFR(alpha=0.5, init_scale=1.0, num_steps=2, augmentations=("crop",)), Pyramid(num_steps=2)],
@@ -155,6 +159,7 @@ def test_gradients_reach_pixels_and_weights_through_adaptation(method):
         assert float(slope) == pytest.approx(float(above - below) / 2e-7, rel=1e-4) and abs(slope) > 1e-5
 
 
+@pytest.mark.slow
 def test_padded_queries_change_nothing():
     support, padded = Support(PIXELS[:6], LABELS[:6], 3), np.concatenate([PIXELS[6:], np.nan * PIXELS[:1]])
     assert episode_loss(NCC(), OneLayer(), support, padded, [*LABELS[6:], -1]) == pytest.approx(
@@ -162,6 +167,7 @@ def test_padded_queries_change_nothing():
     )
 
 
+@pytest.mark.slow
 def test_fewture_can_treat_its_weights_as_constants():
     gradients = [
         jax.grad(loss_of)(FewTURE(0.3, num_steps=2, constant_weights=c), OneLayer(), PIXELS) for c in (False, True)
@@ -169,6 +175,7 @@ def test_fewture_can_treat_its_weights_as_constants():
     assert [(g.learning_rate != 0, g.temperature != 0) for g in gradients] == [(True, True), (False, True)]
 
 
+@pytest.mark.slow
 def test_memory_grows_by_the_carried_state_and_not_the_activations():
     backbone = nnx.eval_shape(lambda: OneLayer(128))
 
@@ -201,6 +208,7 @@ def test_the_episode_loss_refuses_bad_queries(vit, change, labels, message):
         episode_loss(NCC(), vit, Support(pixels, [0, 1], 2), change(pixels), labels)
 
 
+@pytest.mark.slow
 def test_an_episode_of_padding_has_no_loss(backbone):
     pixels = np.zeros((2, 16, 16, 3), np.float32)
     assert episode_loss(NCC(), backbone, Support(pixels, [0, 1], 2), pixels, [-1, -1]) == 0

@@ -29,7 +29,9 @@ def error_of(method, case, dtype):
     return np.abs(np.asarray(logits) - HEADS[case]).max()
 
 
-precisions = pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float64", 1e-6)])
+precisions = pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-3), pytest.param("float64", 1e-6, marks=pytest.mark.slow)]
+)
 
 
 @precisions
@@ -69,8 +71,9 @@ def test_fewture_matches_the_original(case, dtype, tolerance):
         np.testing.assert_allclose(values, FEWTURE[f"{case}_{name}"], rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 @precisions
-def test_tsa_matches_the_original(url_weights, dtype, tolerance):
+def test_tsa_matches_the_original(url_weights, dtype, tolerance, full_compilation):
     images = (10 * synthetic_tensor("tsa_images", (10, 32, 32, 3))).astype(dtype)
     method = TSA(adapter_learning_rate=0.5, learning_rate=1.0, num_steps=5).for_backbone(load_backbone(url_weights))
     with jax.enable_x64(dtype == "float64"):

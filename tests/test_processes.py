@@ -12,6 +12,8 @@ import pytest
 from ifr_jax.evaluation.workdir import read_runs
 from tests.samples import ROOT, write_classes
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 from ml_collections import ConfigDict
 from ifr_jax.methods import IFR

@@ -65,16 +65,19 @@ def test_weights_follow_the_evidence_and_stay_at_the_prior_with_one_shot():
     np.testing.assert_allclose(method.group_weights(method.fit(episode((1, 1, 1))[0])), prior, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_large_class_does_not_lose_its_queries_to_a_small_one():
     support, query, labels = episode((80, 3))
     assert np.mean(logits_of(Pyramid(), support, query).argmax(axis=1) == labels) > 0.95
 
 
+@pytest.mark.slow
 def test_a_support_of_5000_images_is_fitted():
     support, query, labels = episode((1000,) * 5)
     assert np.mean(logits_of(Pyramid(), support, query).argmax(axis=1) == labels) > 0.95
 
 
+@pytest.mark.slow
 def test_the_cost_is_linear_in_a_large_support():
     def cost(size):
         features = Stages((jax.ShapeDtypeStruct((size, 64), "float32"),) * 3, "output")
@@ -92,6 +95,7 @@ def test_windows_average_and_are_symmetric(size):
     np.testing.assert_allclose(stages.grid(maps, 3), stages.grid(maps[:, ::-1, ::-1], 3)[:, ::-1], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "architecture"),
     [

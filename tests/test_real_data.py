@@ -11,6 +11,7 @@ def test_omniglot_is_read_by_alphabet(real_data):
     assert description == "13,180 images of 659 classes in 20 groups, read as GROUP/CLASS/IMAGE"
 
 
+@pytest.mark.slow
 def test_accuracy_agrees_with_a_pytorch_prototype(real_data, full_compilation):
     results = evaluate(real_data / "flowers17", protocol="5way5shot", num_episodes=50).summary["results"]
     accuracy = results["flowers17"]["accuracy"]

@@ -10,11 +10,11 @@ import sys
 import numpy as np
 import pytest
 
-from ifr_jax import Classifier, load_backbone
+from ifr_jax import Classifier
 from ifr_jax.methods import IFR, TSA, IFRRelease
 from ifr_jax.methods.registry import METHODS
-from tests.drawings import bar
-from tests.samples import ROOT, OneLayer
+from tests.drawings import bar, narrow_resnet
+from tests.samples import ROOT, OneLayer, slow_except
 
 QUERIES = [bar("flat"), bar("upright", 7)]
 TWO = (QUERIES, ["a", "b"])
@@ -25,9 +25,9 @@ CASES = {name: name for name in METHODS} | {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_every_method_is_the_same_after_saving(case, vit, url_weights, tmp_path):
-    backbone = load_backbone(url_weights, image_size=16) if case == "tsa" else vit
+@pytest.mark.parametrize("case", slow_except(CASES, "ncc", "pyramid"))
+def test_every_method_is_the_same_after_saving(case, vit, tmp_path):
+    backbone = narrow_resnet(16) if case == "tsa" else vit
     fitted = Classifier(CASES[case], backbone).fit(*TWO)
     fitted.save(tmp_path / "model")
     loaded = Classifier.load(tmp_path / "model")
@@ -35,6 +35,7 @@ def test_every_method_is_the_same_after_saving(case, vit, url_weights, tmp_path)
     assert (loaded.method, loaded.report_) == (fitted.method, fitted.report_)
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_neither_the_images_nor_the_network(bars, vit, tmp_path):
     fitted = Classifier(backbone=vit).fit(shutil.copytree(bars, tmp_path / "images"))
     fitted.save(tmp_path / "model")
@@ -68,6 +69,7 @@ classifier.save("killed")
 """
 
 
+@pytest.mark.slow
 def test_a_save_killed_at_any_point_leaves_the_old_or_the_new(saved, vit, tmp_path):
     Classifier("ncc", vit).fit(*TWO).save(tmp_path / "new")
     for name in ("model", "killed"):

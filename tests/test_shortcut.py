@@ -28,7 +28,8 @@ def random_trial(seed):
     return method, support.replace(features=support.features * scale, views=support.views * view_scale), query * scale
 
 
-def test_the_shortcut_is_taken_only_where_it_equals_the_dense_path(float64):
+@pytest.mark.slow
+def test_the_shortcut_is_taken_only_where_it_equals_the_dense_path(float64, full_compilation):
     taken = live = 0
     for seed in range(400):
         method, support, query = random_trial(seed)

@@ -87,6 +87,7 @@ OVERRIDES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", OVERRIDES)
 def test_an_objective_changes_what_it_trains(config, teacher, home):
     arguments = command(config, config, **OVERRIDES[config])
@@ -114,6 +115,7 @@ def weights(folder):
     return workdir._CHECKPOINT.read_last(folder / "checkpoint")[0]
 
 
+@pytest.mark.slow
 def test_killed_and_shared_runs_end_as_an_unbroken_one(home):
     keys = {
         "architecture": "resnet",
@@ -141,12 +143,14 @@ def test_killed_and_shared_runs_end_as_an_unbroken_one(home):
         np.testing.assert_allclose(shared[name], values, atol=1e-3 * max(1, np.abs(values).max()))
 
 
+@pytest.mark.slow
 def test_a_run_that_took_no_step_may_start_again_with_other_settings(caplog, capsys):
     assert main(command("again", supervised__learning_rate=1e30)) == 2
     assert main(command("again", meta__ways=3)) == 0
     assert "keys under meta have no effect" in caplog.text + capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_stops_and_keeps_its_checkpoint(home, capsys):
     assert main(command("diverged", num_steps=50, checkpoint_every=1, supervised__learning_rate=1e9)) == 2
     assert "non-finite; lower the learning rate. The checkpoint of step" in capsys.readouterr().err

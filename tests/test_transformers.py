@@ -53,6 +53,7 @@ def state_dict(torch, tensors, prefix=""):
     return {prefix + name: torch.tensor(tensor) for name, tensor in tensors.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-6)])
 @pytest.mark.parametrize(
     ("case", "model", "size", "map_shape"),
@@ -72,6 +73,7 @@ def test_tokens_match_fewtures(weights, case, model, size, map_shape, dtype, tol
     assert relative_error(tokens, expected) < tolerance
 
 
+@pytest.mark.slow
 def test_swin_pads_partial_windows_as_fewture_does(weights):
     # FewTURE's Swin-Tiny in float64: the first channels of each image's mean token.
     expected = [[-1.835824, 1.867555, 0.07078, 0.513255], [-1.95116, 1.787584, -0.272578, 0.349075]]
@@ -81,6 +83,7 @@ def test_swin_pads_partial_windows_as_fewture_does(weights):
     np.testing.assert_allclose(tokens[:, 0, :4], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "prefix", "preprocessing", "saw_imagenet"),
     [
@@ -105,6 +108,7 @@ def test_a_pretrained_checkpoint_gives_its_teacher(torch, tmp_path, arguments, p
     assert (found.preprocessing, found.saw_imagenet, found.temperature) == (preprocessing, saw_imagenet, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "unused", "title"),
     [
@@ -123,6 +127,7 @@ def test_a_meta_fine_tuned_checkpoint_survives_conversion(torch, tmp_path, capsy
     assert (backbone.preprocessing, backbone.saw_imagenet, backbone.temperature) == (FEWTURE, False, 0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tau", [-2.97, float("nan"), "0.05"])
 def test_an_impossible_temperature_is_refused(torch, tmp_path, tau):
     torch.save({"params": state_dict(torch, tensors_of("vit_tiny")), "temp_sim": tau}, tmp_path / "meta_best.pth")
@@ -180,6 +185,7 @@ def test_an_image_size_is_refused_with_those_that_work(weights, model, size, mes
         load_backbone(weights[model], image_size=size)
 
 
+@pytest.mark.slow
 def test_a_vit_can_be_evaluated(weights, shapes):
     methods = ["ncc"]
     evaluation = evaluate(

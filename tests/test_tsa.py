@@ -6,6 +6,7 @@ import pytest
 
 from ifr_jax import Support, load_backbone
 from ifr_jax.methods import NCC, TSA, tsa
+from tests.drawings import narrow_resnet
 from tests.samples import TwoLayers, logits_of, random_episode, untraced
 
 
@@ -16,6 +17,7 @@ def test_blocks_give_what_one_batch_gives(monkeypatch):
     np.testing.assert_allclose(logits_of(untraced(method), *random_episode()), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_500_images_need_under_two_gigabytes(url_weights):
     # A whole number of blocks compiles in half the time.
     support = Support(jax.ShapeDtypeStruct((528, 84, 84, 3), "float32"), np.arange(528) % 50, 50)
@@ -29,8 +31,9 @@ def test_hyperparameters_can_be_differentiated_without_the_weights():
     assert [leaf != 0 for leaf in jax.tree.leaves(gradient)] == [True, True]
 
 
-def test_the_evaluator_gives_it_images(run, url_weights):
-    evaluation = run({"ncc": NCC(), "tsa": TSA(num_steps=0)}, backbone=url_weights, image_size=16, num_episodes=2)
+@pytest.mark.slow
+def test_the_evaluator_gives_it_images(run):
+    evaluation = run({"ncc": NCC(), "tsa": TSA(num_steps=0)}, backbone=narrow_resnet(16), num_episodes=2)
     rows = {name: [e.accuracy for e in evaluation.episodes if e.method == name] for name in ("ncc", "tsa")}
     assert rows["tsa"] == rows["ncc"]
     assert "backbone" not in evaluation.summary["config"]["methods"]["tsa"]

@@ -18,7 +18,8 @@ on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerato
 
 
 @pytest.mark.parametrize(
-    ("layer", "shape"), [(Winograd, (1, 5)), (Winograd, (6, 7)), (Strided, (1, 6)), (Strided, (5, 2))]
+    ("layer", "shape"),
+    [pytest.param(Winograd, (1, 5), marks=pytest.mark.slow), (Winograd, (6, 7)), (Strided, (1, 6)), (Strided, (5, 2))],
 )
 def test_a_layer_has_the_convolutions_values_and_gradients(layer, shape):
     conv = nnx.Conv(3, 4, (3, 3), layer.strides, padding=1, use_bias=False, rngs=nnx.Rngs(0))
@@ -32,6 +33,7 @@ def test_a_layer_has_the_convolutions_values_and_gradients(layer, shape):
         np.testing.assert_allclose(found, expected, atol=2e-5 * np.abs(expected).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
 def test_winograds_gradient_has_the_convolutions_derivatives(derivative):
     conv = nnx.Conv(2, 3, (3, 3), padding=1, use_bias=False, rngs=nnx.Rngs(0))
@@ -47,6 +49,7 @@ def test_winograds_gradient_has_the_convolutions_derivatives(derivative):
     assert outcome(Winograd) == pytest.approx(outcome(lambda conv: conv), rel=1e-4)
 
 
+@pytest.mark.slow
 @on_a_cpu
 def test_the_tuned_resnet_matches_the_original_and_applies_adapters(url_weights):
     images, plain = (10 * synthetic_tensor("images", (2, 84, 84, 3))).astype(np.float32), load_backbone(url_weights)
@@ -59,6 +62,7 @@ def test_the_tuned_resnet_matches_the_original_and_applies_adapters(url_weights)
         np.testing.assert_allclose(adapted(quick, matrices), expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet", "vit"])
 def test_maps_and_stages_take_one_pass(name, vit):
     def arithmetic(*forms):
@@ -81,6 +85,7 @@ def test_a_resnet_in_training_keeps_its_whole_batch():
     assert tuned(network, 84) is network
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet", "vit"])
 def test_bfloat16_gives_nearby_features_under_another_key(name, url_weights, vit):
     backbone = vit if name == "vit" else load_backbone(url_weights, image_size=32)
