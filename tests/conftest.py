@@ -35,6 +35,12 @@ def pytest_configure(config):
         os.environ[name.upper()] = str(value)
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.DoctestItem) and "load_backbone(" in item.dtest.docstring:  # Which downloads.
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def room_for_programs():
     """Each loaded program takes memory mappings, and Linux allows a process 65,530. The cache on disk keeps them."""

@@ -11,6 +11,8 @@ baseline = pytest.importorskip("benchmarks.baseline")
 backbone_baseline = pytest.importorskip("benchmarks.backbone_baseline")
 fewture_baseline = pytest.importorskip("benchmarks.fewture_baseline")
 
+pytestmark = pytest.mark.slow
+
 MAPS, VIEWS, QUERY = (
     torch.tensor(x).double().permute(0, 3, 1, 2) for x in (HEADS["support"], HEADS["views"][0], HEADS["query"])
 )
@@ -31,7 +33,6 @@ def test_the_release_matches_the_original():
     np.testing.assert_allclose(baseline.fit_release(MAPS, LABELS, VIEWS)(QUERY), HEADS["ifr_release"], atol=1e-6)
 
 
-@pytest.mark.slow
 def test_tsa_matches_the_original(url_tensors):
     images = torch.tensor(10 * synthetic_tensor("tsa_images", (10, 32, 32, 3))).float().permute(0, 3, 1, 2)
     resnet = backbone_baseline.FoldedResNet({name: torch.tensor(x) for name, x in url_tensors.items()})

@@ -63,6 +63,7 @@ def check_statistics(sampler, means, deviations):
     return sizes[:, 0].min()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "first_id", "num_images", "ways", "means", "deviations"),
     [
