@@ -15,12 +15,13 @@ from tabulate import tabulate
 
 from benchmarks.timing import medians
 from ifr_jax import Support, evaluate, load_backbone
-from ifr_jax.backbones.architectures import Pretrained
-from ifr_jax.core.representations import Features, Representation
+from ifr_jax.backbones.contract import Backbone
+from ifr_jax.core.shapes import Features
 from ifr_jax.data.sampler import Protocol
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.execution import chunks, in_threads, num_threads
+from ifr_jax.methods import Readout
 from ifr_jax.methods.registry import METHODS
+from ifr_jax.runtime.threads import chunks, in_threads, num_threads
 
 QUICK, PROTOCOL = ("ncc", "url", "ifr", "copa", "fewture", "pyramid"), "5way5shot"
 BACKBONES = {
@@ -44,7 +45,7 @@ class Row(NamedTuple):
 
 
 @functools.cache
-def embedding(backbone: Pretrained, form: Representation) -> tuple[Features, float]:
+def embedding(backbone: Backbone, form: Readout) -> tuple[Features, float]:
     """Returns the features of some random images, and the seconds that one takes once the backbone is compiled."""
     embedder, size = Embedder(backbone), backbone.preprocessing.image_size
     pixels = list(np.random.default_rng(0).random((2 * embedder.batch_size, size, size, 3), np.float32))
@@ -57,7 +58,7 @@ def embedding(backbone: Pretrained, form: Representation) -> tuple[Features, flo
     return features, total / len(pixels)
 
 
-def timings(backbone: Pretrained, name: str, protocol: str) -> tuple[float, float]:
+def timings(backbone: Backbone, name: str, protocol: str) -> tuple[float, float]:
     """Returns the seconds that one episode takes without and with embedding, once compiled."""
     rules, method = Protocol.named(protocol), METHODS[name]().for_backbone(backbone)
     labels = np.arange(rules.max_ways * (rules.shots or 1)) % rules.max_ways
@@ -74,7 +75,7 @@ def timings(backbone: Pretrained, name: str, protocol: str) -> tuple[float, floa
 
 
 def compare(
-    title: str, backbone: Pretrained, folders: Sequence[str], names: Sequence[str], protocol: str, count: int
+    title: str, backbone: Backbone, folders: Sequence[str], names: Sequence[str], protocol: str, count: int
 ) -> list[Row]:
     episodes = evaluate(folders, [*names, "pyramid"], backbone=backbone, protocol=protocol, num_episodes=count).episodes
 

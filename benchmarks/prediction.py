@@ -10,8 +10,8 @@ from PIL import Image
 
 from benchmarks.scale import run_ifr
 from ifr_jax import Classifier
-from ifr_jax.features.execution import chunks, in_threads, num_threads
 from ifr_jax.methods import Representation
+from ifr_jax.runtime.threads import chunks, in_threads, num_threads
 
 _SIDE = 256
 

@@ -14,10 +14,10 @@ from benchmarks.domains import SHOTS, Classes, domains
 from ifr_jax import Support, load_backbone
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.execution import chunks, in_threads, num_threads
 from ifr_jax.methods import Pyramid, Representation
-from ifr_jax.methods.priors import Prior
-from ifr_jax.methods.pyramid import compressed, discriminant
+from ifr_jax.methods.pyramid import compress, fit_discriminant
+from ifr_jax.methods.pyramid_groups import Prior
+from ifr_jax.runtime.threads import chunks, in_threads, num_threads
 
 QUERIES, STEPS, POOL = 6, 200, 20
 
@@ -38,7 +38,7 @@ def grams(embedder: Embedder, classes: Classes) -> np.ndarray:
 
     def embed(images: Any) -> list[jax.Array]:
         pixels = [embedder.preprocessing.resize(image) for image in images]
-        return compressed(embedder(pixels, (Representation.STAGES,))[0].groups)
+        return list(compress(embedder(pixels, (Representation.STAGES,))[0].groups))
 
     batches = chunks([image for images in classes for image in images], embedder.batch_size)
     groups = map(np.concatenate, zip(*in_threads(embed, batches, num_threads()), strict=True))
@@ -66,7 +66,7 @@ def logits_of(constants: dict[str, Any], shape: Shape, groups: jax.Array) -> jax
     size = shape.ways * shape.shots
     support = Support(None, np.arange(size) % shape.ways, shape.ways, mask=np.ones(size, bool))
     # These groups keep the images' inner products but not their channels, so there are none to standardise.
-    fitted = discriminant(*decoded(constants), list(groups[:, :size]), support, standardising=0)
+    fitted = fit_discriminant(*decoded(constants), list(groups[:, :size]), support, standardising=0)
     return fitted.logits(list(groups[:, size:]))
 
 

@@ -21,6 +21,7 @@ def get_config() -> ConfigDict:
     config.trained_on = ""
     config.image_size = config_dict.placeholder(int)
     config.preprocessing = {}
+    config.pooling = config_dict.placeholder(str)  # "embedding" or "mean". A resumed run keeps its own.
     config.precision = "highest"
     config.protocol = "standard"
     config.num_episodes = 600

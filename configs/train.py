@@ -7,7 +7,7 @@ import dataclasses
 
 from ml_collections import ConfigDict, config_dict
 
-from ifr_jax.training.loop import Plan
+from ifr_jax.training.plan import Plan
 
 
 def get_config() -> ConfigDict:
@@ -19,6 +19,7 @@ def get_config() -> ConfigDict:
     config.architecture = "resnet"
     config.image_size = config_dict.placeholder(int)
     config.preprocessing = {}
+    config.pooling = config_dict.placeholder(str)  # "embedding" or "mean". A resumed run keeps its own.
     config.sweep = {}
     config.runs = ""
     return config

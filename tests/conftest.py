@@ -1,6 +1,9 @@
 import collections
+import dataclasses
 import json
+import logging
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,10 +12,14 @@ import pytest
 import safetensors.numpy
 
 from ifr_jax import Classifier, evaluate
+from ifr_jax.backbones.family import FAMILIES
+from ifr_jax.backbones.networks import NETWORKS
 from ifr_jax.features import embedder
+from ifr_jax.methods.registry import KINDS, METHODS
+from ifr_jax.runtime import policy
 from tests.drawings import small_vit, write_bars
 from tests.reference.synthetic_weights import synthetic_tensor
-from tests.samples import REFERENCE, OneLayer, write_classes
+from tests.samples import REFERENCE, ROOT, OneLayer, write_classes
 
 
 def pytest_configure(config):
@@ -20,7 +27,7 @@ def pytest_configure(config):
 
     An entry that another process is still writing fails to decompress, whereupon JAX warns and compiles.
     """
-    if hasattr(config, "workerinput"):
+    if "PYTEST_CURRENT_TEST" in os.environ or hasattr(config, "workerinput"):  # The outer process has done it.
         return
     folder = tempfile.TemporaryDirectory(prefix="compiled", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
@@ -53,15 +60,41 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("IFR_JAX_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def own_log(monkeypatch):
+    """Undoes what the command does to the library's logger, whose stream would be closed for the next test."""
+    log = logging.getLogger("ifr_jax")
+    monkeypatch.setattr(log, "handlers", [])
+    monkeypatch.setattr(log, "propagate", True)
+
+
+@pytest.fixture
+def own_registries():
+    """Forgets what a test registers, and the files of its own that it imports."""
+    tables, modules = [(table, dict(table)) for table in (METHODS, KINDS, NETWORKS, FAMILIES)], set(sys.modules)
+    yield
+    for table, entries in tables:
+        table.clear()
+        table.update(entries)
+    for name in {path.stem for path in (ROOT / "examples").glob("*.py")} - modules:
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def change_policy(monkeypatch):
+    """Changes sizes in the policy of any device, for programs that are traced afterwards."""
+
+    def change(**sizes):
+        for name in ("CPU", "ACCELERATOR"):
+            monkeypatch.setattr(policy, name, dataclasses.replace(getattr(policy, name), **sizes))
+
+    return change
+
+
 @pytest.fixture
 def float64():
     with jax.enable_x64(True):
         yield
-
-
-@pytest.fixture
-def quick_compilation():
-    """Does nothing, since that is the default."""
 
 
 @pytest.fixture

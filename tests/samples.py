@@ -10,6 +10,7 @@ from flax import nnx
 from PIL import Image
 
 from ifr_jax import Preprocessing, Support
+from ifr_jax.backbones import Outputs
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
@@ -30,18 +31,15 @@ class TwoLayers(nnx.Module):
     """What TSA can adapt, for the maps of `random_episode` as images."""
 
     def __init__(self):
-        self.layers = nnx.List([nnx.Linear(6, 6, rngs=nnx.Rngs(seed)) for seed in range(2)])
+        self.layers = nnx.List([nnx.Conv(6, 6, (3, 3), rngs=nnx.Rngs(seed)) for seed in range(2)])
 
-    def adapter_shapes(self):
-        return [(6, 6), (6, 6)]
+    def outputs(self, x):
+        for layer in self.layers:
+            x = nnx.tanh(layer(x))
+        return Outputs(x)
 
-    def stem(self, images):
-        return images
-
-    def adapted(self, x, adapters):
-        for layer, adapter in zip(self.layers, adapters, strict=True):
-            x = nnx.tanh(layer(x) + x @ adapter)
-        return x
+    def for_device(self, image_size):
+        return self
 
 
 def random_episode(seed=0, shots=(1, 3, 2), channels=6, num_views=1):
@@ -88,3 +86,8 @@ def encoded(image, kind="PNG", **options):
     buffer = io.BytesIO()
     image.save(buffer, kind, **options)
     return buffer.getvalue()
+
+
+def without_notes(printed):
+    """Returns the lines, but for the one that says what weights with no config were taken for."""
+    return [line for line in printed.splitlines() if not line.startswith("No config.json says")]

@@ -17,7 +17,6 @@ from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.main import main
-from ifr_jax.core.adaptable import tuned
 from ifr_jax.storage.arrays import digest
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE
@@ -55,7 +54,7 @@ def test_the_hubs_resnet_matches_pytorch(torch, size):
     images = 10 * synthetic_tensor("images", (2, size, size, 3))
     weights = load_file(huggingface_hub.hf_hub_download(DEFAULT_BACKBONE, "model.safetensors"))
     expected = resnet18(weights, torch.tensor(images).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).numpy()
-    assert relative_error(forward(tuned(load_backbone(), size), images), expected) < 1e-5
+    assert relative_error(forward(load_backbone().for_device(size), images), expected) < 1e-5
 
 
 @pytest.mark.slow
@@ -256,3 +255,20 @@ def test_every_weight_of_a_users_module_reaches_the_digest():
     variants = [structure.unflatten([x + 1 if i == j else x for j, x in enumerate(leaves)]) for i in weights]
     assert len({digest(to_tensors(module)) for module in [Assorted(), *variants]}) == 1 + 14
     assert digest(to_tensors(Assorted(dropout_seed=1))) == digest(to_tensors(Assorted()))
+
+
+def test_a_config_decides_the_family_and_a_guess_is_logged(url_weights, tmp_path, caplog):
+    caplog.set_level("INFO", "ifr_jax")
+    (tmp_path / "renamed.safetensors").symlink_to(url_weights)
+    assert load_backbone(tmp_path / "renamed.safetensors").facts.licence is None
+    assert "it is taken for a ResNet-18 with the url stem, with Preprocessing(image_size=84" in caplog.text
+
+    caplog.clear()
+    config = {"architecture": "resnet18", "pretrained_cfg": {"license": "mit"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert load_backbone(tmp_path / "renamed.safetensors").facts.licence == "mit" and not caplog.text
+
+    (tmp_path / "model.safetensors").symlink_to(url_weights)
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "vit_tiny_patch16_224"}))
+    with pytest.raises(ValueError, match="no known architecture"):
+        load_backbone(tmp_path)

@@ -13,7 +13,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
 
 from ifr_jax import Classifier
-from ifr_jax.classifier.assessment import calibrating_scale, first_copies, folds
+from ifr_jax.classifier.assessment import calibrating_scale, folds
+from ifr_jax.classifier.copies import first_copies
 from ifr_jax.classifier.explaining import evidence
 from ifr_jax.data import images
 from tests.drawings import bar, write_bars
@@ -166,7 +167,7 @@ def test_the_report_names_the_classes_and_the_odd_ones(vit):
 
 
 def test_numbered_folders_score_against_integer_labels(vit, tmp_path):
-    assert Classifier("ncc", vit).fit(FOUR, [0, 1, 0, 1]).score(write_bars(tmp_path, 1, names="01")) == 1
+    assert Classifier("ncc", vit).fit(FOUR, [0, 1, 0, 1]).score(write_bars(tmp_path / "bars", 1, names="01")) == 1
 
 
 def test_one_shot_works_and_says_what_it_cannot_know(vit):

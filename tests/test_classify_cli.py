@@ -12,6 +12,7 @@ from PIL import Image
 from ifr_jax import Classifier
 from ifr_jax.backbones.converted import write_converted
 from ifr_jax.classifier.inputs import sources
+from ifr_jax.classifier.labelling import label_stream
 from ifr_jax.cli.main import main
 from ifr_jax.data.sources import open_dataset
 from tests.drawings import bar, write_bars
@@ -50,7 +51,7 @@ def test_unreadable_files_are_named_and_the_rest_labelled(saved, classifier, tmp
 
 def test_prediction_reads_only_a_little_ahead(classifier):
     endless = (bar("flat") for _ in range(10**9))
-    stream = classifier.model_.stream(sources(endless))
+    stream = label_stream(classifier.model_, sources(endless))
     assert [next(stream)[0] for _ in range(40)][-1] == "number 39"
 
 
@@ -123,7 +124,7 @@ def test_a_labels_csv_is_read_however_it_was_saved(form, tmp_path, monkeypatch):
         (CLEAN.replace("007", '"007'), "unclosed quote"),
         ("path,label,\nbars/flat/0.png,bolt, M6", "more cells"),
         ("bars/flat/0,a\nbars/flat/1.png,b", "Line 1 .* may be a title or an image"),
-        ("path,label\nbars/flat/0.png,кошка".encode("cp1251"), "unknown encoding"),
+        ("path,label\nbars/flat/0.png,コーヒー".encode("shift_jis"), "unknown encoding"),
         ("PK\x03\x04", "save it as CSV"),
     ],
 )

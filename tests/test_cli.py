@@ -10,7 +10,7 @@ from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import IFR, URL
-from tests.samples import write_classes
+from tests.samples import without_notes, write_classes
 
 
 @pytest.fixture
@@ -95,8 +95,8 @@ def test_a_mistake_gives_one_line_before_any_work(command, flag, message, tmp_pa
     (write_classes(tmp_path / "unreadable", dict.fromkeys("abc", 3)) / "a/1.png").write_text("broken")
     assert main([*command, flag]) == 2
     printed = capsys.readouterr()
-    assert (printed.out, printed.err.count("\n")) == ("", 1)
-    assert message in printed.err
+    (line,) = without_notes(printed.err)
+    assert not printed.out and message in line
 
 
 def test_a_config_file_defines_variants_and_settings_for_one_dataset(tmp_path):

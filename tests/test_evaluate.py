@@ -11,6 +11,7 @@ from flax import nnx
 from PIL import Image
 
 from ifr_jax import Support
+from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.data.sampler import Protocol, Sampler, Sizes
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.evaluation import batching
@@ -91,7 +92,7 @@ def test_the_cache_follows_content_not_names(run, shapes, embedded, tmp_path):
 
 
 def test_a_view_depends_on_seed_image_and_number_alone(backbone):
-    embed, image = embedder.Embedder(backbone), np.random.default_rng(0).random((16, 16, 3), np.float32)
+    embed, image = embedder.Embedder(wrap(backbone)), np.random.default_rng(0).random((16, 16, 3), np.float32)
 
     def view(hashes, seed=0, number=0):
         spec = embedder.View(seed, number, IFR().augmentations)
@@ -116,7 +117,7 @@ def test_results_are_written_with_their_settings(run, shapes, tmp_path):
     assert (len(rows), rows[-1][0]) == (16, "'=1+1")
     summary = json.loads((tmp_path / "out" / "summary.json").read_text())
     assert summary == evaluation.summary
-    assert (summary["format_version"], summary["precision"], summary["config"]["image_size"]) == (1, "highest", 16)
+    assert (summary["format_version"], summary["precision"], summary["config"]["image_size"]) == (2, "highest", 16)
     assert summary["config"]["methods"]["url"] == {"method": "url", "learning_rate": 1.0, "num_steps": 2}
     assert summary["config"]["per_dataset"]["=1+1"]["url"]["learning_rate"] == 0.25
     assert summary["results"]["shapes"]["accuracy"]["ncc"]["mean"] == np.mean([float(row[6]) for row in rows[:4]])
@@ -250,13 +251,13 @@ def test_buckets_hold_their_episodes_and_are_few():
     assert batching.bucket(Sizes(5, 25, 75), Sizes(5, 25, 75)) == (5, 25, 75)
 
 
-def test_on_an_accelerator_memory_decides_the_batch_size(monkeypatch):
+def test_on_an_accelerator_memory_decides_the_batch_size(monkeypatch, change_policy):
     support, query = random_episode()
-    inputs = batching.Inputs(support, query, np.zeros(2, np.uint32)).padded(Sizes(4, 8, 5))
-    monkeypatch.setattr(batching, "on_cpu", lambda: False)
+    inputs = batching.Inputs(support, query, np.zeros(2, np.uint32)).pad_to(Sizes(4, 8, 5))
+    change_policy(episodes_per_batch=64)
     monkeypatch.setattr(batching, "num_threads", lambda: 2)
-    monkeypatch.setattr(batching, "_bytes_needed", lambda compiled: 100)
-    monkeypatch.setattr(batching, "_budget_bytes", lambda: 1000)
+    monkeypatch.setattr(batching, "bytes_needed", lambda compiled: 100)
+    monkeypatch.setattr(batching, "budget_bytes", lambda: 1000)
     program = batching.Program(NCC(), inputs, num_episodes=12)
     assert program.batch_size == 4  # Five fit; three batches of four waste nothing.
     np.testing.assert_allclose(program([inputs])[0, :4, :3], logits_of(NCC(), support, query), atol=1e-5)

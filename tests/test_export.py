@@ -10,10 +10,11 @@ from jax.sharding import AbstractMesh, AxisType
 from ifr_jax import load_backbone
 from ifr_jax.core.method import AUGMENTATIONS
 from ifr_jax.evaluation.batching import Inputs, evaluation_step
-from ifr_jax.features.embedder import augmentation_step, embedding_step
-from ifr_jax.features.execution import BATCH_AXIS, over_devices
+from ifr_jax.features.embedder import embedding_step
+from ifr_jax.features.views import augmentation_step
 from ifr_jax.methods import IFR, Representation
 from ifr_jax.methods.registry import METHODS
+from ifr_jax.runtime.devices import BATCH_AXIS, over_devices
 from tests.samples import TwoLayers, random_episode, slow_except
 
 MESH = AbstractMesh((8,), (BATCH_AXIS,), axis_types=(AxisType.Auto,))

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from ifr_jax import Support
-from ifr_jax.core import tiles
 from ifr_jax.methods import NCC, FewTURE
 from tests.samples import logits_of, untraced
 
@@ -56,10 +55,9 @@ def dense(method, maps, query):
 
 
 @pytest.fixture
-def small_tiles(monkeypatch):
+def small_tiles(change_policy):
     """Blocks of 3 support images and of 2 queries, neither of which divides its count, for an `untraced` method."""
-    monkeypatch.setattr(tiles, "_TILE_SIDE", 18)
-    monkeypatch.setattr("ifr_jax.methods.fewture._QUERY_TOKENS", 12)
+    change_policy(tile_tokens=18, query_tokens=12)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ifr_jax import load_backbone
 from ifr_jax.backbones import hub
-from ifr_jax.backbones.recognition import read_checkpoint
+from ifr_jax.backbones.family import read_checkpoint
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.main import main
 from ifr_jax.storage.arrays import digest
@@ -21,7 +21,6 @@ transformers = pytest.importorskip("transformers", reason="transformers is in th
 
 DINOV2, VIT = "facebook/dinov2-small", "google/vit-base-patch16-224"
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 tokens = jax.jit(lambda backbone, images: backbone.tokens(images))
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from ifr_jax import Support
-from ifr_jax.core import attention
 from ifr_jax.methods import IFR, IFRRelease
 from tests.samples import logits_of, random_episode, untraced
 
@@ -76,7 +75,7 @@ def test_ablation_matches_the_equations(options, float64):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [IFR(**LIVE), IFRRelease(**LIVE)], ids=["ifr", "ifr_release"])
-def test_blocks_and_recomputation_change_nothing(method, float64, monkeypatch):
+def test_blocks_and_recomputation_change_nothing(method, float64, change_policy):
     support, query = random_episode(shots=(2, 3, 2))
 
     def value_and_gradient():
@@ -85,8 +84,7 @@ def test_blocks_and_recomputation_change_nothing(method, float64, monkeypatch):
         return both(support.features), both.trace(support.features).jaxpr
 
     whole, program = value_and_gradient()
-    monkeypatch.setattr(attention, "_ROWS_PER_BLOCK", 18)  # Two blocks of 3 images, and one image left over.
-    monkeypatch.setattr(attention, "_MAX_KEPT_BYTES", 0)
+    change_policy(attention_rows=18, kept_attention_bytes=0)  # Two blocks of 3 images, and one image left over.
     blocked, other_program = value_and_gradient()
     assert str(other_program).count("dot_general") > str(program).count("dot_general")
     for found, expected in zip(blocked, whole, strict=True):
@@ -138,4 +136,4 @@ def test_the_attention_weights_give_the_reconstruction():
     state = (method := IFR(alpha=0.5, init_scale=1.0, num_steps=2)).fit(support)
     attend = state.learned.reconstruction
     found = method.attention_weights(state, query) @ attend.rows @ attend.projections.value
-    np.testing.assert_allclose(found, attend(query.astype("float32")), atol=1e-5)
+    np.testing.assert_allclose(found, attend(jax.numpy.float32(query)), atol=1e-5)

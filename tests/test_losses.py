@@ -7,7 +7,8 @@ from flax import nnx
 from scipy.special import log_softmax, softmax
 
 from ifr_jax import Preprocessing, Support, episode_loss
-from ifr_jax.backbones.resnet import ResNet18, ResNetArchitecture
+from ifr_jax.backbones.models.resnet import ResNet18, ResNetArchitecture
+from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.methods import IFR, NCC, URL, FewTURE, Pyramid
 from ifr_jax.training import crops, self_supervised
@@ -40,7 +41,7 @@ def cross_entropy(logits, labels):
 
 
 def network(seed, cosine=True):
-    return nnx.Dict(backbone=OneLayer(seed=seed), head=Head(12, 3, cosine, nnx.Rngs(seed)))
+    return nnx.Dict(backbone=wrap(OneLayer(seed=seed)), head=Head(12, 3, cosine, nnx.Rngs(seed)))
 
 
 def classified(head, vectors):
@@ -127,12 +128,14 @@ def test_half_the_masks_are_empty_and_none_hides_more_than_half():
 def test_the_episodic_loss(shapes):
     objective, backbone = Meta(ways=3, shots=2, queries=2), OneLayer()
     corpus = Corpus({"shapes": open_dataset(str(shapes))}, backbone.preprocessing)
-    (images,) = objective.draw(corpus, np.random.default_rng(0)).images
-    assert (images[:6] // 6).tolist() == (images[6:] // 6).tolist() and len(set(images)) == 12
+    (images,), (labels,) = objective.draw(corpus, np.random.default_rng(0))
+    assert (images[2 * labels] // 6).tolist() == (images[6:] // 6).tolist() and len(set(images)) == 12
+    assert sorted(labels) == [0, 0, 1, 1, 2, 2] != labels.tolist()
 
     vectors = maps_of(backbone, PIXELS).mean(axis=(1, 2))
     logits = 10 * unit(vectors[6:]) @ unit(vectors[:6].reshape(3, 2, -1).mean(axis=1)).T
-    loss, _ = objective.loss(objective.model(backbone, corpus, nnx.Rngs(0)), Batch(PIXELS[None]), KEY, Time(0, 0))
+    batch = Batch(PIXELS[None], np.array([[0, 0, 1, 1, 2, 2]]))
+    loss, _ = objective.loss(objective.model(wrap(backbone), corpus, nnx.Rngs(0)), batch, KEY, Time(0, 0))
     assert loss == pytest.approx(cross_entropy(logits, [0, 0, 1, 1, 2, 2]), rel=1e-6)
 
 

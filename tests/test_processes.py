@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from ifr_jax.evaluation.workdir import read_runs
+from ifr_jax.evaluation.runs import read_runs
 from tests.samples import ROOT, write_classes
 
 pytestmark = pytest.mark.slow

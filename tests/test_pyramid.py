@@ -6,13 +6,11 @@ import pytest
 from flax import nnx
 
 from ifr_jax import Preprocessing, Support
-from ifr_jax.backbones.resnet import ResNet18, ResNetArchitecture
-from ifr_jax.backbones.swin import Swin, SwinArchitecture
-from ifr_jax.backbones.vit import ViT, ViTArchitecture
-from ifr_jax.core import stages
-from ifr_jax.core.stages import Stages
-from ifr_jax.methods import NCC, Pyramid, pyramid
-from ifr_jax.methods.priors import PRIORS
+from ifr_jax.backbones.models.resnet import ResNet18, ResNetArchitecture
+from ifr_jax.backbones.models.swin import Swin, SwinArchitecture
+from ifr_jax.backbones.models.vit import ViT, ViTArchitecture
+from ifr_jax.methods import NCC, Pyramid, pyramid, pyramid_groups
+from ifr_jax.methods.pyramid_groups import RECIPES, Stages
 from tests.samples import OneLayer, logits_of
 
 
@@ -45,8 +43,8 @@ def test_it_is_the_discriminant_of_its_docstring(float64, monkeypatch, max_gram_
         variance = class_means(x**2).mean(axis=0)
         return x / np.sqrt(1 + 1.4 * 11 / (11 + 36) * variance / variance.mean())
 
-    both = pyramid.compressed(
-        [np.concatenate(pair) for pair in zip(support.features.groups, query.groups, strict=True)]
+    both = pyramid.compress(
+        [jax.numpy.concatenate(pair) for pair in zip(support.features.groups, query.groups, strict=True)]
     )
     weighted = zip(method.group_weights(state), both, strict=True)
     z = np.hstack([np.sqrt(w) * unit(standardised(x - class_means(x).mean(axis=0))) for w, x in weighted])
@@ -60,7 +58,7 @@ def test_it_is_the_discriminant_of_its_docstring(float64, monkeypatch, max_gram_
 
 
 def test_weights_follow_the_evidence_and_stay_at_the_prior_with_one_shot():
-    method, prior = Pyramid(), jax.nn.softmax(np.array(PRIORS["output"].varied))
+    method, prior = Pyramid(), jax.nn.softmax(np.array(RECIPES["output"].prior.varied))
     assert method.group_weights(method.fit(episode((9, 9, 9), informative=(2,))[0]))[2] > 0.7 > 2 * prior[2]
     np.testing.assert_allclose(method.group_weights(method.fit(episode((1, 1, 1))[0])), prior, atol=1e-6)
 
@@ -89,10 +87,12 @@ def test_the_cost_is_linear_in_a_large_support():
 
 @pytest.mark.parametrize("size", [1, 2, 6, 11])
 def test_windows_average_and_are_symmetric(size):
-    maps = np.random.default_rng(0).random((1, size, size, 1), np.float32)
-    np.testing.assert_allclose(stages.grid(np.ones_like(maps), 4), np.ones((1, 16)), atol=1e-6)
-    np.testing.assert_allclose(stages.centre(maps), stages.centre(maps[:, ::-1, ::-1]), atol=1e-6)
-    np.testing.assert_allclose(stages.grid(maps, 3), stages.grid(maps[:, ::-1, ::-1], 3)[:, ::-1], atol=1e-6)
+    maps = jax.numpy.asarray(np.random.default_rng(0).random((1, size, size, 1), np.float32))
+    np.testing.assert_allclose(pyramid_groups.grid(jax.numpy.ones_like(maps), 4), np.ones((1, 16)), atol=1e-6)
+    np.testing.assert_allclose(pyramid_groups.centre(maps), pyramid_groups.centre(maps[:, ::-1, ::-1]), atol=1e-6)
+    np.testing.assert_allclose(
+        pyramid_groups.grid(maps, 3), pyramid_groups.grid(maps[:, ::-1, ::-1], 3)[:, ::-1], atol=1e-6
+    )
 
 
 @pytest.mark.slow
@@ -107,7 +107,7 @@ def test_windows_average_and_are_symmetric(size):
 def test_every_backbone_gives_the_groups_of_its_prior(module, architecture):
     backbone = nnx.eval_shape(lambda: module(architecture, Preprocessing(32), rngs=nnx.Rngs(0)))
     found = jax.eval_shape(module.stages, backbone, np.zeros((2, 32, 32, 3), np.float32))
-    assert [(group.ndim, len(group)) for group in found.groups] == [(2, 2)] * len(PRIORS[found.family].varied)
+    assert [(group.ndim, len(group)) for group in found.groups] == [(2, 2)] * len(RECIPES[found.family].groups)
 
 
 def test_the_evaluator_embeds_each_image_once_for_maps_and_stages(run, embedded, bars, vit):
@@ -131,14 +131,3 @@ def test_queries_in_another_form_are_refused():
 def test_stages_are_refused_by_a_method_that_needs_maps():
     with pytest.raises(ValueError, match="cannot use stages features"):
         NCC().fit(episode((2, 2))[0])
-
-
-def test_other_stages_are_not_read_from_the_cache(run, embedded, monkeypatch):
-    def embeds():
-        embedded.clear()
-        run("pyramid", backbone=type("Untraced", (OneLayer,), {})())
-        return bool(embedded)
-
-    assert embeds() and not embeds()
-    monkeypatch.setattr(stages, "centre", lambda maps: maps.max(axis=(1, 2)))
-    assert embeds()

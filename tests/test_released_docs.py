@@ -12,7 +12,7 @@ from ifr_jax.cli.parser import parser
 from tests.drawings import write_bars
 from tests.samples import ROOT, write_classes
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.slow
 
 EXAMPLES = json.loads((ROOT / "tests/stored/v1_examples.json").read_text())
 COMMANDS = [line for page in EXAMPLES.values() for line in page["commands"]]

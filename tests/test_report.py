@@ -13,10 +13,10 @@ from ifr_jax import evaluate
 from ifr_jax.cli.arguments import evaluation_arguments
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main
-from ifr_jax.evaluation.provenance import describe_methods
 from ifr_jax.evaluation.results import EpisodeResult
-from ifr_jax.evaluation.workdir import Run
+from ifr_jax.evaluation.runs import Run
 from ifr_jax.methods import IFR, NCC, URL, IFRRelease
+from ifr_jax.methods.stored import describe_method
 from ifr_jax.reporting import escaping
 from ifr_jax.reporting.chapters import compose
 from ifr_jax.reporting.charts import draw
@@ -28,6 +28,10 @@ from tests.samples import OneLayer
 
 ALIGNED = {"image_size": 84, "mean": [0.5] * 3, "std": [0.5] * 3, "interpolation": "aligned"}
 EIGHT = ["ilsvrc_2012", "omniglot", "aircraft", "cu_birds", "dtd", "quickdraw", "fungi", "vgg_flower"]
+
+
+def describe_methods(methods):
+    return {name: describe_method(method) for name, method in methods.items()}
 
 
 def make_run(scores, name="run", methods=None, records=None, images="x", weights="w", preprocessing=ALIGNED, **config):
@@ -47,11 +51,12 @@ def make_run(scores, name="run", methods=None, records=None, images="x", weights
         "per_dataset": {dataset: describe_methods(own) for dataset, own in per_dataset.items()},
         "num_episodes": max(len(accuracies) for row in scores.values() for accuracies in row.values()),
         **{"backbone": "net", "image_size": 84, "protocol": "standard", "split": "test", "seed": 0, "num_seeds": 1},
-        **{"datasets": list(scores), "steps": [], "trained_on": [], **config},
+        **{"datasets": list(scores), "steps": [], "trained_on": [], "precision": "highest", **config},
     }
     record = {"description": "flat", "classes_sha256": "c", "meta_dataset": None, "warning": None}
     datasets = {dataset: record | (records or {}).get(dataset, {}) for dataset in scores}
     experiment = {"config": config, "weights_sha256": weights, "preprocessing": preprocessing, "datasets": datasets}
+    experiment |= {"pooled": "mean", "network": None}
     return Run(f"results/{name}", name, json.loads(json.dumps(experiment)), results)
 
 
@@ -337,6 +342,7 @@ def test_a_curve_ends_at_the_methods_own_steps_and_stays_out_of_the_tables():
 
 
 @pytest.mark.filterwarnings("error")  # matplotlib warns of a missing glyph, and of a layout that does not fit.
+@pytest.mark.slow
 def test_names_stay_text():
     names = ["<script>alert(1)</script>", "=1+1|[a](b)\n_c_", r"$\nonsense{$ 鳥" + "\udcff", "_" + "long" * 40]
     scores = {dataset: {key: [0.5] for name in names for key in (name, (name, 0))} for dataset in names[2:]}
@@ -365,7 +371,8 @@ def test_latex_cuts_a_wide_table_and_loses_no_column():
     assert [float(f) for f in re.findall(r"([\d.]+) ±", accuracy)] == list(5 * np.arange(16))
 
 
-def test_the_command_reports_on_a_real_run(shapes, tmp_path, capsys, quick_compilation):
+@pytest.mark.slow
+def test_the_command_reports_on_a_real_run(shapes, tmp_path, capsys):
     workdir, methods = tmp_path / "work", {"ncc": NCC(), "url": URL(num_steps=1)}
     evaluate(shapes, methods, backbone=OneLayer(), protocol="5way1shot", num_episodes=2, steps=[0], workdir=workdir)
     capsys.readouterr()

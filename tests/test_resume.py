@@ -11,8 +11,9 @@ import pytest
 from PIL import Image
 
 from ifr_jax.evaluation import batching, journal
-from ifr_jax.evaluation.workdir import read_runs
+from ifr_jax.evaluation.runs import read_runs
 from ifr_jax.features.cache import FeatureCache
+from ifr_jax.methods import IFR, NCC
 from tests.samples import OneLayer
 
 
@@ -123,8 +124,8 @@ def test_files_of_another_program_or_release_are_left_alone(run, out):
     with pytest.raises(ValueError, match="results that this version cannot read"):
         run(workdir=out)
     (out / "parts").mkdir()
-    (out / "parts" / "1.json.gz").write_bytes(gzip.compress(json.dumps({"format_version": 2}).encode()))
-    with pytest.raises(ValueError, match="format version 2, not 1; upgrade"):
+    (out / "parts" / "1.json.gz").write_bytes(gzip.compress(json.dumps({"format_version": 3}).encode()))
+    with pytest.raises(ValueError, match="format version 3, not 2; upgrade"):
         run(workdir=out)
     assert (out / "episodes.csv").read_text() == "mine"
 
@@ -189,8 +190,9 @@ def change_a_value(path):
     ],
 )
 def test_a_damaged_cache_is_filled_again(run, embedded, tmp_path, caplog, damage):
-    whole = run(protocol="6way2shot")
+    methods = {"ncc": NCC(), "ifr": IFR(num_steps=0)}  # Between them they read both small kinds of entry.
+    whole = run(methods, protocol="6way2shot")
     damage(*(tmp_path / "cache" / "features").iterdir())
     embedded.clear()
-    assert run(protocol="6way2shot") == whole
+    assert run(methods, protocol="6way2shot") == whole
     assert len(embedded) == 36 and "is damaged" in caplog.text

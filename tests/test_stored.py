@@ -16,8 +16,6 @@ from ifr_jax import Classifier, load_backbone
 from ifr_jax.cli.main import main
 from tests.samples import ROOT
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 STORED = ROOT / "tests/stored"
 V1, MORE = (json.loads((STORED / f"{name}.json").read_text()) for name in ("v1", "v1_more"))
 
@@ -125,6 +123,11 @@ def test_a_classifier_that_is_saved_again_stays_the_same(name, more, probes, tmp
 
 def test_a_pickled_classifier_gives_its_probabilities(more, probes):
     assert_same_classifier(pickle.loads((more / "classifier.pickle").read_bytes()), MORE["pickle"], more, probes)
+
+
+def test_a_stored_training_runs_backbone_pools_by_the_mean_under_either_path(v1):
+    poolings = [load_backbone(v1 / name).facts.pooling for name in ("training", "training/backbone", "backbone")]
+    assert poolings == ["mean", "mean", "embedding"]
 
 
 def test_the_first_results_are_resumed(v1, in_a_copy_of, embedded):

@@ -9,6 +9,7 @@ import pytest
 import tensorflow_datasets as tfds
 from PIL import Image
 
+from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.data.images import decode
 from ifr_jax.data.sources import catalog, open_dataset, tfrecord
 from ifr_jax.data.sources.presets import IMAGENET_SPEC, PRESETS
@@ -129,7 +130,7 @@ def test_what_cannot_be_read_is_explained(data_dir):
 
 
 def test_real_omniglot_gives_the_features_of_the_folder(real_data, data_dir, tmp_path):
-    from ifr_jax.core.representations import Representation
+    from ifr_jax.methods import Representation
     from tests.test_evaluate import OneLayer
 
     characters = sorted((real_data / "omniglot/Angelic").iterdir())[:2]
@@ -138,7 +139,7 @@ def test_real_omniglot_gives_the_features_of_the_folder(real_data, data_dir, tmp
     examples = [{"image": file.read_bytes(), "label": c.name} for c in characters for file in c.iterdir()]
     write_tfds(data_dir, "angelic", {"test": examples}, [character.name for character in characters])
     assert Image.open(io.BytesIO(examples[0]["image"])).mode == "1"
-    embedder = Embedder(OneLayer())
+    embedder = Embedder(wrap(OneLayer()))
 
     def features(location):
         dataset = open_dataset(location)

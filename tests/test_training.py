@@ -14,8 +14,9 @@ from ifr_jax import load_backbone
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main
-from ifr_jax.cli.training import _objective, training_arguments
-from ifr_jax.training import workdir
+from ifr_jax.cli.training import training_arguments
+from ifr_jax.cli.training_arguments import _objective
+from ifr_jax.training.snapshots import read_snapshot
 from tests.samples import ROOT, write_classes
 from tests.test_processes import two_hosts
 
@@ -112,7 +113,7 @@ def test_every_config_names_an_objective(path):
 
 
 def weights(folder):
-    return workdir._CHECKPOINT.read_last(folder / "checkpoint")[0]
+    return read_snapshot(folder).arrays
 
 
 @pytest.mark.slow
@@ -133,7 +134,7 @@ def test_killed_and_shared_runs_end_as_an_unbroken_one(home):
 
     assert start("unbroken").wait(300) == 0
     assert start("killed", KILL_AT="evaluate:3").wait(300) == -signal.SIGKILL
-    assert workdir._CHECKPOINT.read_last(home / "killed/checkpoint")[1]["position"]["step"] == 2
+    assert read_snapshot(home / "killed").position.step == 2
     assert start("killed").wait(300) == 0
     assert [host.wait(300) for host in [start("two", *flags) for flags in two_hosts()]] == [0, 0]
 

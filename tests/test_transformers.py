@@ -10,13 +10,13 @@ import pytest
 import safetensors.numpy
 
 from ifr_jax import evaluate, load_backbone
+from ifr_jax.backbones.family import read_checkpoint
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.backbones.recognition import read_checkpoint
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.main import main
 from ifr_jax.storage.arrays import digest
 from tests.reference.synthetic_weights import synthetic_tensor
-from tests.samples import REFERENCE
+from tests.samples import REFERENCE, without_notes
 from tests.test_backbones import relative_error
 
 FEWTURE = Preprocessing(224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "bilinear", 0.875, False)
@@ -169,7 +169,7 @@ def test_a_timm_folder_supplies_a_vits_preprocessing(weights, tmp_path):
 def test_another_architecture_is_refused_with_those_that_load(tmp_path, capsys, change, message):
     safetensors.numpy.save_file(change(tensors_of("vit_tiny")), tmp_path / "weights")
     assert main(["convert", str(tmp_path / "weights"), "--output", str(tmp_path / "out")]) == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = without_notes(capsys.readouterr().err)
     assert all(part in line for part in (message, "ResNet-18", "ViT tiny, small and base", "DINOv2", "Swin-Tiny"))
 
 

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 from ifr_jax import Support, load_backbone
-from ifr_jax.methods import NCC, TSA, tsa
+from ifr_jax.methods import NCC, TSA
 from tests.drawings import narrow_resnet
 from tests.samples import TwoLayers, logits_of, random_episode, untraced
 
 
-def test_blocks_give_what_one_batch_gives(monkeypatch):
+def test_blocks_give_what_one_batch_gives(change_policy):
     method = TSA(num_steps=3).for_backbone(TwoLayers())
     expected = logits_of(method, *random_episode())
-    monkeypatch.setattr(tsa, "_BLOCK_VALUES", 4 * 2 * 3 * 6)
+    change_policy(kept_activations=4 * 2 * 3 * 6)
     np.testing.assert_allclose(logits_of(untraced(method), *random_episode()), expected, atol=1e-4)
 
 
@@ -42,5 +42,5 @@ def test_the_evaluator_gives_it_images(run):
 def test_it_says_what_it_lacks(run):
     with pytest.raises(ValueError, match="for_backbone"):
         TSA().fit(random_episode()[0])
-    with pytest.raises(ValueError, match="TSA adapts a ResNet-18, not a OneLayer"):
+    with pytest.raises(ValueError, match="3 x 3 convolutions, and this backbone has none"):
         run("tsa")

@@ -6,11 +6,11 @@ import pytest
 from flax import nnx
 
 from ifr_jax import load_backbone
-from ifr_jax.backbones.convolutions import Strided, Winograd
-from ifr_jax.backbones.resnet import STEMS, ResNet18, ResNetArchitecture
-from ifr_jax.core.adaptable import tuned
-from ifr_jax.features.embedder import Embedder, features_of
-from ifr_jax.methods import Representation
+from ifr_jax.backbones.models.resnet import STEMS, ResNet18, ResNetArchitecture
+from ifr_jax.features.embedder import Embedder
+from ifr_jax.features.forward import features_of
+from ifr_jax.methods import TSA, Representation
+from ifr_jax.runtime.convolutions import Strided, Winograd
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE
 
@@ -53,11 +53,13 @@ def test_winograds_gradient_has_the_convolutions_derivatives(derivative):
 @on_a_cpu
 def test_the_tuned_resnet_matches_the_original_and_applies_adapters(url_weights):
     images, plain = (10 * synthetic_tensor("images", (2, 84, 84, 3))).astype(np.float32), load_backbone(url_weights)
-    quick, rng = tuned(plain, 84), np.random.default_rng(0)
+    quick, rng = plain.for_device(84), np.random.default_rng(0)
     assert isinstance(quick.layer1[0].conv1, Winograd) and isinstance(plain.layer1[0].conv1, nnx.Conv)
-    adapted = jax.jit(lambda network, adapters: network.adapted(network.stem(images), adapters))
-    adapters = [0.01 * rng.standard_normal(shape, np.float32) for shape in plain.adapter_shapes()]
-    cases = [([0 * a for a in adapters], np.load(REFERENCE / "backbones.npz")["url_resnet18"])]
+    method = TSA().for_backbone(plain)
+    adapted = jax.jit(lambda network, adapters: method._embed(network, adapters, jax.numpy.asarray(images)))
+    shapes = [(conv.in_features, conv.out_features) for conv in method._convolutions().values()]
+    adapters = [jax.numpy.asarray(0.01 * rng.standard_normal(shape, np.float32)) for shape in shapes]
+    cases = [([0 * a for a in adapters], np.load(REFERENCE / "backbones.npz")["url_resnet18"].mean(axis=(1, 2)))]
     for matrices, expected in (*cases, (adapters, adapted(plain, adapters))):
         np.testing.assert_allclose(adapted(quick, matrices), expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
@@ -67,7 +69,7 @@ def test_the_tuned_resnet_matches_the_original_and_applies_adapters(url_weights)
 def test_maps_and_stages_take_one_pass(name, vit):
     def arithmetic(*forms):
         def embed(backbone, pixels):
-            return features_of(tuned(backbone, 80), pixels, forms)
+            return features_of(backbone.for_device(80), pixels, forms)
 
         return jax.jit(embed).lower(backbone, np.zeros((1, 80, 80, 3), np.float32)).compile().cost_analysis()["flops"]
 
@@ -82,7 +84,7 @@ def narrow_resnet():
 def test_a_resnet_in_training_keeps_its_whole_batch():
     network = nnx.eval_shape(narrow_resnet)
     network.train()
-    assert tuned(network, 84) is network
+    assert network.for_device(84) is network
 
 
 @pytest.mark.slow
@@ -90,7 +92,8 @@ def test_a_resnet_in_training_keeps_its_whole_batch():
 def test_bfloat16_gives_nearby_features_under_another_key(name, url_weights, vit):
     backbone = vit if name == "vit" else load_backbone(url_weights, image_size=32)
     embedders = [Embedder(backbone, precision) for precision in ("highest", "bfloat16")]
-    pixels, forms = np.random.default_rng(0).random((2, 32, 32, 3), np.float32), tuple(Representation)
+    pixels = np.random.default_rng(0).random((2, 32, 32, 3), np.float32)
+    forms = [getattr(Representation, name) for name in ("POOLED", "MOMENTS", "MAPS", "STAGES", "IMAGES")]
     exact, rounded = (jax.tree.leaves(embedder(pixels, forms)) for embedder in embedders)
     errors = [np.linalg.norm(x - y) / np.linalg.norm(x) for x, y in zip(exact, rounded, strict=True)]
     assert 1e-4 < max(errors) < 0.1 and all(x.dtype == np.float32 for x in rounded)

@@ -12,7 +12,7 @@ from benchmarks.speed import embedding, heads, whole
 from benchmarks.speed.episode import Episode
 from benchmarks.timing import medians
 from ifr_jax.data.sources.digits import DIGITS
-from ifr_jax.features.execution import num_cores
+from ifr_jax.runtime.threads import num_cores
 
 PARTS = ("embedding", "heads", "dense", "release", "tsa", "whole")
 

@@ -13,16 +13,17 @@ from benchmarks.backbone_baseline import FoldedResNet
 from benchmarks.speed.episode import channels_last, default_backbone, torch_weights
 from benchmarks.timing import Row, medians, seconds
 from ifr_jax import load_backbone
-from ifr_jax.backbones.backbone import Backbone
-from ifr_jax.backbones.resnet import STEMS, ResNet18, ResNetArchitecture
-from ifr_jax.core.representations import Features, Representation
+from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.models.resnet import STEMS, ResNet18, ResNetArchitecture
+from ifr_jax.core.shapes import Features
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.execution import chunks, in_threads, num_threads
+from ifr_jax.methods import Readout, Representation
+from ifr_jax.runtime.threads import chunks, in_threads, num_threads
 
 DINO = "facebook/dinov2-small"
 
 
-def embedded(embedder: Embedder, pixels: np.ndarray, form: Representation) -> Features:
+def embedded(embedder: Embedder, pixels: np.ndarray, form: Readout) -> Features:
     """Embeds as the evaluator does, with a batch in flight on each core."""
     batches = in_threads(lambda x: embedder(x, (form,))[0], chunks(pixels, embedder.batch_size), num_threads())
     return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)

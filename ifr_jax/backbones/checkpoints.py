@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from ifr_jax.core.errors import InputError, first_line
+from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage.arrays import Tensors
 
 # Where a state dict is kept by FewTURE's meta fine-tuning; its pre-training, DINO's and iBOT's; and URL.

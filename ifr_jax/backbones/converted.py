@@ -1,24 +1,25 @@
-"""The Orbax folder that `ifr convert` writes.
+"""The Orbax folder that `ifr convert` writes, and that a training run keeps its best backbone in.
 
-Its tree is a flat dictionary of float32 tensors with PyTorch's names and layout. Its custom metadata holds
-`format`, `version`, the `module`'s name, the fields of its `architecture` and `preprocessing`, `saw_imagenet`,
-`temperature`, and the tensors' `sha256`.
+Its tree is a flat dictionary of float32 tensors with PyTorch's names and layout. Its metadata is `describe_backbone`'s.
 """
 
-import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from ifr_jax.backbones.architectures import MODULES, Checkpoint, Pretrained
-from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.contract import Backbone, Checkpoint
+from ifr_jax.backbones.saved_form import describe_backbone, restore_checkpoint
 from ifr_jax.backbones.tensors import to_tensors
-from ifr_jax.core.errors import InputError, first_line
-from ifr_jax.storage.arrays import Format, Tensors
+from ifr_jax.errors import InputError
+from ifr_jax.storage.arrays import Tensors, named_leaves, section
+from ifr_jax.storage.formats import Format
+from ifr_jax.storage.orbax_folders import METADATA, write_folder
+from ifr_jax.storage.series import read_last, write_next
 
-FORMAT = Format("backbone", 1, "Give a weights file, or a folder written by `ifr convert`.")
+FORMAT = Format("backbone", "Give a weights file, or a folder written by `ifr convert`.")
+
 TRAINED = "backbone"
-"""Where a training run's folder keeps a series of these, whose arrays `head:*` are any classifier."""
+"""Where a training run's folder keeps a series of these."""
+
+_HEAD = "head"  # The section of the arrays that holds a classifier that was trained with the backbone.
 
 
 def check_destination(folder: Path) -> None:
@@ -27,37 +28,35 @@ def check_destination(folder: Path) -> None:
         raise InputError(f"{folder} already exists; choose a new folder, or remove it first.")
 
 
-def write_converted(backbone: Pretrained, folder: Path) -> None:
+def write_converted(backbone: Backbone, folder: Path) -> None:
     """Saves the backbone in a new folder, which appears whole or not at all."""
     check_destination(folder)
-    FORMAT.write(folder, to_tensors(backbone), describe(backbone))
+    write_folder(FORMAT, folder, to_tensors(backbone.network), describe_backbone(backbone))
 
 
 def read_converted(folder: Path) -> Checkpoint:
     """Reads what `write_converted` saved, or the best backbone of a training run."""
-    return described(*FORMAT.read_last(folder / TRAINED if (folder / TRAINED).is_dir() else folder), folder)
+    if (folder / TRAINED).is_dir():
+        return read_trained(folder)[0]
+    tensors, description = read_last(FORMAT, folder)
+    if (folder / METADATA).exists():  # Only training writes a series. Weights that were converted never chose the mean.
+        description = {"pooling": "embedding"} | description
+    return restore_checkpoint(_without_head(tensors), description)
 
 
-def describe(backbone: Pretrained) -> dict[str, Any]:
-    """Returns all that there is to a backbone besides its tensors, as JSON."""
-    return {
-        "module": type(backbone).__name__,
-        "architecture": dataclasses.asdict(backbone.architecture),
-        "preprocessing": dataclasses.asdict(backbone.preprocessing),
-        "saw_imagenet": backbone.saw_imagenet,
-        "temperature": backbone.temperature,
-    }
+def write_trained(folder: Path, backbone: Backbone, head: Tensors) -> None:
+    """Replaces the backbone that a training run's folder loads as."""
+    tensors = to_tensors(backbone.network) | named_leaves({_HEAD: head})
+    write_next(FORMAT, folder / TRAINED, tensors, describe_backbone(backbone))
 
 
-def described(tensors: Tensors, description: Mapping[str, Any], source: object) -> Checkpoint:
-    """Undoes `describe`."""
-    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("head:")}
-    architectures = {module.__name__: architecture for architecture, module in MODULES.items()}
-    try:
-        architecture = architectures[description["module"]](**description["architecture"])
-        preprocessing = Preprocessing(**description["preprocessing"])
-        return Checkpoint(tensors, architecture, preprocessing, description["saw_imagenet"], description["temperature"])
-    except (KeyError, TypeError) as error:
-        raise InputError(
-            f"{source} describes a backbone that this version does not know ({first_line(error)}); upgrade ifr_jax."
-        ) from error
+def read_trained(folder: Path) -> tuple[Checkpoint, Tensors]:
+    """Returns a training run's best backbone, and the tensors of any classifier that was trained with it."""
+    if not (folder / TRAINED).is_dir():
+        raise InputError(f"{folder} holds no training run; give the work folder of one.")
+    tensors, description = read_last(FORMAT, folder / TRAINED)
+    return restore_checkpoint(_without_head(tensors), description), section(tensors, _HEAD)
+
+
+def _without_head(tensors: Tensors) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{_HEAD}:")}

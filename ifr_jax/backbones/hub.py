@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ifr_jax.core.errors import InputError, first_line
+from ifr_jax.errors import InputError, first_line
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 CONFIG, PREPROCESSOR_CONFIG = "config.json", "preprocessor_config.json"

@@ -8,14 +8,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from flax import nnx
+
 from ifr_jax.backbones import hub
-from ifr_jax.backbones.architectures import Checkpoint, Pretrained, build
-from ifr_jax.backbones.backbone import Backbone
+from ifr_jax.backbones.contract import Backbone, Checkpoint
 from ifr_jax.backbones.converted import read_converted
-from ifr_jax.backbones.hugging_face import check_model_type
+from ifr_jax.backbones.family import check_config, read_checkpoint, supported
+from ifr_jax.backbones.networks import build
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.backbones.recognition import read_checkpoint
-from ifr_jax.core.errors import InputError, check_choice
+from ifr_jax.backbones.tensors import TensorMismatchError
+from ifr_jax.backbones.wrapper import wrap
+from ifr_jax.errors import InputError, check_choice
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, is_remote
 
@@ -26,15 +29,21 @@ _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".tar", ".bin", ".ckpt")
 
 
 def load_backbone(
-    name: Location = DEFAULT_BACKBONE, *, image_size: int | None = None, preprocessing: Mapping[str, Any] | None = None
-) -> Pretrained:
-    """Loads a frozen ResNet-18, ViT or Swin-Tiny, with the preprocessing that its weights expect.
+    name: Location = DEFAULT_BACKBONE,
+    *,
+    image_size: int | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
+    pooling: str | None = None,
+) -> Backbone:
+    """Loads a frozen network of any registered family, with the preprocessing that its weights expect.
 
     Args:
         name: A Hub id, a safetensors file, a PyTorch checkpoint, a model folder as the Hub keeps them, or a
             folder written by `ifr convert`. A path may be in a bucket. A local one takes precedence over a Hub id.
         image_size: Replaces the backbone's own. A ViT takes multiples of its patch size, and Swin of 32.
         preprocessing: Other fields of `Preprocessing` to replace, by name.
+        pooling: What methods that pool will read: the network's own "embedding", or the "mean" of its maps. By
+            default it is the former, unless `ifr train` trained the weights with the latter.
 
     Returns:
         A Flax NNX module from normalised images [N, size, size, 3] to maps [N, H, W, C]. Its
@@ -47,20 +56,30 @@ def load_backbone(
     changes: dict[str, Any] = dict(preprocessing or {}) | ({} if image_size is None else {"image_size": image_size})
     for field in changes:
         check_choice("field of preprocessing", field, (known.name for known in dataclasses.fields(Preprocessing)))
-    checkpoint = _find(name)
-    changed = dataclasses.replace(checkpoint.preprocessing, **changes)
-    return build(checkpoint._replace(preprocessing=changed), str(name))
+    tensors, architecture, facts = _find(name)
+    facts = dataclasses.replace(
+        facts,
+        preprocessing=dataclasses.replace(facts.preprocessing, **changes),
+        pooling=facts.pooling if pooling is None else pooling,
+    )
+    try:
+        return build(Checkpoint(tensors, architecture, facts))
+    except TensorMismatchError as error:
+        raise InputError(f"The weights in {name} do not fit a {architecture}. {error}. {supported()}") from None
 
 
 def as_backbone(
-    backbone: Location | Backbone, image_size: int | None, preprocessing: Mapping[str, Any] | None
+    backbone: Location | nnx.Module,
+    image_size: int | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
+    pooling: str | None = None,
 ) -> Backbone:
-    """Loads a backbone that is given by name, and passes on one that is loaded already."""
+    """Loads a backbone that is given by name, and wraps a user's plain module. The user's object is not changed."""
     if isinstance(backbone, str | os.PathLike):
-        return load_backbone(backbone, image_size=image_size, preprocessing=preprocessing)
+        return load_backbone(backbone, image_size=image_size, preprocessing=preprocessing, pooling=pooling)
     if image_size is not None or preprocessing:
         raise InputError("A loaded backbone has its own image_size and preprocessing; pass them to load_backbone.")
-    return backbone
+    return wrap(backbone).with_pooling(pooling)
 
 
 def _find(name: Location) -> Checkpoint:
@@ -79,10 +98,5 @@ def _find(name: Location) -> Checkpoint:
     if path.is_file():
         return read_checkpoint(path)
     if isinstance(name, str) and _HUB_ID.fullmatch(name) and not name.endswith(_WEIGHT_SUFFIXES):
-        return read_checkpoint(hub.download(name, functools.partial(_check_hub_config, name)))
+        return read_checkpoint(hub.download(name, functools.partial(check_config, source=name)))
     raise InputError(f"Backbone {name} does not exist; check the path, or use a Hub id such as {DEFAULT_BACKBONE}.")
-
-
-def _check_hub_config(hub_id: str, config: dict[str, Any]) -> None:
-    if "model_type" in config:
-        check_model_type(config, hub_id)

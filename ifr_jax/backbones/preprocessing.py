@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from PIL import Image
 
-from ifr_jax.core.errors import InputError, check_choice, check_integer
+from ifr_jax.errors import InputError
+from ifr_jax.fields import check_limits, setting
 
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 1024
 
@@ -34,16 +35,15 @@ class Preprocessing:
         keep_aspect_ratio: Whether the shorter side sets the scale of both, so that the longer loses more to the crop.
     """
 
-    image_size: int = 224
+    image_size: int = setting(224, minimum=MIN_IMAGE_SIZE, maximum=MAX_IMAGE_SIZE)
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
-    interpolation: str = "bilinear"
+    interpolation: str = setting("bilinear", choices=(*_FILTERS, "aligned"))
     crop_fraction: float = 1.0
     keep_aspect_ratio: bool = False
 
     def __post_init__(self) -> None:
-        check_integer("image_size", self.image_size, MIN_IMAGE_SIZE, MAX_IMAGE_SIZE)
-        check_choice("interpolation", self.interpolation, (*_FILTERS, "aligned"))
+        check_limits(self)
         if not (isinstance(self.crop_fraction, numbers.Real) and 0 < self.crop_fraction <= 1):
             raise InputError(f"crop_fraction must be above 0 and at most 1, not {self.crop_fraction!r}.")
         mean, std = _floats(self.mean), _floats(self.std)

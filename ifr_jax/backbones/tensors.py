@@ -7,38 +7,41 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ifr_jax.backbones.backbone import Backbone
-from ifr_jax.core.errors import InputError
-from ifr_jax.storage.arrays import Tensors
+from ifr_jax.errors import InputError
+from ifr_jax.storage.arrays import Tensors, to_numpy
 
 _TORCH_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 _TORCH_KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
+_MAX_NAMES_LISTED = 5
 
 
-def to_tensors(module: Backbone) -> dict[str, np.ndarray]:
+class TensorMismatchError(InputError):
+    """Tensors that are not exactly a module's weights."""
+
+
+def to_tensors(module: nnx.Module) -> dict[str, np.ndarray]:
     """Returns every array of any NNX module, except the state of its random number generators."""
     state = nnx.to_flat_state(nnx.state(module))
     arrays = {
-        (*map(str, path), *(jax.tree_util.keystr((key,), simple=True) for key in inner)): _to_numpy(leaf)
+        (*map(str, path), *(jax.tree_util.keystr((key,), simple=True) for key in inner)): to_numpy(leaf)
         for path, node in state
         if not isinstance(node, nnx.RngState)
         for inner, leaf in jax.tree.leaves_with_path(node.get_value() if isinstance(node, nnx.Variable) else node)
     }
     # A layer with both a kernel and a scale would have two tensors called "weight"; these keep their own names.
     uses = collections.Counter(map(_torch_name, arrays))
-    return {
-        _torch_name(path) if uses[_torch_name(path)] == 1 else ".".join(path): np.ascontiguousarray(
-            array.transpose(_torch_axes(path, array.ndim))
-        )
-        for path, array in arrays.items()
-    }
+    tensors = {}
+    for path, array in arrays.items():
+        name = _torch_name(path) if uses[_torch_name(path)] == 1 else ".".join(path)
+        tensors[name] = np.array(array.transpose(_torch_axes(path, array.ndim)), order="C", copy=None)
+    return tensors
 
 
 def fill(module: nnx.Module, tensors: Tensors) -> None:
     """Sets every weight of the module, which may be abstract, or refuses tensors that do not fit exactly."""
     variables, axes = {}, {}
     for path, node in nnx.iter_graph(module):
-        if isinstance(node, nnx.Variable):
+        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState):
             variables[_torch_name(path)], axes[_torch_name(path)] = node, _torch_axes(path, len(node.shape))
     shapes = {name: tuple(variables[name].shape[axis] for axis in axes[name]) for name in variables if name in tensors}
     faults = {
@@ -48,9 +51,10 @@ def fill(module: nnx.Module, tensors: Tensors) -> None:
         "not finite": [name for name in shapes if not np.isfinite(tensors[name]).all()],
     }
     if any(faults.values()):
-        raise InputError("; ".join(_listed(fault, names) for fault, names in faults.items() if names))
+        raise TensorMismatchError("Tensors " + "; ".join(_list_names(*fault) for fault in faults.items() if fault[1]))
     for name, variable in variables.items():
-        variable.set_value(jnp.asarray(tensors[name].transpose(np.argsort(axes[name])), jnp.float32))
+        in_flax_layout = tensors[name].transpose(np.argsort(axes[name]))
+        variable.set_value(jnp.asarray(in_flax_layout))
 
 
 def _torch_name(path: tuple[object, ...]) -> str:
@@ -63,11 +67,6 @@ def _torch_axes(path: tuple[object, ...], rank: int) -> tuple[int, ...]:
     return _TORCH_KERNEL_AXES[rank] if path[-1] == "kernel" and rank in _TORCH_KERNEL_AXES else tuple(range(rank))
 
 
-def _to_numpy(leaf: jax.typing.ArrayLike) -> np.ndarray:
-    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
-
-
-def _listed(fault: str, names: list[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return f"{fault}: {', '.join(names[:5])}{more}"
+def _list_names(fault: str, names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMES_LISTED} more" if len(names) > _MAX_NAMES_LISTED else ""
+    return f"{fault}: {', '.join(names[:_MAX_NAMES_LISTED])}{more}"

@@ -5,18 +5,22 @@ import os
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from flax import nnx
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from ifr_jax.backbones.backbone import Backbone
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.classifier import saving
 from ifr_jax.classifier.explaining import draw_explanation
-from ifr_jax.classifier.fitting import fit_model
-from ifr_jax.classifier.inputs import encoded, labelled, sources
-from ifr_jax.core.errors import InputError, check_integer
+from ifr_jax.classifier.fitting import Task, fit_model
+from ifr_jax.classifier.inputs import read_labelled, sources
+from ifr_jax.classifier.labelling import label_stream
+from ifr_jax.classifier.labels import encode_labels
+from ifr_jax.classifier.pickles import alias_moved_classes
 from ifr_jax.core.method import Method
-from ifr_jax.methods.registry import named_methods
+from ifr_jax.errors import InputError, check_integer
+from ifr_jax.methods.registry import kind_of, named_methods
 from ifr_jax.storage.paths import Location, local_path
 
 if TYPE_CHECKING:
@@ -25,6 +29,8 @@ if TYPE_CHECKING:
 _BACKBONES = {"accurate": "facebook/dinov2-small", "fast": DEFAULT_BACKBONE}
 _WHOLE_FRAME = {"crop_fraction": 1.0, "keep_aspect_ratio": False}  # DINOv2's own crop sees half of a wide photo.
 _MAX_IMAGES = 50_000
+
+alias_moved_classes()  # Unpickling a classifier imports this module before any other.
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
@@ -36,6 +42,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         method: A method's name, or an instance with your own hyperparameters.
         backbone: "accurate" (DINOv2-small), "fast" (ResNet-18), what `load_backbone` takes, or a loaded backbone.
         image_size: Replaces that of a backbone given by name.
+        pooling: What a method that pools reads: the backbone's own "embedding", or the "mean" of its maps. By
+            default, what `load_backbone` chooses.
         seed: Decides the folds of the cross-validation, any augmented views and any random start.
 
     Attributes:
@@ -46,27 +54,37 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def __init__(
         self,
         method: str | Method = "pyramid",
-        backbone: Location | Backbone = "accurate",
+        backbone: Location | nnx.Module = "accurate",
         *,
         image_size: int | None = None,
+        pooling: str | None = None,
         seed: int = 0,
     ) -> None:
         self.method = method
         self.backbone = backbone
         self.image_size = image_size
+        self.pooling = pooling
         self.seed = seed
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Learns from images and their labels; or, without labels, from class folders or a CSV of paths and labels."""
+    def fit(self, X: Any, y: Any = None, unlabelled: Any = None) -> Self:
+        """Learns from images and their labels; or, without labels, from class folders or a CSV of paths and labels.
+
+        `unlabelled` is more images, for a method that reads such.
+        """
         check_integer("seed", self.seed, minimum=0, maximum=2**32 - 1)
         (method,) = named_methods([self.method] if isinstance(self.method, str) else {"given": self.method}).values()
-        images, labels, layout = labelled(X, y, "train")
-        classes, numbers = encoded(labels)
+        images, labels, layout = read_labelled(X, y, "train")
+        classes, numbers = encode_labels(labels)
         if len(classes) < 2:
             raise InputError(f"A classifier needs images of 2 classes or more, and these have {len(classes)}.")
-        if len(images) > _MAX_IMAGES:
-            raise InputError(f"There are {len(images):,} labelled images, and the limit is {_MAX_IMAGES:,}; use fewer.")
-        self.model_, report = fit_model(images, numbers, classes, method, self._loaded_backbone(), self.seed)
+        if unlabelled is not None and not method.needs.unlabelled:
+            raise InputError(f"Method {kind_of(method)} reads no unlabelled images; leave them out, or use another.")
+        pool = [] if unlabelled is None else list(sources(unlabelled))
+        for kind, count in (("labelled", len(images)), ("unlabelled", len(pool))):
+            if count > _MAX_IMAGES:
+                raise InputError(f"There are {count:,} {kind} images, and the limit is {_MAX_IMAGES:,}; use fewer.")
+        task = Task(images, numbers, classes.tolist(), pool)
+        self.model_, report = fit_model(task, method, self._load_backbone(), self.seed)
         self.classes_, self.report_ = classes, dataclasses.replace(report, layout=layout)
         return self
 
@@ -74,7 +92,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """Returns probabilities [images, classes]. A folder's images, at any depth, come in name order."""
         check_is_fitted(self)
         rows = []
-        for _, row in self.model_.stream(sources(X)):
+        for _, row in label_stream(self.model_, sources(X)):
             if isinstance(row, InputError):
                 raise row
             rows.append(row)
@@ -87,7 +105,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Returns the accuracy on labelled images, given as for `fit`. Of a source with splits, it reads `test`."""
-        images, labels, layout = labelled(X, y, "test")
+        images, labels, layout = read_labelled(X, y, "test")
         predicted = self.predict(images).tolist()
         correct = [(str(found) if layout else found) == label for found, label in zip(predicted, labels, strict=True)]
         return float(np.average(correct, weights=sample_weight))
@@ -115,7 +133,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         name = os.fspath(self.backbone) if isinstance(self.backbone, str | os.PathLike) else None
         size = None if self.image_size is None else int(self.image_size)
-        settings = {"method": self.method, "backbone": name, "image_size": size, "seed": int(self.seed)}
+        settings = {
+            "method": self.method,
+            "backbone": name,
+            "image_size": size,
+            "pooling": self.pooling,
+            "seed": int(self.seed),
+        }
         saving.save(local_path(folder), self.model_, self.report_, settings)
 
     @classmethod
@@ -132,7 +156,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tags.target_tags.required = False
         return tags
 
-    def _loaded_backbone(self) -> Backbone:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"pooling": "mean"} | state)  # What a pickle from before that setting used.
+
+    def _load_backbone(self) -> Backbone:
         if isinstance(self.backbone, str) and self.backbone in _BACKBONES:
-            return as_backbone(_BACKBONES[self.backbone], self.image_size, _WHOLE_FRAME)
-        return as_backbone(self.backbone, self.image_size, None)
+            return as_backbone(_BACKBONES[self.backbone], self.image_size, _WHOLE_FRAME, self.pooling)
+        return as_backbone(self.backbone, self.image_size, None, self.pooling)

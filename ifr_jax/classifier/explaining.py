@@ -8,10 +8,10 @@ import scipy.special
 from PIL import Image
 
 from ifr_jax.classifier.model import Model
-from ifr_jax.core.errors import InputError
-from ifr_jax.features.execution import chunks, in_threads, num_threads
+from ifr_jax.errors import InputError
 from ifr_jax.methods.registry import kind_of
 from ifr_jax.pictures.panels import PANEL_INCHES, overlay, title
+from ifr_jax.runtime.threads import chunks, pipeline
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +26,7 @@ def evidence(model: Model, pixels: np.ndarray, label: int) -> np.ndarray:
     distances = np.abs((np.arange(size) + 0.5) * _STEPS / size - np.arange(1, _STEPS)[:, None])
     covers = [np.outer(row < 1, column < 1) for row in distances for column in distances]
     images = [pixels, *(np.where(cover[..., None], fill, pixels).astype(pixels.dtype) for cover in covers)]
-    logits = np.concatenate(list(in_threads(model.logits, chunks(images, model.embedder.batch_size), num_threads())))
+    logits = np.concatenate(list(pipeline(model.logits, chunks(images, model.embedder.batch_size))))
     odds = logits[:, label] - scipy.special.logsumexp(np.delete(logits, label, axis=1), axis=1)
     nearness = np.exp(-2 * distances**2)
     nearness /= nearness.sum(axis=0)
@@ -41,13 +41,13 @@ def draw_explanation(image: Image.Image, models: Sequence[Model], label: Any) ->
     columns = 2 + min(_NUM_NEAREST, max(len(model.gallery.labels) for model in models))
     figure = Figure(figsize=(PANEL_INCHES * columns, (PANEL_INCHES + 0.45) * len(models)), layout="constrained")
     for row, model, number in zip(figure.subplots(len(models), columns, squeeze=False), models, wanted, strict=True):
-        pixels = model.embedder.preprocessing.resize(image)
+        pixels = model.backbone.preprocessing.resize(image)
         probabilities = scipy.special.softmax(model.logits([pixels])[0])
         number = int(probabilities.argmax()) if number is None else number
         for axes in row:
             axes.set_axis_off()
         row[0].imshow(pixels)
-        title(row[0], kind_of(model.method), str(getattr(model.backbone, "architecture", "")).partition(" with ")[0])
+        title(row[0], kind_of(model.method), str(model.backbone.architecture).partition(" with ")[0])
         overlay(row[1], pixels, evidence(model, pixels, number), percentile=100)
         title(row[1], "evidence for", f"{model.classes[number]} ({probabilities[number]:.0%})")
         thumbnails, vectors, labels = model.gallery

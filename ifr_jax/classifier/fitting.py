@@ -1,88 +1,109 @@
-"""From labelled images to a model, by the same `fit` and `predict` that the evaluator calls."""
+"""From labelled images to a model, by the same store, `fit` and `predict` that the evaluator uses."""
 
-import hashlib
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from PIL import Image
 
-from ifr_jax.backbones.backbone import Backbone
-from ifr_jax.classifier.assessment import Report, assess, first_copies, folds
-from ifr_jax.classifier.inputs import Source
-from ifr_jax.classifier.model import Gallery, Model
-from ifr_jax.core.errors import InputError
-from ifr_jax.core.method import Fitted, Method
-from ifr_jax.core.representations import Features, Representation
+from ifr_jax.backbones.contract import Backbone
+from ifr_jax.classifier.assessment import assess, folds
+from ifr_jax.classifier.copies import first_copies
+from ifr_jax.classifier.findings import Report
+from ifr_jax.classifier.model import Gallery, Model, predict_on_host
+from ifr_jax.core.method import Fitted, Method, Needs, can_specialize, fit_with_pool
+from ifr_jax.core.queries import Queries
+from ifr_jax.core.readouts import IMAGES, MOMENTS, POOLED
 from ifr_jax.core.support import Support
-from ifr_jax.features.embedder import Embedder, View, views_of
-from ifr_jax.features.execution import PRECISION, chunks, in_threads, num_readers, num_threads, progress_bar
+from ifr_jax.errors import InputError
+from ifr_jax.features.cache import FeatureCache, with_any_cache
+from ifr_jax.features.embedder import Embedder
+from ifr_jax.features.originals import Source
+from ifr_jax.features.store import FeatureStore, Request, requests_for
+from ifr_jax.runtime.precision import full_precision
+from ifr_jax.runtime.progress import progress_bar
 
-_THUMBNAIL_SIZE = 64
+_QUIET_SECONDS = 3
 
 
-def fit_model(
-    sources: Sequence[Source], labels: np.ndarray, classes: np.ndarray, method: Method, backbone: Backbone, seed: int
-) -> tuple[Model, Report]:
+class Task(NamedTuple):
+    """Images with their classes' numbers, the classes' labels, and any unlabelled images."""
+
+    images: Sequence[Source]
+    numbers: np.ndarray
+    labels: Sequence[Any]
+    pool: Sequence[Source]
+
+
+class Embedded(NamedTuple):
+    """A task as a specialised method reads it."""
+
+    method: Method
+    support: Support
+    pool: Queries | None
+    gallery: Gallery
+
+
+def fit_model(task: Task, method: Method, backbone: Backbone, seed: int) -> tuple[Model, Report]:
     """Fits to all the images, and again without each fold of them to assess and calibrate the result."""
-    embedder, method = Embedder(backbone), method.for_backbone(backbone)
-    thumbnails = _thumbnails(sources, embedder)  # This refuses a bad file before any long work.
-    features, vectors = _embed(sources, embedder, None, (method.needs.representation, Representation.POOLED))
-    support = Support(features, labels, len(classes), mask=np.ones(len(labels), bool))
-    method = method.specialize(support)
-    views = [_embed(sources, embedder, view, (Representation.MAPS,))[0] for view in views_of(method.needs, seed)]
-    support = support.replace(
-        features=method.needs.representation.of(features), views=np.stack(views) if views else None
+    embedder = Embedder(backbone)
+    embed = functools.partial(_embed, task, method.for_backbone(backbone), embedder, seed)
+    embedded = with_any_cache(embedder.fingerprint, embed)
+    copies = first_copies(embedded.gallery.thumbnails, task.numbers)
+    fold = folds(task.numbers, copies, seed)
+    state, held_out = _cross_validate(embedded, fold, seed)
+    scale, report = assess(held_out, fold, task.numbers, copies, [image.name for image in task.images], task.labels)
+    model = Model(
+        backbone=backbone,
+        method=embedded.method,
+        state=state,
+        scale=scale,
+        gallery=embedded.gallery,
+        support=None if embedded.method.needs.representation == IMAGES else embedded.support.features,
+        held_out=held_out.astype(np.float32),
+        labels=tuple(task.labels),
+        num_unlabelled=len(task.pool),
     )
-
-    copies = first_copies(thumbnails, labels)
-    fold = folds(labels, copies, seed)
-    held_out = np.zeros((len(labels), len(classes)))
-    with progress_bar("fitting", fold.max() + 2, "fit", delay=3) as bar, jax.default_matmul_precision(PRECISION):
-
-        def fit(mask: np.ndarray, queries: np.ndarray) -> tuple[Fitted, np.ndarray]:
-            """A mask, unlike a smaller support, lets all the fits share one compiled program."""
-            state = method.fit(support.replace(mask=mask), jax.random.key(seed))
-            logits = np.concatenate([_logits(method, state, support.features, some) for some in chunks(queries, 16)])
-            if not np.isfinite(logits).all():
-                raise InputError(f"{type(method).__name__} diverged on these images; lower its learning rate.")
-            bar.update()
-            return state, logits
-
-        state, _ = fit(support.mask, np.arange(1))
-        for number in range(fold.max() + 1):
-            _, held_out[fold == number] = fit(fold != number, np.flatnonzero(fold == number))
-
-    scale, report = assess(held_out, fold, labels, copies, [source.name for source in sources], classes.tolist())
-    return Model(backbone, method, state, classes, scale, Gallery(thumbnails, vectors, labels)), report
+    return model, report
 
 
-def _logits(method: Method, state: Fitted, features: Features, rows: Any) -> np.ndarray:
-    return np.asarray(method.predict(state, jax.tree.map(lambda x: x[np.resize(rows, 16)], features)))[: len(rows)]
+def _embed(task: Task, method: Method, embedder: Embedder, seed: int, cache: FeatureCache) -> Embedded:
+    sources = [*task.images, *task.pool]
+    labelled = np.arange(len(task.images))
+    unlabelled = len(labelled) + np.random.default_rng(seed).permutation(len(task.pool))  # Folders group by class.
+    store = FeatureStore("images", sources.__getitem__, len(sources), embedder, cache, keeps_thumbnails=True)
+    store.admit([labelled, unlabelled], decodes=False)
+    store.embed([Request(POOLED, labelled), Request(method.needs.representation, labelled)])
+    if can_specialize(method):
+        method = method.specialize(store.read_support(labelled, task.numbers, Needs(MOMENTS)))
+    store.embed(requests_for(method.needs, seed, labelled, unlabelled))
+
+    support = store.read_support(labelled, task.numbers, method.needs, seed)
+    pool = Queries(store.read(unlabelled, method.needs.representation)) if task.pool else None
+    gallery = Gallery(store.thumbnails(labelled), store.read(labelled, POOLED), task.numbers)
+    return Embedded(method, support, pool, gallery)
 
 
-def _thumbnails(sources: Sequence[Source], embedder: Embedder) -> np.ndarray:
-    def shrink(source: Source) -> np.ndarray:
-        seen = Image.fromarray(np.rint(255 * embedder.preprocessing.resize(source.load())).astype(np.uint8))
-        return np.asarray(seen.resize((_THUMBNAIL_SIZE,) * 2, Image.Resampling.BILINEAR))
+def _cross_validate(embedded: Embedded, fold: np.ndarray, seed: int) -> tuple[Fitted, np.ndarray]:
+    """Returns the fit to all the images, and each image's logits from the fit without its fold."""
+    method, support, pool, _ = embedded
+    rng, num_folds = np.random.default_rng(seed), fold.max() + 1
 
-    with progress_bar(
-        "checking", len(sources), "image", delay=3, iterable=in_threads(shrink, sources, num_readers())
-    ) as bar:
-        return np.stack(list(bar))
+    def fit_and_predict(mask: np.ndarray, queries: np.ndarray) -> tuple[Fitted, np.ndarray]:
+        """A mask, unlike a smaller support, lets all the fits share one compiled program."""
+        with full_precision():
+            state = fit_with_pool(method, support.replace(mask=mask), jax.random.key(seed), pool)
+        logits = predict_on_host(method, state, jax.tree.map(lambda x: x[queries], support.features))
+        if not np.isfinite(logits).all():
+            raise InputError(f"{type(method).__name__} diverged on these images; lower its learning rate.")
+        bar.update()
+        return state, logits
 
-
-def _embed(
-    sources: Sequence[Source], embedder: Embedder, view: View | None, forms: tuple[Representation, ...]
-) -> list[Features]:
-    def embed(batch: Sequence[Source]) -> list[Features]:
-        pixels = [embedder.preprocessing.resize(source.load()) for source in batch]
-        features = embedder(pixels, forms, view, [hashlib.sha256(image.tobytes()).digest() for image in pixels])
-        bar.update(len(batch))
-        return features
-
-    with progress_bar("embedding", len(sources), "image", delay=3) as bar:
-        first, *others = chunks(sources, embedder.batch_size)
-        batches = [embed(first), *in_threads(embed, others, max(2, num_threads()))]
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+    held_out = np.full((len(fold), support.num_classes), np.nan)
+    with progress_bar("fitting", 1 + num_folds, "fit", delay=_QUIET_SECONDS) as bar:
+        state, _ = fit_and_predict(np.ones(len(fold), bool), np.arange(1))
+        for number in range(num_folds):
+            queries = rng.permutation(np.flatnonzero(fold == number))  # So that their order hides their labels.
+            _, held_out[queries] = fit_and_predict(fold != number, queries)
+    return state, held_out

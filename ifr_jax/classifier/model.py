@@ -1,23 +1,26 @@
-"""A fitted classifier: a backbone, a method, what it learned, and a little of the support for explanations."""
+"""A fitted classifier: a pytree with one pure function from pixels to scores."""
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import scipy.special
+from flax import struct
 
-from ifr_jax.backbones.backbone import Backbone
-from ifr_jax.classifier.inputs import Source
-from ifr_jax.core.errors import InputError
+from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.wrapper import wrap
+from ifr_jax.classifier.labels import as_classes
 from ifr_jax.core.method import Fitted, Method
-from ifr_jax.core.representations import Representation
+from ifr_jax.core.readouts import POOLED
+from ifr_jax.core.shapes import Features
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.execution import PRECISION, chunks, in_threads, num_readers, num_threads
+from ifr_jax.features.forward import features_of
+from ifr_jax.runtime.blocks import at_fixed_size
+from ifr_jax.runtime.precision import full_precision
+
+_QUERIES_AT_ONCE = 16
 
 
 class Gallery(NamedTuple):
@@ -28,65 +31,67 @@ class Gallery(NamedTuple):
     labels: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Model:
-    """All that prediction needs.
+class Model(struct.PyTreeNode):
+    """All that prediction needs, and what was learned about the support.
 
     Attributes:
         method: Specialised for the support.
         scale: Multiplies the logits, so that their softmax is calibrated.
+        support: What the method read of each support image. It is None if that was the image itself, or if the
+            classifier was saved in version 1.
+        held_out: The logits [N, K] that each support image got when its fold was left out, before `scale`; NaN for one
+            that never was. It is None in version 1.
+        labels: Of the classes, in the order of the scores.
+        num_unlabelled: How many unlabelled images the method was given.
     """
 
     backbone: Backbone
     method: Method
     state: Fitted
-    classes: np.ndarray
     scale: float
     gallery: Gallery
+    support: Features | None
+    held_out: np.ndarray | None
+    labels: tuple[Any, ...] = struct.field(pytree_node=False)
+    num_unlabelled: int = struct.field(pytree_node=False)
+
+    def __call__(self, pixels: jax.Array) -> jax.Array:
+        """Returns calibrated logits [Q, K] for resized pixels [Q, size, size, 3] from 0 to 1."""
+        with full_precision():
+            (features,) = features_of(self.backbone, pixels, [self.method.needs.representation])
+            return self.scale * self.method.predict(self.state, features)
+
+    def logits(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the same in NumPy, for any number of images, by the programs that fitting compiled."""
+        (features,) = self.embedder(pixels, [self.method.needs.representation])
+        return self.scale * predict_on_host(self.method, self.state, features)
+
+    def pooled(self, pixels: np.ndarray) -> np.ndarray:
+        """Returns the vector [C] of one resized image, as the gallery has them."""
+        (vectors,) = self.embedder([pixels], [POOLED])
+        return vectors[0]
+
+    @property
+    def classes(self) -> np.ndarray:
+        return as_classes(list(self.labels))
 
     @functools.cached_property
     def embedder(self) -> Embedder:
         return Embedder(self.backbone)
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self) -> dict[str, Any]:
         """Leaves out the embedder, whose devices cannot be pickled."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def logits(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
-        """Returns calibrated logits [Q, K] for resized images."""
-        size, logits = self.embedder.batch_size, []
-        for batch in chunks(pixels, size):
-            filled = [batch[index % len(batch)] for index in range(size)]  # So that there is one shape to compile.
-            (features,) = self.embedder(filled, (self.method.needs.representation,))
-            with jax.default_matmul_precision(PRECISION):
-                logits.append(np.asarray(self.method.predict(self.state, features), np.float64)[: len(batch)])
-        return self.scale * np.concatenate(logits)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "classes" in state:  # A pickle from the first release.
+            labels, backbone = tuple(state.pop("classes").tolist()), wrap(state["backbone"])
+            state |= {"backbone": backbone, "labels": labels, "support": None, "held_out": None, "num_unlabelled": 0}
+        vars(self).update(state)
 
-    def pooled(self, pixels: np.ndarray) -> np.ndarray:
-        """Returns the vector [C] of one resized image, as the gallery has them."""
-        return self.embedder([pixels], (Representation.POOLED,))[0][0]
 
-    def stream(self, sources: Iterable[Source]) -> Iterator[tuple[str, np.ndarray | InputError]]:
-        """Yields each image's name in order, with its probabilities [K] or the reason why it has none."""
-        embedder, remaining = self.embedder, iter(sources)
-
-        def load(source: Source) -> np.ndarray | InputError:
-            try:
-                return embedder.preprocessing.resize(source.load())
-            except InputError as error:
-                return error
-
-        def classify(batch: list[Source]) -> list[tuple[str, np.ndarray | InputError]]:
-            loaded = list(readers.map(load, batch))
-            pixels = [image for image in loaded if isinstance(image, np.ndarray)]
-            rows = iter(scipy.special.softmax(self.logits(pixels), axis=1) if pixels else ())
-            return [
-                (s.name, x if isinstance(x, InputError) else next(rows)) for s, x in zip(batch, loaded, strict=True)
-            ]
-
-        batches = iter(lambda: list(itertools.islice(remaining, embedder.batch_size)), [])
-        with ThreadPoolExecutor(num_readers()) as readers:
-            if (first := next(batches, None)) is not None:
-                yield from classify(first)  # Alone, or every thread would compile the same programs.
-            for results in in_threads(classify, batches, max(2, num_threads())):
-                yield from results
+def predict_on_host(method: Method, state: Fitted, features: Features) -> np.ndarray:
+    """Returns float64 logits for any number of queries, with one compiled program."""
+    with full_precision():
+        logits = at_fixed_size(functools.partial(method.predict, state), features, _QUERIES_AT_ONCE)
+    return logits.astype(np.float64)

@@ -8,79 +8,109 @@ from typing import Any
 import jax
 import numpy as np
 
-from ifr_jax.backbones.architectures import MODULES, build
-from ifr_jax.backbones.converted import describe, described
+from ifr_jax.backbones.networks import build
+from ifr_jax.backbones.saved_form import check_storable, describe_backbone, restore_checkpoint
 from ifr_jax.backbones.tensors import to_tensors
-from ifr_jax.classifier.assessment import Report
-from ifr_jax.classifier.inputs import as_classes
+from ifr_jax.classifier.findings import Report
 from ifr_jax.classifier.model import Gallery, Model
-from ifr_jax.core.errors import InputError, first_line
-from ifr_jax.core.method import Method, hyperparameters
+from ifr_jax.core.method import Fitted, Method, fit_with_pool
+from ifr_jax.core.queries import Queries
+from ifr_jax.core.readouts import MAPS
 from ifr_jax.core.support import Support
+from ifr_jax.errors import InputError, first_line
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.methods.registry import METHODS, SPECIALISED
-from ifr_jax.storage.arrays import Format, named_leaves, section
+from ifr_jax.fields import settings_of
+from ifr_jax.methods.stored import KIND, check_method_storable, describe_method, restore_method
+from ifr_jax.storage.arrays import fill_leaves, named_leaves, section
+from ifr_jax.storage.formats import Format
+from ifr_jax.storage.series import read_last, write_next
 
-FORMAT = Format("classifier", 1, "Give a folder written by `ifr fit` or `Classifier.save`.")
 
-_KINDS = METHODS | SPECIALISED
+def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 always pooled by the mean, had no unlabelled images, and kept a method's kind apart from its fields."""
+
+    def join(method: Any) -> Any:
+        return method if isinstance(method, str) else {KIND: method["kind"], **method["fields"]}
+
+    settings = metadata["settings"] | {"method": join(metadata["settings"]["method"]), "pooling": "mean"}
+    return metadata | {"method": join(metadata["method"]), "settings": settings, "num_unlabelled": 0}
+
+
+FORMAT = Format("classifier", "Give a folder written by `ifr fit` or `Classifier.save`.", upgrades=(_record_pooling,))
 
 
 def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -> None:
-    """Stores a model, its report, and the estimator's parameters, whose `method` is the unspecialised one."""
-    backbone: Any = model.backbone
-    if type(backbone) not in MODULES.values():
-        raise InputError(f"Only the library's backbones can be saved, not a {type(backbone).__name__}; use pickle.")
+    """Stores a model, its report, and the estimator's parameters, whose `method` is a name or is unspecialised."""
+    check_storable(model.backbone)
+    check_method_storable(model.method)
+    if not isinstance(given := settings["method"], str):
+        check_method_storable(given)
+        settings = settings | {"method": describe_method(given)}
     metadata = {
-        "backbone": describe(backbone),
-        "method": _describe_method(model.method),
-        "settings": settings | {"method": _describe_method(settings["method"])},
-        "classes": _literal(model.classes.tolist()),
+        "backbone": describe_backbone(model.backbone),
+        "method": describe_method(model.method),
+        "settings": settings,
+        "classes": _literal(list(model.labels)),
         "scale": model.scale,
+        "num_unlabelled": model.num_unlabelled,
         "report": _literal(dataclasses.asdict(report)),
     }
-    trees = {"backbone": to_tensors(backbone), "state": model.state.learned, "gallery": model.gallery}
-    FORMAT.write_next(folder, named_leaves(trees), metadata)
+    trees = {
+        "backbone": to_tensors(model.backbone.network),
+        "state": model.state.learned,
+        "gallery": model.gallery,
+        "support": {"features": model.support},
+        "held_out": model.held_out,
+    }
+    write_next(FORMAT, folder, named_leaves(trees), metadata)
 
 
 def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
     """Returns what `save` was given."""
-    arrays, metadata = FORMAT.read_last(folder)
-    backbone = build(described(section(arrays, "backbone"), metadata["backbone"], folder), str(folder))
+    arrays, metadata = read_last(FORMAT, folder)
     try:
-        method = _described_method(metadata["method"]).for_backbone(backbone)
-        classes, gallery = as_classes(ast.literal_eval(metadata["classes"])), Gallery(**section(arrays, "gallery"))
+        checkpoint = restore_checkpoint(section(arrays, "backbone"), metadata["backbone"])
+        embedder = Embedder(build(checkpoint))
+        stored = restore_method(metadata["method"])  # Its settings have been through `for_backbone` already.
+        method = stored.for_backbone(embedder.backbone).replace(**settings_of(stored))
+        labels, gallery = tuple(ast.literal_eval(metadata["classes"])), Gallery(**section(arrays, "gallery"))
+        support, empty = _shapes(method, embedder, gallery.labels, len(labels), metadata["num_unlabelled"])
+        learned = fill_leaves({"state": empty.learned}, arrays)["state"]
+        kept = section(arrays, "support")
+        model = Model(
+            backbone=embedder.backbone,
+            method=method,
+            state=empty.replace(learned=jax.device_put(learned)),
+            scale=metadata["scale"],
+            gallery=gallery,
+            support=fill_leaves({"features": support.features}, kept)["features"] if kept else None,
+            held_out=arrays.get("held_out"),
+            labels=labels,
+            num_unlabelled=metadata["num_unlabelled"],
+        )
+        settings = metadata["settings"]
+        if not isinstance(settings["method"], str):
+            settings |= {"method": restore_method(settings["method"])}
+        return model, Report(**ast.literal_eval(metadata["report"])), settings
+    except InputError as error:
+        raise InputError(f"Cannot load {folder}. {error}") from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{folder} does not fit this version of its method or of ifr_jax ({first_line(error)}); "
+            "use the version that saved it, or a later one."
+        ) from error
 
-        # The state's structure is whatever `fit` would return for a support of this size.
-        one = Embedder(backbone).layout(method.needs.representation).shapes
-        features = jax.tree.map(lambda x: x.update(shape=(len(gallery.labels), *x.shape[1:])), one)
-        views = features.update(shape=(method.needs.num_views, *features.shape)) if method.needs.num_views else None
-        empty = jax.eval_shape(lambda m, s: m.fit(s), method, Support(features, gallery.labels, len(classes), views))
-        values = [arrays[name] for name in named_leaves({"state": empty.learned}, convert=False)]
-        state = jax.device_put(jax.tree.unflatten(jax.tree.structure(empty), values))
 
-        settings = metadata["settings"] | {"method": _described_method(metadata["settings"]["method"])}
-        report = Report(**ast.literal_eval(metadata["report"]))
-        return Model(backbone, method, state, classes, metadata["scale"], gallery), report, settings
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{folder} holds what this version does not know ({first_line(error)}); upgrade.") from error
-
-
-def _describe_method(method: Method | str) -> Any:
-    if isinstance(method, str):
-        return method
-    for kind, cls in _KINDS.items():
-        if type(method) is cls:
-            fields = {name: np.asarray(value).tolist() for name, value in hyperparameters(method).items()}
-            return {"kind": kind, "fields": fields}
-    raise InputError(f"Only the library's methods can be saved, not a {type(method).__name__}; use pickle.")
-
-
-def _described_method(description: Any) -> Any:
-    if isinstance(description, str):
-        return description
-    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in description["fields"].items()}
-    return _KINDS[description["kind"]](**fields)
+def _shapes(
+    method: Method, embedder: Embedder, labels: np.ndarray, num_classes: int, num_unlabelled: int
+) -> tuple[Support, Fitted]:
+    """Returns the shapes of the support, and of what `fit` made of it. Only the arrays of the latter are stored."""
+    needs, size = method.needs, len(labels)
+    layout = embedder.layout(needs.representation)
+    views = embedder.layout(MAPS).for_images(needs.num_views, size) if needs.num_views else None
+    support = Support(layout.for_images(size), labels, num_classes, views)
+    pool = Queries(layout.for_images(num_unlabelled)) if num_unlabelled else None
+    return support, jax.eval_shape(fit_with_pool, method, support, jax.random.key(0), pool)
 
 
 def _literal(value: Any) -> str:

@@ -1,61 +1,62 @@
 """From nested settings to the typed arguments of `evaluate`. Every key is checked."""
 
-import dataclasses
 import os
+import typing
 from collections.abc import Mapping
 from typing import Any
 
 from flax import nnx
 
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.cli.values import typed
-from ifr_jax.core.errors import InputError, check_choice
+from ifr_jax.cli.values import convert, convert_section
 from ifr_jax.core.method import Method, check_hyperparameters
 from ifr_jax.data.sources import is_path
+from ifr_jax.errors import InputError, check_choice
+from ifr_jax.evaluation.evaluator import evaluate
 from ifr_jax.methods.registry import METHODS
 from ifr_jax.storage.paths import as_path, is_remote
 
-_SCALARS = {
-    "image_size": int,
-    "precision": str,
-    "protocol": str,
-    "split": str,
-    "num_episodes": int,
-    "seed": int,
-    "num_seeds": int,
-    "trained_on": tuple,
-    "batch_size": int,
-    "cache_dir": str,
+_LISTS = {"steps": tuple[int, ...], "trained_on": tuple[str, ...]}
+_READ_HERE = ("datasets", "methods", "backbone", "preprocessing", "per_dataset")
+_ONLY_IN_CONFIGS = ("data_dir", "weights_dir", "variants", "sweep", "runs")
+_PASSED_ON = {
+    key: _LISTS.get(key, annotation)
+    for key, annotation in typing.get_type_hints(evaluate).items()
+    if key not in (*_READ_HERE, "workdir", "return")
 }
-_SECTIONS = ("preprocessing", "variants", "per_dataset", "sweep")
-_OTHERS = ("datasets", "data_dir", "methods", "backbone", "weights_dir", "steps", "runs")
+"""Every other argument of `evaluate` is a key, of the type that it is annotated with."""
 
 
 def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keyword arguments of `evaluate`, apart from `workdir`."""
+    own_keys = [*_READ_HERE, *_PASSED_ON, *_ONLY_IN_CONFIGS]
+    if clashes := METHODS.keys() & own_keys:
+        raise InputError(f"Method {min(clashes)} has the name of a config key; register it under another.")
     for key in settings:
-        check_choice("config key", key, [*_OTHERS, *_SCALARS, *_SECTIONS, *METHODS])
+        check_choice("config key", key, [*own_keys, *METHODS])
 
-    known, names = _methods(settings, {}, ""), typed(tuple, "methods", settings["methods"])
+    known, names = _methods(settings, {}, ""), convert(tuple, "methods", settings["methods"])
     for name in names:
         check_choice("method", name, known)
 
     per_dataset = {}
-    for dataset, sections in typed(dict, "per_dataset", settings["per_dataset"]).items():
-        for name in typed(dict, f"per_dataset.{dataset}", sections):
+    for dataset, sections in convert(dict, "per_dataset", settings["per_dataset"]).items():
+        for name in convert(dict, f"per_dataset.{dataset}", sections):
             check_choice(f"method in per_dataset.{dataset}:", name, known)
         own = _methods(settings, sections, f"per_dataset.{dataset}.")
         per_dataset[dataset] = {name: own[name] for name in names if own[name] != known[name]}
 
     backbone = settings["backbone"]
     return {
-        "datasets": [under(settings, "data_dir", dataset) for dataset in _datasets(settings["datasets"])],
-        "backbone": backbone if isinstance(backbone, nnx.Module) else under(settings, "weights_dir", backbone),
-        "preprocessing": changes(Preprocessing(), "preprocessing", settings["preprocessing"]),
-        "steps": typed(tuple, "steps", settings["steps"], int),
+        "datasets": [resolve(settings, "data_dir", dataset) for dataset in _datasets(settings["datasets"])],
+        "backbone": backbone if isinstance(backbone, nnx.Module) else resolve(settings, "weights_dir", backbone),
+        "preprocessing": convert_section(Preprocessing(), "preprocessing", settings["preprocessing"]),
         "methods": {name: known[name] for name in names},
         "per_dataset": per_dataset,
-        **{key: None if settings[key] is None else typed(kind, key, settings[key]) for key, kind in _SCALARS.items()},
+        **{
+            key: None if settings[key] is None else convert(kind, key, settings[key])
+            for key, kind in _PASSED_ON.items()
+        },
     }
 
 
@@ -63,9 +64,12 @@ def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: s
     """Returns every method and variant, given one dataset's sections and the start of their keys."""
     methods = {}
     for name, cls in METHODS.items():
-        methods[name] = with_fields(with_fields(cls(), name, settings[name]), prefix + name, sections.get(name, {}))
-    for name, section in typed(dict, "variants", settings["variants"]).items():
-        fields = {"method": section} if isinstance(section, Method) else dict(typed(dict, f"variants.{name}", section))
+        general = with_fields(cls(), name, settings.get(name, {}))
+        methods[name] = with_fields(general, prefix + name, sections.get(name, {}))
+    for name, section in convert(dict, "variants", settings["variants"]).items():
+        fields = (
+            {"method": section} if isinstance(section, Method) else dict(convert(dict, f"variants.{name}", section))
+        )
         if name in METHODS:
             raise InputError(f"Variant {name} has a method's name; rename it.")
         if not isinstance(kind := fields.pop("method", None), Method):
@@ -78,37 +82,20 @@ def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: s
 def _datasets(value: Any) -> tuple[str, ...]:
     """Splits at commas, unless they are part of one folder's name."""
     is_one_folder = isinstance(value, str) and os.path.isdir(os.path.expanduser(value))
-    return (value,) if is_one_folder else typed(tuple, "datasets", value)
+    return (value,) if is_one_folder else convert(tuple, "datasets", value)
 
 
-def under(settings: Mapping[str, Any], root_key: str, location: Any) -> str:
+def resolve(settings: Mapping[str, Any], root_key: str, location: Any) -> str:
     """Resolves a relative path under the folder that this key names, if it names one."""
-    location = typed(str, "backbone" if root_key == "weights_dir" else "datasets", location)
-    root = settings[root_key] and as_path(typed(str, root_key, settings[root_key]))
+    location = convert(str, "backbone" if root_key == "weights_dir" else "datasets", location)
+    root = settings[root_key] and as_path(convert(str, root_key, settings[root_key]))
     is_relative = is_path(location) and not (os.path.isabs(os.path.expanduser(location)) or is_remote(location))
     return str(root / location) if root and is_relative else location
 
 
-def changes(original: Any, key: str, section: Any) -> dict[str, Any]:
-    """Returns a section's values, each as the type of the dataclass's field that it sets."""
-    examples = {
-        field.name: getattr(original, field.name) if field.default is dataclasses.MISSING else field.default
-        for field in dataclasses.fields(original)
-        if not field.metadata.get("weights")
-    }
-    values, prefix = {}, f"{key}." if key else ""
-    for name, value in typed(dict, key, section).items():
-        if not examples:
-            raise InputError(f"Unknown config key '{key}.{name}'; this method has no settings.")
-        check_choice("config key", prefix + name, [prefix + field for field in examples])
-        example = examples[name]
-        item_kind = type(example[0]) if isinstance(example, tuple) and example else str
-        values[name] = typed(type(example), prefix + name, value, item_kind)
-    return values
-
-
 def with_fields(method: Method, key: str, section: Any) -> Method:
-    values = changes(method, key, section)
+    """Returns the method with the values of a config's section."""
+    values = convert_section(method, key, section)
     try:
         method = method.replace(**values)
         check_hyperparameters(method)

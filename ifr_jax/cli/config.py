@@ -9,9 +9,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from ifr_jax.backbones.hub import read_json
-from ifr_jax.cli.values import typed
-from ifr_jax.core.errors import InputError, check_choice, first_line
+from ifr_jax.cli.user_code import importing_beside
+from ifr_jax.cli.values import convert
+from ifr_jax.errors import InputError, check_choice, first_line
+from ifr_jax.training.evaluation_config import read_evaluation_config
 
 _PREFIX = "--config."
 
@@ -31,7 +32,7 @@ def load_config(name: str, flags: Sequence[str], default: str = "default") -> di
 
     settings = _overlay(_run(_find(default)), _with_bases(_find(name), ()))
     settings = _overlay(settings, {key: changes.pop(key) for key in ("sweep", "runs") if key in changes})
-    sweep, chosen = typed(dict, "sweep", settings.pop("sweep")), typed(tuple, "runs", settings.pop("runs"))
+    sweep, chosen = convert(dict, "sweep", settings.pop("sweep")), convert(tuple, "runs", settings.pop("runs"))
     if chosen and not sweep:
         raise InputError(f"Config {name} has no sweep to choose runs from; leave out the key runs.")
     runs = {}
@@ -39,7 +40,7 @@ def load_config(name: str, flags: Sequence[str], default: str = "default") -> di
         check_choice("run", run, sweep)
         if not re.fullmatch(r"\w[\w-]*", run):
             raise InputError(f"Run {run!r} names a folder; use only letters, digits, _ and -.")
-        runs[run] = _overlay(_overlay(settings, typed(dict, f"sweep.{run}", sweep[run])), changes)
+        runs[run] = _overlay(_overlay(settings, convert(dict, f"sweep.{run}", sweep[run])), changes)
     return runs or {"": _overlay(settings, changes)}
 
 
@@ -47,7 +48,7 @@ def _with_bases(path: Path, including: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in including:
         raise InputError(f"Config {path} is its own base; remove the loop.")
     own, settings = _run(path), dict[str, Any]()
-    for base in typed(tuple, "base", own.pop("base", "")):
+    for base in convert(tuple, "base", own.pop("base", "")):
         found = _find(str(path.parent / base) if base.endswith(".py") else base)
         settings = _overlay(settings, _with_bases(found, (*including, path.resolve())))
     return _overlay(settings, own)
@@ -68,20 +69,13 @@ def _find(name: str) -> Path:
     return path
 
 
-def _trained(path: Path) -> dict[str, Any]:
-    """Reads the config that a training run leaves beside its backbone."""
-    settings = read_json(path)
-    if settings.pop("format_version", None) != 1:
-        raise InputError(f"Config {path} is not the evaluate.json of a training run, or is of a later version.")
-    return settings | {"backbone": str(path.resolve().parent / str(settings.get("backbone", "")))}
-
-
 def _run(path: Path) -> dict[str, Any]:
     if path.suffix == ".json":
-        return _trained(path)
+        return read_evaluation_config(path)
     try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        config = None if get_config is None else get_config()
+        with importing_beside(path):
+            get_config = runpy.run_path(str(path)).get("get_config")
+            config = None if get_config is None else get_config()
     except Exception as error:  # The file is the user's own code.
         raise InputError(f"Config {path} failed with {type(error).__name__}: {first_line(error)}.") from error
     if not isinstance(config, ConfigDict):

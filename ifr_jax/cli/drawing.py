@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import ifr_jax
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE
-from ifr_jax.cli.compilation import cache_programs
-from ifr_jax.core.errors import InputError
+from ifr_jax.errors import InputError
+from ifr_jax.runtime.caches import cache_programs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

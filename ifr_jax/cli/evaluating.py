@@ -6,10 +6,11 @@ import jax
 
 from ifr_jax.backbones.loading import load_backbone
 from ifr_jax.cli.arguments import evaluation_arguments
-from ifr_jax.cli.compilation import cache_programs
 from ifr_jax.cli.config import load_config
-from ifr_jax.evaluation import evaluator, hosts
+from ifr_jax.evaluation import evaluator
 from ifr_jax.reporting import writer as reporting
+from ifr_jax.runtime import hosts
+from ifr_jax.runtime.caches import cache_programs
 from ifr_jax.storage.paths import as_path
 
 

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 import ifr_jax
 from ifr_jax.cli.parser import parser
-from ifr_jax.core.errors import InputError
-from ifr_jax.core.text import spelled_out
+from ifr_jax.cli.user_code import import_file
+from ifr_jax.errors import InputError
+from ifr_jax.text import spelled_out
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if rest and "flags" not in arguments:
             raise InputError(f"unrecognized arguments: {' '.join(rest)}; see `ifr {arguments.command} --help`.")
         arguments.flags, (module, function) = rest, arguments.run
+        for path in arguments.imports:
+            import_file(path)
         status = getattr(importlib.import_module(f"ifr_jax.cli.{module}"), function)(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader has seen enough, as `head` does.

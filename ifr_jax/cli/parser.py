@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import ifr_jax
-from ifr_jax.core.errors import InputError
+from ifr_jax.errors import InputError
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,6 +26,10 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, module: str, summary: str, **options: Any) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", **options)
         added.set_defaults(run=(module, name))
+        own_code = "a file that registers your own method or backbone; may be repeated"
+        added.add_argument(
+            "--import", dest="imports", action="append", default=[], type=_local, metavar="FILE.py", help=own_code
+        )
         return added
 
     _fit(command("fit", "classifying", "make a classifier from a few labelled images"))
@@ -33,7 +37,7 @@ def parser() -> argparse.ArgumentParser:
     _explain(command("explain", "drawing", "draw where the evidence for a label lies in an image"))
     keys = (
         "Keys: datasets and methods (comma-separated), data_dir, backbone, weights_dir, image_size, "
-        "preprocessing.FIELD, protocol, split, num_episodes, seed, num_seeds, steps, trained_on, runs, "
+        "preprocessing.FIELD, pooling, protocol, split, num_episodes, seed, num_seeds, steps, trained_on, runs, "
         "precision, batch_size, cache_dir, and METHOD.FIELD. For example: "
         "--config.datasets=photos --config.protocol=5way5shot --config.ifr.learning_rate=1"
     )
@@ -55,6 +59,11 @@ def _fit(fit: argparse.ArgumentParser) -> None:
     fit.add_argument("--method", default="pyramid", metavar="NAME", help="ncc, url, ifr and so on (%(default)s)")
     fit.add_argument("--backbone", default="accurate", metavar="NAME", help="accurate (default), fast, Hub id or path")
     _image_size(fit)
+    pooling = "what a method that pools reads: the backbone's own embedding (default), or the mean of its maps"
+    fit.add_argument("--pooling", choices=("embedding", "mean"), help=pooling)
+    fit.add_argument(
+        "--unlabelled", type=_not_empty, metavar="FOLDER", help="more images, for a method that reads such"
+    )
     fit.add_argument("--seed", type=int, default=0, metavar="N", help="decides folds and augmented views (0)")
 
 

@@ -1,10 +1,13 @@
-"""One setting's value, as the type that its key needs."""
+"""Settings' values, as the types that their annotations name."""
 
 import contextlib
 import os
+import types
+import typing
 from typing import Any
 
-from ifr_jax.core.errors import InputError
+from ifr_jax.errors import InputError, check_choice
+from ifr_jax.fields import field_type, settings_of
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _EXPECTED = {
@@ -17,18 +20,44 @@ _EXPECTED = {
 }
 
 
-def typed(kind: type, key: str, value: Any, item_kind: type = str) -> Any:
-    """Converts a flag's text, or checks a config file's value."""
+def convert(annotation: Any, key: str, value: Any) -> Any:
+    """Converts a flag's text, or checks a config file's value. Of a union, the first type counts, and None."""
+    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if kind in (typing.Union, types.UnionType):
+        return None if value is None and types.NoneType in arguments else convert(arguments[0], key, value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if type(value) is kind and kind is not tuple:
-        return value
     if kind is tuple and isinstance(value, str | list | tuple | range):
         items = [item.strip() for item in value.split(",")] if isinstance(value, str) else value
-        return tuple(typed(item_kind, key, item) for item in items if item != "")
+        return tuple(convert(arguments[0] if arguments else str, key, item) for item in items if item != "")
+    if type(value) is kind or not (kind in _EXPECTED or isinstance(value, str)):
+        return value
     if kind is bool and str(value).lower() in _BOOLEANS:
         return _BOOLEANS[str(value).lower()]
     if kind in (int, float):
         with contextlib.suppress(ValueError):
             return kind(str(value))
-    raise InputError(f"Config key {key} must be {_EXPECTED[kind]}, not {value!r}.")
+    raise InputError(f"Config key {key} must be {_EXPECTED.get(kind, 'set in a config file')}, not {value!r}.")
+
+
+def convert_section(original: Any, key: str, section: Any) -> dict[str, Any]:
+    """Returns a section's values, each as the type of the dataclass's field that it sets."""
+    current, prefix = settings_of(original), f"{key}." if key else ""
+    values = {}
+    for name, value in convert(dict, key, section).items():
+        if not current:
+            raise InputError(f"Unknown config key '{key}.{name}'; this section has no settings.")
+        check_choice("config key", prefix + name, [prefix + field for field in current])
+        annotation = _usable(field_type(type(original), name), current[name])
+        values[name] = value if value is current[name] else convert(annotation, prefix + name, value)
+    return values
+
+
+def _usable(annotation: Any, example: Any) -> Any:
+    """Returns the annotation; or, where a user's class has one that says too little, the type of the field's value."""
+    first = typing.get_args(annotation)[0] if isinstance(annotation, types.UnionType) else annotation
+    if first in (bool, int, float, str) or typing.get_origin(first) in (tuple, typing.Union):
+        return annotation
+    if isinstance(example, tuple) and example:
+        return types.GenericAlias(tuple, (type(example[0]), ...))
+    return type(example)

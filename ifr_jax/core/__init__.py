@@ -1,1 +1,1 @@
-"""The support set, the method interface and the operations that methods share. No I/O."""
+"""Supports, queries, readouts, the method interface and what methods share. It knows no method and no backbone."""

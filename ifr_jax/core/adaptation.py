@@ -6,22 +6,29 @@ from typing import Any, TypeVar
 
 import jax
 import optax
+from jaxtyping import Array, Float
+
+from ifr_jax.core.shapes import Scalar
 
 Parameters = TypeVar("Parameters")
 
+_ADADELTA_DECAY = 0.9
+_ADADELTA_EPSILON = 1e-6
+_ADAM_ROOT_EPSILON = 1e-32  # A trace under Adam's square root keeps gradients through it finite.
 
-def adadelta(learning_rate: float, weight_decay: float = 0.0) -> optax.GradientTransformation:
+
+def adadelta(learning_rate: Scalar, weight_decay: Scalar = 0.0) -> optax.GradientTransformation:
     """Returns Adadelta as PyTorch has it, with the decay added to the gradient."""
-    return optax.adadelta(learning_rate, rho=0.9, eps=1e-6, weight_decay=weight_decay)
+    return optax.adadelta(learning_rate, rho=_ADADELTA_DECAY, eps=_ADADELTA_EPSILON, weight_decay=weight_decay)
 
 
-def adam(learning_rate: float, weight_decay: float = 0.0) -> optax.GradientTransformation:
-    """Returns Adam as PyTorch has it. A trace under its square root keeps gradients through it finite."""
-    return optax.chain(optax.add_decayed_weights(weight_decay), optax.adam(learning_rate, eps_root=1e-32))
+def adam(learning_rate: Scalar, weight_decay: Scalar = 0.0) -> optax.GradientTransformation:
+    """Returns Adam as PyTorch has it."""
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.adam(learning_rate, eps_root=_ADAM_ROOT_EPSILON))
 
 
 def descend(
-    loss: Callable[[Parameters], tuple[jax.Array, Any]],
+    loss: Callable[[Parameters], tuple[Float[Array, ""], Any]],
     parameters: Parameters,
     optimizer: optax.GradientTransformation,
     num_steps: int,

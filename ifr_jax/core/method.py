@@ -1,7 +1,6 @@
 """What every method is: an immutable pytree of hyperparameters with a pure `fit` and `predict`."""
 
 import abc
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -9,21 +8,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.errors import InputError, check_choice
 from ifr_jax.core.masking import zero_padding
-from ifr_jax.core.representations import Features, Representation, num_channels
-from ifr_jax.core.support import Support, checked, is_concrete, without_padding
+from ifr_jax.core.outputs import Outputs
+from ifr_jax.core.queries import Queries, check_channels, no_queries, validate_queries
+from ifr_jax.core.readouts import POOLED, Readout, num_channels
+from ifr_jax.core.shapes import Features
+from ifr_jax.core.support import Support, validate_support, without_padding
+from ifr_jax.core.validation import is_concrete, validate_features
+from ifr_jax.errors import InputError
+from ifr_jax.fields import check_limits, setting_fields, settings_of
+from ifr_jax.runtime.precision import cast_floats
 
 AUGMENTATIONS = ("crop", "color_jitter", "grayscale", "flip")
 
 
 class Needs(NamedTuple):
-    """What a method reads of each image. Nothing more is computed, cached or moved for it."""
+    """What a method reads. Nothing more is computed, cached or moved for it.
 
-    representation: Representation
+    Attributes:
+        representation: The readout that gives its features.
+        num_views, augmentations: The augmented copies of each support image whose maps it reads.
+        unlabelled: Whether `_fit` takes unlabelled images, as a third argument.
+    """
+
+    representation: Readout
     num_views: int = 0
     augmentations: tuple[str, ...] = AUGMENTATIONS
+    unlabelled: bool = False
 
 
 class Fitted(struct.PyTreeNode):
@@ -37,26 +50,41 @@ class Method(struct.PyTreeNode, abc.ABC):
     """A few-shot classifier, written for one episode. Callers add `jit`, `vmap` and `grad`.
 
     Float fields are leaves, so they can be differentiated and a new value compiles nothing. Counts and
-    switches are static. A subclass writes `_fit` and `_predict`, and receives floating-point arrays whose
+    switches are `static`. A subclass writes `_fit` and `_predict`, and receives floating-point arrays whose
     padding is zero; it must still keep padded images out of every mean and softmax.
     """
+
+    def __post_init__(self) -> None:
+        check_limits(self)
 
     @property
     def needs(self) -> Needs:
         """What `fit` and `predict` read."""
-        return Needs(Representation.POOLED)
+        return Needs(POOLED)
 
     @property
     def path(self) -> str | None:
         """Which computation runs, for a method that has several."""
         return None
 
-    def for_backbone(self, backbone: object) -> "Method":
+    def for_backbone(self, backbone: Any) -> "Method":
         """Returns the method with what it takes from a backbone, such as a learned temperature or the weights.
 
         This runs once, on the host. A setting that the user chose stays.
         """
         return self
+
+    def for_training(self, num_channels: int) -> "Method":
+        """Returns the method with a number in each float field that only stands for one, so that it can be learned."""
+        return self
+
+    def backbone_facts(self) -> dict[str, Any]:
+        """Returns what a backbone that was trained through this method keeps, for `for_backbone` to find."""
+        return {}
+
+    def stopped_after(self, num_steps: int) -> "Method | None":
+        """Returns the method with this many steps, or None if it takes no more than these anyway."""
+        return self.replace(num_steps=num_steps) if num_steps < getattr(self, "num_steps", 0) else None
 
     def specialize(self, support: Support) -> "Method":
         """Returns a method with the same logits on this support, and perhaps smaller needs.
@@ -66,67 +94,58 @@ class Method(struct.PyTreeNode, abc.ABC):
         """
         return self
 
-    def fit(self, support: Support, key: jax.Array | None = None) -> Fitted:
+    def fit(self, support: Support, key: PRNGKeyArray | None = None, *, unlabelled: Queries | None = None) -> Fitted:
         """Adapts to a support set, specialising first if it is concrete.
 
         Args:
             support: The labelled images.
             key: For methods with a random start; `jax.random.key(0)` by default.
+            unlabelled: `Queries`, which only a method whose `needs` say so reads. By default there are none.
         """
         check_hyperparameters(self)
-        support = checked(support)
-        method = jax.tree.map(lambda x: float(x) if isinstance(x, int) else x, self.specialize(support))
+        support = validate_support(support)
+        method = jax.tree.map(_as_float, self.specialize(support))
         if method.needs.num_views == 0:
             support = support.replace(views=None)
-        elif support.views is None or len(support.views) == 0:
-            raise InputError(
-                f"{type(self).__name__} needs augmented views here; pass Support(..., views=maps) with shape "
-                "[V, N, H, W, C]. Under jit, vmap or grad, a shortcut must be chosen first with specialize()."
-            )
-        return _fit(method, support, key)
+        else:
+            _check_views(self, support)
+        if not method.needs.unlabelled:
+            return _fit(method, support, key, None)
+        if unlabelled is None:
+            return _fit(method, support, key, no_queries(support.features))
+        return _fit(method, support, key, validate_queries(unlabelled, support.features))
 
-    def predict(self, state: Fitted, features: Features) -> jax.Array:
-        """Returns logits [Q, K] for query features in the support's form.
+    def predict(self, state: Fitted, features: Features) -> Float[Array, "Q K"]:
+        """Returns logits for query features in the support's form.
 
         No query affects another. One that is not finite gets NaN logits and spoils no gradient.
         """
-        Representation.held_by(features)
-        if num_channels(features) != state.num_channels:
-            raise InputError(
-                f"The queries have {num_channels(features)} channels and the support had "
-                f"{state.num_channels}; embed both with one backbone, channels last."
-            )
+        validate_features(features)
+        check_channels(features, state.num_channels)
         return _predict(self, state, features)
 
     @abc.abstractmethod
-    def _fit(self, support: Support, key: jax.Array) -> Any: ...
+    def _fit(self, support: Support, key: PRNGKeyArray, *args: Any, **kwargs: Any) -> Any:
+        """Returns any pytree. A method whose `needs` ask for unlabelled images takes `Queries` as a third argument."""
 
     @abc.abstractmethod
-    def _predict(self, learned: Any, features: Features) -> jax.Array: ...
+    def _predict(self, learned: Any, features: Features) -> Float[Array, "Q K"]:
+        """Returns finite logits, each row from its own query alone."""
 
 
-def static(default: Any) -> Any:
-    """Declares a field that is part of the compiled program, not an input to it."""
-    return struct.field(pytree_node=False, default=default)
-
-
-def weights() -> Any:
-    """Declares a field that `for_backbone` fills. It is an input to the compiled program, but no hyperparameter."""
-    return struct.field(default=None, repr=False, compare=False, metadata={"weights": True})
+def fit_with_pool(method: Method, support: Support, key: PRNGKeyArray, pool: Queries | None) -> Fitted:
+    """Fits, offering the unlabelled images only to a method that reads them. Another's `fit` may not take any."""
+    return method.fit(support, key, unlabelled=pool) if method.needs.unlabelled else method.fit(support, key)
 
 
 def hyperparameters(method: Method) -> dict[str, Any]:
     """Returns the fields that a user sets, by name."""
-    fields = (field for field in dataclasses.fields(method) if not field.metadata.get("weights"))
-    return {field.name: getattr(method, field.name) for field in fields}
+    return settings_of(method)
 
 
-def check_augmentations(names: tuple[str, ...]) -> None:
-    """Refuses anything but a tuple of known augmentations."""
-    if not isinstance(names, tuple):
-        raise InputError(f"augmentations must be a tuple such as ('crop', 'flip'), not {names!r}.")
-    for name in names:
-        check_choice("augmentation", name, AUGMENTATIONS)
+def can_specialize(method: Method) -> bool:
+    """Tells whether the method needs to be shown a support before it is known what it will run."""
+    return type(method).specialize is not Method.specialize
 
 
 def check_hyperparameters(method: Method) -> None:
@@ -134,31 +153,66 @@ def check_hyperparameters(method: Method) -> None:
 
     This cannot happen on construction, because a gradient or an `in_axes` is an instance too.
     """
-    for field in dataclasses.fields(method):
-        value, is_leaf = getattr(method, field.name), field.metadata.get("pytree_node", True)
-        if is_leaf and not field.metadata.get("weights") and is_concrete(value):
+    for field in setting_fields(method):
+        value = getattr(method, field.name)
+        if field.metadata.get("pytree_node", True) and is_concrete(value):
             is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu"
             if not (is_number and 0 <= float(value) < math.inf):
                 raise InputError(f"{field.name} must be a finite number of at least 0, not {value!r}.")
 
 
+def _check_views(method: Method, support: Support) -> None:
+    if support.views is None or len(support.views) == 0:
+        raise InputError(
+            f"{type(method).__name__} needs augmented views here; pass Support(..., views=maps) with shape "
+            "[V, N, H, W, C]. Under jit, vmap or grad, a shortcut must be chosen first with specialize()."
+        )
+
+
+def _as_float(leaf: Any) -> Any:
+    """Lets a rate of 1 share its compiled program with a rate of 1.0."""
+    return float(leaf) if isinstance(leaf, int) else leaf
+
+
 def _in_precision_of(features: Features, tree: Any) -> Any:
-    dtype = jnp.promote_types(jnp.result_type(*jax.tree.leaves(features)), jnp.float32)
-    return jax.tree.map(lambda x: jnp.asarray(x, dtype), tree)
+    """Converts every number in the tree to the features' type, or to float32 if that is wider."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, _precision_of(features)), tree)
+
+
+def _method_for(features: Features, method: Method) -> Method:
+    """Converts a method likewise. Its weights, unlike its settings, may hold indices and random keys, which stay."""
+    method = cast_floats(method, _precision_of(features))
+    names = [field.name for field in setting_fields(method) if field.metadata.get("pytree_node", True)]
+    return method.replace(**_in_precision_of(features, {name: getattr(method, name) for name in names}))
+
+
+def _precision_of(features: Features) -> np.dtype:
+    return jnp.promote_types(jnp.result_type(*jax.tree.leaves(features)), jnp.float32)
 
 
 @jax.jit
-def _fit(method: Method, support: Support, key: jax.Array | None) -> Fitted:
-    method, features, views = _in_precision_of(support.features, (method, support.features, support.views))
+def _fit(method: Method, support: Support, key: PRNGKeyArray | None, unlabelled: Queries | None) -> Fitted:
+    key = jax.random.key(0) if key is None else key
+    method = _method_for(support.features, method)
+    features, views = _in_precision_of(support.features, (support.features, support.views))
+    readout = method.needs.representation
     support = without_padding(support.replace(features=features, views=views))
-    support = support.replace(features=method.needs.representation.of(support.features))
-    learned = method._fit(support, jax.random.key(0) if key is None else key)
+    support = support.replace(features=readout.of(support.features))
+    if unlabelled is None:
+        return Fitted(method._fit(support, key), num_channels(features))
+
+    pool = zero_padding(_in_precision_of(features, unlabelled.features), unlabelled.mask)
+    learned = method._fit(support, key, Queries(readout.of(pool), unlabelled.mask))
     return Fitted(learned, num_channels(features))
 
 
 @jax.jit
-def _predict(method: Method, state: Fitted, features: Features) -> jax.Array:
-    method, features = _in_precision_of(features, (method, features))
-    finite = jnp.stack([jnp.isfinite(x).all(axis=range(1, x.ndim)) for x in jax.tree.leaves(features)]).all(0)
-    logits = method._predict(state.learned, zero_padding(features, finite))
-    return jnp.where(finite[:, None], logits, jnp.nan)
+def _predict(method: Method, state: Fitted, features: Features) -> Float[Array, "Q K"]:
+    if isinstance(features, Outputs):
+        features = method.needs.representation.read(features)
+    method, features = _method_for(features, method), _in_precision_of(features, features)
+    finite_leaves = [jnp.isfinite(x).all(axis=range(1, x.ndim)) for x in jax.tree.leaves(features)]
+    is_finite = jnp.stack(finite_leaves).all(axis=0)
+    features = zero_padding(features, is_finite)
+    logits = method._predict(state.learned, features)
+    return jnp.where(is_finite[:, None], logits, jnp.nan)

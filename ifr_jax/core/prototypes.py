@@ -2,51 +2,56 @@
 
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array, Bool, Float
 
 from ifr_jax.core.masking import EXCLUDED, masked_mean
 from ifr_jax.core.support import Support
 
 LOGIT_SCALE = 10.0  # Absent from the papers' equations, present in their code.
 
+MIN_SQUARED_LENGTH = 1e-24
+"""Bounding the square, and not the length, keeps the gradient at a zero vector finite."""
+
 
 class Prototypes(NamedTuple):
-    """The mean vector [K, C] of each class, and whether the class has any image [K]."""
+    """The mean vector of each class, and whether the class has any image."""
 
-    vectors: jax.Array
-    present: jax.Array
+    vectors: Float[Array, "K C"]
+    present: Bool[Array, " K"]
 
 
-def class_means(vectors: jax.Array, support: Support) -> Prototypes:
-    """Averages the vectors [N, C] of each class's real images."""
-    chex.assert_shape(vectors, (len(support.labels), None))
+def class_means(vectors: Float[Array, "N C"], support: Support) -> Prototypes:
+    """Averages the vectors of each class's real images."""
     members = support.members
     counts = members.sum(axis=1, dtype=vectors.dtype)
     return Prototypes((members / jnp.maximum(counts, 1)[:, None]) @ vectors, counts > 0)
 
 
-def cosine_logits(vectors: jax.Array, prototypes: Prototypes, scale: float = LOGIT_SCALE) -> jax.Array:
-    """Returns scale x cos(vector, prototype), as [Q, K]."""
+def cosine_logits(
+    vectors: Float[Array, "Q C"], prototypes: Prototypes, scale: float = LOGIT_SCALE
+) -> Float[Array, "Q K"]:
+    """Returns scale x cos(vector, prototype)."""
     directions = unit(prototypes.vectors)
     cosines = inverse_length(vectors) * (vectors @ directions.T)
     return jnp.where(prototypes.present, scale * cosines, EXCLUDED)
 
 
-def support_loss(vectors: jax.Array, support: Support) -> jax.Array:
-    """Returns the mean cross-entropy of the support's vectors [N, C] against their own class means."""
+def support_loss(vectors: Float[Array, "N C"], support: Support) -> Float[Array, ""]:
+    """Returns the mean cross-entropy of the support's vectors against their own class means."""
     logits = cosine_logits(vectors, class_means(vectors, support))
     targets = jax.nn.one_hot(support.labels, support.num_classes, dtype=logits.dtype)
     return masked_mean(optax.softmax_cross_entropy(logits, targets), support.mask)
 
 
-def unit(vectors: jax.Array) -> jax.Array:
+def unit(vectors: Float[Array, "*batch C"]) -> Float[Array, "*batch C"]:
     """Scales to unit length along the last axis. A zero vector stays zero."""
     return vectors * inverse_length(vectors)
 
 
-def inverse_length(vectors: jax.Array) -> jax.Array:
-    """Bounds the square, not the length, so that the gradient at a zero vector is finite."""
-    return jax.lax.rsqrt(jnp.maximum(jnp.sum(vectors**2, axis=-1, keepdims=True), 1e-24))
+def inverse_length(vectors: Float[Array, "*batch C"]) -> Float[Array, "*batch 1"]:
+    """Returns one over each vector's length, which is finite even for a zero vector."""
+    squares = jnp.sum(vectors**2, axis=-1, keepdims=True)
+    return jax.lax.rsqrt(jnp.maximum(squares, MIN_SQUARED_LENGTH))

@@ -2,22 +2,31 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import Array, Bool
 
-from ifr_jax.core.errors import InputError, check_integer
 from ifr_jax.core.masking import zero_padding
-from ifr_jax.core.representations import Features, Representation, num_channels, num_images
+from ifr_jax.core.readouts import is_maps, num_channels, num_images
+from ifr_jax.core.shapes import Features
+from ifr_jax.core.validation import (
+    as_array,
+    is_concrete,
+    lists_to_arrays,
+    real_on_host,
+    validate_features,
+    validate_mask,
+)
+from ifr_jax.errors import InputError, check_integer
 
 
 class Support(struct.PyTreeNode):
     """A support set, as a pytree.
 
     Attributes:
-        features: Maps [N, H, W, C]. Methods that only pool also take vectors [N, C]; Pyramid takes a
-            backbone's `stages`, and TSA normalised images.
+        features: What the method's readout keeps of each image, or anything that it can be computed from. A
+            backbone's `outputs` suit every method, and maps [N, H, W, C] most.
         labels: Integers [N], from 0 to `num_classes` - 1.
         num_classes: K, which is static. A class with no image gets no probability.
         views: Maps [V, N, H, W, C] of augmented copies of the images, for methods that use them.
@@ -32,69 +41,52 @@ class Support(struct.PyTreeNode):
     mask: Any = None
 
     def __post_init__(self) -> None:
-        # To JAX a list is a tree of scalars, not an array.
-        for name in ("labels", "mask"):
-            if isinstance(values := getattr(self, name), list | tuple | range):
-                object.__setattr__(self, name, np.asarray(values) if is_concrete(values) else jnp.asarray(values))
+        lists_to_arrays(self, "labels", "mask")
 
     @property
-    def members(self) -> jax.Array:
-        """Booleans [K, N]: whether each image is a real one of each class."""
-        members = self.labels == jnp.arange(self.num_classes)[:, None]
+    def members(self) -> Bool[Array, "K N"]:
+        """Whether each image is a real one of each class."""
+        members = jnp.arange(self.num_classes)[:, None] == self.labels
         return members if self.mask is None else members & self.mask
 
 
-def is_concrete(tree: Any) -> bool:
-    """Tells whether the host can read every value, which it cannot inside `jit`, `vmap` or `grad`."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def real_on_host(features: Features, support: Support) -> Features:
-    """Returns the rows of concrete features that belong to the support's real images, in NumPy."""
-    real = slice(None) if support.mask is None else np.asarray(support.mask, bool)
-    return jax.tree.map(lambda x: np.asarray(x)[real], features)
-
-
-def checked(support: Support) -> Support:
+def validate_support(support: Support) -> Support:
     """Returns the support with labels and mask as arrays, or refuses one that is malformed."""
     check_integer("num_classes", support.num_classes, minimum=1)
-    Representation.held_by(support.features)
-    size, channels = num_images(support.features), num_channels(support.features)
-    labels = _as_array(support.labels)
-    mask = np.ones(size, bool) if support.mask is None else _as_array(support.mask).astype(bool)
-    views = support.views
-
-    for name, array in (("labels", labels), ("mask", mask)):
-        if array.shape != (size,):
-            raise InputError(f"The support has {size} images, so {name} needs shape ({size},), not {array.shape}.")
+    size = validate_features(support.features)
+    labels = as_array(support.labels)
+    if labels.shape != (size,):
+        raise InputError(f"The support has {size} images, so labels needs shape ({size},), not {labels.shape}.")
     if not np.issubdtype(labels.dtype, np.integer):
         raise InputError(f"Support labels must be integers, not {labels.dtype}.")
-    if views is not None and (views.ndim != 5 or (views.shape[1], views.shape[4]) != (size, channels)):
-        raise InputError(f"Support views need shape [V, {size}, H, W, {channels}], not {views.shape}.")
+    if support.views is not None:
+        _check_views(support.views.shape, support.features)
 
-    support = support.replace(labels=labels, mask=mask)
+    mask = validate_mask("support", support.features, support.mask)
     if is_concrete((labels, mask)):
-        real = real_on_host(labels, support)
-        if real.size == 0:
-            raise InputError("The support has no real image; give it at least one.")
-        if real.min() < 0 or real.max() >= support.num_classes:
-            raise InputError(
-                f"With num_classes={support.num_classes}, labels must be from 0 to {support.num_classes - 1}; "
-                f"these run from {real.min()} to {real.max()}."
-            )
-    if is_concrete((support.features, mask)):
-        for values in jax.tree.leaves(real_on_host(support.features, support)):
-            if not np.isfinite(values).all():
-                raise InputError("A real image of the support has features that are not finite; mask or remove it.")
-    return support
+        _check_labels(real_on_host(labels, mask), support.num_classes)
+    return support.replace(labels=labels, mask=mask)
 
 
 def without_padding(support: Support) -> Support:
-    """Zeroes whatever the padded images of a checked support hold."""
+    """Zeroes whatever the padded images of a validated support hold."""
     features, labels = zero_padding((support.features, support.labels), support.mask)
     views = None if support.views is None else jnp.where(support.mask[:, None, None, None], support.views, 0)
     return support.replace(features=features, labels=labels, views=views)
 
 
-def _as_array(values: Any) -> Any:
-    return values if isinstance(values, jax.Array) else np.asarray(values)
+def _check_views(shape: tuple[int, ...], features: Features) -> None:
+    size = num_images(features)
+    channels = num_channels(features) if is_maps(features) else shape[-1]
+    if len(shape) != 5 or (shape[1], shape[4]) != (size, channels):
+        raise InputError(f"Support views need shape [V, {size}, H, W, {channels}], not {shape}.")
+
+
+def _check_labels(labels: np.ndarray, num_classes: int) -> None:
+    if labels.size == 0:
+        raise InputError("The support has no real image; give it at least one.")
+    if labels.min() < 0 or labels.max() >= num_classes:
+        raise InputError(
+            f"With num_classes={num_classes}, labels must be from 0 to {num_classes - 1}; "
+            f"these run from {labels.min()} to {labels.max()}."
+        )

@@ -1,4 +1,4 @@
-"""Work on many images, a block or a pair of blocks at a time. The backward pass recomputes each."""
+"""Scores between all pairs of many images' tokens, a tile at a time. The backward pass recomputes each."""
 
 import math
 from collections.abc import Callable
@@ -7,50 +7,46 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
-_TILE_SIDE = 512  # In tokens. A smaller tile slows the matrix product; a larger one repeats more of the diagonal.
+from ifr_jax.runtime.policy import device_policy
 
-
-def in_blocks(function: Callable[[jax.Array], Any], images: jax.Array, size: int) -> Any:
-    """Applies a function of a batch to all images, `size` of them at a time."""
-    if len(images) <= size:
-        return function(images)
-    whole = len(images) - len(images) % size
-    function = jax.checkpoint(function, prevent_cse=False)
-    results = jax.lax.map(function, images[:whole].reshape(whole // size, size, *images.shape[1:]))
-    results = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results)
-    if whole == len(images):
-        return results
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), results, function(images[whole:]))
+_LEFT_TOKENS, _RIGHT_TOKENS = 1, 3  # Axes of a tile's scores.
 
 
 def pool_pairs(
-    score: Callable[[Any, Any], jax.Array], pool: Callable[[jax.Array, int], jax.Array], images: Any
-) -> jax.Array:
+    score: Callable[[Any, Any], Float[Array, "B P B P"]],
+    pool: Callable[[Float[Array, "B P B P"], int], Float[Array, "B ..."]],
+    images: Any,
+) -> Float[Array, "N N P"]:
     """Scores every token against every other, and pools over the tokens of one image of each pair.
 
     Args:
-        score: From two blocks of `images` to scores [B, P, B, P]. It must be symmetric: only half is computed.
+        score: Takes two blocks of `images`. It must be symmetric: only half is computed.
         pool: Removes an axis of the scores.
         images: A pytree of arrays [N, P, ...].
 
     Returns:
-        An array [N, N, P] whose entry (m, n, i) pools the scores of all tokens of image m with token i of image n.
+        An array whose entry (m, n, i) pools the scores of all tokens of image m with token i of image n.
     """
     num_images, positions = jax.tree.leaves(images)[0].shape[:2]
-    num_blocks = math.ceil(num_images / max(1, _TILE_SIDE // positions))
+    num_blocks = math.ceil(num_images / max(1, device_policy().tile_tokens // positions))
     if num_blocks == 1:
-        return pool(score(images, images), 1)
+        return pool(score(images, images), _LEFT_TOKENS)
     size = math.ceil(num_images / num_blocks)
     members = np.arange(num_blocks * size).reshape(num_blocks, size) % num_images
     blocks = jax.tree.map(lambda x: x[members], images)
 
-    def tile(pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        scores = score(*(jax.tree.map(lambda x, index=index: x[index], blocks) for index in pair))
-        return pool(scores, 1), pool(scores, 3).transpose(2, 0, 1)
+    def block(index: Int[Array, ""]) -> Any:
+        return jax.tree.map(lambda x: x[index], blocks)
+
+    def tile_and_mirror(pair: Int[Array, " 2"]) -> tuple[Float[Array, "B B P"], Float[Array, "B B P"]]:
+        scores = score(block(pair[0]), block(pair[1]))
+        return pool(scores, _LEFT_TOKENS), pool(scores, _RIGHT_TOKENS).transpose(2, 0, 1)
 
     rows, columns = np.triu_indices(num_blocks)
-    upper, lower = jax.lax.map(jax.checkpoint(tile, prevent_cse=False), (rows, columns))
+    pairs = np.stack([rows, columns], axis=1)
+    upper, lower = jax.lax.map(jax.checkpoint(tile_and_mirror, prevent_cse=False), pairs)
     tiles = jnp.zeros((num_blocks, num_blocks, size, size, positions), upper.dtype)
     tiles = tiles.at[columns, rows].set(lower).at[rows, columns].set(upper)
     return tiles.swapaxes(1, 2).reshape(members.size, members.size, positions)[:num_images, :num_images]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ifr_jax.core.errors import InputError, first_line
+from ifr_jax.errors import InputError, first_line
 
 _FORMATS = ("JPEG", "PNG", "AVIF", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 HEIF_START = rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)"

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import Dataset
+from ifr_jax.errors import InputError
 
 _MAX_SUPPORT = 500
 _MAX_NODE_LEAVES = 392

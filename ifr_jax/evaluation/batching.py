@@ -9,15 +9,18 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from ifr_jax.core.method import Method
-from ifr_jax.core.representations import Features
+from ifr_jax.core.method import Method, fit_with_pool
+from ifr_jax.core.queries import Queries
+from ifr_jax.core.readouts import num_images
+from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
 from ifr_jax.data.sampler import Sizes
-from ifr_jax.features.execution import local_mesh, num_threads, on_cpu, over_devices, spread
+from ifr_jax.runtime.blocks import at_fixed_size
+from ifr_jax.runtime.devices import budget_bytes, bytes_needed, local_mesh, over_devices, spread
+from ifr_jax.runtime.policy import device_policy
+from ifr_jax.runtime.threads import num_threads
 
 _SUPPORT_BUCKETS = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448)
-_HOST_BUDGET_BYTES = 2**30
-_MAX_BATCH_SIZE = 64
 
 
 def bucket(sizes: Sizes, largest: Sizes) -> Sizes:
@@ -37,13 +40,15 @@ class Inputs(NamedTuple):
     support: Support
     query: Features
     seed: Any
+    query_mask: Any = None
 
-    def padded(self, sizes: Sizes) -> "Inputs":
-        """Appends zeros, and masks those in the support."""
+    def pad_to(self, sizes: Sizes) -> "Inputs":
+        """Appends zeros, and masks them."""
         support, size = self.support, sizes.num_support
         features, labels, mask = _pad((support.features, support.labels, np.ones(len(support.labels), bool)), size)
         support = Support(features, labels, sizes.num_classes, _pad(support.views, size, axis=1), mask)
-        return Inputs(support, _pad(self.query, sizes.num_query), self.seed)
+        query, query_mask = _pad((self.query, np.ones(num_images(self.query), bool)), sizes.num_query)
+        return Inputs(support, query, self.seed, query_mask)
 
 
 class Program:
@@ -64,18 +69,17 @@ class Program:
             return evaluation_step(mesh).lower(method, batch).compile()
 
         if batch_size is None:
-            # A CPU is quickest with one episode to a thread, whose optimiser state then stays in the cache.
-            fitting = _budget_bytes() // num_threads() // _bytes_needed(compiled(1))
-            batch_size = 1 if on_cpu() else min(max(1, fitting), _MAX_BATCH_SIZE)
+            fitting = budget_bytes() // num_threads() // bytes_needed(compiled(1))
+            batch_size = min(max(1, fitting), device_policy().episodes_per_batch)
         num_calls = math.ceil(num_episodes / (mesh.size * batch_size))
         batch_size = math.ceil(num_episodes / (mesh.size * num_calls))
         self.batch_size, self._compiled = mesh.size * batch_size, compiled(batch_size)
-        self.threads = min(max(1, _budget_bytes() // _bytes_needed(self._compiled)), num_threads())
+        self.threads = min(max(1, budget_bytes() // bytes_needed(self._compiled)), num_threads())
 
     def __call__(self, episodes: Sequence[Inputs]) -> np.ndarray:
         """Returns the logits [episodes, Q, K] of up to `batch_size` padded episodes."""
-        filled = [*episodes, *[episodes[0]] * (self.batch_size - len(episodes))]
-        return self.run(spread(jax.tree.map(lambda *leaves: np.stack(leaves), *filled), local_mesh()))[: len(episodes)]
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *episodes)
+        return at_fixed_size(lambda batch: self.run(spread(batch, local_mesh())), stacked, self.batch_size)
 
     def run(self, batch: Inputs) -> np.ndarray:
         """Adapts to a whole batch that is on the devices, and waits for its logits."""
@@ -91,7 +95,8 @@ def evaluation_step(mesh: Mesh | AbstractMesh) -> jax.stages.Wrapped:
 def _batch_logits(method: Method, batch: Inputs) -> jax.Array:
     def logits(inputs: Inputs) -> jax.Array:
         key = jax.random.wrap_key_data(inputs.seed, impl="threefry2x32")
-        return method.predict(method.fit(inputs.support, key), inputs.query)
+        state = fit_with_pool(method, inputs.support, key, Queries(inputs.query, inputs.query_mask))
+        return method.predict(state, inputs.query)
 
     if len(batch.seed) == 1:  # On a CPU, an axis of length one adds about half to the inner loop's time.
         return logits(jax.tree.map(lambda x: x[0], batch))[None]
@@ -99,17 +104,9 @@ def _batch_logits(method: Method, batch: Inputs) -> jax.Array:
 
 
 def _pad(tree: Any, size: int, axis: int = 0) -> Any:
-    return jax.tree.map(lambda x: np.pad(x, [(0, size - n if i == axis else 0) for i, n in enumerate(x.shape)]), tree)
+    def pad(array: np.ndarray) -> np.ndarray:
+        widths = [(0, 0)] * array.ndim
+        widths[axis] = (0, size - array.shape[axis])
+        return np.pad(array, widths)
 
-
-def _budget_bytes() -> int:
-    """Returns the memory that a device's episodes in flight may take together: half of an accelerator's."""
-    statistics = jax.local_devices()[0].memory_stats() or {}
-    return statistics["bytes_limit"] // 2 if "bytes_limit" in statistics else _HOST_BUDGET_BYTES
-
-
-def _bytes_needed(compiled: jax.stages.Compiled) -> int:
-    usage = compiled.memory_analysis()
-    if usage is None:  # The backend does not say, so run one episode at a time.
-        return _budget_bytes()
-    return usage.argument_size_in_bytes + usage.temp_size_in_bytes + usage.output_size_in_bytes
+    return jax.tree.map(pad, tree)

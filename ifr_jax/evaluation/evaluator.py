@@ -2,39 +2,41 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 from etils import epath
+from flax import nnx
 
-from ifr_jax.backbones.backbone import Backbone
+from ifr_jax.backbones.contract import pooling_to_resume
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
-from ifr_jax.core.errors import InputError, check_integer
 from ifr_jax.core.method import Method
 from ifr_jax.data.sampler import Protocol, Sampler
 from ifr_jax.data.sources import locate, name_sources, open_dataset
-from ifr_jax.evaluation import hosts
-from ifr_jax.evaluation.files import as_json
+from ifr_jax.errors import InputError
+from ifr_jax.evaluation.checks import check_counts, validate_steps, validate_workdir
+from ifr_jax.evaluation.experiment import FORMAT, describe_experiment
 from ifr_jax.evaluation.journal import Journal
-from ifr_jax.evaluation.parts import FORMAT_VERSION
-from ifr_jax.evaluation.provenance import describe_dataset, describe_environment, describe_methods
+from ifr_jax.evaluation.provenance import describe_environment
 from ifr_jax.evaluation.results import EpisodeResult, summarise
-from ifr_jax.evaluation.runner import Episodes, Runner
+from ifr_jax.evaluation.runner import Runner
+from ifr_jax.evaluation.schedule import Schedule
 from ifr_jax.evaluation.text_tables import format_summary
-from ifr_jax.evaluation.variants import checked_replacements, for_backbone, with_early_stops
+from ifr_jax.evaluation.variants import Lineup
 from ifr_jax.evaluation.workdir import write_results
-from ifr_jax.features.cache import FeatureCache, cache_folder
+from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.execution import PRECISION
+from ifr_jax.features.originals import source_in
 from ifr_jax.features.store import FeatureStore
-from ifr_jax.methods.registry import named_methods
-from ifr_jax.storage.paths import Location, as_path, is_remote
-
-_MAX_EPISODES, _MAX_SEEDS = 10**6, 100
+from ifr_jax.runtime import hosts
+from ifr_jax.runtime.caches import cache_folder
+from ifr_jax.runtime.precision import PRECISION
+from ifr_jax.storage.descriptions import describe
+from ifr_jax.storage.paths import Location
 
 _log = logging.getLogger(__name__)
 
@@ -59,9 +61,10 @@ def evaluate(
     datasets: Location | Sequence[Location],
     methods: str | Sequence[str] | Mapping[str, Method] = ("ncc", "url", "ifr"),
     *,
-    backbone: Location | Backbone = DEFAULT_BACKBONE,
+    backbone: Location | nnx.Module = DEFAULT_BACKBONE,
     image_size: int | None = None,
     preprocessing: Mapping[str, Any] | None = None,
+    pooling: str | None = None,
     protocol: str = "standard",
     split: str = "test",
     num_episodes: int = 600,
@@ -85,6 +88,8 @@ def evaluate(
         methods: Names, for methods at their defaults; or methods, by the names to report them under.
         backbone: What `load_backbone` takes or returns, or a Flax NNX module of your own.
         image_size, preprocessing: As for `load_backbone`, if the backbone is given by name.
+        pooling: What methods that pool read: the backbone's own "embedding", or the "mean" of its maps. By default,
+            the mean if the work folder began with it, and otherwise what `load_backbone` chooses.
         protocol: "standard", "5shot", "1shot", or flat and fixed, as "5way5shot".
         split: "test", "valid" or "train", of datasets that have splits.
         num_episodes: For each dataset and seed.
@@ -105,28 +110,28 @@ def evaluate(
     hosts.gather(0)
     with contextlib.ExitStack() as stack:
         with hosts.together():
-            steps = _checked_counts(num_episodes, seed, num_seeds, steps, batch_size)
-            rules, seeds = Protocol.named(protocol), range(seed, seed + num_seeds)
+            check_counts(num_episodes, seed, num_seeds, batch_size)
+            steps, rules, seeds = validate_steps(steps), Protocol.named(protocol), range(seed, seed + num_seeds)
             given = [datasets] if isinstance(datasets, str | os.PathLike) else datasets
             sources = name_sources([locate(dataset) for dataset in given])
-            folder = _checked_workdir(workdir, sources.values())
-            methods = named_methods(methods)
-            per_dataset = checked_replacements(per_dataset or {}, list(sources), methods)
+            folder = validate_workdir(workdir, sources.values())
+            lineup = Lineup.of(methods, per_dataset or {}, list(sources))
             cache_dir = cache_folder(cache_dir)
             opened = {name: open_dataset(location, split, cache_dir) for name, location in sources.items()}
             samplers = {name: {s: Sampler(name, opened[name], rules, s) for s in seeds} for name in sources}
-            backbone_name = str(backbone) if isinstance(backbone, str | os.PathLike) else type(backbone).__name__
-            backbone = as_backbone(backbone, image_size, preprocessing)
-            embedder = Embedder(backbone, precision)
-            methods = for_backbone(methods, backbone)
-            per_dataset = {name: for_backbone(own, backbone) for name, own in per_dataset.items()}
 
+            journal = Journal(folder)
+            if (stored := journal.stored_config) is not None:  # Defaults may have changed since the run began.
+                pooling = pooling_to_resume(pooling, stored["pooling"])
+                lineup = lineup.resume(stored)
+            embedder = Embedder(as_backbone(backbone, image_size, preprocessing, pooling), precision)
+            lineup = lineup.for_backbone(embedder.backbone)
             config = {
                 "datasets": list(sources.values()),
-                "methods": describe_methods(methods),
-                "per_dataset": {name: describe_methods(own) for name, own in per_dataset.items()},
-                "backbone": backbone_name,
+                **lineup.describe(),
+                "backbone": str(backbone) if isinstance(backbone, str | os.PathLike) else type(backbone).__name__,
                 "image_size": embedder.preprocessing.image_size,
+                "pooling": embedder.backbone.facts.pooling,
                 "precision": precision,
                 "protocol": protocol,
                 "split": split,
@@ -136,22 +141,20 @@ def evaluate(
                 "steps": steps,
                 "trained_on": [trained_on] if isinstance(trained_on, str) else list(trained_on),
             }
-            experiment: dict[str, Any] = {
-                "config": config,
-                "weights_sha256": embedder.weights_hash,
-                "preprocessing": dataclasses.asdict(embedder.preprocessing),
-                "datasets": {name: describe_dataset(dataset, backbone) for name, dataset in opened.items()},
-            }
-            journal = Journal(folder, experiment)
+            experiment = describe_experiment(config, embedder, opened)
+            journal.claim(experiment, lineup.in_use())
+
             cache = stack.enter_context(contextlib.closing(FeatureCache(cache_dir, embedder.fingerprint)))
             numbers = range(num_seeds * num_episodes)
             runners = [
                 Runner(
                     dataset=name,
-                    episodes=Episodes(samplers[name], num_episodes),
+                    schedule=Schedule(samplers[name], num_episodes),
                     numbers=numbers[jax.process_index() :: jax.process_count()],
-                    store=FeatureStore(name, dataset, embedder, cache),
-                    methods=with_early_stops({**methods, **per_dataset.get(name, {})}, steps),
+                    store=FeatureStore(
+                        name, functools.partial(source_in, dataset), dataset.num_images, embedder, cache
+                    ),
+                    methods=lineup.variants(name, steps),
                     journal=journal,
                     batch_size=batch_size,
                 )
@@ -164,7 +167,8 @@ def evaluate(
     with hosts.together():
         journal.collect()
         keys = ((runner.dataset, *variant, n) for runner in runners for variant in runner.methods for n in numbers)
-        if None in (results := [journal.results.get(key) for key in keys]):
+        results = [journal.results.get(key) for key in keys]
+        if None in results:
             raise InputError(f"Workdir {folder} lost some results during the run; run the same command again.")
     return _finish(list(filter(None, results)), journal, experiment, folder)
 
@@ -174,7 +178,8 @@ def _run(runners: Sequence[Runner], journal: Journal, cache: FeatureCache, exper
     for name, described in experiment["datasets"].items():
         _log.info("%s: %s", name, described["description"])
     if journal.results:
-        _log.info("Continuing from %s stored results.", f"{len(journal.results):,}")
+        count, pooling = f"{len(journal.results):,}", experiment["config"]["pooling"]
+        _log.info("Continuing from %s stored results, with pooling=%s.", count, pooling)
     with hosts.together():
         try:
             for runner in runners:
@@ -187,43 +192,10 @@ def _finish(
     results: Sequence[EpisodeResult], journal: Journal, experiment: Mapping[str, Any], folder: epath.Path | None
 ) -> Evaluation:
     environment = {"precision": experiment["config"]["precision"], **describe_environment()}
-    summary = {"format_version": FORMAT_VERSION, **experiment, **environment, **summarise(results)}
+    summary = {"format_version": FORMAT.version, **experiment, **environment, **summarise(results)}
     episodes = [result for result in results if result.steps is None]
     with hosts.together():
         if folder is not None and jax.process_index() == 0:
             write_results(folder, episodes, summary)
             journal.merge()
-    return Evaluation(episodes, as_json(summary))
-
-
-def _checked_counts(
-    num_episodes: int, seed: int, num_seeds: int, steps: Iterable[int], batch_size: int | None
-) -> list[int]:
-    """Refuses a number out of its range, and returns the steps in order."""
-    check_integer("num_seeds", num_seeds, minimum=1, maximum=_MAX_SEEDS)
-    check_integer("num_episodes", num_episodes, minimum=1, maximum=_MAX_EPISODES // num_seeds)
-    check_integer("seed", seed, minimum=0, maximum=2**32 - num_seeds)
-    if batch_size is not None:
-        check_integer("batch_size", batch_size, minimum=1)
-    steps = list(steps) if isinstance(steps, Iterable) else [steps]
-    for step in steps:
-        check_integer("Each of steps", step, minimum=0)
-    return sorted(set(steps))
-
-
-def _checked_workdir(workdir: Location | None, sources: Iterable[str]) -> epath.Path | None:
-    if workdir is None:
-        if jax.process_count() > 1:
-            raise InputError("Several processes need a workdir that all of them see; give one.")
-        return None
-
-    def resolved(location: Location) -> Path:
-        return Path(location) if is_remote(location) else Path(location).resolve()
-
-    folder = as_path(workdir)
-    for source in sources:
-        if resolved(folder).is_relative_to(resolved(source)):
-            raise InputError(f"Workdir {folder} is inside dataset {source} and would count as a class; choose another.")
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"Workdir {folder} is a file; choose a folder.")
-    return folder
+    return Evaluation(episodes, describe(summary))

@@ -1,18 +1,19 @@
 """One process's record of a run: what is already stored, and new results as they come."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from etils import epath
 
-from ifr_jax.core.errors import InputError
-from ifr_jax.evaluation import hosts
-from ifr_jax.evaluation.files import as_json
-from ifr_jax.evaluation.parts import FOLDER, part_path, read_part, read_parts, write_part
+from ifr_jax.core.method import Method
+from ifr_jax.errors import InputError
+from ifr_jax.evaluation.experiment import Experiment, complete_experiment, differences
+from ifr_jax.evaluation.parts import FOLDER, distinct_results, part_path, read_part, read_parts, write_part
 from ifr_jax.evaluation.results import EpisodeResult
-from ifr_jax.evaluation.workdir import EPISODES, SUMMARY, differences, distinct, read_summary
+from ifr_jax.evaluation.workdir import EPISODES, SUMMARY, read_summary
+from ifr_jax.runtime import hosts
 from ifr_jax.storage.files import PARTIAL
 
 _MAX_SECONDS_UNSTORED, _MAX_SHARE_UNSTORED = 60, 0.05
@@ -27,9 +28,12 @@ class Journal:
         results: Those that this process knows of, by their keys.
     """
 
-    def __init__(self, folder: epath.Path | None, experiment: Mapping[str, Any]) -> None:
-        """Reads what is stored, and refuses a folder that holds anything else. Nothing is written yet."""
-        self._folder, self._experiment = folder, as_json(experiment)
+    def __init__(self, folder: epath.Path | None) -> None:
+        """Reads what is stored. Call `claim` next."""
+        self._folder = folder
+        self._experiment: Experiment = {}
+        self._methods: Sequence[Method] = ()
+        self._found: list[Experiment] = []
         self._unstored: list[EpisodeResult] = []
         self._read: set[epath.Path] = set()
         self._attempt = self._num_parts = 0
@@ -39,9 +43,19 @@ class Journal:
             return
         self._load(folder)
         if summarised := read_summary(folder):
-            self._check(summarised)
+            self._found.append(summarised)
         elif not self._read and ((folder / SUMMARY).exists() or (folder / EPISODES).exists()):
             raise InputError(f"Workdir {folder} holds results that this version cannot read; {REMEDY}.")
+
+    @property
+    def stored_config(self) -> Mapping[str, Any] | None:
+        """The settings that the folder's results were computed with, if it has any."""
+        return self._found[0]["config"] if self._found else None
+
+    def claim(self, experiment: Experiment, methods: Sequence[Method]) -> None:
+        """Refuses a folder that holds anything but this experiment, which runs these methods. Nothing is written."""
+        self._experiment, self._methods = experiment, methods
+        self._check_found()
 
     def begin(self) -> None:
         """Checks, on every process at once, that all can write to the same folder for the same experiment."""
@@ -77,6 +91,7 @@ class Journal:
             with hosts.together():  # Or a part written after the first process has looked would outlive the merge.
                 self._write(self._folder)  # A write makes a bucket's client forget its listing of the folder.
             self._load(self._folder)
+            self._check_found()
 
     def merge(self) -> None:
         """Replaces the parts that were collected by one. Only one process may call this."""
@@ -89,16 +104,18 @@ class Journal:
             path.unlink(missing_ok=True)
 
     def _load(self, folder: epath.Path) -> None:
-        found = read_parts(folder, self._read)
-        filled = [part for part in found.values() if part and part.results]
+        parts = read_parts(folder, self._read)
+        filled = [part for part in parts.values() if part and part.results]
         for part in filled:
-            self._check(part.experiment)
-        self._read.update(found)
-        self.results |= {result.key: result for result in distinct(filled)}
+            if part.experiment not in self._found:
+                self._found.append(part.experiment)
+        self._read.update(parts)
+        self.results |= {result.key: result for result in distinct_results(filled)}
 
-    def _check(self, stored: Mapping[str, Any]) -> None:
-        if changed := differences(self._experiment, stored):
-            raise InputError(f"Workdir {self._folder} holds results with different {', '.join(changed)}; {REMEDY}.")
+    def _check_found(self) -> None:
+        for stored in self._found:
+            if changed := differences(self._experiment, complete_experiment(stored, self._methods)):
+                raise InputError(f"Workdir {self._folder} holds results with different {', '.join(changed)}; {REMEDY}.")
 
     def _path(self, folder: epath.Path, process: int, number: int) -> epath.Path:
         return part_path(folder, f"{self._attempt}-{process}-{number:06}")

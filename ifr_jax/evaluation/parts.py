@@ -7,17 +7,15 @@ import gzip
 import json
 import logging
 import zlib
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
 
-from ifr_jax.core.errors import InputError
-from ifr_jax.evaluation.files import to_json, write_whole
+from ifr_jax.evaluation.experiment import FORMAT, Experiment
 from ifr_jax.evaluation.results import EpisodeResult
-
-FORMAT_VERSION = 1
-"""Of a whole work folder."""
+from ifr_jax.evaluation.writing import write_whole
+from ifr_jax.storage.descriptions import to_json
 
 FOLDER, _SUFFIX = "parts", ".json.gz"
 
@@ -27,7 +25,7 @@ _log = logging.getLogger(__name__)
 class Part(NamedTuple):
     """Some results, and the entries of a summary that describe their experiment."""
 
-    experiment: dict[str, Any]
+    experiment: Experiment
     results: list[EpisodeResult]
 
 
@@ -39,7 +37,7 @@ def part_path(workdir: epath.Path, name: str) -> epath.Path:
 def write_part(path: epath.Path, experiment: Mapping[str, Any], results: Sequence[EpisodeResult]) -> None:
     """Stores results under a path from `part_path`."""
     content = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT.version,
         "experiment": experiment,
         "columns": EpisodeResult._fields,
         "results": results,
@@ -51,10 +49,10 @@ def read_part(path: epath.Path) -> Part | None:
     """Returns the part, or None if it is damaged."""
     try:
         content = json.loads(gzip.decompress(path.read_bytes()))
-        check_version(content, path)
+        experiment = FORMAT.upgrade(content.get("experiment"), content["format_version"], path)
         rows = [EpisodeResult(**dict(zip(content["columns"], row, strict=True))) for row in content["results"]]
-        return Part(content["experiment"], rows)
-    except (EOFError, gzip.BadGzipFile, zlib.error, json.JSONDecodeError, KeyError, TypeError):
+        return Part(experiment, rows)
+    except (EOFError, gzip.BadGzipFile, zlib.error, json.JSONDecodeError, AttributeError, KeyError, TypeError):
         _log.warning("%s is damaged, so its results count as not yet computed.", path)
         return None
 
@@ -62,22 +60,19 @@ def read_part(path: epath.Path) -> Part | None:
 def read_parts(workdir: epath.Path, known: Container[epath.Path] = ()) -> dict[epath.Path, Part | None]:
     """Returns every part but the known ones, oldest first."""
 
-    def listed() -> list[epath.Path]:
+    def list_parts() -> list[epath.Path]:
         found = (workdir / FOLDER).iterdir() if (workdir / FOLDER).is_dir() else []
         return sorted(path for path in found if path.name.endswith(_SUFFIX) and not path.name.startswith("."))
 
-    paths = listed()
+    paths = list_parts()
     try:
         return {path: read_part(path) for path in paths if path not in known}
     except FileNotFoundError:
-        if listed() == paths:
+        if list_parts() == paths:
             raise
         return read_parts(workdir, known)  # The run has just finished, and merged its parts.
 
 
-def check_version(content: Mapping[str, Any], path: epath.Path) -> None:
-    """Refuses a file of a later release."""
-    if content["format_version"] != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {content['format_version']}, not {FORMAT_VERSION}; upgrade ifr_jax."
-        )
+def distinct_results(parts: Iterable[Part]) -> list[EpisodeResult]:
+    """Returns the parts' results, each once."""
+    return list({result.key: result for part in parts for result in part.results}.values())

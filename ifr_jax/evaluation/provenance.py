@@ -1,33 +1,25 @@
-"""What a summary records of the methods, the data, the software and the hardware."""
+"""What a summary records of the data, the software and the hardware."""
 
 import hashlib
 import importlib.metadata
 import platform
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 import ifr_jax
-from ifr_jax.backbones.backbone import Backbone
-from ifr_jax.core.method import Method, hyperparameters
+from ifr_jax.backbones.contract import Facts
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.features.execution import num_cores
-from ifr_jax.methods.registry import kind_of
+from ifr_jax.runtime.threads import num_cores
 
 _WORDNET_ID = re.compile(r"\bn[0-9]{8}(?![0-9])")
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
 
 
-def describe_methods(methods: Mapping[str, Method]) -> dict[str, Any]:
-    """Returns each method's kind and every hyperparameter."""
-    return {name: {"method": kind_of(method), **hyperparameters(method)} for name, method in methods.items()}
-
-
-def describe_dataset(dataset: Dataset, backbone: Backbone) -> dict[str, Any]:
+def describe_dataset(dataset: Dataset, facts: Facts) -> dict[str, Any]:
     """Returns how the dataset was read, what identifies its classes, and any warning about results on it."""
-    is_leak = getattr(backbone, "saw_imagenet", False) and any(map(_WORDNET_ID.search, dataset.class_sizes))
+    is_leak = facts.saw_imagenet and any(map(_WORDNET_ID.search, dataset.class_sizes))
     warning = "The backbone was trained on all of ImageNet, so these classes are not new to it."
     sampled = [list(map(int, classes)) for classes in (*dataset.groups.values(), *dataset.nodes.values())]
     structure = ([int(n) for n in dataset.class_sizes.values()], sorted(sampled))

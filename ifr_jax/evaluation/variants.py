@@ -1,12 +1,15 @@
 """From the methods that a user names to those that run on each dataset."""
 
+import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ifr_jax.core.errors import check_choice
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.core.method import Method
+from ifr_jax.errors import check_choice
 from ifr_jax.methods.registry import named_methods
+from ifr_jax.methods.stored import describe_method, resume_method
 
 _log = logging.getLogger(__name__)
 
@@ -18,34 +21,63 @@ class Variant(NamedTuple):
     steps: int | None
 
 
-def with_early_stops(methods: Mapping[str, Method], steps: Sequence[int]) -> dict[Variant, Method]:
-    """Returns each method, then copies that stop at those of the steps that come before its last."""
-    variants = {}
-    for name, method in methods.items():
-        variants[Variant(name, None)] = method
-        for step in steps:
-            if step < getattr(method, "num_steps", 0):
-                variants[Variant(name, step)] = method.replace(num_steps=step)
-    return variants
+@dataclasses.dataclass(frozen=True)
+class Lineup:
+    """A run's methods by name, and for some datasets the methods that replace them."""
 
+    methods: Mapping[str, Method]
+    per_dataset: Mapping[str, Mapping[str, Method]]
 
-def for_backbone(methods: Mapping[str, Method], backbone: object) -> dict[str, Method]:
-    """Gives each method what it takes from the backbone."""
-    return {name: method.for_backbone(backbone) for name, method in methods.items()}
+    @classmethod
+    def of(cls, methods: Any, per_dataset: Mapping[str, Mapping[str, Method]], datasets: Sequence[str]) -> "Lineup":
+        """Checks what `evaluate` was given, and drops the replacements for datasets that are not in the run."""
+        methods = named_methods(methods)
+        # A ConfigDict's keys cannot hold dots.
+        spellings = {name.replace(".", "_"): name for name in datasets} | {name: name for name in datasets}
+        used = {}
+        for dataset, replacements in per_dataset.items():
+            for name in replacements:
+                check_choice(f"method for dataset {dataset}:", name, methods)
+            if dataset in spellings and replacements:
+                used[spellings[dataset]] = named_methods(replacements)
+        if unused := [dataset for dataset in per_dataset if dataset not in spellings]:
+            _log.warning("Settings for %s are not used: this run has %s.", ", ".join(unused), ", ".join(datasets))
+        return cls(methods, used)
 
+    def for_backbone(self, backbone: Backbone) -> "Lineup":
+        """Gives each method what it takes from the backbone."""
+        return self._map(lambda dataset, name, method: method.for_backbone(backbone))
 
-def checked_replacements(
-    per_dataset: Mapping[str, Mapping[str, Method]], datasets: Sequence[str], methods: Mapping[str, Method]
-) -> Mapping[str, Mapping[str, Method]]:
-    """Returns the methods that replace others on one of these datasets."""
-    # A ConfigDict's keys cannot hold dots.
-    spellings = {name.replace(".", "_"): name for name in datasets} | {name: name for name in datasets}
-    checked = {}
-    for dataset, replacements in per_dataset.items():
-        for name in replacements:
-            check_choice(f"method for dataset {dataset}:", name, methods)
-        if dataset in spellings and replacements:
-            checked[spellings[dataset]] = named_methods(replacements)
-    if unused := [dataset for dataset in per_dataset if dataset not in spellings]:
-        _log.warning("Settings for %s are not used: this run has %s.", ", ".join(unused), ", ".join(datasets))
-    return checked
+    def resume(self, config: Mapping[str, Any]) -> "Lineup":
+        """Gives each method any former defaults that the run with this stored config began with."""
+
+        def resume_one(dataset: str | None, name: str, method: Method) -> Method:
+            stored = config["methods"] if dataset is None else config["per_dataset"].get(dataset, {})
+            return resume_method(method, stored.get(name))
+
+        return self._map(resume_one)
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the entries `methods` and `per_dataset` of a stored config."""
+        return vars(self._map(lambda dataset, name, method: describe_method(method)))
+
+    def in_use(self) -> list[Method]:
+        """Returns every method, on whichever dataset it runs."""
+        return [method for methods in (self.methods, *self.per_dataset.values()) for method in methods.values()]
+
+    def variants(self, dataset: str, steps: Sequence[int]) -> dict[Variant, Method]:
+        """Returns each method of a dataset, then copies that stop at those of the steps that come before its last."""
+        variants = {}
+        for name, method in {**self.methods, **self.per_dataset.get(dataset, {})}.items():
+            variants[Variant(name, None)] = method
+            for step in steps:
+                if (stopped := method.stopped_after(step)) is not None:
+                    variants[Variant(name, step)] = stopped
+        return variants
+
+    def _map(self, change: Callable[[str | None, str, Method], Any]) -> "Lineup":
+        def change_all(dataset: str | None, methods: Mapping[str, Method]) -> dict[str, Any]:
+            return {name: change(dataset, name, method) for name, method in methods.items()}
+
+        per_dataset = {dataset: change_all(dataset, own) for dataset, own in self.per_dataset.items()}
+        return Lineup(change_all(None, self.methods), per_dataset)

@@ -1,1 +1,1 @@
-"""Batched embedding and its disk cache."""
+"""The one road from images to features: decoding, the backbone, and the cache on disk."""

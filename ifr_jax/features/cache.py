@@ -2,37 +2,34 @@
 
 import contextlib
 import logging
-import os
 import sqlite3
+import tempfile
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import platformdirs
+from ifr_jax.errors import InputError
+from ifr_jax.runtime.caches import cache_folder
 
-from ifr_jax.core.errors import InputError
-from ifr_jax.storage.paths import Location, is_remote
-
-VERSION = 1
+VERSION = 2
 """Part of every file's name. Raise it when decoding, augmentation or the table's layout changes."""
+
+_REMEDY = "set cache_dir or IFR_JAX_CACHE"
+_LOCK_SECONDS = 600  # How long to wait for another process.
 
 Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
 
 
-class _DamageError(InputError):
+class CacheError(InputError):
+    """The cache cannot be used, though the input is sound."""
+
+
+class _DamageError(CacheError):
     pass
-
-
-def cache_folder(chosen: Location | None) -> Path:
-    """Returns the chosen folder, or else `$IFR_JAX_CACHE`, or else the user's cache folder."""
-    folder = chosen or os.environ.get("IFR_JAX_CACHE") or platformdirs.user_cache_dir("ifr_jax")
-    if is_remote(folder):
-        raise InputError(f"The cache cannot be in a bucket ({folder}); set cache_dir to a folder on a local disk.")
-    return Path(os.path.expanduser(folder))
 
 
 class FeatureCache:
@@ -85,7 +82,7 @@ class FeatureCache:
     def _open(self) -> None:
         with self._guarded():
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._database = sqlite3.connect(self._path, timeout=600, check_same_thread=False)
+            self._database = sqlite3.connect(self._path, timeout=_LOCK_SECONDS, check_same_thread=False)
             self._inode = self._path.stat().st_ino
             self._database.execute(
                 "CREATE TABLE IF NOT EXISTS features "
@@ -93,7 +90,7 @@ class FeatureCache:
             )
 
     def _damage(self, cause: object) -> _DamageError:
-        return _DamageError(f"The feature cache {self._path} is damaged ({cause}); check the disk, or set cache_dir.")
+        return _DamageError(f"The feature cache {self._path} is damaged ({cause}); check the disk, or {_REMEDY}.")
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -101,8 +98,23 @@ class FeatureCache:
             with self._lock:
                 yield
         except (OSError, sqlite3.OperationalError) as error:
-            raise InputError(
-                f"Cannot use the feature cache {self._path} ({error}); free some space, or set cache_dir."
+            raise CacheError(
+                f"Cannot use the feature cache {self._path} ({error}); free some space, or {_REMEDY}."
             ) from error
         except sqlite3.DatabaseError as error:
             raise self._damage(error) from error
+
+
+def with_any_cache(fingerprint: str, work: Callable[[FeatureCache], Result]) -> Result:
+    """Does work with the user's cache or, if that cannot be used, with one that lasts only as long as the work."""
+
+    def work_in(folder: Path) -> Result:
+        with contextlib.closing(FeatureCache(folder, fingerprint)) as cache:
+            return cache.repairing(lambda: work(cache))
+
+    try:
+        return work_in(cache_folder())
+    except CacheError as error:
+        _log.warning("Features are not kept for next time. %s", error)
+    with tempfile.TemporaryDirectory() as scratch:
+        return work_in(Path(scratch))

@@ -5,22 +5,31 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ifr_jax.core.adaptation import adam, descend
-from ifr_jax.core.errors import check_integer
-from ifr_jax.core.linear import LinearHead, project
+from ifr_jax.core.linear import LinearHead
 from ifr_jax.core.masking import EXCLUDED, masked_mean
-from ifr_jax.core.method import Method, static
+from ifr_jax.core.method import Method
 from ifr_jax.core.prototypes import class_means, cosine_logits
-from ifr_jax.core.representations import Features, Representation
+from ifr_jax.core.readouts import POOLED
+from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
+from ifr_jax.fields import static
+from ifr_jax.methods.registry import register
+from ifr_jax.runtime.kernels import project
+
+_TRAINING_SCALE = math.exp(2)  # Of the cosines in the loss.
 
 
-class _Weights(NamedTuple):
-    image: jax.Array
-    prototype: jax.Array
+class CoPAWeights(NamedTuple):
+    """A and B."""
+
+    image: Float[Array, "C C"]
+    prototype: Float[Array, "C C"]
 
 
+@register("copa")
 class CoPA(Method):
     """CoPA, from "Mind the Gap Between Prototypes and Images in Cross-domain Finetuning" (Tian et al., NeurIPS 2024).
 
@@ -44,25 +53,24 @@ class CoPA(Method):
     weight_decay: float = 0.1
     num_steps: int = static(50)
 
-    def __post_init__(self) -> None:
-        check_integer("num_steps", self.num_steps, minimum=0)
-
-    def _fit(self, support: Support, key: jax.Array) -> LinearHead:
+    def _fit(self, support: Support, key: PRNGKeyArray) -> LinearHead:
         pooled, means = support.features, class_means(support.features, support)
         members = support.members.T.astype(pooled.dtype)
         log_shots = jnp.log(jnp.maximum(members.sum(axis=0), 1))
 
-        def loss(weights: _Weights) -> tuple[jax.Array, None]:
+        def loss(weights: CoPAWeights) -> tuple[Float[Array, ""], None]:
             # Images of one class have equal columns, so the N x K matrix holds all of the N x N one.
             prototypes = means._replace(vectors=project(means.vectors, weights.prototype))
-            logits = cosine_logits(project(pooled, weights.image), prototypes, scale=math.exp(2))
+            logits = cosine_logits(project(pooled, weights.image), prototypes, scale=_TRAINING_SCALE)
             rows = jax.nn.logsumexp(logits + log_shots, axis=1)
             columns = members @ jax.nn.logsumexp(jnp.where(support.mask[:, None], logits, EXCLUDED), axis=0)
-            return masked_mean((rows + columns) / 2 - jnp.sum(members * logits, axis=1), support.mask), None
+            diagonal = jnp.sum(members * logits, axis=1)
+            return masked_mean((rows + columns) / 2 - diagonal, support.mask), None
 
-        start = _Weights(*[jnp.eye(pooled.shape[-1], dtype=pooled.dtype)] * 2)
+        identity = jnp.eye(pooled.shape[-1], dtype=pooled.dtype)
+        start = CoPAWeights(identity, identity)
         weights, _ = descend(loss, start, adam(self.learning_rate, self.weight_decay), self.num_steps)
         return LinearHead(weights.image, means._replace(vectors=means.vectors @ weights.prototype))
 
-    def _predict(self, learned: LinearHead, features: Features) -> jax.Array:
-        return learned.logits(Representation.POOLED.of(features))
+    def _predict(self, learned: LinearHead, features: Features) -> Float[Array, "Q K"]:
+        return learned.logits(POOLED.of(features))

@@ -1,41 +1,49 @@
 """FewTURE: classification by similarities between patch tokens, with a learned weight for each support token."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ifr_jax.core.adaptation import descend
-from ifr_jax.core.errors import InputError, check_choice, check_integer
 from ifr_jax.core.masking import EXCLUDED, masked_mean
-from ifr_jax.core.method import Fitted, Method, Needs, static
-from ifr_jax.core.prototypes import unit
-from ifr_jax.core.representations import Features, Representation
+from ifr_jax.core.method import Fitted, Method, Needs
+from ifr_jax.core.prototypes import MIN_SQUARED_LENGTH, unit
+from ifr_jax.core.readouts import MAPS
+from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
-from ifr_jax.core.tiles import in_blocks, pool_pairs
+from ifr_jax.core.tiles import pool_pairs
+from ifr_jax.errors import InputError
+from ifr_jax.fields import static
+from ifr_jax.methods.registry import register
+from ifr_jax.runtime.blocks import in_blocks
+from ifr_jax.runtime.policy import device_policy
 
 _PENALTY = 100.0  # What a masked pair's similarity loses, as in the authors' code.
-_QUERY_TOKENS = 1024  # Scored at a time.
+_MAX_WINDOW = 2**31 - 1  # Places are 32-bit.
+_SHARED_GROUP, _EVERYWHERE = -1, -1  # The group of all lone images, and the place that is near every other.
 
 
-class _Learned(NamedTuple):
-    """The support's tokens [N, P, C], their weights [N, H, W], and which images each class has [K, N]."""
+class FewTUREState(NamedTuple):
+    """The support's tokens, their weights v, and which images each class has."""
 
-    tokens: jax.Array
-    weights: jax.Array
-    members: jax.Array
-
-
-class _Placed(NamedTuple):
-    """Tokens [N, P, C], and for each [N, P] what decides its mask."""
-
-    tokens: jax.Array
-    group: jax.Array
-    place: jax.Array
+    tokens: Float[Array, "N P C"]
+    weights: Float[Array, "N H W"]
+    members: Bool[Array, "K N"]
 
 
+class NumberedTokens(NamedTuple):
+    """Tokens, and for each of them what decides its mask."""
+
+    tokens: Float[Array, "N P C"]
+    group: Int[Array, "N P"]
+    place: Int[Array, "N P"]
+
+
+@register("fewture")
 class FewTURE(Method):
     """The head of "Rethinking Generalization in Few-Shot Classification" (Hiller et al., NeurIPS 2022).
 
@@ -70,97 +78,101 @@ class FewTURE(Method):
     temperature: float = 0.0
     learning_rate: float = 0.1
     num_steps: int = static(15)
-    mask_window: int = static(5)
+    mask_window: int = static(5, maximum=_MAX_WINDOW)
     mask_across_images: bool = static(False)
-    aggregation: str = static("logsumexp")
-    similarity: str = static("cosine")
+    aggregation: str = static("logsumexp", choices=("logsumexp", "mean"))
+    similarity: str = static("cosine", choices=("cosine", "euclidean", "dot"))
     shot_correction: bool = static(False)
     constant_weights: bool = static(False)
 
     def __post_init__(self) -> None:
-        check_integer("num_steps", self.num_steps, minimum=0)
-        check_integer("mask_window", self.mask_window, minimum=0, maximum=2**31 - 1)
-        check_choice("aggregation", self.aggregation, ("logsumexp", "mean"))
-        check_choice("similarity", self.similarity, ("cosine", "euclidean", "dot"))
-        for name in ("mask_across_images", "shot_correction", "constant_weights"):
-            if not isinstance(getattr(self, name), bool | np.bool_):
-                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        super().__post_init__()
         if self.shot_correction and self.aggregation == "mean":
             raise InputError("A mean favours no class, so there is nothing to correct; turn shot_correction off.")
 
     @property
     def needs(self) -> Needs:
-        return Needs(Representation.MAPS)
+        return Needs(MAPS)
 
-    def for_backbone(self, backbone: object) -> "FewTURE":
+    def for_backbone(self, backbone: Any) -> "FewTURE":
         learned = getattr(backbone, "temperature", None)
-        return self.replace(temperature=self.temperature + (self.temperature == 0) * learned) if learned else self
+        if not learned:
+            return self
+        is_unset = self.temperature == 0  # The temperature may be traced, so this cannot be an `if`.
+        return self.replace(temperature=self.temperature + is_unset * learned)
 
-    def token_weights(self, state: Fitted) -> jax.Array:
-        """Returns the weights v [N, H, W] of what `fit` returned, in the support's order. Padding has 0."""
+    def for_training(self, num_channels: int) -> "FewTURE":
+        return self.replace(temperature=self.temperature or _default_temperature(num_channels))
+
+    def backbone_facts(self) -> dict[str, Any]:
+        return {"temperature": self.temperature} if self.temperature else {}
+
+    def token_weights(self, state: Fitted) -> Float[Array, "N H W"]:
+        """Returns the weights v of what `fit` returned, in the support's order. Padding has 0."""
         return state.learned.weights
 
-    def _fit(self, support: Support, key: jax.Array) -> _Learned:
+    def _fit(self, support: Support, key: PRNGKeyArray) -> FewTUREState:
         maps = support.features
         members = support.members
-        start = _Learned(self._tokens(maps), jnp.zeros(maps.shape[:3], maps.dtype), members)
+        start = FewTUREState(self._tokens(maps), jnp.zeros(maps.shape[:3], maps.dtype), members)
         if self.num_steps == 0:
             return start
-        pooled = pool_pairs(self._masked_scores, self._pool, self._placed(start, support))
+        pooled = pool_pairs(self._masked_scores, self._pool, self._number_tokens(start, support))
         targets = members.T.astype(maps.dtype)
 
-        def loss(weights: jax.Array) -> tuple[jax.Array, None]:
+        def loss(weights: Float[Array, "N H W"]) -> tuple[Float[Array, ""], None]:
             logits = self._logits(pooled, start._replace(weights=weights))
             return masked_mean(optax.softmax_cross_entropy(logits, targets), support.mask), None
 
         weights, _ = descend(loss, start.weights, optax.sgd(self.learning_rate), self.num_steps)
         return start._replace(weights=jax.lax.stop_gradient(weights) if self.constant_weights else weights)
 
-    def _predict(self, learned: _Learned, features: Features) -> jax.Array:
-        def logits(queries: jax.Array) -> jax.Array:
+    def _predict(self, learned: FewTUREState, features: Features) -> Float[Array, "Q K"]:
+        def logits(queries: Float[Array, "B P C"]) -> Float[Array, "B K"]:
             return self._logits(self._pool(self._scores(queries, learned.tokens), 1), learned)
 
-        tokens = self._tokens(Representation.MAPS.of(features))
-        return in_blocks(logits, tokens, size=max(1, _QUERY_TOKENS // tokens.shape[1]))
+        tokens = self._tokens(MAPS.of(features))
+        return in_blocks(logits, tokens, size=max(1, device_policy().query_tokens // tokens.shape[1]))
 
-    def _tokens(self, maps: jax.Array) -> jax.Array:
+    def _tokens(self, maps: Float[Array, "N H W C"]) -> Float[Array, "N H*W C"]:
         tokens = jax.lax.collapse(maps, 1, 3)
         if self.similarity != "cosine":
             return tokens
         return unit(tokens)
 
-    def _tau(self, tokens: jax.Array) -> jax.Array:
-        return jnp.where(self.temperature > 0, self.temperature, tokens.shape[-1] ** -0.5)
+    def _tau(self, tokens: Float[Array, "N P C"]) -> Float[Array, ""]:
+        return jnp.where(self.temperature > 0, self.temperature, _default_temperature(tokens.shape[-1]))
 
-    def _scores(self, left: jax.Array, right: jax.Array) -> jax.Array:
-        """Returns similarity / tau, as [M, P', N, P], for tokens [M, P', C] and [N, P, C]."""
+    def _scores(self, left: Float[Array, "M p C"], right: Float[Array, "N P C"]) -> Float[Array, "M p N P"]:
+        """Returns similarity / tau."""
         rows, columns = (jax.lax.collapse(tokens, 0, 2) for tokens in (left, right))
         if self.similarity == "euclidean":
             squares = jnp.sum(rows**2, axis=1)[:, None] + jnp.sum(columns**2, axis=1) - 2 * rows @ columns.T
-            scores = -jnp.sqrt(jnp.maximum(squares, 1e-24)) / self._tau(left)
+            scores = -jnp.sqrt(jnp.maximum(squares, MIN_SQUARED_LENGTH)) / self._tau(left)
         else:
             scores = (rows / self._tau(left)) @ columns.T
         return scores.reshape(*left.shape[:2], *right.shape[:2])
 
-    def _placed(self, learned: _Learned, support: Support) -> _Placed:
+    def _number_tokens(self, learned: FewTUREState, support: Support) -> NumberedTokens:
         """Numbers the tokens so that a pair is masked if it is of one group and its places are within the window."""
         size, positions, _ = learned.tokens.shape
         alone = (learned.members.sum(axis=1)[support.labels] == 1)[:, None]
         image, rank = jnp.arange(size)[:, None], jnp.cumsum(support.mask)[:, None]
-        group = jnp.where(alone & self.mask_across_images, -1, image)
-        place = jnp.where(alone, rank * positions + jnp.arange(positions), -1)
-        return _Placed(learned.tokens, jnp.broadcast_to(group, place.shape), place)
+        group = jnp.where(alone & self.mask_across_images, _SHARED_GROUP, image)
+        place = jnp.where(alone, rank * positions + jnp.arange(positions), _EVERYWHERE)
+        return NumberedTokens(learned.tokens, jnp.broadcast_to(group, place.shape), place)
 
-    def _masked_scores(self, left: _Placed, right: _Placed) -> jax.Array:
+    def _masked_scores(self, left: NumberedTokens, right: NumberedTokens) -> Float[Array, "M P N P"]:
         group, place = left.group[:, :, None, None], left.place[:, :, None, None]
-        masked = (group == right.group) & ((place < 0) | (jnp.abs(place - right.place) < self.mask_window))
+        is_near = (place == _EVERYWHERE) | (jnp.abs(place - right.place) < self.mask_window)
+        masked = (group == right.group) & is_near
         return self._scores(left.tokens, right.tokens) - jnp.where(masked, _PENALTY / self._tau(left.tokens), 0)
 
-    def _pool(self, scores: jax.Array, axis: int) -> jax.Array:
+    def _pool(self, scores: Float[Array, "M ..."], axis: int) -> Float[Array, "M ..."]:
         return scores.mean(axis) if self.aggregation == "mean" else jax.nn.logsumexp(scores, axis)
 
-    def _logits(self, pooled: jax.Array, learned: _Learned) -> jax.Array:
-        """Returns the logits [M, K] of M images, from their pooled scores [M, N, P] with each support token."""
+    def _logits(self, pooled: Float[Array, "M N P"], learned: FewTUREState) -> Float[Array, "M K"]:
+        """Returns the logits of M images, from their pooled scores with each support token."""
         tokens, weights, members = learned
         by_image = self._pool(pooled + jax.lax.collapse(weights, 1, 3) / self._tau(tokens), 2)[:, None]
         present = members.any(axis=1)
@@ -170,4 +182,10 @@ class FewTURE(Method):
         else:
             # An absent class takes every image, because a sum over none has no finite gradient.
             logits = jax.nn.logsumexp(jnp.where(members | ~present[:, None], by_image, -jnp.inf), axis=2)
-        return jnp.where(present, logits - jnp.log(shots) if self.shot_correction else logits, EXCLUDED)
+        if self.shot_correction:
+            logits -= jnp.log(shots)
+        return jnp.where(present, logits, EXCLUDED)
+
+
+def _default_temperature(num_channels: int) -> float:
+    return 1 / math.sqrt(num_channels)

@@ -2,23 +2,39 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ifr_jax.core.adaptation import adadelta, descend
 from ifr_jax.core.attention import Projections, attention
-from ifr_jax.core.errors import InputError, check_choice, check_integer
-from ifr_jax.core.linear import LinearHead, fit_linear_head, project
+from ifr_jax.core.linear import LinearHead, fit_linear_head
 from ifr_jax.core.masking import BATCH_NORM_EPSILON, channel_statistics, standardise
-from ifr_jax.core.method import AUGMENTATIONS, Fitted, Method, Needs, check_augmentations, static
+from ifr_jax.core.method import AUGMENTATIONS, Fitted, Method, Needs
 from ifr_jax.core.prototypes import support_loss
-from ifr_jax.core.representations import Features, Moments, Representation, num_channels
-from ifr_jax.core.support import Support, checked, is_concrete, real_on_host
+from ifr_jax.core.readouts import MAPS, MOMENTS, POOLED, Moments
+from ifr_jax.core.shapes import Features, Scalar
+from ifr_jax.core.support import Support, validate_support
+from ifr_jax.core.validation import is_concrete, real_on_host
+from ifr_jax.errors import InputError
+from ifr_jax.fields import static
+from ifr_jax.methods.registry import register
+from ifr_jax.runtime.kernels import project
 
-_FUSIONS: dict[str, Callable[[jax.Array, jax.Array, float], jax.Array]] = {
+Maps: TypeAlias = Float[Array, "N H W C"]
+
+# The bounds within which the attention stays uniform; docs/methods.md derives them.
+_MAX_STARTING_EFFECT = 1e-6
+_MAX_GROWTH = 100
+_MAX_DECAY_STEP = 1  # A larger one overshoots zero.
+_XAVIER_STRETCH = 2  # A square Xavier-normal matrix stretches some vectors to twice their length.
+
+_NUM_MATRICES = 4  # W, Wq, Wk and Wv.
+
+_FUSIONS: dict[str, Callable[[Maps, Maps, Scalar], Maps]] = {
     "scaled_sum": lambda x, r, alpha: x + alpha * r,
     "sum": lambda x, r, alpha: x + r,
     "average": lambda x, r, alpha: (x + r) / 2,
@@ -26,14 +42,14 @@ _FUSIONS: dict[str, Callable[[jax.Array, jax.Array, float], jax.Array]] = {
 }
 
 
-class _Reconstruction(NamedTuple):
-    """The attention's weights, the rows A [M, C] that it attends to, and which of them are real [M]."""
+class Reconstruction(NamedTuple):
+    """The attention's weights, the rows A that it attends to, and which of them are real."""
 
     projections: Projections
-    rows: jax.Array
-    mask: jax.Array
+    rows: Float[Array, "M C"]
+    mask: Bool[Array, " M"]
 
-    def __call__(self, maps: jax.Array) -> jax.Array:
+    def __call__(self, maps: Maps) -> Maps:
         # (x Wq) . (a Wk) = (x Wq Wk') . a, and Wv commutes with the sum over a. So keys and values are
         # both the constant A, which needs no gradient.
         size, height, width, channels = maps.shape
@@ -43,17 +59,20 @@ class _Reconstruction(NamedTuple):
         return project(attended.reshape(-1, channels), value).reshape(maps.shape)
 
 
-class _Learned(NamedTuple):
-    reconstruction: _Reconstruction | None
+class IFRState(NamedTuple):
+    """The attention and the channels' statistics, where the settings use them, and the classifier."""
+
+    reconstruction: Reconstruction | None
     statistics: Moments | None
     head: LinearHead
 
-    def logits(self, features: Features) -> jax.Array:
+    def logits(self, features: Features) -> Float[Array, "Q K"]:
         """Classifies features that are already fused."""
-        pooled = Representation.POOLED.of(features)
+        pooled = POOLED.of(features)
         return self.head.logits(pooled if self.statistics is None else standardise(pooled, self.statistics))
 
 
+@register("ifr")
 class IFR(Method):
     """IFR, from "Cross-domain Few-shot Classification via Invariant-content Feature Reconstruction".
 
@@ -101,27 +120,20 @@ class IFR(Method):
     weight_decay: float = 0.0
     num_steps: int = static(50)
     num_views: int = static(1)
-    augmentations: tuple[str, ...] = static(AUGMENTATIONS)
-    init: str = static("identity")
+    augmentations: tuple[str, ...] = static(AUGMENTATIONS, choices=AUGMENTATIONS)
+    init: str = static("identity", choices=("identity", "xavier"))
     batch_norm: bool = static(True)
-    fusion: str = static("scaled_sum")
-    attention: str = static("auto")
+    fusion: str = static("scaled_sum", choices=_FUSIONS)
+    attention: str = static("auto", choices=("auto", "dense", "none"))
 
     def __post_init__(self) -> None:
-        check_integer("num_steps", self.num_steps, minimum=0)
-        check_integer("num_views", self.num_views, minimum=0)
-        check_augmentations(self.augmentations)
-        if not isinstance(self.batch_norm, bool | np.bool_):
-            raise InputError(f"batch_norm must be True or False, not {self.batch_norm!r}.")
-        check_choice("init", self.init, ("identity", "xavier"))
-        check_choice("fusion", self.fusion, _FUSIONS)
-        check_choice("attention", self.attention, ("auto", "dense", "none"))
+        super().__post_init__()
         if self.attention == "none" and self.num_views != 1:
             raise InputError("With attention='none' each map is joined to its one view; set num_views to 1.")
 
     @property
     def needs(self) -> Needs:
-        return Needs(Representation.MAPS, self.num_views, self.augmentations)
+        return Needs(MAPS, self.num_views, self.augmentations)
 
     @property
     def path(self) -> str:
@@ -129,37 +141,36 @@ class IFR(Method):
 
     def specialize(self, support: Support) -> Method:
         eligible = self.attention == "auto" and self.batch_norm and self.fusion == "scaled_sum"
-        if eligible and is_concrete((self, support)) and self._attention_is_inert(checked(support)):
+        if eligible and is_concrete((self, support)) and self._attention_is_inert(validate_support(support)):
             return Shortcut(self.learning_rate, self.weight_decay, self.num_steps, self.init)
         return self
 
-    def attention_weights(self, state: Fitted, maps: jax.Array) -> jax.Array:
-        """Returns [Q, H, W, M]: how each position of some maps attends to the M positions of the support's views."""
+    def attention_weights(self, state: Fitted, maps: Features) -> Float[Array, "Q H W M"]:
+        """Returns how each position of some maps attends to the M positions of the support's views."""
         if state.learned.reconstruction is None:
             raise InputError("This fit computed no attention; fit with attention='dense'.")
         (query, key, _), rows, mask = state.learned.reconstruction
-        return jax.nn.softmax(maps @ query @ (rows @ key).T / math.sqrt(maps.shape[-1]), where=mask)
+        scores = MAPS.of(maps) @ query @ (rows @ key).T / math.sqrt(len(key))
+        return jax.nn.softmax(scores, where=mask)
 
     def _attention_is_inert(self, support: Support) -> bool:
         """Tells whether the attention stays uniform to the last step, by the rule in docs/methods.md."""
-        mean, variance = Representation.MOMENTS.of(real_on_host(support.features, support))
+        mean, variance = MOMENTS.of(real_on_host(support.features, support.mask))
         channel_variance = variance.mean(axis=0, dtype=float) + mean.var(axis=0, dtype=float)
         rho_squared = np.sum(channel_variance + mean.mean(axis=0, dtype=float) ** 2)
         if support.views is not None and support.views.size:
-            views = real_on_host(np.swapaxes(np.asarray(support.views), 0, 1), support)
+            views = real_on_host(np.swapaxes(np.asarray(support.views), 0, 1), support.mask)
             rho_squared = np.maximum(rho_squared, np.mean(views**2, dtype=float) * views.shape[-1])
         sigma = np.sqrt(channel_variance.min() + BATCH_NORM_EPSILON)
         kappa = abs(float(self.alpha)) * rho_squared**1.5 / (sigma * math.sqrt(mean.shape[-1]))
-        # A square Xavier-normal matrix stretches some vectors to twice their length.
-        scale = abs(float(self.init_scale)) * (2 if self.init == "xavier" else 1)
+        scale = abs(float(self.init_scale)) * (_XAVIER_STRETCH if self.init == "xavier" else 1)
         rate = float(self.learning_rate)
-        return bool(
-            scale**3 * kappa <= 1e-6  # The attention starts with no effect,
-            and self.num_steps * rate * scale * kappa <= 100  # the loss does not wake it,
-            and rate * float(self.weight_decay) <= 1  # and neither does a decay that overshoots zero.
-        )
+        starts_inert = scale**3 * kappa <= _MAX_STARTING_EFFECT
+        loss_leaves_it = self.num_steps * rate * scale * kappa <= _MAX_GROWTH
+        decay_leaves_it = rate * float(self.weight_decay) <= _MAX_DECAY_STEP
+        return bool(starts_inert and loss_leaves_it and decay_leaves_it)
 
-    def _fit(self, support: Support, key: jax.Array) -> _Learned:
+    def _fit(self, support: Support, key: PRNGKeyArray) -> IFRState:
         maps = support.features
         views = support.views if self.num_views else maps[None]
         weight, *starts = _starting_matrices(self.init, key, maps)
@@ -169,15 +180,15 @@ class IFR(Method):
             if views.shape != (1, *maps.shape):
                 raise InputError(f"attention='none' needs views of shape {(1, *maps.shape)}, not {views.shape}.")
             statistics, vectors = self._pool(self._fuse(maps, views[0]), support)
-            return _Learned(None, statistics, fit_linear_head(weight, vectors, support, optimizer, self.num_steps))
+            return IFRState(None, statistics, fit_linear_head(weight, vectors, support, optimizer, self.num_steps))
 
         rows = views.reshape(-1, maps.shape[-1])
         mask = jnp.broadcast_to(support.mask[:, None, None], views.shape[:-1]).ravel()
 
-        def embed(projections: Projections) -> tuple[Moments | None, jax.Array]:
-            return self._pool(self._fuse(maps, _Reconstruction(projections, rows, mask)(maps)), support)
+        def embed(projections: Projections) -> tuple[Moments | None, Float[Array, "N C"]]:
+            return self._pool(self._fuse(maps, Reconstruction(projections, rows, mask)(maps)), support)
 
-        def loss(parameters: tuple[Projections, jax.Array]) -> tuple[jax.Array, None]:
+        def loss(parameters: tuple[Projections, Float[Array, "C C"]]) -> tuple[Float[Array, ""], None]:
             projections, weight = parameters
             _, vectors = embed(projections)
             return support_loss(vectors @ weight, support), None
@@ -185,22 +196,23 @@ class IFR(Method):
         projections = Projections(*(self.init_scale * start for start in starts))
         (projections, weight), _ = descend(loss, (projections, weight), optimizer, self.num_steps)
         statistics, vectors = embed(projections)
-        return _Learned(_Reconstruction(projections, rows, mask), statistics, LinearHead.of(weight, vectors, support))
+        return IFRState(Reconstruction(projections, rows, mask), statistics, LinearHead.of(weight, vectors, support))
 
-    def _predict(self, learned: _Learned, features: Features) -> jax.Array:
+    def _predict(self, learned: IFRState, features: Features) -> Float[Array, "Q K"]:
         if learned.reconstruction is None:
             return learned.logits(features)
-        maps = Representation.MAPS.of(features)
+        maps = MAPS.of(features)
         return learned.logits(self._fuse(maps, learned.reconstruction(maps)))
 
-    def _fuse(self, maps: jax.Array, reconstruction: jax.Array) -> jax.Array:
+    def _fuse(self, maps: Maps, reconstruction: Maps) -> Maps:
         return _FUSIONS[self.fusion](maps, reconstruction, self.alpha)
 
-    def _pool(self, fused: jax.Array, support: Support) -> tuple[Moments | None, jax.Array]:
-        moments = Representation.MOMENTS.of(fused)
+    def _pool(self, fused: Maps, support: Support) -> tuple[Moments | None, Float[Array, "N C"]]:
+        moments = MOMENTS.of(fused)
         return _batch_norm(moments, support) if self.batch_norm else (None, moments.mean)
 
 
+@register("ifr (shortcut)", is_specialisation=True)
 class Shortcut(Method):
     """IFR under uniform attention: every position gains the same alpha r, which standardising removes."""
 
@@ -211,31 +223,32 @@ class Shortcut(Method):
 
     @property
     def needs(self) -> Needs:
-        return Needs(Representation.MOMENTS)
+        return Needs(MOMENTS)
 
     @property
     def path(self) -> str:
         return "shortcut"
 
-    def _fit(self, support: Support, key: jax.Array) -> _Learned:
+    def _fit(self, support: Support, key: PRNGKeyArray) -> IFRState:
         statistics, vectors = _batch_norm(support.features, support)
         weight, *_ = _starting_matrices(self.init, key, vectors)
         optimizer = adadelta(self.learning_rate, self.weight_decay)
-        return _Learned(None, statistics, fit_linear_head(weight, vectors, support, optimizer, self.num_steps))
+        return IFRState(None, statistics, fit_linear_head(weight, vectors, support, optimizer, self.num_steps))
 
-    def _predict(self, learned: _Learned, features: Features) -> jax.Array:
+    def _predict(self, learned: IFRState, features: Features) -> Float[Array, "Q K"]:
         return learned.logits(features)
 
 
-def _batch_norm(moments: Moments, support: Support) -> tuple[Moments, jax.Array]:
+def _batch_norm(moments: Moments, support: Support) -> tuple[Moments, Float[Array, "N C"]]:
     """Returns the support's channel statistics, and its pooled vectors standardised by them."""
     statistics = channel_statistics(moments, support.mask)
     return statistics, standardise(moments.mean, statistics)
 
 
-def _starting_matrices(init: str, key: jax.Array, features: jax.Array) -> list[jax.Array]:
+def _starting_matrices(init: str, key: PRNGKeyArray, features: Float[Array, "... C"]) -> list[Float[Array, "C C"]]:
     """Returns W, Wq, Wk and Wv, before `init_scale`."""
-    size, dtype = num_channels(features), features.dtype
+    size, dtype = features.shape[-1], features.dtype
     if init == "identity":
-        return [jnp.eye(size, dtype=dtype)] * 4
-    return [jax.random.normal(k, (size, size), dtype) / math.sqrt(size) for k in jax.random.split(key, 4)]
+        return [jnp.eye(size, dtype=dtype)] * _NUM_MATRICES
+    keys = jax.random.split(key, _NUM_MATRICES)
+    return [jax.random.normal(key, (size, size), dtype) / math.sqrt(size) for key in keys]

@@ -3,29 +3,35 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ifr_jax.core.adaptation import adadelta, descend
-from ifr_jax.core.attention import Projections, blockwise, softmax
-from ifr_jax.core.errors import check_integer
+from ifr_jax.core.attention import Projections, attend_by_image, softmax
 from ifr_jax.core.linear import LinearHead
 from ifr_jax.core.masking import channel_statistics, standardise
-from ifr_jax.core.method import AUGMENTATIONS, Method, Needs, check_augmentations, static
+from ifr_jax.core.method import AUGMENTATIONS, Method, Needs
 from ifr_jax.core.prototypes import support_loss
-from ifr_jax.core.representations import Features, Moments, Representation
+from ifr_jax.core.readouts import MAPS, MOMENTS, POOLED, Moments
+from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
+from ifr_jax.fields import static
+from ifr_jax.methods.registry import register
 
-_MOMENTUM = 0.9
+_MOMENTUM = 0.9  # Of the running averages, which start where PyTorch starts them.
+_STARTING_MEAN, _STARTING_VARIANCE = 0.0, 1.0
 
 
-class _Learned(NamedTuple):
+class IFRReleaseState(NamedTuple):
+    """The attention's weights, the maps that it attends to, the running averages and the classifier."""
+
     projections: Projections
-    views: jax.Array
+    views: Float[Array, "M H W C"]
     statistics: Moments
     head: LinearHead
 
 
+@register("ifr_release")
 class IFRRelease(Method):
     """The head in github.com/HongduanTian/IFR, with the settings of its published command.
 
@@ -41,6 +47,7 @@ class IFRRelease(Method):
         num_views: Views to make of each image, at least one; `fit` uses all that the support holds.
 
     Example:
+        >>> import jax
         >>> maps = jax.random.uniform(jax.random.key(0), (4, 3, 3, 8))
         >>> support = Support(maps, labels=[0, 0, 1, 1], num_classes=2, views=maps[None, :, :, ::-1])
         >>> IFRRelease().predict(IFRRelease().fit(support), maps).argmax(axis=1).tolist()
@@ -52,60 +59,60 @@ class IFRRelease(Method):
     learning_rate: float = 0.1
     weight_decay: float = 0.1
     num_steps: int = static(40)
-    num_views: int = static(1)
-    augmentations: tuple[str, ...] = static(AUGMENTATIONS)
-
-    def __post_init__(self) -> None:
-        check_integer("num_steps", self.num_steps, minimum=0)
-        check_integer("num_views", self.num_views, minimum=1)
-        check_augmentations(self.augmentations)
+    num_views: int = static(1, minimum=1)
+    augmentations: tuple[str, ...] = static(AUGMENTATIONS, choices=AUGMENTATIONS)
 
     @property
     def needs(self) -> Needs:
-        return Needs(Representation.MAPS, self.num_views, self.augmentations)
+        return Needs(MAPS, self.num_views, self.augmentations)
 
-    def _fit(self, support: Support, key: jax.Array) -> _Learned:
+    def _fit(self, support: Support, key: PRNGKeyArray) -> IFRReleaseState:
         maps = support.features
         views = support.views.reshape(-1, *support.views.shape[2:])
 
-        def loss(parameters: tuple[Projections, jax.Array]) -> tuple[jax.Array, Moments]:
+        def loss(parameters: tuple[Projections, Float[Array, "C C"]]) -> tuple[Float[Array, ""], Moments]:
             projections, weight = parameters
-            moments = Representation.MOMENTS.of(self._fuse(projections, maps, views))
+            moments = MOMENTS.of(self._fuse(projections, maps, views))
             statistics = channel_statistics(moments, support.mask)
             return support_loss(standardise(moments.mean, statistics) @ weight, support), statistics
 
         identity = jnp.eye(maps.shape[-1], dtype=maps.dtype)
-        start = Projections(*[self.init_scale * identity] * 3), identity
+        small = self.init_scale * identity
+        start = Projections(small, small, small), identity
         optimizer = adadelta(self.learning_rate, self.weight_decay)
         (projections, weight), history = descend(loss, start, optimizer, self.num_steps)
 
         count = support.mask.sum(dtype=maps.dtype) * maps.shape[1] * maps.shape[2]
         unbiased = history.variance * count / jnp.maximum(count - 1, 1)
-        statistics = Moments(_running_average(0.0, history.mean), _running_average(1.0, unbiased))
-        vectors = standardise(Representation.POOLED.of(self._fuse(projections, maps, views)), statistics)
-        return _Learned(projections, views, statistics, LinearHead.of(weight, vectors, support))
+        statistics = Moments(
+            _running_average(_STARTING_MEAN, history.mean), _running_average(_STARTING_VARIANCE, unbiased)
+        )
+        vectors = standardise(POOLED.of(self._fuse(projections, maps, views)), statistics)
+        return IFRReleaseState(projections, views, statistics, LinearHead.of(weight, vectors, support))
 
-    def _predict(self, learned: _Learned, features: Features) -> jax.Array:
-        fused = self._fuse(learned.projections, Representation.MAPS.of(features), learned.views)
-        return learned.head.logits(standardise(Representation.POOLED.of(fused), learned.statistics))
+    def _predict(self, learned: IFRReleaseState, features: Features) -> Float[Array, "Q K"]:
+        fused = self._fuse(learned.projections, MAPS.of(features), learned.views)
+        return learned.head.logits(standardise(POOLED.of(fused), learned.statistics))
 
-    def _fuse(self, projections: Projections, maps: jax.Array, views: jax.Array) -> jax.Array:
+    def _fuse(
+        self, projections: Projections, maps: Float[Array, "N H W C"], views: Float[Array, "M h w C"]
+    ) -> Float[Array, "N H W C"]:
         size, height, width, channels = maps.shape
         queries = _as_rows(maps @ projections.query) / math.sqrt(channels)
         keys = _as_rows(views @ projections.key).reshape(-1, channels)
         # A padded view is zero, so its values add nothing; no softmax runs over the keys to count it.
         values = _as_rows(views @ projections.value).reshape(-1, channels)
-        rows = blockwise(lambda image: softmax(image @ keys.T, 0) @ values, queries, len(keys))
+        rows = attend_by_image(lambda image: softmax(image @ keys.T, 0) @ values, queries, len(keys))
         return maps + self.alpha * rows.reshape(size, channels, height, width).transpose(0, 2, 3, 1)
 
 
-def _as_rows(maps: jax.Array) -> jax.Array:
+def _as_rows(maps: Float[Array, "N H W C"]) -> Float[Array, "N H*W C"]:
     """Reads each map's channels-first memory as [P, C], without transposing back."""
     size, height, width, channels = maps.shape
     return maps.transpose(0, 3, 1, 2).reshape(size, height * width, channels)
 
 
-def _running_average(start: float, history: jax.Array) -> jax.Array:
-    """Returns the result of `average = 0.9 average + 0.1 value` over the values [steps, C]."""
+def _running_average(start: float, history: Float[Array, "steps C"]) -> Float[Array, " C"]:
+    """Returns the result of `average = momentum x average + (1 - momentum) x value` over the values."""
     ages = jnp.arange(len(history), dtype=history.dtype)[::-1]
     return _MOMENTUM ** len(history) * start + (1 - _MOMENTUM) * _MOMENTUM**ages @ history

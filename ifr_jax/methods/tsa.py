@@ -1,36 +1,58 @@
 """Task-specific adapters."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.adaptable import Adaptable, tuned
 from ifr_jax.core.adaptation import adadelta, descend
-from ifr_jax.core.errors import InputError, check_integer
 from ifr_jax.core.linear import LinearHead
-from ifr_jax.core.method import Method, Needs, static, weights
+from ifr_jax.core.method import Method, Needs
 from ifr_jax.core.prototypes import support_loss
-from ifr_jax.core.representations import Features, Representation
+from ifr_jax.core.readouts import IMAGES
+from ifr_jax.core.shapes import Features, Images
 from ifr_jax.core.support import Support
-from ifr_jax.core.tiles import in_blocks
+from ifr_jax.core.tuning import LayerPath, embed_in_blocks, find_layers, wrap_layers
+from ifr_jax.errors import InputError
+from ifr_jax.fields import static, weights
+from ifr_jax.methods.registry import register
+from ifr_jax.runtime.kernels import project
+
+Adapters: TypeAlias = list[Float[Array, "_inputs _outputs"]]
 
 _INIT_SCALE = 1e-4
-_BLOCK_VALUES = 32 * 42 * 42 * 64
-"""Activations are kept for this much of the stem's output at a time: 32 images, for either ResNet at its own size.
-A larger support pays a second forward pass in each step."""
+_ADAPTED_KERNEL = (3, 3)
 
 
-class _Learned(NamedTuple):
-    adapters: list[jax.Array]
+class TSAState(NamedTuple):
+    """A matrix for each adapted convolution, in the order of their paths, and the classifier."""
+
+    adapters: Adapters
     head: LinearHead
 
 
+class AdaptedConvolution(nnx.Module):
+    """A convolution, plus a 1 x 1 convolution of the same stride."""
+
+    def __init__(self, conv: Any, adapter: Float[Array, "C D"], stride: int) -> None:
+        self.conv, self.adapter, self.stride = conv, nnx.data(adapter), stride
+
+    def __call__(self, maps: Float[Array, "N H W C"]) -> Float[Array, "N h w D"]:
+        convolved = self.conv(maps)
+        rows = maps[:, :: self.stride, :: self.stride].reshape(-1, maps.shape[-1])
+        return convolved + project(rows, self.adapter).reshape(convolved.shape)
+
+
+@register("tsa")
 class TSA(Method):
     """TSA, from "Cross-domain Few-shot Learning with Task-specific Adapters" (Li, Liu and Bilen, CVPR 2022).
 
-    Each 3 x 3 convolution in a ResNet's blocks gains a 1 x 1 convolution beside it, started at 1e-4 times the
+    Each 3 x 3 convolution of the backbone gains a 1 x 1 convolution beside it, started at 1e-4 times the
     identity. Adadelta trains these and URL's matrix on URL's loss, so every step runs the backbone.
 
     Its features are normalised images [N, size, size, 3]. `TSA()` holds only hyperparameters, and
@@ -54,46 +76,56 @@ class TSA(Method):
     num_steps: int = static(40)
     backbone: Any = weights()
 
-    def __post_init__(self) -> None:
-        check_integer("num_steps", self.num_steps, minimum=0)
-
     @property
     def needs(self) -> Needs:
-        return Needs(Representation.IMAGES)
+        return Needs(IMAGES)
 
-    def for_backbone(self, backbone: object) -> "TSA":
-        if not isinstance(backbone, Adaptable):
-            raise InputError(f"TSA adapts a ResNet-18, not a {type(backbone).__name__}; use timm/resnet18.a1_in1k.")
+    def for_backbone(self, backbone: Any) -> "TSA":
+        if not find_layers(backbone, _takes_adapter):
+            raise InputError(
+                "TSA adapts padded 3 x 3 convolutions, and this backbone has none; use timm/resnet18.a1_in1k."
+            )
         return self.replace(backbone=backbone)
 
-    def _fit(self, support: Support, key: jax.Array) -> _Learned:
-        images = support.features
-        size, quick = self._block_size(images), tuned(self.backbone, images.shape[1])
-        stems = in_blocks(self.backbone.stem, images, size)
+    def _fit(self, support: Support, key: PRNGKeyArray) -> TSAState:
+        images, convolutions = support.features, self._convolutions().values()
+        quick = self.backbone.for_device(images.shape[1])
 
-        def embed(backbone: Adaptable, adapters: list[jax.Array]) -> jax.Array:
-            return in_blocks(lambda x: backbone.adapted(x, adapters).mean(axis=(1, 2)), stems, size)
-
-        def loss(parameters: tuple[list[jax.Array], jax.Array]) -> tuple[jax.Array, None]:
+        def loss(parameters: tuple[Adapters, Float[Array, "E E"]]) -> tuple[Float[Array, ""], None]:
             adapters, weight = parameters
-            return support_loss(embed(quick, adapters) @ weight, support), None
+            return support_loss(self._embed(quick, adapters, images) @ weight, support), None
 
-        adapters = [_INIT_SCALE * jnp.eye(i, o, dtype=images.dtype) for i, o in self.backbone.adapter_shapes()]
-        weight = jnp.eye(adapters[-1].shape[1], dtype=images.dtype)
+        adapters = [_INIT_SCALE * jnp.eye(c.in_features, c.out_features, dtype=images.dtype) for c in convolutions]
+        width = jax.eval_shape(functools.partial(embed_in_blocks, self.backbone), images[:1]).shape[1]
+        start = adapters, jnp.eye(width, dtype=images.dtype)
         rates = {"adapters": adadelta(self.adapter_learning_rate), "weight": adadelta(self.learning_rate)}
         optimizer = optax.partition(rates, ("adapters", "weight"))
-        (adapters, weight), _ = descend(loss, (adapters, weight), optimizer, self.num_steps)
-        # Outside a gradient the tuned network has no forward derivative, and one pass does not repay its compilation.
-        return _Learned(adapters, LinearHead.of(weight, embed(self.backbone, adapters), support))
+        (adapters, weight), _ = descend(loss, start, optimizer, self.num_steps)
+        # Outside a gradient the quick network has no forward derivative, and one pass does not repay its compilation.
+        vectors = self._embed(self.backbone, adapters, images)
+        return TSAState(adapters, LinearHead.of(weight, vectors, support))
 
-    def _predict(self, learned: _Learned, features: Features) -> jax.Array:
-        def embed(images: jax.Array) -> jax.Array:
-            return self.backbone.adapted(self.backbone.stem(images), learned.adapters).mean(axis=(1, 2))
+    def _predict(self, learned: TSAState, features: Features) -> Float[Array, "Q K"]:
+        return learned.head.logits(self._embed(self.backbone, learned.adapters, IMAGES.of(features)))
 
-        images = Representation.IMAGES.of(features)
-        return learned.head.logits(in_blocks(embed, images, self._block_size(images)))
+    def _embed(self, network: Any, adapters: Adapters, images: Images) -> Float[Array, "N E"]:
+        wrappers = {
+            path: functools.partial(AdaptedConvolution, adapter=adapter, stride=_stride(conv))
+            for (path, conv), adapter in zip(self._convolutions().items(), adapters, strict=True)
+        }
+        return embed_in_blocks(wrap_layers(network, wrappers), images)
 
-    def _block_size(self, images: jax.Array) -> int:
+    def _convolutions(self) -> dict[LayerPath, nnx.Conv]:
         if self.backbone is None:
             raise InputError("TSA runs the backbone in every step; use TSA().for_backbone(backbone).")
-        return max(1, _BLOCK_VALUES // jax.eval_shape(self.backbone.stem, images[:1]).size)
+        return find_layers(self.backbone, _takes_adapter)
+
+
+def _takes_adapter(layer: Any) -> bool:
+    """Tells whether this is a full 3 x 3 convolution with an output for each position that its stride reaches."""
+    is_3_by_3 = isinstance(layer, nnx.Conv) and tuple(layer.kernel_size) == _ADAPTED_KERNEL
+    return is_3_by_3 and layer.padding in (1, "SAME") and layer.feature_group_count == 1
+
+
+def _stride(conv: nnx.Conv) -> int:
+    return int(np.max(conv.strides or 1))

@@ -1,16 +1,19 @@
 """URL's pre-classifier alignment."""
 
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ifr_jax.core.adaptation import adadelta
-from ifr_jax.core.errors import check_integer
 from ifr_jax.core.linear import LinearHead, fit_linear_head
-from ifr_jax.core.method import Method, static
-from ifr_jax.core.representations import Features, Representation
+from ifr_jax.core.method import Method
+from ifr_jax.core.readouts import POOLED
+from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
+from ifr_jax.fields import static
+from ifr_jax.methods.registry import register
 
 
+@register("url")
 class URL(Method):
     """The head of "Universal Representation Learning from Multiple Domains" (Li, Liu and Bilen, ICCV 2021).
 
@@ -32,13 +35,10 @@ class URL(Method):
     learning_rate: float = 1.0
     num_steps: int = static(40)
 
-    def __post_init__(self) -> None:
-        check_integer("num_steps", self.num_steps, minimum=0)
-
-    def _fit(self, support: Support, key: jax.Array) -> LinearHead:
+    def _fit(self, support: Support, key: PRNGKeyArray) -> LinearHead:
         pooled = support.features
         identity = jnp.eye(pooled.shape[-1], dtype=pooled.dtype)
         return fit_linear_head(identity, pooled, support, adadelta(self.learning_rate), self.num_steps)
 
-    def _predict(self, learned: LinearHead, features: Features) -> jax.Array:
-        return learned.logits(Representation.POOLED.of(features))
+    def _predict(self, learned: LinearHead, features: Features) -> Float[Array, "Q K"]:
+        return learned.logits(POOLED.of(features))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ifr_jax.core.text import spelled_out
+from ifr_jax.text import spelled_out
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
+from flax import nnx
 
-from ifr_jax.backbones.backbone import Backbone
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
-from ifr_jax.core.errors import InputError, check_integer
 from ifr_jax.core.method import check_hyperparameters
-from ifr_jax.core.representations import Representation
 from ifr_jax.core.support import Support
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.images import decode
 from ifr_jax.data.sources import locate, open_dataset
+from ifr_jax.errors import InputError, check_integer
+from ifr_jax.features.cache import FeatureCache, with_any_cache
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.execution import PRECISION, chunks
+from ifr_jax.features.originals import source_in
+from ifr_jax.features.store import FeatureStore, Request
 from ifr_jax.methods import FewTURE
 from ifr_jax.pictures.panels import PANEL_INCHES, overlay, title
+from ifr_jax.runtime.precision import full_precision
 from ifr_jax.storage.paths import Location
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _MAX_WAYS, _MAX_SHOTS = 20, 10
 def draw_token_weights(
     folder: Location,
     *,
-    backbone: Location | Backbone = DEFAULT_BACKBONE,
+    backbone: Location | nnx.Module = DEFAULT_BACKBONE,
     method: FewTURE | None = None,
     ways: int = 5,
     shots: int = 3,
@@ -55,7 +55,7 @@ def draw_token_weights(
     check_integer("shots", shots, minimum=1, maximum=_MAX_SHOTS)
     check_integer("seed", seed, minimum=0)
     method = FewTURE() if method is None else method
-    if not isinstance(method, FewTURE):
+    if isinstance(method, type) or not hasattr(method, "token_weights"):
         raise InputError(f"Only FewTURE has token weights; give an instance of it as method, not {method!r}.")
     check_hyperparameters(method)
 
@@ -64,13 +64,22 @@ def draw_token_weights(
     if len(classes) < 2:
         raise InputError(f"{folder} has images of fewer than 2 classes, so nothing tells them apart; add a class.")
     labels = np.repeat(np.arange(len(classes)), [len(images) for images in classes.values()])
-    backbone = as_backbone(backbone, None, None)
-    embed, method = Embedder(backbone), method.for_backbone(backbone)
-    resize = embed.preprocessing.resize
-    pixels = [resize(decode(dataset.read(i), dataset.locate(i))) for images in classes.values() for i in images]
-    batches = [embed(batch, (Representation.MAPS,))[0] for batch in chunks(pixels, embed.batch_size)]
-    with jax.default_matmul_precision(PRECISION):
-        weights = np.asarray(method.token_weights(method.fit(Support(np.concatenate(batches), labels, len(classes)))))
+    chosen = [source_in(dataset, image) for images in classes.values() for image in images]
+    embedder = Embedder(as_backbone(backbone))
+    method = method.for_backbone(embedder.backbone)
+
+    def read(cache: FeatureCache) -> tuple[Support, list[np.ndarray]]:
+        store, numbers = (
+            FeatureStore("tokens", chosen.__getitem__, len(chosen), embedder, cache),
+            np.arange(len(chosen)),
+        )
+        store.admit([numbers], decodes=False)
+        store.embed([Request(method.needs.representation, numbers)])
+        return store.read_support(numbers, labels, method.needs), list(map(store.pixels, range(len(chosen))))
+
+    support, pixels = with_any_cache(embedder.fingerprint, read)
+    with full_precision():
+        weights = np.asarray(method.token_weights(method.fit(support)))
     if not np.isfinite(weights).all():
         raise InputError("The token weights are not finite; lower the learning rate, or raise the temperature.")
     return _figure(pixels, weights, labels, list(classes))

@@ -2,7 +2,7 @@
 
 import re
 
-from ifr_jax.core.text import spelled_out
+from ifr_jax.text import spelled_out
 
 _LATEX = {
     **{character: "\\" + character for character in "#$%&_{}"},

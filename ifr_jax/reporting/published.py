@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ifr_jax.methods.stored import complete_method
 from ifr_jax.reporting.sections import DatasetResults, Section
 
 _HIGH_RATE, _LOW_RATE = 1.0, 0.1
@@ -55,7 +56,8 @@ def _settings(column: Mapping[str, Any], directory: str, seen: bool) -> dict[str
     kind = column["method"]
     high_rate = not seen if kind == "url" else directory in ("traffic_sign", "mnist")
     rate = _HIGH_RATE if high_rate else _LOW_RATE
-    return {"method": kind, "learning_rate": rate, **paper()["defaults"][kind], **column.get("settings", {})}
+    settings = {"method": kind, "learning_rate": rate, **paper()["defaults"][kind], **column.get("settings", {})}
+    return complete_method(settings)  # The paper knew of no field that has been added since.
 
 
 def _canonical(settings: Mapping[str, Any]) -> dict[str, Any]:

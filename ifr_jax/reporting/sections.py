@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ifr_jax.evaluation.workdir import Run, precision_of
+from ifr_jax.evaluation.runs import Run
 
 # A seed's number and the episode's index under that seed, which do not depend on a run's length.
 _Episode = tuple[int, int]
@@ -47,7 +47,7 @@ class DatasetResults:
 
 
 class Section:
-    """Runs of one protocol, split, seed, set of weights and preprocessing.
+    """Runs of one protocol, split, seed, set of weights, preprocessing, pooling and precision.
 
     Attributes:
         methods: Each one's kind and hyperparameters, before any that a dataset replaces.
@@ -147,7 +147,8 @@ def merge(runs: Sequence[Run]) -> list[Section]:
     for run in {run.folder: run for run in runs}.values():
         config, experiment = run.experiment["config"], run.experiment
         backbone = experiment["weights_sha256"], json.dumps(experiment["preprocessing"], sort_keys=True)
-        groups[config["protocol"], config["split"], config["seed"], backbone, precision_of(experiment)].append(run)
+        features = backbone, experiment["pooled"], config["precision"]
+        groups[config["protocol"], config["split"], config["seed"], features].append(run)
     return [Section(number, group) for number, group in enumerate(groups.values(), start=1)]
 
 

@@ -4,7 +4,6 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
-from ifr_jax.evaluation.workdir import precision_of
 from ifr_jax.reporting.sections import Section
 
 
@@ -14,7 +13,8 @@ def list_settings(section: Section) -> list[tuple[str, str]]:
     listed = [
         *((key, str(config[key])) for key in ("protocol", "split", "seed", "backbone")),
         ("weights_sha256", experiment["weights_sha256"]),
-        ("precision", precision_of(experiment)),
+        ("precision", config["precision"]),
+        ("pooling", experiment["pooled"]),
         ("preprocessing", _fields(experiment["preprocessing"])),
         ("trained_on", ", ".join(sorted(section.trained_on)) or "unknown"),
     ]

@@ -4,9 +4,9 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from ifr_jax.core.text import as_text, spelled_out
 from ifr_jax.reporting.chapters import Chapter
 from ifr_jax.reporting.tabulation import Cell, Column, Row
+from ifr_jax.text import as_text, spelled_out
 
 _FIGURE_COLUMNS = (
     *("section", "backbone", "protocol", "table", "row", "dataset", "seen", "episodes"),

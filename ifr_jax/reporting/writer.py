@@ -4,9 +4,9 @@ import logging
 import re
 from collections.abc import Sequence
 
-from ifr_jax.core.errors import InputError, check_choice
-from ifr_jax.evaluation.files import write_whole
-from ifr_jax.evaluation.workdir import read_runs
+from ifr_jax.errors import InputError, check_choice
+from ifr_jax.evaluation.runs import read_runs
+from ifr_jax.evaluation.writing import write_whole
 from ifr_jax.reporting.chapters import compose
 from ifr_jax.reporting.charts import draw
 from ifr_jax.reporting.markup import as_html, as_latex, as_markdown

@@ -1,1 +1,1 @@
-"""Paths and files, on a disk or in a bucket."""
+"""Files on a disk or in a bucket, and the versioned formats of what users store."""

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from etils import epath
 
-from ifr_jax.core.errors import InputError, first_line
+from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage.filesystems import INSTALL_COMMANDS, filesystem_for, scheme_of
 from ifr_jax.storage.paths import Location, is_remote
 

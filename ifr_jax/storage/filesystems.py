@@ -13,7 +13,7 @@ from etils.epath.backend import fsspec_backend
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from ifr_jax.core.errors import InputError, first_line
+from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage.paths import Location, is_remote
 
 INSTALL_COMMANDS = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from etils import epath
 
-from ifr_jax.core.errors import InputError
+from ifr_jax.errors import InputError
 
 Location = str | os.PathLike[str]
 

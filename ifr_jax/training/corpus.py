@@ -7,9 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import Dataset, Numbering, spans
 from ifr_jax.data.images import decode
+from ifr_jax.errors import InputError
+from ifr_jax.features.originals import source_in
 
 _KEPT_BYTES = 2**30
 
@@ -50,7 +51,7 @@ class Corpus:
         which, image = self._numbering(number)
         dataset = list(self.datasets.values())[which]
         try:
-            return self._preprocessing.resize(decode(dataset.read(image), dataset.locate(image)))
+            return self._preprocessing.resize(source_in(dataset, image).load())
         except InputError as error:
             raise InputError(f"{error} The run can be resumed only if it is replaced.") from error
 

@@ -9,17 +9,23 @@ import numpy as np
 import optax
 from flax import nnx
 
-from ifr_jax.backbones.architectures import Pretrained
-from ifr_jax.backbones.tensors import fill, to_tensors
-from ifr_jax.core.errors import InputError
+from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.converted import read_trained
+from ifr_jax.backbones.networks import build
+from ifr_jax.backbones.saved_form import weights_hash
+from ifr_jax.backbones.tensors import fill
 from ifr_jax.core.prototypes import unit
-from ifr_jax.storage.arrays import digest
+from ifr_jax.errors import InputError
+from ifr_jax.storage.arrays import Tensors
+from ifr_jax.storage.paths import local_path
 from ifr_jax.training.corpus import Corpus
-from ifr_jax.training.objective import Batch, Metrics, Outcome, Time, apart, cosine_restarts
-from ifr_jax.training.supervised import Head, Supervised, pooled
-from ifr_jax.training.workdir import read_best
+from ifr_jax.training.objective import Batch, Metrics, Outcome, Time
+from ifr_jax.training.optimizers import cosine_restarts, partition_by_attribute
+from ifr_jax.training.supervised import Head, Supervised, pool
 
 _TEMPERATURE = 4.0
+_ADAPTOR_DECAY = 5e-4
+_MIN_BANDWIDTH = 1e-6
 
 
 def divergence(teacher: jax.Array, student: jax.Array) -> jax.Array:
@@ -35,7 +41,7 @@ def cka(left: jax.Array, right: jax.Array) -> jax.Array:
         vectors = unit(vectors)
         squares = 2 - 2 * vectors @ vectors.T
         bandwidth = jax.lax.stop_gradient(jnp.median(squares[np.triu_indices(len(vectors), 1)]))
-        kernel = jnp.exp(-squares / (2 * jnp.maximum(bandwidth, 1e-6)))
+        kernel = jnp.exp(-squares / (2 * jnp.maximum(bandwidth, _MIN_BANDWIDTH)))
         centred = (kernel - kernel.mean(axis=0) - kernel.mean(axis=1, keepdims=True) + kernel.mean()).ravel()
         return unit(centred)
 
@@ -68,15 +74,15 @@ class Distillation(Supervised):
             raise InputError("batch_shares and periods must be above 0; to drop a teacher, set its weight to 0.")
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"teachers": [digest(to_tensors(read_best(t)[0])) for t in self.teachers]}
+        return super().identity() | {"teachers": [weights_hash(_read_teacher(t)[0]) for t in self.teachers]}
 
-    def model(self, backbone: Pretrained, corpus: Corpus, rngs: nnx.Rngs) -> Any:
+    def model(self, backbone: Backbone, corpus: Corpus, rngs: nnx.Rngs) -> Any:
         count, lengths = len(corpus.datasets), set(map(len, (self.batch_shares, self.weights, self.periods)))
         if len(self.teachers) != count or not lengths <= {1, count}:
             raise InputError(f"Give {count} teachers, and 1 or {count} of batch_shares, weights and periods.")
         pairs = zip(self.teachers, corpus.datasets, strict=True)
         teachers = [_teacher(folder, corpus.num_classes(name), backbone, rngs) for folder, name in pairs]
-        shapes = [(backbone.architecture.channels, teacher.backbone.architecture.channels) for teacher in teachers]
+        shapes = [(backbone.pooled_width(), teacher.backbone.pooled_width()) for teacher in teachers]
         backbone.train()
         return nnx.Dict(
             backbone=backbone,
@@ -90,12 +96,12 @@ class Distillation(Supervised):
         return Batch(*zip(*map(corpus.sample, corpus.datasets, sizes, [rng] * len(sizes)), strict=True))
 
     def loss(self, model: Any, batch: Batch, key: jax.Array, time: Time) -> tuple[jax.Array, Metrics]:
-        pixels, ends = self.augmented(key, jnp.concatenate(batch.images)), np.cumsum(list(map(len, batch.images)))[:-1]
-        domains = zip(jnp.split(pixels, ends), jnp.split(pooled(model.backbone, pixels), ends), strict=True)
+        pixels, ends = self.augment(key, jnp.concatenate(batch.images)), np.cumsum(list(map(len, batch.images)))[:-1]
+        domains = zip(jnp.split(pixels, ends), jnp.split(pool(model.backbone, pixels), ends), strict=True)
         terms = []
         for d, (images, vectors) in enumerate(domains):
             teacher, logits = model.frozen[d], model.heads[d](vectors)
-            taught = pooled(teacher.backbone, images)
+            taught = pool(teacher.backbone, images)
             error = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels[d]).mean()
             terms.append(
                 [error, divergence(teacher.head(taught), logits), cka(taught, vectors @ model.adaptors[d][...])]
@@ -107,20 +113,25 @@ class Distillation(Supervised):
 
     def optimizer(self, num_steps: int) -> optax.GradientTransformation:
         rate = cosine_restarts(self.adaptor_rate, self.restart_steps)
-        return apart(
-            "adaptors", optax.chain(optax.add_decayed_weights(5e-4), optax.adam(rate)), super().optimizer(num_steps)
-        )
+        adam = optax.chain(optax.add_decayed_weights(_ADAPTOR_DECAY), optax.adam(rate))
+        return partition_by_attribute("adaptors", adam, super().optimizer(num_steps))
 
     def outcome(self, model: Any) -> Outcome:
         return Outcome(model.backbone)
 
 
-def _teacher(folder: str, num_classes: int, student: Pretrained, rngs: nnx.Rngs) -> Any:
-    backbone, tensors = read_best(folder)
+def _read_teacher(folder: str) -> tuple[Backbone, Tensors]:
+    """Returns a run's backbone, which pools as it did in training, and the tensors of its classifier."""
+    checkpoint, head = read_trained(local_path(folder))
+    return build(checkpoint), head
+
+
+def _teacher(folder: str, num_classes: int, student: Backbone, rngs: nnx.Rngs) -> Any:
+    backbone, tensors = _read_teacher(folder)
     if "linear.weight" not in tensors or len(tensors["linear.weight"]) != num_classes:
         raise InputError(f"Teacher {folder} has no classifier of {num_classes} classes; train it on its dataset.")
     own = student.preprocessing
     if dataclasses.replace(backbone.preprocessing, mean=own.mean, std=own.std) != own:
         raise InputError(f"Teacher {folder} resizes images otherwise than the student; give both one preprocessing.")
-    fill(head := Head(backbone.architecture.channels, num_classes, "gain" in tensors, rngs), tensors)
+    fill(head := Head(backbone.pooled_width(), num_classes, "gain" in tensors, rngs), tensors)
     return nnx.Dict(backbone=backbone, head=head)

@@ -6,24 +6,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
-from ifr_jax.backbones.architectures import Pretrained, check_image_size
-from ifr_jax.backbones.backbone import Backbone
-from ifr_jax.core.errors import InputError
+from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.core.masking import masked_mean, zero_padding
-from ifr_jax.core.method import Method
-from ifr_jax.core.representations import Features, Representation
-from ifr_jax.core.support import Support, checked, is_concrete, without_padding
-from ifr_jax.core.tiles import in_blocks
+from ifr_jax.core.method import Method, Needs, fit_with_pool
+from ifr_jax.core.queries import Queries
+from ifr_jax.core.readouts import MAPS, Readout
+from ifr_jax.core.shapes import Features
+from ifr_jax.core.support import Support, validate_support, without_padding
+from ifr_jax.core.validation import is_concrete
 from ifr_jax.data.augmentation import augment
-from ifr_jax.features.embedder import features_of
-
-_BLOCK_PIXELS = 32 * 224**2
+from ifr_jax.errors import InputError
+from ifr_jax.features.forward import features_of
+from ifr_jax.runtime.blocks import in_blocks
+from ifr_jax.runtime.policy import device_policy
 
 
 def episode_loss(
     method: Method,
-    backbone: Backbone,
+    backbone: nnx.Module,
     support: Support,
     query: jax.Array,
     query_labels: jax.Array,
@@ -36,33 +39,39 @@ def episode_loss(
 
     Args:
         method: Under `grad` or `jit` it is not specialised, so IFR is dense.
-        backbone: With a `preprocessing`, as `load_backbone` returns.
+        backbone: With a `preprocessing`, as `load_backbone` returns. It decides the pooling.
         support: Its features are resized pixels [N, size, size, 3] from 0 to 1, and so are any views. If the method
             needs views and it has none, they are drawn from `key`.
-        query: Such pixels [Q, size, size, 3].
+        query: Such pixels [Q, size, size, 3]. The method sees them in this order, so shuffle them.
         query_labels: Integers [Q]. A negative one marks padding.
         key: By default, `jax.random.key(0)`.
     """
-    labels = jnp.asarray(query_labels)
-    _check(backbone, support, query, labels)
+    network, labels = wrap(backbone), jnp.asarray(query_labels)
+    _check(network, support, query, labels)
     view_key, fit_key = jax.random.split(jax.random.key(0) if key is None else key)
-    method, support = method.for_backbone(backbone), without_padding(checked(support))
-    needs, views = method.needs, support.views
+    method, support = method.for_backbone(network), without_padding(validate_support(support))
+    needs, is_real = method.needs, labels >= 0
 
-    def embed(pixels: jax.Array, form: Representation) -> Features:
-        size = max(1, _BLOCK_PIXELS // (pixels.shape[1] * pixels.shape[2]))
-        return in_blocks(lambda block: features_of(backbone, block, (form,))[0], pixels, size)
+    def embed(pixels: jax.Array, readout: Readout) -> Features:
+        size = max(1, device_policy().kept_pixels // (pixels.shape[1] * pixels.shape[2]))
+        return in_blocks(lambda block: features_of(network, block, [readout])[0], pixels, size)
 
-    if needs.num_views and views is None:
-        one = jax.vmap(functools.partial(augment, names=needs.augmentations))
-        views = jax.vmap(one, (0, None))(
-            jax.random.split(view_key, (needs.num_views, len(support.labels))), support.features
-        )
-    views = jnp.stack([embed(view, Representation.MAPS) for view in views]) if needs.num_views else None
-    state = method.fit(support.replace(features=embed(support.features, needs.representation), views=views), fit_key)
-    logits = method.predict(state, embed(zero_padding(query, labels >= 0), needs.representation))
+    views = None
+    if needs.num_views:
+        pixels = _draw_views(view_key, support.features, needs) if support.views is None else support.views
+        views = jnp.stack([embed(view, MAPS) for view in pixels])
+    support = support.replace(features=embed(support.features, needs.representation), views=views)
+    queries = Queries(embed(zero_padding(query, is_real), needs.representation), is_real)
+
+    logits = method.predict(fit_with_pool(method, support, fit_key, queries), queries.features)
     errors = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
-    return masked_mean(errors, labels >= 0)
+    return masked_mean(errors, is_real)
+
+
+def _draw_views(key: jax.Array, pixels: jax.Array, needs: Needs) -> jax.Array:
+    one_view = jax.vmap(functools.partial(augment, names=needs.augmentations))
+    keys = jax.random.split(key, (needs.num_views, len(pixels)))
+    return jax.vmap(one_view, in_axes=(0, None))(keys, pixels)
 
 
 def _check(backbone: Backbone, support: Support, query: jax.Array, labels: jax.Array) -> None:
@@ -74,5 +83,4 @@ def _check(backbone: Backbone, support: Support, query: jax.Array, labels: jax.A
             raise InputError(f"The {name} needs pixels of shape [{count}, size, size, 3], not {jnp.shape(images)}.")
         if not jnp.issubdtype(images.dtype, jnp.floating):
             raise InputError(f"The {name}'s pixels are {images.dtype}; give floats from 0 to 1.")
-        if isinstance(backbone, Pretrained):
-            check_image_size(backbone.architecture, images.shape[1])
+        backbone.architecture.check_image_size(images.shape[1])

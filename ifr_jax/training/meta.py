@@ -1,7 +1,8 @@
 """Episodic fine-tuning through any method: of the backbone, the method's hyperparameters, or both."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +10,24 @@ import numpy as np
 import optax
 from flax import nnx
 
-from ifr_jax.backbones.architectures import Pretrained
-from ifr_jax.core.errors import InputError, check_choice, check_integer
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.core.method import Method, hyperparameters
 from ifr_jax.core.support import Support
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import Protocol, Sampler
-from ifr_jax.methods import NCC, FewTURE
+from ifr_jax.errors import InputError, check_choice
+from ifr_jax.fields import setting
+from ifr_jax.methods import NCC
+from ifr_jax.methods.registry import kind_of
+from ifr_jax.methods.stored import KIND, complete_method, describe_method, resume_method
 from ifr_jax.training.corpus import Corpus
 from ifr_jax.training.episodes import episode_loss
-from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time, apart, cosine_restarts, sgd
+from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time
+from ifr_jax.training.optimizers import cosine_restarts, partition_by_attribute, sgd
+
+_RATE_FLOOR = 0.25
+_MAX_GRADIENT_NORM = 1
+_ADAM_EPSILON = 1e-16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,27 +47,25 @@ class Meta(Objective):
     method: Method = dataclasses.field(default_factory=NCC)
     learn: tuple[str, ...] = ()
     train_backbone: bool = True
-    batch_size: int = 1
-    ways: int = 5
-    shots: int = 5
-    queries: int = 15
+    batch_size: int = setting(1, minimum=1)
+    ways: int = setting(5, minimum=2)
+    shots: int = setting(5, minimum=1)
+    queries: int = setting(15, minimum=1)
     learning_rate: float = 2e-4
     weight_decay: float = 5e-4
-    restart_steps: int = 5_000
+    restart_steps: int = setting(5_000, minimum=1)
     hyperparameter_rate: float = 5e-3
-    hyperparameter_optimizer: str = "sgd"
+    hyperparameter_optimizer: str = setting("sgd", choices=("sgd", "adam"))
 
     def __post_init__(self) -> None:
-        for name, minimum in (("batch_size", 1), ("ways", 2), ("shots", 1), ("queries", 1), ("restart_steps", 1)):
-            check_integer(name, getattr(self, name), minimum)
-        check_choice("hyperparameter_optimizer", self.hyperparameter_optimizer, ("sgd", "adam"))
+        super().__post_init__()
         floats = [name for name, value in hyperparameters(self.method).items() if isinstance(value, float)]
         for name in self.learn:
             check_choice("hyperparameter to learn", name, floats)
         if not (self.learn or self.train_backbone):
             raise InputError("There is nothing to train; name hyperparameters in learn, or set train_backbone.")
 
-    def model(self, backbone: Pretrained, corpus: Corpus, rngs: nnx.Rngs) -> Any:
+    def model(self, backbone: Backbone, corpus: Corpus, rngs: nnx.Rngs) -> Any:
         for name, dataset in corpus.datasets.items():
             if (smallest := min(dataset.class_sizes.values())) < self.shots + self.queries:
                 raise InputError(f"Dataset {name} has a class of {smallest} images; lower shots or queries.")
@@ -66,9 +73,8 @@ class Meta(Objective):
                 self._sampler(name, dataset, 0)
             except InputError as error:
                 raise InputError(f"Dataset {name} cannot fill {self.ways} ways; lower meta.ways.") from error
-        method, logs = self.method.for_backbone(backbone), {}
-        if isinstance(method, FewTURE) and not method.temperature:  # Which stands for this.
-            method = method.replace(temperature=backbone.architecture.channels**-0.5)
+        num_channels = backbone.output_shapes().maps.shape[-1]
+        method, logs = self.method.for_backbone(backbone).for_training(num_channels), {}
         for name in self.learn:
             if not getattr(method, name) > 0:
                 raise InputError(f"{name} is learned as a logarithm, so it cannot start at 0; set it higher.")
@@ -76,30 +82,49 @@ class Meta(Objective):
         return nnx.Dict({"backbone" if self.train_backbone else "frozen": backbone, "logs": nnx.Dict(logs)})
 
     def draw(self, corpus: Corpus, rng: np.random.Generator) -> Batch:
-        rows = []
-        for name in rng.choice(list(corpus.datasets), self.batch_size).tolist():
-            episode = self._sampler(name, corpus.datasets[name], int(rng.integers(2**32)))(0)
-            rows.append(corpus.spans[name].start + np.concatenate([episode.support, episode.query]))
-        return Batch(np.stack(rows))
+        """Each row of images is a support and then its queries, shuffled. The labels are the queries'."""
+        names = rng.choice(list(corpus.datasets), self.batch_size).tolist()
+        episodes = [self._sampler(name, corpus.datasets[name], int(rng.integers(2**32)))(0) for name in names]
+        images, labels = [], []
+        for name, episode in zip(names, episodes, strict=True):
+            order = rng.permutation(len(episode.query))
+            images.append(corpus.spans[name].start + np.concatenate([episode.support, episode.query[order]]))
+            labels.append(episode.query_labels[order])
+        return Batch(np.stack(images), np.stack(labels).astype(np.int32))
 
     def loss(self, model: Any, batch: Batch, key: jax.Array, time: Time) -> tuple[jax.Array, Metrics]:
         backbone, method, _ = self.outcome(model)
-        labels, size = np.arange(self.ways), self.ways * self.shots
+        support_labels = np.arange(self.ways).repeat(self.shots)
 
-        def one(pixels: jax.Array, key: jax.Array) -> jax.Array:
-            support = Support(pixels[:size], labels.repeat(self.shots), self.ways)
-            return episode_loss(method, backbone, support, pixels[size:], jnp.repeat(labels, self.queries), key)
+        def one(pixels: jax.Array, query_labels: jax.Array, key: jax.Array) -> jax.Array:
+            support, query = jnp.split(pixels, [len(support_labels)])
+            return episode_loss(method, backbone, Support(support, support_labels, self.ways), query, query_labels, key)
 
-        losses = jax.vmap(one)(batch.images, jax.random.split(key, self.batch_size))
+        losses = jax.vmap(one)(batch.images, batch.labels, jax.random.split(key, self.batch_size))
         return losses.mean(), {name: getattr(method, name) for name in self.learn}
 
     def optimizer(self, num_steps: int) -> optax.GradientTransformation:
-        rate, own = (
-            cosine_restarts(r, self.restart_steps, 0.25) for r in (self.learning_rate, self.hyperparameter_rate)
-        )
-        adam = optax.chain(optax.clip_by_global_norm(1), optax.adam(own, eps=1e-16))
-        logs = sgd(own, 0.0, nesterov=True) if self.hyperparameter_optimizer == "sgd" else adam
-        return apart("logs", logs, sgd(rate, self.weight_decay, nesterov=True))
+        rate = cosine_restarts(self.learning_rate, self.restart_steps, _RATE_FLOOR)
+        own_rate = cosine_restarts(self.hyperparameter_rate, self.restart_steps, _RATE_FLOOR)
+        if self.hyperparameter_optimizer == "sgd":
+            own = sgd(own_rate, 0.0, nesterov=True)
+        else:
+            own = optax.chain(optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.adam(own_rate, eps=_ADAM_EPSILON))
+        return partition_by_attribute("logs", own, sgd(rate, self.weight_decay, nesterov=True))
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"method": describe_method(self.method)}
+
+    def complete_identity(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return super().complete_identity(stored) | {"method": complete_method(self._stored_method(stored))}
+
+    def resume(self, stored: Mapping[str, Any]) -> Self:
+        method = resume_method(self.method, self._stored_method(stored))
+        return dataclasses.replace(super().resume(stored), method=method)
+
+    def _stored_method(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Version 1 of the checkpoint did not record the kind, so there only the fields can tell two apart."""
+        return {KIND: kind_of(self.method), **stored.get("method", {})}
 
     def outcome(self, model: Any) -> Outcome:
         learned = {name: jnp.exp(model.logs[name][0]) for name in self.learn}

@@ -2,16 +2,19 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 import optax
 from flax import nnx
 
-from ifr_jax.backbones.architectures import Pretrained
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.core.method import Method
+from ifr_jax.fields import check_limits
 from ifr_jax.methods import NCC
+from ifr_jax.storage.descriptions import complete, describe, keep_former_defaults
 from ifr_jax.training.corpus import Corpus
 
 Metrics = dict[str, jax.Array]
@@ -38,7 +41,7 @@ class Time(NamedTuple):
 class Outcome(NamedTuple):
     """What is validated and kept of a model: a backbone, the method to use it with, and any classifier."""
 
-    backbone: Pretrained
+    backbone: Backbone
     method: Method = NCC()
     head: nnx.Module | None = None
 
@@ -48,7 +51,7 @@ class Objective(abc.ABC):
     """Settings, with pure functions of a model. Gradients reach all its parameters but those under `frozen`."""
 
     @abc.abstractmethod
-    def model(self, backbone: Pretrained, corpus: Corpus, rngs: nnx.Rngs) -> Any:
+    def model(self, backbone: Backbone, corpus: Corpus, rngs: nnx.Rngs) -> Any:
         """Returns an NNX module that holds the backbone and whatever else is trained or kept between steps."""
 
     @abc.abstractmethod
@@ -65,31 +68,20 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def outcome(self, model: Any) -> Outcome: ...
 
+    def __post_init__(self) -> None:
+        check_limits(self)
+
     def identity(self) -> dict[str, Any]:
-        """Returns the settings, which a resumed run must share."""
-        return dataclasses.asdict(self)
+        """Returns a description of the settings, which a resumed run must share."""
+        return describe(self)
+
+    def complete_identity(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns what `identity` once gave, among other entries, as it would give it now."""
+        return complete(type(self), stored)
+
+    def resume(self, stored: Mapping[str, Any]) -> Self:
+        """Returns the objective with any former defaults that the stored run began with."""
+        return keep_former_defaults(self, stored)
 
     def after_step(self, model: Any, time: Time) -> None:  # noqa: B027
         """Changes the model once the optimiser has."""
-
-
-def sgd(schedule: optax.Schedule, weight_decay: float, nesterov: bool = False) -> optax.GradientTransformation:
-    """Returns SGD as PyTorch has it, with momentum 0.9 and the decay added to the gradient."""
-    return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(schedule, 0.9, nesterov))
-
-
-def cosine_restarts(rate: float, period: int, floor: float = 0.0) -> optax.Schedule:
-    """Returns a rate that falls to `floor` times itself in each period."""
-    cycle = optax.cosine_decay_schedule(rate, period, floor)
-    return lambda step: cycle(step % period)
-
-
-def apart(
-    attribute: str, own: optax.GradientTransformation, others: optax.GradientTransformation
-) -> optax.GradientTransformation:
-    """Gives the parameters under one of the model's attributes an optimiser of their own."""
-
-    def labels(parameters: Any) -> Any:
-        return jax.tree.map_with_path(lambda path, _: "own" if path[0].key == attribute else "others", parameters)
-
-    return optax.partition({"own": own, "others": others}, labels)

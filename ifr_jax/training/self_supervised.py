@@ -10,9 +10,10 @@ import numpy as np
 import optax
 from flax import nnx
 
-from ifr_jax.backbones.architectures import Pretrained, check_image_size
-from ifr_jax.core.errors import InputError, check_integer
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.core.prototypes import inverse_length, unit
+from ifr_jax.errors import InputError
+from ifr_jax.fields import setting
 from ifr_jax.training.corpus import Corpus
 from ifr_jax.training.crops import block_masks, random_crops
 from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time
@@ -23,9 +24,9 @@ _STUDENT_TEMPERATURE, _TEACHER_TEMPERATURE, _PATCH_TEMPERATURE, _CENTRE_MOMENTUM
 class _Network(nnx.Module):
     """A transformer, and the projection head that its class and patch tokens share."""
 
-    def __init__(self, backbone: Pretrained, hidden: int, outputs: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, backbone: Backbone, hidden: int, outputs: int, rngs: nnx.Rngs) -> None:
         self.backbone = backbone
-        sizes = (backbone.architecture.channels, hidden, hidden, hidden // 8, outputs)
+        sizes = (backbone.output_shapes().maps.shape[-1], hidden, hidden, hidden // 8, outputs)
         linear = functools.partial(nnx.Linear, kernel_init=nnx.initializers.truncated_normal(0.02), rngs=rngs)
         self.layers = nnx.List([linear(sizes[i], sizes[i + 1], use_bias=i < 3) for i in range(4)])
 
@@ -64,34 +65,33 @@ class SelfSupervised(Objective):
         photographic: Whether crops are also flipped, recoloured, blurred and solarised.
     """
 
-    batch_size: int = 512
+    batch_size: int = setting(512, minimum=1)
     learning_rate: float = 5e-4
     warmup: float = 10 / 1600
     weight_decay: float = 0.04
     final_weight_decay: float = 0.4
     momentum: float = 0.996
-    num_outputs: int = 8192
-    hidden_width: int = 2048
+    num_outputs: int = setting(8192, minimum=2)
+    hidden_width: int = setting(2048, minimum=8)
     num_local: int = 10
-    local_size: int = 96
+    local_size: int = setting(96, minimum=1)
     local_area: float = 0.05
     global_area: float = 0.4
     photographic: bool = True
 
     def __post_init__(self) -> None:
-        for name, minimum in (("batch_size", 1), ("num_outputs", 2), ("hidden_width", 8), ("local_size", 1)):
-            check_integer(name, getattr(self, name), minimum)
+        super().__post_init__()
         if not (0 < self.local_area <= self.global_area <= 1 and self.momentum <= 1 and self.warmup < 1):
             raise InputError("These must hold: 0 < local_area <= global_area <= 1, momentum <= 1 and warmup < 1.")
 
-    def model(self, backbone: Any, corpus: Corpus, rngs: nnx.Rngs) -> Any:
-        if not hasattr(backbone, "tokens"):
+    def model(self, backbone: Backbone, corpus: Corpus, rngs: nnx.Rngs) -> Any:
+        if backbone.patch_width is None:
             raise InputError(f"Masked pre-training needs a ViT or Swin, not a {backbone.architecture}.")
-        check_image_size(backbone.architecture, self.local_size)
+        backbone.architecture.check_image_size(self.local_size)
         student = _Network(backbone, self.hidden_width, self.num_outputs, rngs)
         return nnx.Dict(
             student=student,
-            mask_token=nnx.Param(jnp.zeros(backbone.patch_embed.proj.out_features)),
+            mask_token=nnx.Param(jnp.zeros(backbone.patch_width)),
             frozen=nnx.clone(student),
             centres=nnx.BatchStat(jnp.zeros((2, self.num_outputs))),
         )

@@ -11,8 +11,9 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ifr_jax.core.errors import InputError
-from ifr_jax.features.execution import BATCH_AXIS, PRECISION
+from ifr_jax.errors import InputError
+from ifr_jax.runtime.devices import BATCH_AXIS
+from ifr_jax.runtime.precision import full_precision
 from ifr_jax.training.corpus import Corpus
 from ifr_jax.training.objective import Batch, Metrics, Objective, Time
 
@@ -48,7 +49,7 @@ class Stepper:
     def model(self, state: State) -> Any:
         return nnx.merge(self._graph, state.parameters, state.rest, copy=True)
 
-    def placed(self, state: State) -> State:
+    def replicate(self, state: State) -> State:
         """Gives every device a copy of a state that is on the host."""
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self._whole, np.asarray(x)), state)
 
@@ -78,7 +79,7 @@ class Stepper:
             value, metrics = self._objective.loss(model, batch, key, time)
             return value, ({"loss": value, **metrics}, nnx.state(model, nnx.Not(_TRAINED)))
 
-        with jax.default_matmul_precision(PRECISION):
+        with full_precision():
             gradients, (metrics, rest) = jax.grad(loss, has_aux=True)(state.parameters)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.parameters)
         model = self.model(State(optax.apply_updates(state.parameters, updates), rest, None))

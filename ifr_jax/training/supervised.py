@@ -9,12 +9,15 @@ import numpy as np
 import optax
 from flax import nnx
 
-from ifr_jax.backbones.architectures import Pretrained
-from ifr_jax.core.errors import check_choice, check_integer
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.core.prototypes import LOGIT_SCALE, unit
+from ifr_jax.core.readouts import POOLED
 from ifr_jax.data import augmentation
+from ifr_jax.features.forward import features_of
+from ifr_jax.fields import setting
 from ifr_jax.training.corpus import Corpus
-from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time, cosine_restarts, sgd
+from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time
+from ifr_jax.training.optimizers import cosine_restarts, sgd
 
 _JITTER = (0.125, 0.2, 0.2, 0.03)
 
@@ -32,9 +35,10 @@ class Head(nnx.Module):
         return self.gain[...] * unit(vectors) @ unit(self.linear.kernel.T).T
 
 
-def pooled(backbone: Pretrained, pixels: jax.Array) -> jax.Array:
+def pool(backbone: Backbone, pixels: jax.Array) -> jax.Array:
     """Returns the backbone's vectors [N, C] for pixels from 0 to 1."""
-    return backbone(backbone.preprocessing.normalise(pixels)).mean(axis=(1, 2))
+    (vectors,) = features_of(backbone, pixels, [POOLED])
+    return vectors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,30 +52,25 @@ class Supervised(Objective):
         color_jitter: Whether brightness, contrast, saturation and hue vary.
     """
 
-    batch_size: int = 64
+    batch_size: int = setting(64, minimum=2)
     learning_rate: float = 0.03
     weight_decay: float = 7e-4
-    restart_steps: int = 48_000
-    classifier: str = "cosine"
+    restart_steps: int = setting(48_000, minimum=1)
+    classifier: str = setting("cosine", choices=("cosine", "linear"))
     shift: int = 8
     color_jitter: bool = True
 
-    def __post_init__(self) -> None:
-        check_integer("batch_size", self.batch_size, minimum=2)
-        check_integer("restart_steps", self.restart_steps, minimum=1)
-        check_choice("classifier", self.classifier, ("cosine", "linear"))
-
-    def model(self, backbone: Pretrained, corpus: Corpus, rngs: nnx.Rngs) -> Any:
+    def model(self, backbone: Backbone, corpus: Corpus, rngs: nnx.Rngs) -> Any:
         backbone.train()
         return nnx.Dict(backbone=backbone, head=self.head(backbone, corpus.num_classes(corpus.only()), rngs))
 
-    def head(self, backbone: Pretrained, num_classes: int, rngs: nnx.Rngs) -> Head:
-        return Head(backbone.architecture.channels, num_classes, self.classifier == "cosine", rngs)
+    def head(self, backbone: Backbone, num_classes: int, rngs: nnx.Rngs) -> Head:
+        return Head(backbone.pooled_width(), num_classes, self.classifier == "cosine", rngs)
 
     def draw(self, corpus: Corpus, rng: np.random.Generator) -> Batch:
         return Batch(*corpus.sample(corpus.only(), self.batch_size, rng))
 
-    def augmented(self, key: jax.Array, pixels: jax.Array) -> jax.Array:
+    def augment(self, key: jax.Array, pixels: jax.Array) -> jax.Array:
         def one(key: jax.Array, image: jax.Array) -> jax.Array:
             color_key, shift_key = jax.random.split(key)
             image = augmentation.color_jitter(color_key, image, _JITTER, 1.0) if self.color_jitter else image
@@ -80,7 +79,7 @@ class Supervised(Objective):
         return jax.vmap(one)(jax.random.split(key, len(pixels)), pixels)
 
     def loss(self, model: Any, batch: Batch, key: jax.Array, time: Time) -> tuple[jax.Array, Metrics]:
-        logits = model.head(pooled(model.backbone, self.augmented(key, batch.images)))
+        logits = model.head(pool(model.backbone, self.augment(key, batch.images)))
         loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean()
         return loss, {"accuracy": jnp.mean(logits.argmax(axis=1) == batch.labels)}
 

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 
 from etils import epath
 
-from ifr_jax.core.errors import InputError, first_line
 from ifr_jax.data.sources.prepared import INFO
+from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import as_path
 

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-from ifr_jax.core.errors import InputError, check_choice
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
 from ifr_jax.data.sources import catalog
 from ifr_jax.data.sources.digits import DIGITS, open_digits
@@ -13,6 +12,7 @@ from ifr_jax.data.sources.locations import TFDS_PREFIX
 from ifr_jax.data.sources.prepared import FEATURES, INFO, PreparedDataset
 from ifr_jax.data.sources.records import SPEC, open_records
 from ifr_jax.data.sources.tfds import open_tfds
+from ifr_jax.errors import InputError, check_choice
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import as_path
 

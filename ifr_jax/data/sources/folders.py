@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset, Numbering, spans
 from ifr_jax.data.sources.image_files import is_image_file
 from ifr_jax.data.sources.text_files import compose_accents
+from ifr_jax.errors import InputError
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, as_path, is_remote
 

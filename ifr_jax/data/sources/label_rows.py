@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ifr_jax.core.errors import InputError, first_line
 from ifr_jax.data.sources.image_files import has_image_extension
 from ifr_jax.data.sources.text_files import read_text
+from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage.paths import Location
 
 _FILE_COLUMNS = ("path", "filepath", "imagepath", "paths", "filename", "file", "files", "imagename", "image", "images")

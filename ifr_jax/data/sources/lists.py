@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from etils import epath
 
-from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
 from ifr_jax.data.sources.image_files import has_image_extension
 from ifr_jax.data.sources.label_rows import read_label_rows
 from ifr_jax.data.sources.text_files import compose_accents, read_text
+from ifr_jax.errors import InputError
 from ifr_jax.storage import files as storage
 from ifr_jax.storage.paths import is_remote
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ifr_jax.core.errors import InputError
 from ifr_jax.data.sources.digits import DIGITS
 from ifr_jax.data.sources.folders import SPLITS
 from ifr_jax.data.sources.presets import PRESETS
+from ifr_jax.errors import InputError
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, as_path
 

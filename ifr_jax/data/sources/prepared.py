@@ -8,8 +8,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from ifr_jax.core.errors import InputError, check_choice, first_line
 from ifr_jax.data.sources.shards import FORMATS, Shard
+from ifr_jax.errors import InputError, check_choice, first_line
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, as_path
 

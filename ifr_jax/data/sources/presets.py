@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from etils import epath
 
-from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import spans
 from ifr_jax.data.sources import treatments
 from ifr_jax.data.sources.spec import read_spec
+from ifr_jax.errors import InputError
 from ifr_jax.storage import files
 
 IMAGENET_SPEC = "ilsvrc_2012_dataset_spec.json"

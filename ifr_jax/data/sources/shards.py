@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ifr_jax.core.errors import InputError, first_line
 from ifr_jax.data.sources import tfrecord
 from ifr_jax.data.sources.indexes import cache_key
+from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import is_remote
 

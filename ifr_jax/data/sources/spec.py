@@ -6,8 +6,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ifr_jax.core.errors import InputError, first_line
 from ifr_jax.data.dataset import spans
+from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location
 

@@ -4,7 +4,7 @@ import codecs
 import logging
 import unicodedata
 
-from ifr_jax.core.errors import InputError
+from ifr_jax.errors import InputError
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location
 

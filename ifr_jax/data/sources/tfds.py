@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from ifr_jax.core.errors import InputError
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
 from ifr_jax.data.sources import tfrecord
 from ifr_jax.data.sources.indexes import cached_index, compact
@@ -17,6 +16,7 @@ from ifr_jax.data.sources.prepared import PreparedDataset
 from ifr_jax.data.sources.presets import PRESETS, Classes, Preset
 from ifr_jax.data.sources.shards import Shard
 from ifr_jax.data.sources.treatments import convert_image
+from ifr_jax.errors import InputError
 from ifr_jax.storage import files
 
 _DIGEST_SIZE = 8

@@ -1,0 +1,177 @@
+"""What the rest of the library asks of a backbone."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from ifr_jax.backbones.preprocessing import MAX_IMAGE_SIZE, MIN_IMAGE_SIZE, Preprocessing
+from ifr_jax.core.outputs import Outputs
+from ifr_jax.core.shapes import Features
+from ifr_jax.errors import InputError
+from ifr_jax.fields import check_limits, setting
+from ifr_jax.storage.arrays import Tensors
+
+POOLINGS = ("embedding", "mean")
+
+OnPatches = Callable[[Float[Array, "N H W C"]], Float[Array, "N H W C"]]
+"""Changes the embedded patches before the first block, as masked training does."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """All that tells one network of a kind from another, other than its weights.
+
+    A subclass is a frozen dataclass of numbers, text and tuples, and is stored field by field. A field that is added
+    later needs a default that gives the earlier behaviour.
+
+    Attributes:
+        section: What `ifr train` calls the kind, if it can start one at random. Every field then needs a default.
+    """
+
+    section: ClassVar[str | None] = None
+
+    def __post_init__(self) -> None:
+        check_limits(self)
+
+    @property
+    def size_step(self) -> int:
+        """What an image's side must be a multiple of."""
+        return 1
+
+    def default_preprocessing(self) -> Preprocessing:
+        """Returns the preprocessing that a network starts with when it is trained from random weights."""
+        return Preprocessing()
+
+    def check_image_size(self, size: int) -> None:
+        """Refuses a side that the network cannot take."""
+        step = self.size_step
+        if size % step:
+            sizes = [n for n in range(MIN_IMAGE_SIZE, MAX_IMAGE_SIZE + 1) if n % step == 0]
+            nearest = " or ".join(str(n) for n in sizes if abs(n - size) < step)
+            raise InputError(
+                f"A {self} cannot take image_size {size}; "
+                f"use a multiple of {step} from {sizes[0]} to {sizes[-1]}, such as {nearest}."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What is known of a set of weights, and how they are to be used.
+
+    Attributes:
+        preprocessing: How an image becomes their input, at what size.
+        saw_imagenet: Whether their training images included all of ImageNet's classes.
+        temperature: The tau that FewTURE's meta fine-tuning learned with them, or None.
+        licence: As their config states it, or None.
+        pooling: What a method that pools reads: the network's own "embedding", or the "mean" of its maps.
+    """
+
+    preprocessing: Preprocessing
+    saw_imagenet: bool = False
+    temperature: float | None = None
+    licence: str | None = None
+    pooling: str = setting("embedding", choices=POOLINGS, formerly="mean")
+
+    def __post_init__(self) -> None:
+        check_limits(self)
+
+
+def pooling_to_resume(chosen: str | None, stored: str) -> str | None:
+    """Returns the pooling with which to go on with stored work. Only the former default stands in for no choice."""
+    return stored if chosen is None and stored == "mean" else chosen
+
+
+class Checkpoint(NamedTuple):
+    """All that makes a backbone. The tensors have PyTorch's layout, under the names of the network's layers."""
+
+    tensors: Tensors
+    architecture: Architecture
+    facts: Facts
+
+
+def _fact(name: str) -> Any:
+    """Returns a property that reads and replaces one of a backbone's facts."""
+
+    def replace(backbone: "Backbone", value: Any) -> None:
+        backbone.facts = dataclasses.replace(backbone.facts, **{name: value})
+
+    return property(lambda backbone: getattr(backbone.facts, name), replace)
+
+
+class Backbone(nnx.Module):
+    """A frozen network with its facts.
+
+    A subclass takes `(architecture, preprocessing, *, rngs)`, passes the first two on, makes its layers in evaluation
+    mode, and writes `_outputs`. No image may affect another's outputs.
+    """
+
+    preprocessing, saw_imagenet, temperature = _fact("preprocessing"), _fact("saw_imagenet"), _fact("temperature")
+
+    def __init__(self, architecture: Architecture, preprocessing: Preprocessing) -> None:
+        self.architecture = architecture
+        self.facts = Facts(preprocessing)
+
+    def outputs(self, images: Float[Array, "N size size 3"]) -> Outputs:
+        """Returns all that anyone reads, for normalised images. Under `jit`, what is left unread costs nothing."""
+        if jnp.ndim(images) != 4 or images.shape[-1] != 3:
+            raise InputError(f"A backbone takes normalised images [N, size, size, 3], not shape {jnp.shape(images)}.")
+        outputs = self._outputs(images).replace(images=images)
+        return outputs if self.facts.pooling == "embedding" else outputs.replace(embedding=None)
+
+    def _outputs(self, images: Float[Array, "N size size 3"]) -> Outputs:
+        raise NotImplementedError
+
+    def __call__(self, images: Float[Array, "N size size 3"]) -> Float[Array, "N H W C"]:
+        """Returns the maps alone."""
+        return self.outputs(images).maps
+
+    def stages(self, images: Float[Array, "N size size 3"]) -> Features:
+        """Returns what Pyramid keeps of the outputs."""
+        from ifr_jax.methods import Representation
+
+        return Representation.STAGES.of(self.outputs(images))
+
+    def output_shapes(self) -> Outputs:
+        """Returns the shapes of one image's outputs, without computing them."""
+        size = self.preprocessing.image_size
+        return jax.eval_shape(Backbone.outputs, self, jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32))
+
+    def pooled_width(self) -> int:
+        """Returns the channels of what a method that pools reads."""
+        return jax.eval_shape(lambda outputs: outputs.pooled, self.output_shapes()).shape[1]
+
+    def for_device(self, image_size: int) -> Self:
+        """Returns a network with the same outputs and the same paths to its layers, in its quickest form."""
+        return self
+
+    def with_pooling(self, pooling: str | None) -> Self:
+        """Returns a backbone with this pooling, which shares the weights' memory. None changes nothing."""
+        if pooling in (None, self.facts.pooling):
+            return self
+        copy = nnx.clone(self)
+        copy.facts = dataclasses.replace(self.facts, pooling=pooling)
+        return copy
+
+    @property
+    def network(self) -> nnx.Module:
+        """The module whose class is registered, and whose layers give the tensors their names."""
+        return self
+
+    @property
+    def patch_width(self) -> int | None:
+        """The channels of an embedded patch, for a network with `tokens(images, on_patches)`; otherwise None."""
+        return None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Gathers the facts of a pickle from the first release, which kept them apart."""
+        if "facts" not in state:
+            apart = {
+                name: state.pop(name) for name in ("preprocessing", "saw_imagenet", "temperature") if name in state
+            }
+            state["facts"] = Facts(**apart, pooling="mean")
+        super().__setstate__(state)

@@ -1,0 +1,78 @@
+"""The networks that can be made from a description, and so be stored."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from flax import nnx
+
+from ifr_jax.backbones.contract import Architecture, Backbone, Checkpoint
+from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.tensors import fill
+from ifr_jax.backbones.wrapper import PlainModule, Wrapper
+from ifr_jax.errors import InputError
+from ifr_jax.registration import check_free
+
+ModuleClass = TypeVar("ModuleClass", bound=type[nnx.Module])
+
+
+class Network(NamedTuple):
+    """A module's class, and the class of its architecture."""
+
+    module: Any
+    architecture: type[Architecture]
+
+
+NETWORKS: dict[str, Network] = {}
+"""By the name of the module's class, which is what stored backbones know it by."""
+
+
+def register_network(architecture: type[Architecture] = PlainModule) -> Callable[[ModuleClass], ModuleClass]:
+    """Returns a class decorator, after which the network can be loaded from a checkpoint and saved in a classifier.
+
+    Args:
+        architecture: For a subclass of `Backbone`, the class of its first argument. Leave it out for a plain
+            module, which must take no argument.
+    """
+    if not (isinstance(architecture, type) and issubclass(architecture, Architecture)):
+        raise InputError("Write @register_network(ItsArchitecture), or for a plain module @register_network().")
+
+    def add(module: ModuleClass) -> ModuleClass:
+        if issubclass(module, Backbone) == (architecture is PlainModule):
+            raise InputError(f"{module.__name__} needs an Architecture if, and only if, it is a subclass of Backbone.")
+        for name, other in NETWORKS.items():
+            shares_architecture = other.architecture is architecture and architecture is not PlainModule
+            if name == module.__name__ or shares_architecture:
+                check_free("network" if name == module.__name__ else "architecture of", name, other.module, module)
+        NETWORKS[module.__name__] = Network(module, architecture)
+        return module
+
+    return add
+
+
+def trainable_architectures() -> dict[str, Architecture]:
+    """Returns the default of each architecture that can be started at random, by its name in a training config."""
+    kinds = (network.architecture for network in NETWORKS.values())
+    return {kind.section: kind() for kind in kinds if kind.section is not None}
+
+
+def create(architecture: Architecture, preprocessing: Preprocessing, seed: int = 0) -> Backbone:
+    """Returns the architecture's network, with random weights."""
+    architecture.check_image_size(preprocessing.image_size)
+    if isinstance(architecture, PlainModule):
+        return Wrapper(NETWORKS[architecture.name].module())
+    for network in NETWORKS.values():
+        if network.architecture is type(architecture):
+            return network.module(architecture, preprocessing, rngs=nnx.Rngs(seed))
+    raise InputError(f"No network is registered for a {type(architecture).__name__}; use @register_network.")
+
+
+def build(checkpoint: Checkpoint) -> Backbone:
+    """Returns the checkpoint's network, or refuses an image size or tensors that do not fit it."""
+    tensors, architecture, facts = checkpoint
+    if isinstance(architecture, PlainModule):  # It may hold arrays that are not weights, such as random keys.
+        backbone = create(architecture, facts.preprocessing)
+    else:
+        backbone = nnx.eval_shape(lambda: create(architecture, facts.preprocessing))
+    fill(backbone.network, tensors)
+    backbone.facts = facts
+    return backbone

@@ -1,0 +1,29 @@
+"""Lets pickles from the first release find their classes. It saved a user's own backbone or method in no other way."""
+
+import importlib
+import sys
+
+from ifr_jax.core import readouts
+from ifr_jax.methods import Representation
+
+_MOVED_MODULES = {
+    "backbones.resnet": "backbones.models.resnet",
+    "backbones.vit": "backbones.models.vit",
+    "backbones.swin": "backbones.models.swin",
+    "backbones.layers": "backbones.models.layers",
+    "core.representations": "core.readouts",
+    "core.stages": "methods.pyramid_groups",
+}
+_RENAMED_STATES = {"ifr": "IFRState", "ifr_release": "IFRReleaseState", "fewture": "FewTUREState", "tsa": "TSAState"}
+
+
+def alias_moved_classes() -> None:
+    """Makes each old path lead to the present class."""
+    for old, new in _MOVED_MODULES.items():
+        sys.modules[f"ifr_jax.{old}"] = importlib.import_module(f"ifr_jax.{new}")
+    vars(readouts)["Representation"] = Representation
+    for method, state in _RENAMED_STATES.items():
+        names = vars(importlib.import_module(f"ifr_jax.methods.{method}"))
+        names["_Learned"] = names[state]
+        if "Reconstruction" in names:
+            names["_Reconstruction"] = names["Reconstruction"]

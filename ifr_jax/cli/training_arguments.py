@@ -1,0 +1,89 @@
+"""From nested settings to an objective, a backbone and a plan. Every key is checked."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from flax import nnx
+
+from ifr_jax.backbones.contract import POOLINGS, Backbone
+from ifr_jax.backbones.loading import load_backbone
+from ifr_jax.backbones.networks import create, trainable_architectures
+from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.cli.arguments import resolve, with_fields
+from ifr_jax.cli.values import convert, convert_section
+from ifr_jax.errors import InputError, check_choice
+from ifr_jax.methods.registry import METHODS
+from ifr_jax.training.distillation import Distillation
+from ifr_jax.training.meta import Meta
+from ifr_jax.training.objective import Objective
+from ifr_jax.training.plan import Plan, Run
+from ifr_jax.training.self_supervised import SelfSupervised
+from ifr_jax.training.supervised import Supervised
+
+OBJECTIVES: dict[str, Any] = {
+    "supervised": Supervised,
+    "distillation": Distillation,
+    "self_supervised": SelfSupervised,
+    "meta": Meta,
+}
+_OTHERS = ("objective", "data_dir", "weights_dir", "backbone", "architecture", "image_size", "preprocessing", "pooling")
+
+_log = logging.getLogger(__name__)
+
+
+def training_arguments(settings: Mapping[str, Any]) -> Run:
+    """Checks every key, and loads or makes the backbone."""
+    planned = [field.name for field in dataclasses.fields(Plan)]
+    for key in settings:
+        check_choice("config key", key, [*planned, *_OTHERS, *OBJECTIVES, *trainable_architectures(), *METHODS])
+    fields = convert_section(Plan(), "", {key: settings[key] for key in planned})
+    for key in ("datasets", "validation_datasets"):
+        fields[key] = tuple(resolve(settings, "data_dir", location) for location in fields[key])
+    plan = Plan(**fields)
+    if settings["pooling"] is not None:
+        check_choice("pooling", settings["pooling"], POOLINGS)
+    objective, backbone = _objective(settings), _backbone(settings, plan.seed)
+    return Run(objective, backbone, plan, is_random=not settings["backbone"], pooling=settings["pooling"])
+
+
+def warn_of_unused(flags: Sequence[str], runs: Collection[Mapping[str, Any]]) -> None:
+    """Warns of flags for an objective or an architecture that no run has."""
+    used = {run["objective"] for run in runs} | {run["architecture"] for run in runs if not run["backbone"]}
+    for name in (*OBJECTIVES, *trainable_architectures()):
+        if name not in used and any(flag.startswith(f"--config.{name}.") for flag in flags):
+            _log.warning("The keys under %s have no effect with this objective and backbone.", name)
+
+
+def _objective(settings: Mapping[str, Any]) -> Objective:
+    check_choice("objective", settings["objective"], OBJECTIVES)
+    methods = {name: with_fields(cls(), name, settings.get(name, {})) for name, cls in METHODS.items()}
+    sections = {name: dict(convert(dict, name, settings.get(name, {}))) for name in OBJECTIVES}
+    check_choice("method", method := sections["meta"].pop("method", "ncc"), METHODS)
+    fields = {name: convert_section(cls(), name, sections[name]) for name, cls in OBJECTIVES.items()}
+    fields["meta"]["method"] = methods[method]
+    own = fields[settings["objective"]]
+    if "teachers" in own:
+        own["teachers"] = tuple(resolve(settings, "weights_dir", teacher) for teacher in own["teachers"])
+    for name, value in own.items():
+        items = value if isinstance(value, tuple) else [value]
+        if not all(0 <= item < math.inf for item in items if isinstance(item, int | float)):
+            raise InputError(f"{settings['objective']}.{name} must be finite and at least 0, not {value}.")
+    return OBJECTIVES[settings["objective"]](**own)
+
+
+def _backbone(settings: Mapping[str, Any], seed: int) -> Backbone:
+    fields = convert_section(Preprocessing(), "preprocessing", settings["preprocessing"])
+    if settings["image_size"] is not None:
+        fields["image_size"] = convert(int, "image_size", settings["image_size"])
+    if settings["backbone"]:
+        return load_backbone(resolve(settings, "weights_dir", settings["backbone"]), preprocessing=fields)
+
+    architectures, name = trainable_architectures(), settings["architecture"]
+    check_choice("architecture", name, architectures)
+    usual = architectures[name]
+    architecture = dataclasses.replace(usual, **convert_section(usual, name, settings.get(name, {})))
+    preprocessing = dataclasses.replace(architecture.default_preprocessing(), **fields)
+    return nnx.jit(lambda: create(architecture, preprocessing, seed))()

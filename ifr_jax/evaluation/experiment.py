@@ -1,0 +1,78 @@
+"""An experiment: all that decides a run's results, as a work folder records it, and when two are the same."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.saved_form import complete_network, describe_network
+from ifr_jax.core.method import Method
+from ifr_jax.data.dataset import Dataset
+from ifr_jax.evaluation.provenance import describe_dataset
+from ifr_jax.features.embedder import Embedder
+from ifr_jax.methods.stored import complete_method
+from ifr_jax.runtime.precision import PRECISION
+from ifr_jax.storage import descriptions
+from ifr_jax.storage.formats import Format
+
+Experiment = dict[str, Any]
+
+KEYS = ("config", "weights_sha256", "network", "preprocessing", "pooled", "datasets")
+
+
+def _record_pooling(experiment: Experiment) -> Experiment:
+    """Version 1 always pooled by the mean, recorded no network, and at first had one precision."""
+    config = {"precision": PRECISION, "pooling": "mean", **experiment["config"]}
+    return experiment | {"config": config, "pooled": "mean", "network": None}
+
+
+FORMAT = Format("results", "Give the --workdir of `ifr evaluate`.", upgrades=(_record_pooling,))
+"""Of a whole work folder. Its upgrades take an experiment."""
+
+
+def describe_experiment(config: Mapping[str, Any], embedder: Embedder, datasets: Mapping[str, Dataset]) -> Experiment:
+    """Adds what identifies the backbone and the data to a run's settings."""
+    backbone = embedder.backbone
+    experiment = {
+        "config": config,
+        "weights_sha256": embedder.weights_hash,
+        "network": describe_network(backbone),
+        "preprocessing": backbone.preprocessing,
+        # A backbone with no embedding of its own gives the same results with either pooling.
+        "pooled": "mean" if embedder.output_shapes.embedding is None else "embedding",
+        "datasets": {name: describe_dataset(dataset, backbone.facts) for name, dataset in datasets.items()},
+    }
+    return descriptions.describe(experiment)
+
+
+def complete_experiment(stored: Experiment, in_use: Iterable[Method] = ()) -> Experiment:
+    """Gives a stored experiment every field that has been added since, at the value that its absence meant."""
+    in_use = list(in_use)
+
+    def complete_methods(methods: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: complete_method(method, in_use) for name, method in methods.items()}
+
+    config = stored["config"] | {
+        "methods": complete_methods(stored["config"]["methods"]),
+        "per_dataset": {name: complete_methods(own) for name, own in stored["config"]["per_dataset"].items()},
+    }
+    network = stored["network"] and complete_network(stored["network"])
+    preprocessing = descriptions.complete(Preprocessing, stored["preprocessing"])
+    return stored | {"config": config, "network": network, "preprocessing": preprocessing}
+
+
+def differences(experiment: Experiment, other: Experiment) -> list[str]:
+    """Names what keeps two completed experiments from being the same one. Where the files lie is not among it."""
+    compares_networks = experiment["network"] is not None and other["network"] is not None
+
+    def identity(entries: Experiment) -> dict[str, Any]:
+        return {
+            **entries["config"],
+            "backbone": entries["weights_sha256"],
+            "architecture": entries["network"] if compares_networks else None,
+            "preprocessing": entries["preprocessing"],
+            "pooling": entries["pooled"],
+            "datasets": {name: dataset["classes_sha256"] for name, dataset in entries["datasets"].items()},
+            "trained_on": None,  # It only sorts the results into seen and unseen.
+        }
+
+    return descriptions.differences(identity(experiment), identity(other))

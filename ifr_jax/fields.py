@@ -1,0 +1,104 @@
+"""Settings: the fields of a dataclass, declared with their limits and with any default that they used to have."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ifr_jax.errors import InputError, check_choice, check_integer
+
+
+class Limits(NamedTuple):
+    """The bounds of a whole number, both inclusive; or the values that text, or each item of a tuple, may take."""
+
+    minimum: int
+    maximum: int | None
+    choices: Collection[str] | None
+
+
+def setting(
+    default: Any = dataclasses.MISSING,
+    *,
+    minimum: int = 0,
+    maximum: int | None = None,
+    choices: Collection[str] | None = None,
+    formerly: Any = dataclasses.MISSING,
+    is_static: bool = False,
+) -> Any:
+    """Declares a field whose value `check_limits` checks.
+
+    Args:
+        default: What new objects get.
+        minimum, maximum: Of an `int` field.
+        choices: Of a `str` field, or of the items of a `tuple[str, ...]`.
+        formerly: The value that gives the behaviour from before the field existed, if the default does not. What was
+            stored without the field is restored with this.
+        is_static: In a pytree, whether the field is part of the compiled program and not an input to it.
+    """
+    metadata = {"limits": Limits(minimum, maximum, choices), "formerly": formerly, "pytree_node": not is_static}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def static(default: Any, **options: Any) -> Any:
+    """Declares a count or a switch of a method, which is part of the compiled program. The options are `setting`'s."""
+    return setting(default, is_static=True, **options)
+
+
+def weights() -> Any:
+    """Declares a field that `for_backbone` fills. It is an input to the compiled program, but no setting."""
+    return dataclasses.field(default=None, repr=False, compare=False, metadata={"weights": True})
+
+
+def setting_fields(dataclass: Any) -> list[dataclasses.Field]:
+    """Returns the fields that a user sets, of a class or an instance."""
+    return [field for field in dataclasses.fields(dataclass) if not field.metadata.get("weights")]
+
+
+def settings_of(instance: Any) -> dict[str, Any]:
+    """Returns the values of those fields, by name."""
+    return {field.name: getattr(instance, field.name) for field in setting_fields(instance)}
+
+
+def former_value(field: dataclasses.Field) -> Any:
+    """Returns what the absence of this field from a stored description means, or `dataclasses.MISSING`."""
+    formerly = field.metadata.get("formerly", dataclasses.MISSING)
+    return field.default if formerly is dataclasses.MISSING else formerly
+
+
+def field_type(cls: Any, name: str) -> Any:
+    """Returns what a field is annotated with."""
+    return _annotations(cls)[name]
+
+
+@functools.cache
+def _annotations(cls: Any) -> dict[str, Any]:
+    """Annotations that are text, and name something out of reach, stay text."""
+    try:
+        return typing.get_type_hints(cls)
+    except NameError:
+        return {field.name: field.type for field in dataclasses.fields(cls)}
+
+
+def check_limits(instance: Any) -> None:
+    """Refuses a value that its field's type and declared limits rule out."""
+    for field in dataclasses.fields(instance):
+        if "limits" in field.metadata:
+            kind = field_type(type(instance), field.name)
+            _check(field.name, getattr(instance, field.name), kind, field.metadata["limits"])
+
+
+def _check(name: str, value: Any, kind: Any, limits: Limits) -> None:
+    if kind is int:
+        check_integer(name, value, limits.minimum, limits.maximum)
+    elif kind is bool and not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
+    elif typing.get_origin(kind) is tuple:
+        if not isinstance(value, tuple):
+            raise InputError(f"{name} must be a tuple, not {value!r}.")
+        for item in value:
+            _check(name.removesuffix("s"), item, typing.get_args(kind)[0], limits)
+    elif limits.choices is not None:
+        check_choice(name, value, limits.choices)

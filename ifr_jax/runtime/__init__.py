@@ -1,0 +1,1 @@
+"""How work runs: devices, precision, sizes, kernels, threads, hosts and caches. Nothing here changes a result."""

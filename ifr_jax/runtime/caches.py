@@ -1,0 +1,25 @@
+"""Where features and compiled programs are kept between commands."""
+
+import os
+from pathlib import Path
+
+import jax
+import platformdirs
+
+from ifr_jax.errors import InputError
+from ifr_jax.storage.paths import Location, is_remote
+
+
+def cache_folder(chosen: Location | None = None) -> Path:
+    """Returns the chosen folder, or else `$IFR_JAX_CACHE`, or else the user's cache folder."""
+    folder = chosen or os.environ.get("IFR_JAX_CACHE") or platformdirs.user_cache_dir("ifr_jax")
+    if is_remote(folder):
+        raise InputError(f"The cache cannot be in a bucket ({folder}); set cache_dir to a folder on a local disk.")
+    return Path(os.path.expanduser(folder))
+
+
+def cache_programs(cache_dir: str | None = None) -> None:
+    """Turns on JAX's compilation cache, unless the user has set it up."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder(cache_dir) / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

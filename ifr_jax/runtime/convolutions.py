@@ -1,0 +1,118 @@
+"""Operations on 3 x 3 windows in forms that XLA runs faster on a CPU, forwards and backwards."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ifr_jax.runtime.policy import device_policy
+
+_MIN_IMAGE_SIZE = 80  # Below this a ResNet's last maps are smaller than Winograd's tiles.
+
+_B = ((2, -1, -2, 1, 0), (0, 2, 1, -1, 0), (0, -2, 3, -1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1))
+_G = ((1 / 2, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 6, -1 / 6, 1 / 6), (1 / 6, 1 / 3, 2 / 3), (0, 0, 1))
+_A = ((1, 1, 1, 1, 0), (0, 1, -1, 2, 0), (0, 1, 1, 4, 1))
+
+Grid = Sequence[Sequence[jax.Array]]
+"""Rows of separate arrays. Stacked into one, they would halve the speed of XLA's CPU kernels."""
+
+
+def are_quicker(image_size: int) -> bool:
+    """Tells whether these forms repay the seconds that they take to compile, on this device."""
+    return device_policy().uses_cpu_kernels and image_size >= _MIN_IMAGE_SIZE
+
+
+def as_products(conv: nnx.Conv) -> nnx.Module:
+    """Returns the form of a bias-free 3 x 3 convolution with padding 1, and a stride of 1 or 2."""
+    return Winograd(conv) if conv.strides == Winograd.strides else Strided(conv)
+
+
+def max_pool(x: jax.Array) -> jax.Array:
+    """Returns the maxima of 3 x 3 windows at stride 2 and padding 1, for maps that are nowhere negative."""
+    if not device_policy().uses_cpu_kernels:
+        return nnx.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+    return functools.reduce(jnp.maximum, jax.tree.leaves(tiles(x, 3, 2)))
+
+
+class Winograd(nnx.Module):
+    """A bias-free 3 x 3 `nnx.Conv` of stride 1 with a third of its multiplications (Lavin and Gray, 2016).
+
+    Each 5 x 5 tile d of the input gives 3 x 3 outputs A [(G g G') * (B d B')] A' for a kernel g. Over all tiles and
+    channels, that elementwise product is 25 matrix products. The matrices interpolate at 0, 1, -1, 2 and infinity.
+    """
+
+    strides = 1
+
+    def __init__(self, conv: nnx.Conv) -> None:
+        self.kernels = nnx.data(_transform_kernel(conv.kernel[...]))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return _reversible(x, self.kernels)
+
+
+class Strided(nnx.Module):
+    """A bias-free 3 x 3 `nnx.Conv` of stride 2, as one product with the windows laid out in rows."""
+
+    strides = 2
+
+    def __init__(self, conv: nnx.Conv) -> None:
+        self.kernel = nnx.data(jax.lax.collapse(conv.kernel[...], 0, 3))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        windows = jnp.concatenate([tap for row in tiles(x, 3, 2) for tap in row], axis=3)
+        return (jax.lax.collapse(windows, 0, 3) @ self.kernel).reshape(*windows.shape[:3], -1)
+
+
+def tiles(x: jax.Array, size: int, stride: int) -> Grid:
+    """Returns each entry [N, rows, columns, C] of the square tiles that cover maps, starting in a border of zeros."""
+    ends = [stride * (math.ceil(n / stride) + 1) - 1 - n for n in x.shape[1:3]]
+    padded = jnp.pad(x, ((0, 0), (1, ends[0]), (1, ends[1]), (0, 0)))
+
+    def taps(x: jax.Array, axis: int) -> list[jax.Array]:
+        # Slices with a step would say the same, but have a slow gradient.
+        phases = jnp.unstack(x.reshape(*x.shape[:axis], -1, stride, *x.shape[axis + 1 :]), axis=axis + 1)
+        firsts = [jax.lax.slice_in_dim(phase, 0, -1, axis=axis) for phase in phases]
+        return firsts + [jax.lax.slice_in_dim(phase, 1, None, axis=axis) for phase in phases[: size - stride]]
+
+    return [taps(strip, 2) for strip in taps(padded, 1)]
+
+
+@jax.jit
+def _transform_kernel(kernel: jax.Array) -> Grid:
+    return _sandwich(_G, [list(row) for row in kernel])
+
+
+@jax.jit  # So that one trace serves every layer of the same shape.
+def _convolve(x: jax.Array, kernels: Grid) -> jax.Array:
+    products = [
+        [(jax.lax.collapse(d, 0, 3) @ g).reshape(*d.shape[:3], -1) for d, g in zip(*rows, strict=True)]
+        for rows in zip(_sandwich(_B, tiles(x, 5, 3)), kernels, strict=True)
+    ]
+    outputs = jnp.stack([jnp.stack(row, axis=3) for row in _sandwich(_A, products)], axis=2)
+    return jax.lax.collapse(jax.lax.collapse(outputs, 3, 5), 1, 3)[:, : x.shape[1], : x.shape[2]]
+
+
+def _backward(inputs: tuple[jax.Array, Grid], cotangent: jax.Array) -> tuple[jax.Array, Grid]:
+    """The input's gradient is the same convolution of the flipped cotangent, in half of autodiff's time."""
+    x, kernels = inputs
+    flipped = _convolve(jnp.flip(cotangent, (1, 2)), jax.tree.map(jnp.transpose, kernels))
+    _, to_kernels = jax.vjp(functools.partial(_convolve, x), kernels)
+    return jnp.flip(flipped, (1, 2)), to_kernels(cotangent)[0]
+
+
+_reversible = jax.custom_vjp(_convolve)
+_reversible.defvjp(lambda *inputs: (_convolve(*inputs), inputs), _backward)
+
+
+def _sandwich(matrix: Sequence[Sequence[float]], grid: Grid) -> Grid:
+    """Returns M X M'."""
+    columns = zip(*(_combine(matrix, row) for row in grid), strict=True)
+    return list(zip(*(_combine(matrix, column) for column in columns), strict=True))
+
+
+def _combine(matrix: Sequence[Sequence[float]], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    terms = ([c * x for c, x in zip(row, arrays, strict=True) if c] for row in matrix)
+    return [functools.reduce(jnp.add, row) for row in terms]

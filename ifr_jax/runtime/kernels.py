@@ -1,0 +1,63 @@
+"""Operations that have a quicker form on a CPU. An accelerator gets the plain one."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ifr_jax.runtime.blocks import for_one_image
+from ifr_jax.runtime.policy import device_policy
+
+_MIN_LARGE_IMAGE = 16_384  # Values. A batch of smaller ones stays in the cache.
+
+
+def project(rows: jax.Array, weight: jax.Array) -> jax.Array:
+    """Returns `rows @ weight`, for a weight that is being learned."""
+    return _project_on_cpu(rows, weight) if device_policy().uses_cpu_kernels else rows @ weight
+
+
+@jax.custom_jvp
+def _project_on_cpu(rows: jax.Array, weight: jax.Array) -> jax.Array:
+    return rows @ weight
+
+
+@_project_on_cpu.defjvp
+def _project_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (rows, weight), (rows_dot, weight_dot) = primals, tangents
+    # The weight's gradient sums over the first axis of `rows`, a product for which XLA's CPU backend has
+    # only a slow kernel. The barrier makes it transpose the rows first and use the fast one.
+    columns = jax.lax.optimization_barrier(rows.T)
+    return rows @ weight, rows_dot @ weight + jax.lax.dot_general(columns, weight_dot, (((0,), (0,)), ((), ())))
+
+
+def apply_in_cache(layers: Callable[[jax.Array], Any], batch: jax.Array) -> Any:
+    """Applies layers that treat each image alone. A CPU takes large images singly, so they stay in its cache."""
+    is_large = math.prod(batch.shape[1:]) >= _MIN_LARGE_IMAGE
+    if device_policy().uses_cpu_kernels and is_large:
+        return jax.lax.map(for_one_image(layers), batch)
+    return layers(batch)
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """Returns the exact GELU. JAX writes it with `erfc`, which on a CPU is slower than `erf`."""
+    if not device_policy().uses_cpu_kernels:
+        return jax.nn.gelu(x, approximate=False)
+    return x * (0.5 + 0.5 * jax.lax.erf(x * math.sqrt(0.5)))
+
+
+def multi_head_attention(query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """Returns `jax.nn.dot_product_attention` of arrays [runs, length, heads, head width]."""
+    if not device_policy().uses_cpu_kernels:
+        return jax.nn.dot_product_attention(query, key, value, bias)
+    # With heads first and the division last, a CPU makes fewer passes over the logits.
+    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
+    logits = (query / math.sqrt(query.shape[-1])) @ key.mT
+    if bias is not None:
+        logits += bias
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
+    mixed = weights @ value / weights.sum(-1, keepdims=True)
+    return mixed.swapaxes(1, 2)

@@ -1,0 +1,61 @@
+"""Measures a run's backbone on validation episodes, and keeps the best."""
+
+import contextlib
+import dataclasses
+import io
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+
+import jax
+
+from ifr_jax.backbones.converted import write_trained
+from ifr_jax.backbones.tensors import to_tensors
+from ifr_jax.evaluation.evaluator import evaluate
+from ifr_jax.methods.registry import kind_of
+from ifr_jax.runtime import hosts
+from ifr_jax.training.evaluation_config import write_evaluation_config
+from ifr_jax.training.objective import Outcome
+from ifr_jax.training.plan import Plan
+
+
+def freeze(outcome: Outcome) -> Outcome:
+    """Puts the backbone in evaluation mode, and gives it what the method learned with it in place of any earlier."""
+    backbone, method = outcome.backbone, jax.tree.map(float, outcome.method)
+    backbone.eval()
+    learned = {"temperature": None} | method.for_backbone(backbone).backbone_facts()
+    backbone.facts = dataclasses.replace(backbone.facts, **learned)
+    return outcome._replace(method=method)
+
+
+def keep_best(folder: Path, outcome: Outcome) -> None:
+    """Replaces the backbone that the folder loads as, and the config that evaluates it."""
+    backbone, method, head = outcome
+    write_trained(folder, backbone, {} if head is None else to_tensors(head))
+    write_evaluation_config(folder, method, backbone.facts.pooling)
+
+
+def validation_accuracy(outcome: Outcome, plan: Plan, shared: Path) -> float:
+    """Returns the mean few-shot accuracy, quietly, and leaves no features behind."""
+    with hosts.together():
+        if jax.process_index() == 0:
+            shutil.rmtree(shared, ignore_errors=True)
+    log = logging.getLogger(evaluate.__module__)
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        with tempfile.TemporaryDirectory() as cache, contextlib.redirect_stderr(io.StringIO()):
+            summary = evaluate(
+                plan.validation_datasets,
+                {kind_of(outcome.method): outcome.method},
+                backbone=outcome.backbone,
+                protocol=plan.validation_protocol,
+                split="valid",
+                num_episodes=plan.validation_episodes,
+                cache_dir=cache,
+                workdir=shared if jax.process_count() > 1 else None,
+            ).summary
+    finally:
+        log.setLevel(level)
+    return summary["average"]["accuracy"][kind_of(outcome.method)]["mean"]

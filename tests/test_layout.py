@@ -1,0 +1,52 @@
+"""Rules of the layout that the import rules cannot state."""
+
+import ast
+import collections
+
+import pytest
+
+from ifr_jax.backbones.networks import NETWORKS
+from ifr_jax.methods.registry import KINDS
+from tests.samples import ROOT
+
+SOURCES = sorted((ROOT / "ifr_jax").rglob("*.py"))
+CLASSES = {
+    "methods": {cls.__name__ for cls in KINDS.values()},
+    "backbones": {"Backbone", "Wrapper", *NETWORKS, *(network.architecture.__name__ for network in NETWORKS.values())},
+}
+
+
+def names_in(node):
+    return {getattr(child, "id", None) or getattr(child, "attr", None) for child in ast.walk(node)}
+
+
+def type_questions(text):
+    """Returns the names in every `isinstance`, `issubclass`, class pattern and comparison with `type(...)`."""
+    names = set()
+    for node in ast.walk(ast.parse(text)):
+        is_call = isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("isinstance", "issubclass")
+        if is_call or isinstance(node, ast.MatchClass) or (isinstance(node, ast.Compare) and "type" in names_in(node)):
+            names |= names_in(node)
+    return names
+
+
+@pytest.mark.parametrize("owner", CLASSES)
+def test_only_its_own_package_asks_a_things_type(owner):
+    assert {"ViT", "IFR"} <= type_questions("isinstance(x, models.ViT) or type(x) is IFR")
+    outside = [path for path in SOURCES if not path.is_relative_to(ROOT / "ifr_jax" / owner)]
+    assert not [path.name for path in outside if type_questions(path.read_text()) & CLASSES[owner]]
+
+
+def test_the_core_names_no_method_and_no_backbone():
+    names = {*CLASSES["methods"], *NETWORKS, "ResNet"}
+    assert not [(p.name, name) for p in (ROOT / "ifr_jax/core").glob("*.py") for name in names if name in p.read_text()]
+
+
+def test_no_two_modules_share_a_name():
+    counts = collections.Counter(path.name for path in SOURCES)
+    assert [name for name, count in counts.items() if count > 1] == ["__init__.py"]
+
+
+def test_every_package_is_shipped():
+    packages = {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES}
+    assert packages <= set((ROOT / "setup.cfg").read_text().split())
