@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ifr_jax.core.method import AUGMENTATIONS
-from ifr_jax.data.augmentation import augment
+from ifr_jax.data.augmentation import augment, color_jitter, turn_hue
 
 SIZE = 24
 ROWS, COLUMNS = (np.mgrid[:SIZE, :SIZE].astype(np.float32) + 0.5) / SIZE
@@ -62,3 +62,18 @@ def test_views_stay_in_range_and_each_is_its_own():
 
 def test_no_augmentation_is_the_image():
     assert len(changed(draws((), count=3))) == 0
+
+
+@pytest.mark.parametrize("turns", [-0.4, -0.03, 0.0, 0.05])
+def test_hues_turn_as_in_the_standard_library(turns):
+    colors = np.random.default_rng(0).integers(0, 5, (200, 3)) / 4  # With many ties and greys.
+    hsv = [colorsys.rgb_to_hsv(*color) for color in colors]
+    expected = [colorsys.hsv_to_rgb((hue + turns) % 1, saturation, value) for hue, saturation, value in hsv]
+    np.testing.assert_allclose(turn_hue(colors[None], turns)[0], expected, atol=1e-5)
+
+
+def test_compiling_changes_no_color():
+    images = np.random.default_rng(0).random((8, 32, 32, 3), np.float32)
+    keys = jax.random.split(jax.random.key(0), len(images))
+    jitter = jax.vmap(lambda key, image: color_jitter(key, image, (0.125, 0.2, 0.2, 0.03), 1.0))
+    np.testing.assert_allclose(jax.jit(jitter)(keys, images), jitter(keys, images), atol=1e-4)

@@ -12,6 +12,7 @@ import numpy as np
 from ifr_jax.core.method import AUGMENTATIONS
 
 _CROP_ATTEMPTS = 10
+_PRIMARY_SIXTHS = np.float32([0, 2, 4])  # The hues of red, green and blue, in sixths of a turn.
 
 
 def augment(key: jax.Array, image: jax.Array, names: tuple[str, ...]) -> jax.Array:
@@ -60,7 +61,27 @@ def color_jitter(
     x = away_from(0.0, image, brightness)
     x = away_from(_gray(x).mean(), x, contrast)
     x = away_from(_gray(x), x, saturation)
-    return sometimes(apply_key, probability, dm_pix.adjust_hue(x, hue), image)
+    return sometimes(apply_key, probability, turn_hue(x, hue), image)
+
+
+def turn_hue(image: jax.Array, turns: jax.Array) -> jax.Array:
+    """Moves each colour round the hexagon of HSV's hues.
+
+    dm_pix's asks which channel equals the largest. None does where the compiler computes a channel twice and rounds it
+    differently, and the colour is then wrong. Here nothing jumps at a tie.
+    """
+    red, green, blue = jnp.split(image, 3, axis=-1)
+    value = image.max(axis=-1, keepdims=True)
+    chroma = value - image.min(axis=-1, keepdims=True)
+    divisor = jnp.where(chroma > 0, chroma, 1)
+    sixths = jnp.select(
+        [(red >= green) & (red >= blue), green >= blue],
+        [(green - blue) / divisor, 2 + (blue - red) / divisor],
+        4 + (red - green) / divisor,
+    )
+    around = (sixths + 6 * turns - _PRIMARY_SIXTHS) % 6
+    distance = jnp.minimum(around, 6 - around)
+    return value - chroma * jnp.clip(distance - 1, 0, 1)
 
 
 def grayscale(key: jax.Array, image: jax.Array) -> jax.Array:
