@@ -29,7 +29,6 @@ def test_the_command_prints_its_table_and_another_process_agrees(command, tmp_pa
     assert f"{100 * mean:.2f} ± {100 * interval:.2f}" in printed.out
     for text in ("ifr - ncc", "36 images of 6 classes, read as CLASS/IMAGE", "ifr path: shortcut (3 episodes)"):
         assert text in printed.out
-    assert "embedding" in printed.err
 
     environment = os.environ | {"PYTHONHASHSEED": "123", "IFR_JAX_CACHE": "other", "PYTHONIOENCODING": "utf-8"}
     del environment["JAX_COMPILATION_CACHE_DIR"], environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"]

@@ -50,7 +50,7 @@ def test_the_hubs_weights_match_transformers(name, other_size):
 @pytest.mark.parametrize(("name", "processor"), [(DINOV2, "BitImageProcessorPil"), (VIT, "ViTImageProcessorPil")])
 @pytest.mark.slow
 def test_preprocessing_matches_transformers(name, processor):
-    ours = read_checkpoint(hub.download(name, lambda config: None)).preprocessing
+    ours = read_checkpoint(hub.download(name, lambda config: None)).facts.preprocessing
     theirs = getattr(transformers, processor).from_pretrained(name)
     for image in (photo(500, 375), photo(333, 500), photo(32, 32)):
         expected = theirs(image, return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)

@@ -199,7 +199,7 @@ def test_a_training_run_loads_and_goes_on(name, more, in_a_copy_of, probes, caps
     config, method = json.loads((folder / "evaluate.json").read_text()), expected["config_after"]["methods"]
     assert config["methods"] == method
     for field, value in expected["config_after"][method].items():
-        assert config[method][field] == pytest.approx(value, rel=1e-4)
+        assert config[method][field] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-4))
 
 
 @pytest.mark.slow

@@ -105,7 +105,8 @@ def test_a_pretrained_checkpoint_gives_its_teacher(torch, tmp_path, arguments, p
     torch.save(content, tmp_path / "checkpoint.pth")
     found = read_checkpoint(tmp_path / "checkpoint.pth")
     assert digest(found.tensors) == digest(tensors)
-    assert (found.preprocessing, found.saw_imagenet, found.temperature) == (preprocessing, saw_imagenet, None)
+    assert (found.facts.preprocessing, found.facts.saw_imagenet) == (preprocessing, saw_imagenet)
+    assert found.facts.temperature is None
 
 
 @pytest.mark.slow

@@ -39,8 +39,8 @@ def check_method_storable(method: Method) -> None:
         raise InputError(f"Only a registered method can be saved, not a {name}; add ifr_jax.methods.register to it.")
     restored = settings_of(restore_method(describe_method(method)))
     for field, value in settings_of(method).items():
-        has_same_form = jax.tree.structure(restored[field]) == jax.tree.structure(value)
-        if not (has_same_form and np.array_equal(np.asarray(restored[field], object), np.asarray(value, object))):
+        forms = {jax.tree.structure(restored[field]), jax.tree.structure(value)}
+        if not (len(forms) == 1 and np.array_equal(np.asarray(restored[field], object), np.asarray(value, object))):
             raise InputError(f"Field {field} of {name} cannot be saved; use numbers, text, None and tuples of those.")
 
 

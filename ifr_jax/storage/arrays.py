@@ -29,7 +29,7 @@ def fill_leaves(structure: Any, arrays: Tensors) -> Any:
     """Undoes `named_leaves`, given any pytree of the same structure and shapes."""
 
     def fill(path: tuple[Any, ...], leaf: Any) -> Any:
-        array = arrays[_name(path)]
+        array: Any = arrays[_name(path)]
         return (jax.random.wrap_key_data(array, dtype=leaf.dtype) if _is_key(leaf) else array).reshape(leaf.shape)
 
     return jax.tree.map_with_path(fill, structure)
