@@ -12,7 +12,7 @@ import numpy as np
 from ifr_jax.core.method import AUGMENTATIONS
 
 _CROP_ATTEMPTS = 10
-_PRIMARY_SIXTHS = np.float32([0, 2, 4])  # The hues of red, green and blue, in sixths of a turn.
+_PRIMARY_SIXTHS = np.array([0, 2, 4], np.float32)  # The hues of red, green and blue, in sixths of a turn.
 
 
 def augment(key: jax.Array, image: jax.Array, names: tuple[str, ...]) -> jax.Array:
