@@ -14,6 +14,7 @@ from ifr_jax.core.outputs import Outputs
 from ifr_jax.core.shapes import Features
 from ifr_jax.errors import InputError
 from ifr_jax.fields import check_limits, setting
+from ifr_jax.runtime.precision import callers_precision
 from ifr_jax.storage.arrays import Tensors
 
 POOLINGS = ("embedding", "mean")
@@ -116,6 +117,7 @@ class Backbone(nnx.Module):
         self.architecture = architecture
         self.facts = Facts(preprocessing)
 
+    @callers_precision()
     def outputs(self, images: Float[Array, "N size size 3"]) -> Outputs:
         """Returns all that anyone reads, for normalised images. Under `jit`, what is left unread costs nothing."""
         if jnp.ndim(images) != 4 or images.shape[-1] != 3:
@@ -130,6 +132,7 @@ class Backbone(nnx.Module):
         """Returns the maps alone."""
         return self.outputs(images).maps
 
+    @callers_precision()
     def stages(self, images: Float[Array, "N size size 3"]) -> Features:
         """Returns what Pyramid keeps of the outputs."""
         from ifr_jax.methods import Representation

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 1024
 
 Pixels = TypeVar("Pixels", jax.Array, np.ndarray)
 
+_WHITE = 255
 _MAX_RESIZED_PIXELS = 10_000_000
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
@@ -55,23 +56,38 @@ class Preprocessing:
 
     def resize(self, image: Image.Image) -> np.ndarray:
         """Turns an RGB image into float32 pixels [size, size, 3] from 0 to 1."""
+        return as_fractions(self.resize_compactly(image))
+
+    @property
+    def compact_type(self) -> type:
+        """The smallest type that holds a resized pixel exactly. Aligned ones are not rounded to bytes."""
+        return np.float32 if self.interpolation == "aligned" else np.uint8
+
+    def resize_compactly(self, image: Image.Image) -> np.ndarray:
+        """Returns the same pixels in `compact_type`, for `as_fractions` to finish on the device."""
         size, side = self.image_size, round(self.image_size / self.crop_fraction)
         width, height = (side * n // min(image.size) if self.keep_aspect_ratio else side for n in image.size)
         left, top = (width - size) // 2, (height - size) // 2
         if self.interpolation == "aligned":
-            rows = _resample_rows(np.asarray(image), height, top, size)
-            pixels = _resample_rows(rows.swapaxes(0, 1), width, left, size).swapaxes(0, 1)
-            return pixels.astype(np.float32) / 255
+            rows, columns = _taps(image.height, height, top, size), _taps(image.width, width, left, size)
+            needed = np.asarray(image).take(rows.neighbours, axis=0).take(columns.neighbours, axis=1)
+            pixels = columns.blend(rows.blend(needed).swapaxes(0, 1)).swapaxes(0, 1)
+            return pixels.astype(np.float32) / _WHITE
         resample, square = _FILTERS[self.interpolation], (left, top, left + size, top + size)
         if width * height <= _MAX_RESIZED_PIXELS:
-            return np.asarray(image.resize((width, height), resample).crop(square), np.float32) / 255
+            return np.asarray(image.resize((width, height), resample).crop(square))
         # A long, thin image could take gigabytes once enlarged. Computing only the square differs by rounding.
         x0, y0, x1, y1 = np.multiply(square, 2 * image.size) / (2 * (width, height))
-        return np.asarray(image.resize((size, size), resample, (x0, y0, x1, y1)), np.float32) / 255
+        return np.asarray(image.resize((size, size), resample, (x0, y0, x1, y1)))
 
     def normalise(self, pixels: Pixels) -> Pixels:
         """Turns resized pixels [..., 3] into the backbone's input."""
         return (pixels - np.asarray(self.mean, pixels.dtype)) / np.asarray(self.std, pixels.dtype)
+
+
+def as_fractions(pixels: Pixels) -> Pixels:
+    """Returns pixels from 0 to 1, given those or bytes."""
+    return pixels.astype(np.float32) / _WHITE if pixels.dtype == np.uint8 else pixels
 
 
 def _floats(values: tuple[float, ...]) -> tuple[float, ...]:
@@ -81,10 +97,20 @@ def _floats(values: tuple[float, ...]) -> tuple[float, ...]:
         return ()
 
 
-def _resample_rows(pixels: np.ndarray, length: int, start: int, count: int) -> np.ndarray:
-    """Returns `count` rows, from `start`, of the image stretched to `length` rows."""
-    positions = np.linspace(0, len(pixels) - 1, length)[start : start + count]
+class _Taps(NamedTuple):
+    """Linear interpolation along one axis: the rows before each position, then those after, and how far it lies."""
+
+    neighbours: np.ndarray
+    fractions: np.ndarray
+
+    def blend(self, neighbours: np.ndarray) -> np.ndarray:
+        before, after = np.split(neighbours, 2)
+        return (1 - self.fractions) * before + self.fractions * after
+
+
+def _taps(old: int, new: int, start: int, count: int) -> _Taps:
+    """Returns how to get `count` rows, from `start`, of `old` rows stretched to `new`."""
+    positions = np.linspace(0, old - 1, new)[start : start + count]
     before = positions.astype(int)
-    after = np.minimum(before + 1, len(pixels) - 1)
-    fraction = (positions - before)[:, None, None]
-    return (1 - fraction) * pixels[before] + fraction * pixels[after]
+    after = np.minimum(before + 1, old - 1)
+    return _Taps(np.concatenate([before, after]), (positions - before)[:, None, None])

@@ -11,6 +11,7 @@ from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs
 from ifr_jax.core.readouts import is_maps, is_vectors
 from ifr_jax.errors import InputError
+from ifr_jax.runtime.precision import callers_precision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Wrapper(Backbone):
             raise InputError(f"A backbone must return maps [N, H, W, C] or vectors [N, C], not {found}.")
         return Outputs(output if is_maps(output) else output[:, None, None])
 
+    @callers_precision()
     def __call__(self, images: jax.Array) -> jax.Array:
         """Returns what the module does, which may be vectors."""
         return self.module(images)

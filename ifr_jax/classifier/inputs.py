@@ -73,7 +73,7 @@ def _sources_at(path: str) -> Iterator[Source]:
 
 
 def _file(path: str) -> Source:
-    return Source(path, functools.partial(files.read_or_refuse, path))
+    return Source(path, functools.partial(files.read_or_refuse, path), functools.partial(files.stamp, path))
 
 
 def _refuse(error: InputError) -> Image.Image:

@@ -19,7 +19,7 @@ from ifr_jax.core.support import Support, validate_support, without_padding
 from ifr_jax.core.validation import is_concrete, validate_features
 from ifr_jax.errors import InputError
 from ifr_jax.fields import check_limits, setting_fields, settings_of
-from ifr_jax.runtime.precision import cast_floats
+from ifr_jax.runtime.precision import callers_precision, cast_floats
 
 AUGMENTATIONS = ("crop", "color_jitter", "grayscale", "flip")
 
@@ -94,6 +94,7 @@ class Method(struct.PyTreeNode, abc.ABC):
         """
         return self
 
+    @callers_precision()
     def fit(self, support: Support, key: PRNGKeyArray | None = None, *, unlabelled: Queries | None = None) -> Fitted:
         """Adapts to a support set, specialising first if it is concrete.
 
@@ -115,6 +116,7 @@ class Method(struct.PyTreeNode, abc.ABC):
             return _fit(method, support, key, no_queries(support.features))
         return _fit(method, support, key, validate_queries(unlabelled, support.features))
 
+    @callers_precision()
     def predict(self, state: Fitted, features: Features) -> Float[Array, "Q K"]:
         """Returns logits for query features in the support's form.
 

@@ -18,7 +18,8 @@ def is_concrete(tree: Any) -> bool:
 
 def real_on_host(features: Features, mask: Any) -> Features:
     """Returns the rows of concrete features that belong to real images, in NumPy."""
-    return jax.tree.map(lambda x: np.asarray(x)[np.asarray(mask, bool)], features)
+    rows = slice(None) if np.all(mask) else np.asarray(mask, bool)  # A slice copies nothing.
+    return jax.tree.map(lambda x: np.asarray(x)[rows], features)
 
 
 def as_array(values: Any) -> Any:

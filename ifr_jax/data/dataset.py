@@ -25,6 +25,7 @@ class Dataset:
         groups: The class numbers of each group, by name. A flat dataset has none.
         meta_dataset: The benchmark's name for the dataset, if these are its classes and images exactly.
         nodes: If the classes are the leaves of a graph, the numbers of those under each other node, by name.
+        stamp: From an image's number to text that changes whenever its bytes do, without reading them; or to None.
     """
 
     layout: str
@@ -34,6 +35,7 @@ class Dataset:
     groups: Mapping[str, range] = dataclasses.field(default_factory=dict)
     meta_dataset: str | None = None
     nodes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    stamp: Callable[[int], str | None] = lambda image: None
 
     @property
     def num_images(self) -> int:

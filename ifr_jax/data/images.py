@@ -35,6 +35,7 @@ def check_header(data: bytes, location: str) -> None:
 def decode(data: bytes, location: str) -> Image.Image:
     """Returns the image as a viewer shows it: upright, in 8-bit RGB, on a plain background if transparent."""
     with open_image(data, location) as stored:
+        ImageOps.exif_transpose(stored, in_place=True)  # Nobody else holds it, so it need not be copied.
         return _to_rgb(stored)
 
 
@@ -44,7 +45,7 @@ def from_pil(image: Image.Image, location: str) -> Image.Image:
         return from_array(image, location)
     with _explain_failure(location), _LOADING_LOCK:
         _check_pixels(image)
-        return _to_rgb(image)
+        return _to_rgb(ImageOps.exif_transpose(image))
 
 
 def from_array(array: Any, location: str) -> Image.Image:
@@ -77,12 +78,13 @@ def _white_level(dtype: np.dtype) -> int:
     return _WHITE_16_BIT if dtype == np.uint16 else _WHITE_8_BIT
 
 
-def _to_rgb(stored: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(stored)
+def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip at 255.
         levels = np.rint(np.asarray(image) / (_WHITE_16_BIT // _WHITE_8_BIT))
         image = Image.fromarray(np.clip(levels, 0, _WHITE_8_BIT).astype(np.uint8))
-    return _add_background(image.convert("RGBA")) if image.has_transparency_data else image.convert("RGB")
+    if image.has_transparency_data:
+        return _add_background(image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _add_background(image: Image.Image) -> Image.Image:

@@ -8,16 +8,18 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ifr_jax.errors import InputError
 from ifr_jax.runtime.caches import cache_folder
+from ifr_jax.runtime.threads import chunks
 
 VERSION = 2
 """Part of every file's name. Raise it when decoding, augmentation or the table's layout changes."""
 
 _REMEDY = "set cache_dir or IFR_JAX_CACHE"
 _LOCK_SECONDS = 600  # How long to wait for another process.
+_KEYS_AT_ONCE = 4096  # The file is locked once for so many, and not for each.
 
 Result = TypeVar("Result")
 
@@ -53,21 +55,17 @@ class FeatureCache:
         self._open()
         return work()
 
-    def has(self, kind: str, image: bytes) -> bool:
-        with self._guarded():
-            query = "SELECT 1 FROM features WHERE kind = ? AND image = ?"
-            return self._database.execute(query, (kind, image)).fetchone() is not None
+    def holds(self, kind: str, keys: Sequence[bytes]) -> list[bool]:
+        """Tells for each key whether it has an entry."""
+        return [row is not None for row in self._select("1", kind, keys)]
 
-    def read(self, kind: str, images: Sequence[bytes]) -> list[bytes]:
-        """Returns entries that are known to be there."""
-        with self._guarded(), self._database:
-            self._database.execute("BEGIN")  # Locks the file once, not for each entry.
-            query = "SELECT checksum, data FROM features WHERE kind = ? AND image = ?"
-            rows = [self._database.execute(query, (kind, image)).fetchone() for image in images]
+    def read(self, kind: str, keys: Sequence[bytes]) -> list[bytes | None]:
+        """Returns each key's entry, or None if it has none."""
+        rows = self._select("checksum, data", kind, keys)
         # SQLite checks its own structure but not values, and reads a page that was cut short as zeros.
-        if not all(row and isinstance(row[1], bytes) and row[0] == zlib.crc32(row[1]) for row in rows):
-            raise self._damage("an entry has changed")
-        return [data for _, data in rows]
+        if not all(isinstance(data, bytes) and checksum == zlib.crc32(data) for checksum, data in filter(None, rows)):
+            raise self.damage("an entry has changed")
+        return [row and row[1] for row in rows]
 
     def write(self, entries: Iterable[tuple[str, bytes, bytes]]) -> None:
         """Stores (kind, image, data) entries: all of them or, if interrupted, none."""
@@ -79,6 +77,14 @@ class FeatureCache:
         with self._lock:
             self._database.close()
 
+    def _select(self, columns: str, kind: str, keys: Sequence[bytes]) -> list[Any]:
+        query, rows = f"SELECT {columns} FROM features WHERE kind = ? AND image = ?", []
+        for some in chunks(keys, _KEYS_AT_ONCE):
+            with self._guarded(), self._database:
+                self._database.execute("BEGIN")
+                rows += [self._database.execute(query, (kind, key)).fetchone() for key in some]
+        return rows
+
     def _open(self) -> None:
         with self._guarded():
             self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -89,7 +95,8 @@ class FeatureCache:
                 "(kind TEXT, image BLOB, checksum INTEGER, data BLOB, PRIMARY KEY (kind, image))"
             )
 
-    def _damage(self, cause: object) -> _DamageError:
+    def damage(self, cause: object) -> CacheError:
+        """Returns the error that `repairing` answers."""
         return _DamageError(f"The feature cache {self._path} is damaged ({cause}); check the disk, or {_REMEDY}.")
 
     @contextlib.contextmanager
@@ -102,7 +109,7 @@ class FeatureCache:
                 f"Cannot use the feature cache {self._path} ({error}); free some space, or {_REMEDY}."
             ) from error
         except sqlite3.DatabaseError as error:
-            raise self._damage(error) from error
+            raise self.damage(error) from error
 
 
 def with_any_cache(fingerprint: str, work: Callable[[FeatureCache], Result]) -> Result:
@@ -110,7 +117,7 @@ def with_any_cache(fingerprint: str, work: Callable[[FeatureCache], Result]) -> 
 
     def work_in(folder: Path) -> Result:
         with contextlib.closing(FeatureCache(folder, fingerprint)) as cache:
-            return cache.repairing(lambda: work(cache))
+            return work(cache)
 
     try:
         return work_in(cache_folder())

@@ -16,20 +16,31 @@ Content = bytes | Image.Image
 
 
 class Source(NamedTuple):
-    """What to call an image in a message, and how to get its encoded bytes or RGB pixels, or else an `InputError`."""
+    """One image, not yet read.
+
+    Attributes:
+        name: What to call it in a message.
+        read: Gives its encoded bytes or RGB pixels, or else raises an `InputError`.
+        stamp: Gives text that changes whenever the content does, without reading it; or None.
+    """
 
     name: str
     read: Callable[[], Content]
+    stamp: Callable[[], str | None] = lambda: None
 
     def load(self) -> Image.Image:
         """Returns the RGB pixels."""
-        content = self.read()
+        return self.decode(self.read())
+
+    def decode(self, content: Content) -> Image.Image:
+        """Returns the RGB pixels of what `read` gave."""
         return decode(content, self.name) if isinstance(content, bytes) else content
 
 
 def source_in(dataset: Dataset, number: int) -> Source:
     """Returns one of a dataset's images."""
-    return Source(dataset.locate(number), functools.partial(dataset.read, number))
+    read, stamp = functools.partial(dataset.read, number), functools.partial(dataset.stamp, number)
+    return Source(dataset.locate(number), read, stamp)
 
 
 def content_hash(content: Content) -> bytes:

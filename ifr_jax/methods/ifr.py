@@ -23,6 +23,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.fields import static
 from ifr_jax.methods.registry import register
 from ifr_jax.runtime.kernels import project
+from ifr_jax.runtime.precision import callers_precision
 
 Maps: TypeAlias = Float[Array, "N H W C"]
 
@@ -145,6 +146,7 @@ class IFR(Method):
             return Shortcut(self.learning_rate, self.weight_decay, self.num_steps, self.init)
         return self
 
+    @callers_precision()
     def attention_weights(self, state: Fitted, maps: Features) -> Float[Array, "Q H W M"]:
         """Returns how each position of some maps attends to the M positions of the support's views."""
         if state.learned.reconstruction is None:
@@ -156,8 +158,9 @@ class IFR(Method):
     def _attention_is_inert(self, support: Support) -> bool:
         """Tells whether the attention stays uniform to the last step, by the rule in docs/methods.md."""
         mean, variance = MOMENTS.of(real_on_host(support.features, support.mask))
-        channel_variance = variance.mean(axis=0, dtype=float) + mean.var(axis=0, dtype=float)
-        rho_squared = np.sum(channel_variance + mean.mean(axis=0, dtype=float) ** 2)
+        mean, variance = (x.astype(np.promote_types(x.dtype, np.float32), copy=False) for x in (mean, variance))
+        channel_variance = variance.mean(axis=0).astype(float) + mean.var(axis=0)
+        rho_squared = np.sum(channel_variance + mean.mean(axis=0).astype(float) ** 2)
         if support.views is not None and support.views.size:
             views = real_on_host(np.swapaxes(np.asarray(support.views), 0, 1), support.mask)
             rho_squared = np.maximum(rho_squared, np.mean(views**2, dtype=float) * views.shape[-1])

@@ -1,4 +1,4 @@
-"""Operations that have a quicker form on a CPU. An accelerator gets the plain one."""
+"""Operations whose quickest form depends on the device."""
 
 import math
 from collections.abc import Callable
@@ -9,8 +9,12 @@ import jax.numpy as jnp
 
 from ifr_jax.runtime.blocks import for_one_image
 from ifr_jax.runtime.policy import device_policy
+from ifr_jax.runtime.precision import cast_floats, is_mixed
 
 _MIN_LARGE_IMAGE = 16_384  # Values. A batch of smaller ones stays in the cache.
+
+# What cuDNN's fused attention needs, as JAX checks it.
+_MIN_COMPUTE_CAPABILITY, _MAX_HEAD_WIDTH, _HEAD_WIDTH_STEP = 8.0, 128, 8
 
 
 def project(rows: jax.Array, weight: jax.Array) -> jax.Array:
@@ -51,6 +55,9 @@ def gelu(x: jax.Array) -> jax.Array:
 
 def multi_head_attention(query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None) -> jax.Array:
     """Returns `jax.nn.dot_product_attention` of arrays [runs, length, heads, head width]."""
+    if bias is None and _can_fuse(query):
+        rounded = cast_floats((query, key, value), jnp.bfloat16)
+        return jax.nn.dot_product_attention(*rounded, implementation="cudnn").astype(query.dtype)
     if not device_policy().uses_cpu_kernels:
         return jax.nn.dot_product_attention(query, key, value, bias)
     # With heads first and the division last, a CPU makes fewer passes over the logits.
@@ -61,3 +68,12 @@ def multi_head_attention(query: jax.Array, key: jax.Array, value: jax.Array, bia
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
     mixed = weights @ value / weights.sum(-1, keepdims=True)
     return mixed.swapaxes(1, 2)
+
+
+def _can_fuse(query: jax.Array) -> bool:
+    """Tells whether cuDNN's kernel, which never stores the logits, serves here. It has no form for float32."""
+    device, width = jax.local_devices()[0], query.shape[-1]
+    is_nvidia = "cuda" in device.client.platform_version
+    is_recent = is_nvidia and float(device.compute_capability) >= _MIN_COMPUTE_CAPABILITY
+    is_rounded = is_mixed() or query.dtype == jnp.bfloat16
+    return is_recent and is_rounded and width <= _MAX_HEAD_WIDTH and width % _HEAD_WIDTH_STEP == 0

@@ -1,6 +1,7 @@
 """The one place that says how a CPU and an accelerator are used differently."""
 
 import dataclasses
+import os
 
 import jax
 
@@ -11,53 +12,81 @@ class Policy:
 
     Attributes:
         uses_cpu_kernels: Whether to use the forms in `kernels` and `convolutions` that suit XLA's CPU backend.
-        images_per_batch: What one device embeds in one call, at up to 224 px.
+        fits_shapes_to_data: Whether episodes are padded no further than their dataset needs. Otherwise only the
+            protocol decides the shapes, so that all datasets share their programs.
+        support_buckets: The sizes that a support is padded to, besides the largest.
+        table_rows: The sizes that a table of features may have, if memory allows.
+        measures_backbone: Whether a trial compilation finds the memory that an image takes.
+        images_per_batch: The most that one device embeds in one call, at up to 224 px. Memory may allow fewer.
         episodes_per_batch: The most that one device adapts in one call. Memory may allow fewer.
         batches_in_flight: The most calls that run at once, each on its own thread.
         attention_rows: The positions that attend at a time.
         tile_tokens: The side of a tile of token-to-token scores.
         query_tokens: The tokens of queries that are scored at a time.
         kept_attention_bytes: The largest matrix of attention weights that is kept for the backward pass.
+        kept_activations: What a method that tunes the backbone keeps at a time, in values of its largest map.
         kept_pixels: The pixels whose activations are kept at a time, in a gradient through a whole episode.
-        kept_activations: The same for a method that tunes the backbone, in values of its largest map.
     """
 
     uses_cpu_kernels: bool
+    fits_shapes_to_data: bool
+    support_buckets: tuple[int, ...]
+    table_rows: tuple[int, ...]
+    measures_backbone: bool
     images_per_batch: int
     episodes_per_batch: int
     batches_in_flight: int
     attention_rows: int
     tile_tokens: int
     query_tokens: int
-    kept_attention_bytes: int = 768 * 2**20
+    kept_attention_bytes: int
+    kept_activations: int
     kept_pixels: int = 32 * 224**2
-    kept_activations: int = 32 * 42 * 42 * 64  # 32 images, for either ResNet-18 at its own size.
 
+
+_RESNET_MAP = 42 * 42 * 64  # The values in the largest map of either ResNet-18, at its own size.
 
 # Blocks are small enough to stay in the cache, as does the optimiser state of one episode to a thread. XLA keeps
 # the cores busier with several small programs than with one.
 CPU = Policy(
     uses_cpu_kernels=True,
+    fits_shapes_to_data=True,
+    support_buckets=(16, 32, 64, 96, 128, 192, 256, 320, 384, 448),
+    table_rows=(2**8, 2**11, 2**14, 2**17),
+    measures_backbone=False,
     images_per_batch=16,
     episodes_per_batch=1,
     batches_in_flight=8,
     attention_rows=384,
     tile_tokens=512,
     query_tokens=1024,
+    kept_attention_bytes=768 * 2**20,
+    kept_activations=32 * _RESNET_MAP,
 )
 
-# Blocks only bound the memory. The second thread loads a batch while the first one's runs.
+# Compiling costs more than padding, and blocks only bound the memory. The second thread sends a batch while the first
+# one's runs.
 ACCELERATOR = Policy(
     uses_cpu_kernels=False,
-    images_per_batch=256,
-    episodes_per_batch=64,
+    fits_shapes_to_data=False,
+    support_buckets=(32, 64, 128, 192, 256, 384),
+    table_rows=(2**17,),
+    measures_backbone=True,
+    images_per_batch=512,
+    episodes_per_batch=32,
     batches_in_flight=2,
     attention_rows=4096,
     tile_tokens=4096,
     query_tokens=2048,
+    kept_attention_bytes=1536 * 2**20,
+    kept_activations=256 * _RESNET_MAP,
 )
 
 
 def device_policy() -> Policy:
-    """Returns the policy of the device that JAX computes on. Programs read it when they are traced."""
-    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+    """Returns the policy of the device that JAX computes on. Programs read it when they are traced.
+
+    `IFR_JAX_POLICY=accelerator` gives a CPU the other one, to try it.
+    """
+    is_forced = os.environ.get("IFR_JAX_POLICY") == "accelerator"
+    return CPU if jax.default_backend() == "cpu" and not is_forced else ACCELERATOR

@@ -1,21 +1,58 @@
-"""The precision of matrix products, and of a backbone's weights and activations."""
+"""The precision of matrix products and convolutions."""
 
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.typing import DTypeLike
 
-PRECISION = "highest"
+PRECISION, MIXED, BFLOAT16 = "highest", "mixed", "bfloat16"
 
-DTYPES = {PRECISION: jnp.float32, "bfloat16": jnp.bfloat16}
-"""The type that a backbone computes in, for each value of the setting `precision`."""
+PRECISIONS = {PRECISION: "highest", "tf32": "tensorfloat32", MIXED: "BF16_BF16_F32"}
+"""What JAX calls each. All three keep weights, activations, norms and sums in float32, and differ in how the inputs of
+a product are rounded: not at all, to TF32, or to bfloat16."""
+
+BACKBONE_PRECISIONS = {**PRECISIONS, BFLOAT16: "highest"}
+"""A frozen backbone can also have its weights and activations in bfloat16."""
 
 
-def full_precision() -> AbstractContextManager:
+def products_in(precision: str) -> contextlib.AbstractContextManager:
+    """Sets the precision of what is traced in the block, whatever the caller has set."""
+    return jax.default_matmul_precision(BACKBONE_PRECISIONS[precision])
+
+
+def full_precision() -> contextlib.AbstractContextManager:
     """Keeps GPUs and TPUs from rounding the inputs of matrix products and convolutions."""
-    return jax.default_matmul_precision(PRECISION)
+    return products_in(PRECISION)
+
+
+@contextlib.contextmanager
+def callers_precision() -> Iterator[None]:
+    """Does the same unless the caller has set a precision. It decorates what users call directly."""
+    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or PRECISIONS[PRECISION]):
+        yield
+
+
+def is_mixed() -> bool:
+    """Tells whether the products that are being traced take bfloat16 inputs."""
+    return jax.config.jax_default_matmul_precision == PRECISIONS[MIXED]
+
+
+def with_mixed_convolutions(module: nnx.Module) -> Any:
+    """Returns a copy whose convolutions take bfloat16 inputs. JAX's setting asks that only of matrix products."""
+    copy = nnx.clone(module)
+    for _, layer in nnx.iter_modules(copy):
+        if isinstance(layer, nnx.Conv) and layer.conv_general_dilated is jax.lax.conv_general_dilated:
+            layer.conv_general_dilated = _convolve_in_bfloat16
+    return copy
+
+
+def _convolve_in_bfloat16(maps: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any) -> jax.Array:
+    rounded = cast_floats((maps, kernel), jnp.bfloat16)
+    return jax.lax.conv_general_dilated(*rounded, *arguments, **options).astype(maps.dtype)
 
 
 def cast_floats(tree: Any, dtype: DTypeLike) -> Any:

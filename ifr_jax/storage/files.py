@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ PARTIAL = ".partial"
 """Ends the name of a file that is being written, or was when its process was killed."""
 
 _BLOCK_SIZE = 8 * 2**20
+_SECOND, _FINE_TICK, _COARSE_TICK = 10**9, 2 * 10**7, 2 * 10**9  # In nanoseconds. Some disks keep no finer times.
 
 
 class File(NamedTuple):
@@ -58,6 +60,21 @@ def list_files(folder: Location) -> dict[str, File]:
         for name, entry in _list_entries(folder).items()
         if entry["type"] == "file"
     }
+
+
+def stamp(path: Location) -> str | None:
+    """Returns text that is sure to change when the file does, without reading it; or None if there is none yet."""
+    try:
+        if is_remote(path):
+            with filesystem_for(path) as filesystem:
+                return f"{path} {_version(filesystem.info(os.fspath(path)))}"
+        status = os.stat(path)
+    except OSError:
+        return None
+    tick = _FINE_TICK if status.st_ctime_ns % _SECOND else _COARSE_TICK
+    if time.time_ns() - status.st_ctime_ns < tick:  # Another change within this tick would leave the same times.
+        return None
+    return f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def is_file(path: Location) -> bool:
@@ -138,6 +155,7 @@ def replacing(path: Path | epath.Path) -> Iterator[IO[bytes]]:
 def _list_entries(folder: Location) -> dict[str, dict[str, Any]]:
     """Returns what fsspec says of each thing in a folder, by name."""
     with filesystem_for(folder) as filesystem:
+        filesystem.invalidate_cache(os.fspath(folder))  # A bucket's client would answer as it last did.
         entries = filesystem.ls(os.fspath(folder), detail=True)
     # A file lists as itself, and so does the placeholder that a bucket's console makes for a folder.
     own_path = os.fspath(folder).split("://", maxsplit=1)[-1].strip("/")

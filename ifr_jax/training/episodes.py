@@ -22,8 +22,10 @@ from ifr_jax.errors import InputError
 from ifr_jax.features.forward import features_of
 from ifr_jax.runtime.blocks import in_blocks
 from ifr_jax.runtime.policy import device_policy
+from ifr_jax.runtime.precision import callers_precision
 
 
+@callers_precision()
 def episode_loss(
     method: Method,
     backbone: nnx.Module,

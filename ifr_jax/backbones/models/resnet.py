@@ -12,6 +12,7 @@ from ifr_jax.backbones.networks import register_network
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.fields import setting
+from ifr_jax.runtime.precision import callers_precision
 from ifr_jax.runtime import convolutions
 from ifr_jax.runtime.kernels import apply_in_cache
 
@@ -78,6 +79,7 @@ class ResNet18(Backbone):
         stages = tuple(Stage(second, midway=first) for first, second in zip(blocks[::2], blocks[1::2], strict=True))
         return Outputs(blocks[-1], stages=stages)
 
+    @callers_precision()
     def block_outputs(self, images: jax.Array) -> list[jax.Array]:
         """Returns the maps of each of the eight blocks. Under `jit`, those left unused cost nothing."""
         early = apply_in_cache(self._large_maps, images) if self._is_for_device else self._large_maps(images)

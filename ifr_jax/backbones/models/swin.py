@@ -63,11 +63,13 @@ class Swin(Backbone):
     def patch_width(self) -> int:
         return _WIDTH
 
+    @callers_precision()
     def tokens(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> jax.Array:
         """Returns the mean token and then the patch tokens [N, 1 + P, C], after the final norm."""
         patches = jax.lax.collapse(self.norm(self.block_outputs(images, on_patches)[-1]), 1, 3)
         return jnp.concatenate([patches.mean(1, keepdims=True), patches], axis=1)
 
+    @callers_precision()
     def block_outputs(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> list[jax.Array]:
         """Returns every block's maps [N, H, W, C]. Under `jit`, those left unused cost nothing."""
         x = on_patches(self.patch_embed(images))

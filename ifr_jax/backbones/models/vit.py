@@ -14,6 +14,7 @@ from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
+from ifr_jax.runtime.precision import callers_precision
 
 _INIT_DEVIATION = 0.02  # Of the class token and the position embeddings.
 _BICUBIC_A = -0.75
@@ -92,10 +93,12 @@ class ViT(Backbone):
     def patch_width(self) -> int:
         return self.architecture.width
 
+    @callers_precision()
     def tokens(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> jax.Array:
         """Returns the class token and then the patch tokens [N, 1 + P, C], after the final norm."""
         return self.norm(self.block_outputs(images, on_patches)[-1])
 
+    @callers_precision()
     def block_outputs(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> list[jax.Array]:
         """Returns every block's tokens [N, 1 + P, C]. Under `jit`, those left unused cost nothing."""
         x = self._add_positions(on_patches(self.patch_embed(images)))

@@ -70,6 +70,7 @@ def open_folder(location: Location, split: str = "test") -> Dataset:
         class_sizes={"/".join(listing.path.parts[depth:]): len(listing.images) for listing in classes},
         read=lambda image: files.read_or_refuse(locate(image)),
         locate=locate,
+        stamp=lambda image: files.stamp(locate(image)),
         groups=spans({group.path.name: len(group.folders) for group in groups}),
     )
 

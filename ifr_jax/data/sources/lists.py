@@ -72,6 +72,7 @@ def _build_dataset(folder: epath.Path, listing: str, listed: Iterable[tuple[str,
         class_sizes=dict(collections.Counter(labels[file] for file in files)),
         read=lambda image: storage.read_or_refuse(folder / files[image]),
         locate=lambda image: str(folder / files[image]),
+        stamp=lambda image: storage.stamp(folder / files[image]),
     )
 
 

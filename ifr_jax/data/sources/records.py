@@ -1,5 +1,6 @@
 """Meta-Dataset's own folders: a `dataset_spec.json`, and one TFRecord file for each class."""
 
+import functools
 import threading
 from pathlib import Path
 
@@ -45,11 +46,16 @@ def open_records(folder: Location, split: str, cache_dir: Path | None) -> Datase
         number, record = numbering(image)
         return f"{record} of {classes[number]}"
 
+    def stamp(image: int) -> str | None:
+        number, record = numbering(image)
+        return classes[number].stamp and f"record {record} of {classes[number].stamp}"
+
     return Dataset(
         layout=f"the {split} classes of Meta-Dataset records",
         class_sizes=spec.class_sizes,
         read=read,
         locate=locate,
+        stamp=stamp,
         groups=spec.groups,
         meta_dataset=spec.name if spec.name in META_DATASETS else None,
         nodes=spec.nodes,
@@ -64,6 +70,10 @@ class _ClassFile:
 
     def __str__(self) -> str:
         return f"{self._file.path}, {self._title}"
+
+    @functools.cached_property
+    def stamp(self) -> str | None:
+        return files.stamp(self._file.path)
 
     def error(self, cause: str) -> InputError:
         return InputError(f"Cannot read {self} ({cause}); copy the file again, or convert the dataset again.")

@@ -1,6 +1,7 @@
 """The records in a TFDS dataset's files, in each of its formats. Damage raises an `OSError`."""
 
 import contextlib
+import functools
 import shutil
 import threading
 from collections.abc import Iterator
@@ -19,6 +20,10 @@ class Shard:
 
     def __init__(self, file: files.File, cache_dir: Path | None) -> None:
         self.file, self._cache_dir, self._lock = file, cache_dir, threading.Lock()
+
+    @functools.cached_property
+    def stamp(self) -> str | None:
+        return files.stamp(self.file.path)
 
     def scan(self) -> Iterator[tuple[int, int, bytes]]:
         """Yields each record's address and payload."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import PIL
 from tqdm import tqdm
 
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
@@ -63,9 +64,13 @@ def open_tfds(prepared: PreparedDataset, own_splits: Sequence[str], split: str, 
         # TFDS's own decoder is never used: without TensorFlow it returns a 1-bit image as 0 and 1, not 0 and 255.
         return convert_image(data, locate(image), preset.change, example, int(part[image])) if preset else data
 
+    def stamp(image: int) -> str | None:
+        shard, treatment = shards[in_shard[image]], preset and f"{prepared.name} by Pillow {PIL.__version__}"
+        return shard.stamp and f"{image_key} at {first[image]}:{second[image]}:{part[image]} of {shard.stamp}, {treatment}"
+
     treated = f", with Meta-Dataset's {split} classes and treatment" if preset else ""
     layout = f"{'+'.join(own_splits)} of {prepared}{treated}"
-    return Dataset(layout, class_sizes, read, locate, classes.groups, nodes=classes.nodes)
+    return Dataset(layout, class_sizes, read, locate, classes.groups, nodes=classes.nodes, stamp=stamp)
 
 
 def _own_split(prepared: PreparedDataset, split: str) -> str:
