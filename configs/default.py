@@ -23,12 +23,15 @@ def get_config() -> ConfigDict:
     config.preprocessing = {}
     config.pooling = config_dict.placeholder(str)  # "embedding" or "mean". A resumed run keeps its own.
     config.precision = "highest"
+    config.head_precision = "highest"
     config.protocol = "standard"
     config.num_episodes = 600
     config.seed = 0
     config.num_seeds = 1
     config.steps = ""
     config.batch_size = config_dict.placeholder(int)
+    config.device_memory_gb = config_dict.placeholder(float)
+    config.host_memory_gb = config_dict.placeholder(float)
     config.cache_dir = config_dict.placeholder(str)
     for name, method in METHODS.items():
         config[name] = hyperparameters(method())

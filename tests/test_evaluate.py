@@ -16,9 +16,10 @@ from ifr_jax.data.sampler import Protocol, Sampler, Sizes
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.evaluation import batching
 from ifr_jax.evaluation.results import EpisodeResult, summarise
+from ifr_jax.evaluation.schedule import bucket
 from ifr_jax.features import embedder
 from ifr_jax.methods import IFR, NCC, URL, IFRRelease, Method, Needs, Representation
-from tests.samples import OneLayer, logits_of, random_episode, write_classes
+from tests.samples import OneLayer, logits_of, write_classes
 
 LIVE = IFR(alpha=0.5, init_scale=1.0, num_steps=2)
 
@@ -224,12 +225,12 @@ def test_imagenet_results_of_a_backbone_that_saw_imagenet_are_flagged(run, shape
     assert "Warning: The backbone was trained on all of ImageNet" in str(evaluation)
 
 
-def test_every_dataset_is_checked_before_any_is_embedded(run, shapes, embedded, tmp_path):
+def test_every_dataset_is_checked_before_any_is_adapted_to(run, shapes, tmp_path, monkeypatch):
+    monkeypatch.delattr(batching.Program, "__call__")
     broken = write_classes(tmp_path / "broken", dict.fromkeys("abc", 3))
     (broken / "c" / "2.png").write_bytes((broken / "c" / "2.png").read_bytes()[:60])
     with pytest.raises(ValueError, match=r"Cannot read image .*broken/c/2\.png"):
         run(datasets=[shapes, broken])
-    assert not embedded
 
 
 def test_intervals_and_paired_differences():
@@ -245,22 +246,10 @@ def test_intervals_and_paired_differences():
 def test_buckets_hold_their_episodes_and_are_few():
     largest = Sizes(50, 500, 500)
     episodes = [Sizes(min(n, 50), n, 10 * min(n, 50)) for n in range(5, 501)]
-    buckets = [batching.bucket(sizes, largest) for sizes in episodes]
+    buckets = [bucket(sizes, largest) for sizes in episodes]
     assert np.greater_equal(buckets, episodes).all()
     assert len(set(buckets)) == 11
-    assert batching.bucket(Sizes(5, 25, 75), Sizes(5, 25, 75)) == (5, 25, 75)
-
-
-def test_on_an_accelerator_memory_decides_the_batch_size(monkeypatch, change_policy):
-    support, query = random_episode()
-    inputs = batching.Inputs(support, query, np.zeros(2, np.uint32)).pad_to(Sizes(4, 8, 5))
-    change_policy(episodes_per_batch=64)
-    monkeypatch.setattr(batching, "num_threads", lambda: 2)
-    monkeypatch.setattr(batching, "bytes_needed", lambda compiled: 100)
-    monkeypatch.setattr(batching, "budget_bytes", lambda: 1000)
-    program = batching.Program(NCC(), inputs, num_episodes=12)
-    assert program.batch_size == 4  # Five fit; three batches of four waste nothing.
-    np.testing.assert_allclose(program([inputs])[0, :4, :3], logits_of(NCC(), support, query), atol=1e-5)
+    assert bucket(Sizes(5, 25, 75), Sizes(5, 25, 75)) == (5, 25, 75)
 
 
 def test_the_split_is_the_one_asked_for(run, tmp_path):

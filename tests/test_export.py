@@ -8,13 +8,17 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType
 
 from ifr_jax import load_backbone
+from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.core.method import AUGMENTATIONS
-from ifr_jax.evaluation.batching import Inputs, evaluation_step
-from ifr_jax.features.embedder import embedding_step
+from ifr_jax.data.sampler import Sizes
+from ifr_jax.evaluation.batching import Batch, evaluation_step
+from ifr_jax.evaluation.table import Table
+from ifr_jax.features.embedder import Embedder, embedding_step
 from ifr_jax.features.views import augmentation_step
 from ifr_jax.methods import IFR, Representation
 from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime.devices import BATCH_AXIS, over_devices
+from ifr_jax.runtime.precision import BACKBONE_PRECISIONS, PRECISIONS
 from tests.samples import TwoLayers, random_episode, slow_except
 
 MESH = AbstractMesh((8,), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
@@ -32,16 +36,24 @@ def collectives(step, *inputs):
     return re.findall(r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter|send|recv)", text)
 
 
+@pytest.mark.parametrize("precision", slow_except(PRECISIONS, "highest"))
 @pytest.mark.parametrize("name", slow_except(CASES, "ncc", "url"))
-def test_the_evaluation_step(name):
-    episode = Inputs(*random_episode(), np.zeros(2, np.uint32))
-    assert collectives(evaluation_step(MESH), CASES[name], jax.tree.map(lambda x: np.stack([x] * 16), episode)) == []
+def test_the_evaluation_step(name, precision):
+    embedder, needs = Embedder(wrap(TwoLayers())), CASES[name].needs
+    layouts = embedder.layout(needs.representation), embedder.layout(Representation.MAPS)
+    table = Table(
+        np.zeros((20, layouts[0].width + needs.num_views * layouts[1].width), np.float32), *layouts, needs.num_views
+    )
+    batch = Batch.of([], [], Sizes(3, 6, 4), 16)
+    assert collectives(evaluation_step(MESH, precision), (CASES[name], table), batch) == []
 
 
 @pytest.mark.slow
-def test_the_embedding_steps(url_weights):
-    pixels, forms = np.zeros((16, 84, 84, 3), np.float32), (Representation.MOMENTS, Representation.STAGES)
-    assert collectives(embedding_step(MESH, forms, np.float32), load_backbone(url_weights), pixels) == []
+@pytest.mark.parametrize("precision", BACKBONE_PRECISIONS)
+def test_the_embedding_steps(url_weights, precision):
+    pixels, forms = np.zeros((16, 84, 84, 3), np.uint8), (Representation.MOMENTS, Representation.STAGES)
+    backbone = Embedder(load_backbone(url_weights), precision)._on_devices
+    assert collectives(embedding_step(MESH, forms, precision), backbone, pixels) == []
     assert collectives(augmentation_step(MESH, AUGMENTATIONS), None, (np.zeros((16, 2), np.uint32), pixels)) == []
 
 

@@ -20,10 +20,7 @@ ARRAYS = ([bar(kind, seed) for seed in (1, 2) for kind in ("flat", "upright")], 
 @pytest.fixture
 def decoded(monkeypatch):
     counts, original = collections.Counter(), originals.decode
-    for module in ("originals", "store"):
-        monkeypatch.setattr(
-            f"ifr_jax.features.{module}.decode", lambda x, name: counts.update([name]) or original(x, name)
-        )
+    monkeypatch.setattr(originals, "decode", lambda x, name: counts.update([name]) or original(x, name))
     return counts
 
 
@@ -65,8 +62,8 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_fit(vit, tmp_path, monke
 
 
 def test_only_a_method_that_specialises_pays_for_it(run, monkeypatch):
-    readouts, original = [], FeatureStore.read
-    monkeypatch.setattr(FeatureStore, "read", lambda *given: readouts.append(given[2]) or original(*given))
+    readouts, original = [], FeatureStore.rows
+    monkeypatch.setattr(FeatureStore, "rows", lambda *given: readouts.append(given[2].readout) or original(*given))
     run("ncc")
     assert readouts and MOMENTS not in readouts
 

@@ -10,7 +10,7 @@ import sqlite3
 import pytest
 from PIL import Image
 
-from ifr_jax.evaluation import batching, journal
+from ifr_jax.evaluation import batching, journal, runner
 from ifr_jax.evaluation.runs import read_runs
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.methods import IFR, NCC
@@ -31,13 +31,13 @@ def adapted(monkeypatch):
 
     original = batching.Program.__call__
 
-    def counting(self, episodes):
+    def counting(self, table, episodes, seeds):
         if Counter.count == Counter.stop_at:
             raise KeyboardInterrupt
         Counter.count += len(episodes)
-        return original(self, episodes)
+        return original(self, table, episodes, seeds)
 
-    monkeypatch.setattr(batching, "num_threads", lambda: 1)
+    monkeypatch.setattr(runner, "num_threads", lambda: 1)
     monkeypatch.setattr(batching.Program, "__call__", counting)
     monkeypatch.setattr(journal, "_MAX_SHARE_UNSTORED", 0)
     return Counter

@@ -14,7 +14,7 @@ from benchmarks.speed.episode import Episode
 from benchmarks.timing import Row, timed
 from ifr_jax.data.sampler import Protocol, Sampler, Sizes
 from ifr_jax.data.sources import locate, name_sources, open_dataset
-from ifr_jax.evaluation.batching import bucket
+from ifr_jax.evaluation.schedule import bucket
 from ifr_jax.methods import IFR
 
 EPISODES, TIMED_STEPS, CHANNELS = 600, 2, 512

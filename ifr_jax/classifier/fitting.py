@@ -18,9 +18,10 @@ from ifr_jax.core.readouts import IMAGES, MOMENTS, POOLED
 from ifr_jax.core.support import Support
 from ifr_jax.errors import InputError
 from ifr_jax.features.cache import FeatureCache, with_any_cache
+from ifr_jax.features.columns import Request, requests_for
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.originals import Source
-from ifr_jax.features.store import FeatureStore, Request, requests_for
+from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.precision import full_precision
 from ifr_jax.runtime.progress import progress_bar
 
@@ -73,11 +74,11 @@ def _embed(task: Task, method: Method, embedder: Embedder, seed: int, cache: Fea
     labelled = np.arange(len(task.images))
     unlabelled = len(labelled) + np.random.default_rng(seed).permutation(len(task.pool))  # Folders group by class.
     store = FeatureStore("images", sources.__getitem__, len(sources), embedder, cache, keeps_thumbnails=True)
-    store.admit([labelled, unlabelled], decodes=False)
-    store.embed([Request(POOLED, labelled), Request(method.needs.representation, labelled)])
+    shown = Request(POOLED, labelled)
     if can_specialize(method):
+        store.embed([shown, Request(method.needs.representation, labelled)])
         method = method.specialize(store.read_support(labelled, task.numbers, Needs(MOMENTS)))
-    store.embed(requests_for(method.needs, seed, labelled, unlabelled))
+    store.embed([shown, *requests_for(method.needs, seed, labelled, unlabelled)])
 
     support = store.read_support(labelled, task.numbers, method.needs, seed)
     pool = Queries(store.read(unlabelled, method.needs.representation)) if task.pool else None

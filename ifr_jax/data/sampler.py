@@ -52,6 +52,13 @@ class Protocol:
             "with at least 2 ways and 1 shot."
         )
 
+    @property
+    def largest(self) -> "Sizes":
+        """Sizes that no episode of any dataset exceeds."""
+        ways = self.max_ways
+        support = min(_MAX_SUPPORT, ways * self.max_contribution) if self.shots is None else ways * self.shots
+        return Sizes(ways, support, ways * self.max_queries)
+
 
 class Sizes(NamedTuple):
     """How many classes, support images and queries an episode has."""
@@ -98,7 +105,7 @@ class Sampler:
     """Draws episodes. Each is a pure function of the seed, the dataset's structure and its own index."""
 
     def __init__(self, name: str, dataset: Dataset, protocol: Protocol, seed: int) -> None:
-        self._protocol = protocol
+        self.protocol = protocol
         self._sizes = np.array(list(dataset.class_sizes.values()), np.int64)
         self._starts = np.cumsum(self._sizes) - self._sizes
         # The checksum keeps datasets of different shapes from sharing their draws.
@@ -120,7 +127,7 @@ class Sampler:
     @property
     def largest(self) -> Sizes:
         """Sizes that no episode exceeds."""
-        protocol, largest_class = self._protocol, int(self._sizes.max())
+        protocol, largest_class = self.protocol, int(self._sizes.max())
         ways = min(protocol.max_ways, max(map(len, self._pools)))
         if protocol.shots is None:
             support = min(_MAX_SUPPORT, ways * min(protocol.max_contribution, largest_class))
@@ -128,7 +135,7 @@ class Sampler:
         return Sizes(ways, ways * protocol.shots, ways * min(protocol.max_queries, largest_class - protocol.shots))
 
     def __call__(self, index: int) -> Episode:
-        protocol, rng = self._protocol, np.random.default_rng([*self._entropy, index])
+        protocol, rng = self.protocol, np.random.default_rng([*self._entropy, index])
         pool = self._pools[int(rng.integers(len(self._pools)))]
         most = min(protocol.max_ways, len(pool))
         ways = most if self._from_graph else int(rng.integers(protocol.min_ways, most, endpoint=True))

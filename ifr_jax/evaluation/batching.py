@@ -1,112 +1,124 @@
-"""Episodes padded to a few shapes, and adapted together under `jit(vmap(...))` on all local devices."""
+"""Episodes as rows of a table: gathered, adapted and scored under `jit(vmap(...))` on all local devices."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax.sharding import AbstractMesh, Mesh
 
 from ifr_jax.core.method import Method, fit_with_pool
 from ifr_jax.core.queries import Queries
-from ifr_jax.core.readouts import num_images
-from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
-from ifr_jax.data.sampler import Sizes
-from ifr_jax.runtime.blocks import at_fixed_size
-from ifr_jax.runtime.devices import budget_bytes, bytes_needed, local_mesh, over_devices, spread
-from ifr_jax.runtime.policy import device_policy
-from ifr_jax.runtime.threads import num_threads
-
-_SUPPORT_BUCKETS = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448)
+from ifr_jax.data.sampler import Episode, Sizes
+from ifr_jax.evaluation.table import NO_ROW, Table
+from ifr_jax.runtime.devices import local_mesh, over_devices, replicate, spread
+from ifr_jax.runtime.memory import working_bytes
+from ifr_jax.runtime.precision import PRECISION
 
 
-def bucket(sizes: Sizes, largest: Sizes) -> Sizes:
-    """Returns the shape that an episode is padded to, given the largest that its sampler can draw.
+class Batch(struct.PyTreeNode):
+    """Padded episodes, or under `vmap` one of them.
 
-    Only the support's size makes buckets, because every step pays for it; queries are seen once. The shape
-    does not depend on which other episodes run.
+    Attributes:
+        support, query: The rows [E, N] and [E, Q] of their images, and `NO_ROW` for padding.
+        support_labels, query_labels: Likewise, and 0 for padding.
+        seed: The two 32-bit words [E, 2] of `fit`'s key.
     """
-    num_support = min(size for size in (*_SUPPORT_BUCKETS, largest.num_support) if size >= sizes.num_support)
-    num_classes = min(largest.num_classes, num_support)
-    return Sizes(num_classes, num_support, largest.num_query // largest.num_classes * num_classes)
 
-
-class Inputs(NamedTuple):
-    """What a method receives of one episode. `seed` is the two 32-bit words of `fit`'s key."""
-
-    support: Support
-    query: Features
+    support: Any
+    support_labels: Any
+    query: Any
+    query_labels: Any
     seed: Any
-    query_mask: Any = None
+    num_classes: int = struct.field(pytree_node=False)
 
-    def pad_to(self, sizes: Sizes) -> "Inputs":
-        """Appends zeros, and masks them."""
-        support, size = self.support, sizes.num_support
-        features, labels, mask = _pad((support.features, support.labels, np.ones(len(support.labels), bool)), size)
-        support = Support(features, labels, sizes.num_classes, _pad(support.views, size, axis=1), mask)
-        query, query_mask = _pad((self.query, np.ones(num_images(self.query), bool)), sizes.num_query)
-        return Inputs(support, query, self.seed, query_mask)
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], seeds: Sequence[tuple[int, int]], bucket: Sizes, size: int) -> "Batch":
+        """Pads episodes whose images are rows. A short batch is filled with repeats."""
+
+        def padded(arrays: Sequence[np.ndarray], length: int, fill: int) -> np.ndarray:
+            result = np.full((len(arrays), length), fill, np.int32)
+            for row, array in zip(result, arrays, strict=True):
+                row[: len(array)] = array
+            return np.resize(result, (size, length))
+
+        return cls(
+            support=padded([episode.support for episode in episodes], bucket.num_support, NO_ROW),
+            support_labels=padded([episode.support_labels for episode in episodes], bucket.num_support, 0),
+            query=padded([episode.query for episode in episodes], bucket.num_query, NO_ROW),
+            query_labels=padded([episode.query_labels for episode in episodes], bucket.num_query, 0),
+            seed=np.resize(np.array(seeds, np.uint32), (size, 2)),
+            num_classes=bucket.num_classes,
+        )
+
+
+class Scores(NamedTuple):
+    """For each episode, the queries that were right, and whether all its logits were finite."""
+
+    num_correct: Any
+    is_finite: Any
 
 
 class Program:
-    """One method, compiled for batches of one bucket.
+    """One method, compiled for one shape of table and for batches of one bucket.
 
     Attributes:
-        batch_size: The most episodes in one call, over all devices.
-        threads: How many calls fit in memory at once.
+        batch_size: The episodes in one call, over all devices.
+        working_bytes: What a call takes on each device, besides the table and the method.
     """
 
-    def __init__(self, method: Method, example: Inputs, num_episodes: int, batch_size: int | None = None) -> None:
-        """Compiles for padded inputs shaped like the example. Memory decides a device's `batch_size` by default."""
-        self._method, mesh = method, local_mesh()
+    def __init__(self, method: Method, table: Table, bucket: Sizes, per_device: int, precision: str) -> None:
+        self._mesh, self._bucket = local_mesh(), bucket
+        self._method, self.batch_size = method, self._mesh.size * per_device
+        example = Batch.of([], [], bucket, self.batch_size)
+        self._compiled = evaluation_step(self._mesh, precision).lower((method, table), example).compile()
+        self.working_bytes = working_bytes(self._compiled)
 
-        @functools.cache
-        def compiled(size: int) -> jax.stages.Compiled:
-            batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((mesh.size * size, *x.shape), x.dtype), example)
-            return evaluation_step(mesh).lower(method, batch).compile()
+    def __call__(self, table: Table, episodes: Sequence[Episode], seeds: Sequence[tuple[int, int]]) -> Scores:
+        """Scores up to `batch_size` episodes whose images are rows of the table."""
+        batch = spread(Batch.of(episodes, seeds, self._bucket, self.batch_size), self._mesh)
+        return Scores(*(values[: len(episodes)] for values in self.run(table, batch)))
 
-        if batch_size is None:
-            fitting = budget_bytes() // num_threads() // bytes_needed(compiled(1))
-            batch_size = min(max(1, fitting), device_policy().episodes_per_batch)
-        num_calls = math.ceil(num_episodes / (mesh.size * batch_size))
-        batch_size = math.ceil(num_episodes / (mesh.size * num_calls))
-        self.batch_size, self._compiled = mesh.size * batch_size, compiled(batch_size)
-        self.threads = min(max(1, budget_bytes() // bytes_needed(self._compiled)), num_threads())
+    def run(self, table: Table, batch: Batch) -> Scores:
+        """Adapts to a whole batch that is on the devices, and waits for its scores."""
+        return Scores(*map(np.asarray, self._compiled((self._method_on_devices, table), batch)))
 
-    def __call__(self, episodes: Sequence[Inputs]) -> np.ndarray:
-        """Returns the logits [episodes, Q, K] of up to `batch_size` padded episodes."""
-        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *episodes)
-        return at_fixed_size(lambda batch: self.run(spread(batch, local_mesh())), stacked, self.batch_size)
-
-    def run(self, batch: Inputs) -> np.ndarray:
-        """Adapts to a whole batch that is on the devices, and waits for its logits."""
-        return np.asarray(self._compiled(self._method, batch))
+    @functools.cached_property
+    def _method_on_devices(self) -> Method:
+        return replicate(self._method, self._mesh)
 
 
 @functools.cache
-def evaluation_step(mesh: Mesh | AbstractMesh) -> jax.stages.Wrapped:
-    """Returns the function from a method and stacked episodes to their queries' logits."""
-    return over_devices(_batch_logits, mesh)
+def evaluation_step(mesh: Mesh | AbstractMesh, precision: str = PRECISION) -> jax.stages.Wrapped:
+    """Returns the function from ((method, table), batch) to `Scores`."""
+    return over_devices(_batch_scores, mesh, precision)
 
 
-def _batch_logits(method: Method, batch: Inputs) -> jax.Array:
-    def logits(inputs: Inputs) -> jax.Array:
-        key = jax.random.wrap_key_data(inputs.seed, impl="threefry2x32")
-        state = fit_with_pool(method, inputs.support, key, Queries(inputs.query, inputs.query_mask))
-        return method.predict(state, inputs.query)
-
+def _batch_scores(shared: tuple[Method, Table], batch: Batch) -> Scores:
+    scores = functools.partial(_scores, *shared)
     if len(batch.seed) == 1:  # On a CPU, an axis of length one adds about half to the inner loop's time.
-        return logits(jax.tree.map(lambda x: x[0], batch))[None]
-    return jax.vmap(logits)(batch)
+        return jax.tree.map(lambda x: x[None], scores(jax.tree.map(lambda x: x[0], batch)))
+    return jax.vmap(scores)(batch)
 
 
-def _pad(tree: Any, size: int, axis: int = 0) -> Any:
-    def pad(array: np.ndarray) -> np.ndarray:
-        widths = [(0, 0)] * array.ndim
-        widths[axis] = (0, size - array.shape[axis])
-        return np.pad(array, widths)
+def _scores(method: Method, table: Table, episode: Batch) -> Scores:
+    is_support, is_query = episode.support != NO_ROW, episode.query != NO_ROW
+    features, views, query = (
+        table.features(episode.support),
+        table.views(episode.support),
+        table.features(episode.query),
+    )
+    support = Support(features, episode.support_labels, episode.num_classes, views, is_support)
 
-    return jax.tree.map(pad, tree)
+    key = jax.random.wrap_key_data(episode.seed, impl="threefry2x32")
+    state = fit_with_pool(method, support, key, Queries(query, is_query))
+    logits = method.predict(state, query)
+
+    is_class = support.members.any(axis=1)
+    predicted = jnp.where(is_class, logits, -jnp.inf).argmax(axis=1)
+    num_correct = jnp.sum(predicted == episode.query_labels, where=is_query)
+    return Scores(num_correct, jnp.isfinite(logits).all(where=is_query[:, None] & is_class))

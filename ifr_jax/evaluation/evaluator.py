@@ -17,8 +17,9 @@ from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.core.method import Method
 from ifr_jax.data.sampler import Protocol, Sampler
 from ifr_jax.data.sources import locate, name_sources, open_dataset
-from ifr_jax.errors import InputError
+from ifr_jax.errors import InputError, check_choice
 from ifr_jax.evaluation.checks import check_counts, validate_steps, validate_workdir
+from ifr_jax.evaluation.compiling import Options
 from ifr_jax.evaluation.experiment import FORMAT, describe_experiment
 from ifr_jax.evaluation.journal import Journal
 from ifr_jax.evaluation.provenance import describe_environment
@@ -34,7 +35,9 @@ from ifr_jax.features.originals import source_in
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.caches import cache_folder
-from ifr_jax.runtime.precision import PRECISION
+from ifr_jax.runtime.memory import Budget, if_exhausted_lower
+from ifr_jax.runtime.precision import PRECISION, PRECISIONS
+from ifr_jax.runtime.programs import cached_by_every_process
 from ifr_jax.storage.descriptions import describe
 from ifr_jax.storage.paths import Location
 
@@ -74,7 +77,10 @@ def evaluate(
     trained_on: str | Sequence[str] = (),
     per_dataset: Mapping[str, Mapping[str, Method]] | None = None,
     precision: str = PRECISION,
+    head_precision: str = PRECISION,
     batch_size: int | None = None,
+    device_memory_gb: float | None = None,
+    host_memory_gb: float | None = None,
     cache_dir: Location | None = None,
     workdir: Location | None = None,
 ) -> Evaluation:
@@ -98,19 +104,24 @@ def evaluate(
         steps: Adaptation steps after which to measure accuracy too.
         trained_on: Names of the datasets that reports count as seen by the backbone.
         per_dataset: For a dataset's name, methods that replace those of the same name.
-        precision: "highest", or "bfloat16" to embed in that type on an accelerator. Heads, and TSA, keep float32.
+        precision: The backbone's: "highest"; "tf32" or "mixed", which round the inputs of products to TF32 or to
+            bfloat16; or "bfloat16", which rounds its weights and activations too.
+        head_precision: The methods': "highest", "tf32" or "mixed".
         batch_size: The most episodes for a device to adapt in one call; by default, chosen for it.
+        device_memory_gb, host_memory_gb: What images and features may take on each device, and in this process.
         cache_dir: Where features are kept; by default `$IFR_JAX_CACHE`, or the user's cache folder.
         workdir: Where results are stored as they come, and a stopped run resumes from; by default nowhere.
 
     Raises:
-        ValueError: For input that cannot be used, before the first image is embedded; or later, if a method
-            diverges or a disk fills.
+        ValueError: For input that cannot be used, before the first episode is adapted; or later, if a method
+            diverges, or memory or a disk runs out.
     """
     hosts.gather(0)
     with contextlib.ExitStack() as stack:
         with hosts.together():
             check_counts(num_episodes, seed, num_seeds, batch_size)
+            check_choice("head_precision", head_precision, PRECISIONS)
+            options = Options(head_precision, batch_size, Budget.of(device_memory_gb, host_memory_gb))
             steps, rules, seeds = validate_steps(steps), Protocol.named(protocol), range(seed, seed + num_seeds)
             given = [datasets] if isinstance(datasets, str | os.PathLike) else datasets
             sources = name_sources([locate(dataset) for dataset in given])
@@ -124,7 +135,7 @@ def evaluate(
             if (stored := journal.stored_config) is not None:  # Defaults may have changed since the run began.
                 pooling = pooling_to_resume(pooling, stored["pooling"])
                 lineup = lineup.resume(stored)
-            embedder = Embedder(as_backbone(backbone, image_size, preprocessing, pooling), precision)
+            embedder = Embedder(as_backbone(backbone, image_size, preprocessing, pooling), precision, options.budget)
             lineup = lineup.for_backbone(embedder.backbone)
             config = {
                 "datasets": list(sources.values()),
@@ -133,6 +144,7 @@ def evaluate(
                 "image_size": embedder.preprocessing.image_size,
                 "pooling": embedder.backbone.facts.pooling,
                 "precision": precision,
+                "head_precision": head_precision,
                 "protocol": protocol,
                 "split": split,
                 "num_episodes": num_episodes,
@@ -156,13 +168,13 @@ def evaluate(
                     ),
                     methods=lineup.variants(name, steps),
                     journal=journal,
-                    batch_size=batch_size,
+                    options=options,
                 )
                 for name, dataset in opened.items()
             ]
             for runner in runners:
-                cache.repairing(runner.admit_images)
-        _run(runners, journal, cache, experiment)
+                runner.check()
+        _run(runners, journal, options, experiment)
 
     with hosts.together():
         journal.collect()
@@ -173,17 +185,19 @@ def evaluate(
     return _finish(list(filter(None, results)), journal, experiment, folder)
 
 
-def _run(runners: Sequence[Runner], journal: Journal, cache: FeatureCache, experiment: Mapping[str, Any]) -> None:
+def _run(runners: Sequence[Runner], journal: Journal, options: Options, experiment: Mapping[str, Any]) -> None:
     journal.begin()
     for name, described in experiment["datasets"].items():
         _log.info("%s: %s", name, described["description"])
     if journal.results:
         count, pooling = f"{len(journal.results):,}", experiment["config"]["pooling"]
         _log.info("Continuing from %s stored results, with pooling=%s.", count, pooling)
-    with hosts.together():
+    remedies = options.budget.remedies(sets_batch_size=options.batch_size is not None)
+    with hosts.together(), if_exhausted_lower(*remedies), cached_by_every_process():
+        work = [runner.prepare() for runner in runners]  # So that a damaged image is found before the long part.
         try:
-            for runner in runners:
-                cache.repairing(runner.run)
+            for runner, groups in zip(runners, work, strict=True):
+                runner.run(groups)
         finally:
             journal.flush()
 

@@ -20,8 +20,8 @@ KEYS = ("config", "weights_sha256", "network", "preprocessing", "pooled", "datas
 
 
 def _record_pooling(experiment: Experiment) -> Experiment:
-    """Version 1 always pooled by the mean, recorded no network, and at first had one precision."""
-    config = {"precision": PRECISION, "pooling": "mean", **experiment["config"]}
+    """Version 1 always pooled by the mean, recorded no network, and had one precision for heads, and at first for all."""
+    config = {"precision": PRECISION, "head_precision": PRECISION, "pooling": "mean", **experiment["config"]}
     return experiment | {"config": config, "pooled": "mean", "network": None}
 
 

@@ -1,5 +1,6 @@
 """Finds what each method will run on each episode, embeds what that needs, and groups the work by program."""
 
+import hashlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,62 +10,93 @@ import numpy as np
 from ifr_jax.core.method import Method, Needs, can_specialize, hyperparameters
 from ifr_jax.core.readouts import MOMENTS
 from ifr_jax.core.support import Support
-from ifr_jax.data.sampler import Episode, Sizes
+from ifr_jax.data.sampler import Sizes
 from ifr_jax.evaluation.schedule import Schedule
+from ifr_jax.evaluation.slabs import slabs
 from ifr_jax.evaluation.variants import Variant
-from ifr_jax.features.store import FeatureStore, Request, requests_for
+from ifr_jax.features.columns import Column, Request, requests_for
+from ifr_jax.features.layout import STORED_TYPE
+from ifr_jax.features.sharing import embed_together
+from ifr_jax.features.store import FeatureStore
+
+_COPIES_OF_MOMENTS = 3  # The last slab's, and the next one's as it is read and joined.
 
 
 class Group(NamedTuple):
-    """Work for one compiled program: by episode, the variants that come down to this method in this bucket."""
+    """Work for one compiled program: by episode, the variants that come down to this method in this bucket.
 
+    Attributes:
+        name: Tells the method from the run's others, and is the same on every host.
+    """
+
+    name: str
     method: Method
     bucket: Sizes
     variants: dict[int, list[Variant]]
 
+    @property
+    def first_variant(self) -> Variant:
+        return next(iter(self.variants.values()))[0]
+
+    @property
+    def table_needs(self) -> Needs:
+        """The same for groups that can share a table."""
+        needs = self.method.needs
+        return needs._replace(unlabelled=False) if needs.num_views else Needs(needs.representation)
+
 
 def plan_groups(
-    pending: Mapping[int, Sequence[Variant]], methods: Mapping[Variant, Method], schedule: Schedule, store: FeatureStore
+    pending: Mapping[int, Sequence[Variant]],
+    methods: Mapping[Variant, Method],
+    schedule: Schedule,
+    store: FeatureStore,
+    host_bytes: int,
 ) -> list[Group]:
     """Returns the groups for the variants that each episode lacks, and leaves all that they read in the store.
 
     What a method that specialises needs is known only once it has seen a support's moments. So that images pass
     through the backbone once, the first episode serves as a forecast for all; only an episode that turns out to need
-    more is embedded a second time.
+    more is embedded a second time. Every process must call this, even with nothing pending.
     """
-    any_specialises = any(map(can_specialize, methods.values()))
-    likely = _plain_needs(methods.values())
-    if any_specialises:
-        first = schedule[min(pending)]
-        possible = likely | {Needs(MOMENTS)}
-        store.embed(Request(needs.representation, first.support) for needs in possible)
-        support = _moments(first, store)
-        likely = _plain_needs(method.specialize(support) for method in methods.values()) | {Needs(MOMENTS)}
-    store.embed(_requests(likely, pending, schedule))
+    likely = {method.needs for method in methods.values()}
+    supports: Iterable[tuple[int, Support | None]] = ((number, None) for number in pending)
+    if any(map(can_specialize, methods.values())):
+        first = list(pending)[:1]
+        possible = {MOMENTS, *(needs.representation for needs in likely)}
+        embed_together(store, (Request(one, schedule[n].support) for n in first for one in possible), host_bytes)
+        for _, support in _moments(first, schedule, store, host_bytes):
+            likely = {Needs(MOMENTS), *(method.specialize(support).needs for method in methods.values())}
+        supports = _moments(pending, schedule, store, host_bytes)
+    embed_together(store, _requests(likely, pending, schedule), host_bytes)
 
+    groups = _groups(supports, pending, methods, schedule)
+    unforeseen = [group for group in groups if group.method.needs not in likely]
+    requests = (request for g in unforeseen for request in _requests([g.method.needs], g.variants, schedule))
+    embed_together(store, requests, host_bytes)
+    return groups
+
+
+def _groups(
+    supports: Iterable[tuple[int, Support | None]],
+    pending: Mapping[int, Sequence[Variant]],
+    methods: Mapping[Variant, Method],
+    schedule: Schedule,
+) -> list[Group]:
     keys = {variant: _program_key(method) for variant, method in methods.items()}
+    names: dict[Hashable, str] = {}
     groups: dict[tuple[Hashable, Sizes], Group] = {}
-    for number, variants in pending.items():
-        episode = schedule[number]
-        bucket = schedule.bucket(episode)
-        if any_specialises:
-            support = _moments(episode, store)
-        for variant in variants:
+    for number, support in supports:
+        bucket = schedule.bucket(schedule[number])
+        for variant in pending[number]:
             method, key = methods[variant], keys[variant]
-            if can_specialize(method):
+            if support is not None and can_specialize(method):
                 method = method.specialize(support)
                 key = _program_key(method)
-            group = groups.setdefault((key, bucket), Group(method, bucket, {}))
+            if key not in names:
+                names[key] = _name(key, taken=names.values())
+            group = groups.setdefault((key, bucket), Group(names[key], method, bucket, {}))
             group.variants.setdefault(number, []).append(variant)
-
-    unforeseen = [g for g in groups.values() if g.method.needs.num_views or not _plain_needs([g.method]) <= likely]
-    store.embed(request for g in unforeseen for request in _requests([g.method.needs], g.variants, schedule))
     return list(groups.values())
-
-
-def _plain_needs(methods: Iterable[Method]) -> set[Needs]:
-    """Returns what the methods read of images that are not augmented."""
-    return {Needs(method.needs.representation) for method in methods}
 
 
 def _requests(all_needs: Iterable[Needs], numbers: Iterable[int], schedule: Schedule) -> Iterator[Request]:
@@ -74,11 +106,28 @@ def _requests(all_needs: Iterable[Needs], numbers: Iterable[int], schedule: Sche
             yield from requests_for(needs, seed, episode.support, episode.query)
 
 
-def _moments(episode: Episode, store: FeatureStore) -> Support:
-    return store.read_support(episode.support, episode.support_labels, Needs(MOMENTS))
+def _moments(
+    numbers: Iterable[int], schedule: Schedule, store: FeatureStore, host_bytes: int
+) -> Iterator[tuple[int, Support]]:
+    """Yields each episode's number, and the moments of its support."""
+    layout = store.embedder.layout(MOMENTS)
+    max_images = host_bytes // (_COPIES_OF_MOMENTS * layout.width * STORED_TYPE.itemsize)
+    for slab in slabs(numbers, schedule, store.num_images, max_images):
+        images = slab.images[slab.is_support]
+        rows = store.rows(images, Column(MOMENTS))
+        for number in slab.numbers:
+            episode = schedule[number]
+            moments = layout.unpack(rows[np.searchsorted(images, episode.support)])
+            yield number, Support(moments, episode.support_labels, episode.sizes.num_classes)
 
 
 def _program_key(method: Method) -> Hashable:
     """Returns a value that is the same for methods that compute the same."""
     leaves, structure = jax.tree.flatten(hyperparameters(method))
     return type(method), structure, *(np.asarray(leaf).tobytes() for leaf in leaves)
+
+
+def _name(key: Hashable, taken: Iterable[str]) -> str:
+    """Two of a user's classes can print alike, so a name that is taken gets a count."""
+    name = hashlib.sha256(repr(key).encode()).hexdigest()
+    return f"{name} {sum(other.startswith(name) for other in taken)}"

@@ -3,18 +3,23 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import jax
 import numpy as np
 
-from ifr_jax.core.method import Method
+from ifr_jax.core.method import Method, Needs
 from ifr_jax.data.sampler import Episode
 from ifr_jax.errors import InputError
-from ifr_jax.evaluation.batching import Inputs, Program
+from ifr_jax.evaluation.batching import Program
+from ifr_jax.evaluation.compiling import Options, compile_groups
 from ifr_jax.evaluation.journal import REMEDY, Journal
 from ifr_jax.evaluation.planning import Group, plan_groups
 from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.schedule import Schedule
+from ifr_jax.evaluation.slabs import Slab, slabs
+from ifr_jax.evaluation.table import Table
 from ifr_jax.evaluation.variants import Variant
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.progress import progress_bar
@@ -22,10 +27,18 @@ from ifr_jax.runtime.threads import chunks, in_threads, num_threads
 
 _DIGEST_LENGTH = 16
 
+_MAX_CHECKED_WHOLE = 20_000
+"""In a dataset up to this size, a file that is no image is an error whether or not it is used."""
+
+Work = Sequence[tuple[Group, Program]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """One process's share of the evaluation of one dataset: the episodes with these `numbers`."""
+    """One process's share of the evaluation of one dataset: the episodes with these `numbers`.
+
+    Every process calls `check`, then `prepare`, then `run`.
+    """
 
     dataset: str
     schedule: Schedule
@@ -33,69 +46,101 @@ class Runner:
     store: FeatureStore
     methods: Mapping[Variant, Method]
     journal: Journal
-    batch_size: int | None
+    options: Options
 
-    def admit_images(self) -> None:
-        """Refuses an image that cannot be read, or that is not the one behind a stored result. Call this first."""
-        episodes = (self.schedule[number] for number in self.numbers)
-        self.store.admit((images for episode in episodes for images in (episode.support, episode.query)), decodes=True)
-        for number in self.numbers:
-            stored = (self.journal.results.get((self.dataset, *variant, number)) for variant in self.methods)
-            digests = {result.images for result in stored if result}
-            if digests and digests != {self._digest(self.schedule[number])}:
-                raise InputError(f"The workdir holds results with different images of {self.dataset}; {REMEDY}.")
+    def check(self) -> None:
+        """Refuses a file that is no image, unless embedding will find it, and an image that a result did not see."""
+        digests = {number: found for number in self.numbers if (found := self._stored_digests(number))}
+        is_checked = self._are_used(digests)
+        if self.store.num_images <= _MAX_CHECKED_WHOLE:
+            share = slice(jax.process_index(), None, jax.process_count())
+            is_checked[share] |= ~self._are_used(self.numbers)[share]
+        self.store.identify(np.flatnonzero(is_checked))
+        if any(found != {self._digest(self.schedule[number])} for number, found in digests.items()):
+            raise InputError(f"The workdir holds results with different images of {self.dataset}; {REMEDY}.")
 
-    def run(self) -> None:
-        """Adds the results that the journal lacks."""
+    def prepare(self) -> list[Group]:
+        """Embeds the images of the results that the journal lacks, and returns the work that is left."""
         pending = {number: lacking for number in self.numbers if (lacking := self._lacking(number))}
-        if not pending:
-            return
-        groups = plan_groups(pending, self.methods, self.schedule, self.store)
-        compiling = in_threads(self._compile, groups, num_threads())
-        with progress_bar(f"{self.dataset}: compiling", len(groups), "program", iterable=compiling) as bar:
-            programs = list(bar)
+        return plan_groups(pending, self.methods, self.schedule, self.store, self.options.budget.host)
+
+    def run(self, groups: Sequence[Group]) -> None:
+        """Adds the groups' results to the journal."""
+        all_needs = dict.fromkeys(group.table_needs for group in groups)
+        tables = {needs: Table.planned(needs, self.store, self.schedule, self.options.budget) for needs in all_needs}
+        programs = compile_groups(self.dataset, groups, tables, self.schedule, self.options)
 
         with progress_bar(f"{self.dataset}: adapting", sum(len(g.variants) for g in groups), "episode") as bar:
-            for group, program in zip(groups, programs, strict=True):
-                score = functools.partial(self._score, group, program)
-                for results in in_threads(score, chunks(group.variants, program.batch_size), program.threads):
-                    self.journal.add(results)
-                    bar.update(len({result.episode for result in results}))
+            for needs, table in tables.items():
+                work = [pair for pair in zip(groups, programs, strict=True) if pair[0].table_needs == needs]
+                for seed, slab in self._slabs(work, table):
+                    for results in self._run_slab(work, table, needs, seed, slab):
+                        self.journal.add(results)
+                        bar.update(len({result.episode for result in results}))
+
+    def _slabs(self, work: Work, table: Table) -> Iterator[tuple[int, Slab]]:
+        """Keeps a bucket's episodes together, so that batches are full. Views belong to one seed."""
+
+        def seed_of(number: int) -> int:
+            return self.schedule.origin(number)[0] if table.num_views else 0
+
+        buckets = {number: group.bucket for group, _ in work for number in group.variants}
+        in_order = sorted(buckets, key=lambda number: (seed_of(number), buckets[number], number))
+        for seed, numbers in itertools.groupby(in_order, seed_of):
+            for slab in slabs(numbers, self.schedule, self.store.num_images, len(table.matrix)):
+                yield seed, slab
+
+    def _run_slab(self, work: Work, table: Table, needs: Needs, seed: int, slab: Slab) -> Iterator[list[EpisodeResult]]:
+        budget = self.options.budget
+        budget.check(f"An episode of {self.dataset}", len(slab.images) * table.row_bytes, budget.table)
+        table = table.filled(slab, needs, seed, self.store, budget)
+        calls = (
+            functools.partial(self._score, group, program, table, slab, numbers)
+            for group, program in work
+            for numbers in chunks((n for n in slab.numbers if n in group.variants), program.batch_size)
+        )
+        fitting = budget.calls // max(program.working_bytes for _, program in work)
+        yield from in_threads(lambda call: call(), calls, min(max(1, fitting), num_threads()))
+
+    def _score(
+        self, group: Group, program: Program, table: Table, slab: Slab, numbers: Sequence[int]
+    ) -> list[EpisodeResult]:
+        episodes = [self.schedule[number] for number in numbers]
+        as_rows = [self._as_rows(number, episode, slab) for number, episode in zip(numbers, episodes, strict=True)]
+        scores = program(table, as_rows, list(map(self.schedule.origin, numbers)))
+        results = []
+        for number, episode, num_correct, is_finite in zip(numbers, episodes, *scores, strict=True):
+            variants = group.variants[number]
+            if not is_finite:
+                raise InputError(
+                    f"Method {variants[0].name} gave logits that are not finite on episode {number} of "
+                    f"{self.dataset}; lower its learning rate or scales."
+                )
+            outcome = (int(num_correct) / len(episode.query), group.method.path, self._digest(episode))
+            for name, steps in variants:
+                results.append(EpisodeResult._make((self.dataset, name, number, *episode.sizes, *outcome, steps)))
+        return results
+
+    def _as_rows(self, number: int, episode: Episode, slab: Slab) -> Episode:
+        """Returns the episode as its method sees it: with rows of the table for images, and its queries shuffled."""
+        order = self.schedule.query_order(number, len(episode.query))
+        support, query = slab.rows_of(episode.support), slab.rows_of(episode.query)
+        return Episode(support, episode.support_labels, query[order], episode.query_labels[order])
+
+    def _are_used(self, numbers: Iterable[int]) -> np.ndarray:
+        is_used = np.zeros(self.store.num_images, bool)
+        for episode in map(self.schedule.__getitem__, numbers):
+            is_used[episode.support] = is_used[episode.query] = True
+        return is_used
+
+    def _stored_digests(self, number: int) -> set[str | None]:
+        stored = (self.journal.results.get((self.dataset, *variant, number)) for variant in self.methods)
+        return {result.images for result in stored if result}
 
     def _lacking(self, number: int) -> list[Variant]:
         return [variant for variant in self.methods if (self.dataset, *variant, number) not in self.journal.results]
 
     def _digest(self, episode: Episode) -> str:
-        images = b"".join(self.store.hashes(np.concatenate([episode.support, episode.query])))
+        images = self.store.hashes.joined(np.concatenate([episode.support, episode.query]))
         labels = np.concatenate([episode.support_labels, episode.query_labels]).astype("<i4")
         return hashlib.sha256(images + labels.tobytes()).hexdigest()[:_DIGEST_LENGTH]
-
-    def _prepare(self, group: Group, number: int) -> tuple[Episode, Inputs, np.ndarray]:
-        """Returns an episode, what the method receives of it, and the labels of the queries in that order."""
-        episode, (seed, index), needs = self.schedule[number], self.schedule.origin(number), group.method.needs
-        order = self.schedule.query_order(number, len(episode.query))
-        support = self.store.read_support(episode.support, episode.support_labels, needs, seed)
-        query = self.store.read(episode.query[order], needs.representation)
-        inputs = Inputs(support, query, np.array([seed, index], np.uint32))
-        return episode, inputs.pad_to(group.bucket), episode.query_labels[order]
-
-    def _compile(self, group: Group) -> Program:
-        _, example, _ = self._prepare(group, min(group.variants))
-        return Program(group.method, example, len(group.variants), self.batch_size)
-
-    def _score(self, group: Group, program: Program, numbers: Sequence[int]) -> list[EpisodeResult]:
-        episodes, inputs, labels = zip(*(self._prepare(group, number) for number in numbers), strict=True)
-        results = []
-        for number, episode, answers, padded in zip(numbers, episodes, labels, program(inputs), strict=True):
-            variants = group.variants[number]
-            logits = padded[: episode.sizes.num_query, : episode.sizes.num_classes]
-            if not np.isfinite(logits).all():
-                raise InputError(
-                    f"Method {variants[0].name} gave logits that are not finite on episode {number} of "
-                    f"{self.dataset}; lower its learning rate or scales."
-                )
-            accuracy = float(np.mean(logits.argmax(axis=1) == answers))
-            outcome = (accuracy, group.method.path, self._digest(episode))
-            for name, steps in variants:
-                results.append(EpisodeResult._make((self.dataset, name, number, *episode.sizes, *outcome, steps)))
-        return results

@@ -1,37 +1,62 @@
-"""The episodes of one dataset in a run."""
+"""The episodes of one dataset in a run, and the few shapes that they are padded to."""
 
-import dataclasses
+import functools
 from collections.abc import Mapping
 
 import numpy as np
 
 from ifr_jax.data.sampler import Episode, Sampler, Sizes
-from ifr_jax.evaluation.batching import bucket
+from ifr_jax.runtime.policy import device_policy
 
 _QUERY_ORDER = 1  # Names a random stream of its own, so that the sampler's draws stay as they are.
+_EPISODES_KEPT = 4096  # Each takes up to 16 kB.
 
 
-@dataclasses.dataclass(frozen=True)
+def bucket(sizes: Sizes, largest: Sizes) -> Sizes:
+    """Returns the shape that an episode is padded to, given the largest that can be drawn.
+
+    Only the support's size makes buckets, because every step pays for it; queries are seen once. The shape
+    does not depend on which other episodes run.
+    """
+    choices = (*device_policy().support_buckets, largest.num_support)
+    num_support = min(size for size in choices if size >= sizes.num_support)
+    num_classes = min(largest.num_classes, num_support)
+    return Sizes(num_classes, num_support, largest.num_query // largest.num_classes * num_classes)
+
+
 class Schedule:
-    """Each seed's episodes in turn, numbered on. They are drawn whenever needed, not kept."""
+    """Each seed's episodes in turn, numbered on. Those of a very long run are drawn again when needed.
 
-    samplers: Mapping[int, Sampler]
-    per_seed: int
+    Attributes:
+        largest: The largest bucket.
+    """
 
-    def origin(self, number: int) -> tuple[int, int]:
-        """Returns the episode's seed, and its index among that seed's."""
-        return min(self.samplers) + number // self.per_seed, number % self.per_seed
+    def __init__(self, samplers: Mapping[int, Sampler], per_seed: int) -> None:
+        self._samplers, self._per_seed, self._first_seed = samplers, per_seed, min(samplers)
+        self._drawn = functools.lru_cache(_EPISODES_KEPT)(self._draw)
+        sampler = samplers[self._first_seed]
+        self.largest = sampler.largest if device_policy().fits_shapes_to_data else sampler.protocol.largest
 
-    def bucket(self, episode: Episode) -> Sizes:
-        """Returns the shape that the episode is padded to."""
-        return bucket(episode.sizes, self.samplers[min(self.samplers)].largest)
+    def __len__(self) -> int:
+        return len(self._samplers) * self._per_seed
 
     def __getitem__(self, number: int) -> Episode:
         """Returns the episode as it was drawn, with its queries grouped by class."""
-        seed, index = self.origin(number)
-        return self.samplers[seed](index)
+        return self._drawn(number)
+
+    def origin(self, number: int) -> tuple[int, int]:
+        """Returns the episode's seed, and its index among that seed's."""
+        return self._first_seed + number // self._per_seed, number % self._per_seed
+
+    def bucket(self, episode: Episode) -> Sizes:
+        """Returns the shape that the episode is padded to."""
+        return bucket(episode.sizes, self.largest)
 
     def query_order(self, number: int, num_queries: int) -> np.ndarray:
         """Returns the order in which a method sees the episode's queries, which says nothing of their labels."""
         stream = np.random.SeedSequence(self.origin(number), spawn_key=(_QUERY_ORDER,))
         return np.random.default_rng(stream).permutation(num_queries)
+
+    def _draw(self, number: int) -> Episode:
+        seed, index = self.origin(number)
+        return self._samplers[seed](index)

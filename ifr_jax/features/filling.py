@@ -1,6 +1,5 @@
 """The input path: images are read and decoded once, on all cores and ahead of the device, and end in the cache."""
 
-import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ifr_jax.backbones.preprocessing import as_fractions
-from ifr_jax.core.readouts import POOLED, Readout
+from ifr_jax.core.readouts import MOMENTS, POOLED, Readout
 from ifr_jax.data.images import check_header
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.columns import Column
@@ -22,8 +21,11 @@ from ifr_jax.runtime.threads import chunks, in_threads, num_readers, pipeline
 
 THUMBNAIL, THUMBNAIL_SIZE = "thumbnail", 64
 
+_ALWAYS_STORED = (POOLED, MOMENTS)
+"""These are small, so they are stored for every embedded image, and spare a later method a pass."""
+
 _READ_AT_ONCE = 8  # By one thread, so that handing out the work costs little beside it.
-_NOTED_AT_ONCE = 1024
+_NOTED_AT_ONCE = 1024  # Images of which only the hash is new.
 
 
 class _Loaded(NamedTuple):
@@ -40,6 +42,7 @@ class _Batch(NamedTuple):
     view: View | None
     readouts: tuple[Readout, ...]
     members: list[_Loaded]
+    counted: list[int]
 
 
 class Filler(NamedTuple):
@@ -59,7 +62,7 @@ class Filler(NamedTuple):
     def holds(self, column: Column, images: np.ndarray) -> np.ndarray:
         """Tells for each image whether the cache is known to have this column of it."""
         is_held = self.hashes.is_known[images]
-        kinds = [self.kind(column), *([THUMBNAIL] if self._has_thumbnail(column) else [])]
+        kinds = [self.kind(column), *([THUMBNAIL] if self.keeps_thumbnails and column == Column(POOLED) else [])]
         for kind in kinds:
             is_held[is_held] = self.cache.holds(kind, self.hashes.of(images[is_held]))
         return is_held
@@ -68,29 +71,70 @@ class Filler(NamedTuple):
         """Hashes the images, and computes each column for those that its mask over them marks. Yields counts."""
 
         def load(places: list[int]) -> list[_Loaded]:
-            wanted = [[column for column, mask in lacking.items() if mask[place]] for place in places]
-            return self._load(images[places], wanted)
-
-        counts: collections.deque[int] = collections.deque()
-
-        def counted(runs: Iterable[list[_Loaded]]) -> Iterator[_Loaded]:
-            for run in runs:
-                counts.append(len(run))
-                yield from run
+            return self._load(images[places], {column: mask[places] for column, mask in lacking.items()})
 
         runs = in_threads(load, chunks(range(len(images)), _READ_AT_ONCE), num_readers())
         with contextlib.closing(runs):
-            for _ in pipeline(self._embed, self._batches(counted(runs))):
-                yield sum(counts.popleft() for _ in range(len(counts)))
-        yield sum(counts)
+            yield from pipeline(self._store, self._batches(itertools.chain.from_iterable(runs)))
 
-    def _load(self, images: np.ndarray, wanted: list[list[Column]]) -> list[_Loaded]:
+    def _load(self, images: np.ndarray, lacking: Mapping[Column, np.ndarray]) -> list[_Loaded]:
         """Reads each image, and decodes it unless its content turns out to be in the cache."""
-        loaded = []
-        for image, columns in zip(images.tolist(), wanted, strict=True):
-            source = self.source(image)
-            content = source.read()
+        sources = [self.source(image) for image in images.tolist()]
+        contents = [source.read() for source in sources]
+        for image, content in zip(images, contents, strict=True):
             self.hashes.set(image, content_hash(content))
-            loaded.append((source, content))
-        held = {column: self.holds(column, images) for column in set().union(*wanted)}
-        raise NotImplementedError
+        lacking = {column: mask & ~self.holds(column, images) for column, mask in lacking.items() if mask.any()}
+
+        loaded = []
+        for place, (image, source, content) in enumerate(zip(images.tolist(), sources, contents, strict=True)):
+            if columns := [column for column, mask in lacking.items() if mask[place]]:
+                pixels = self.embedder.preprocessing.resize_compactly(source.decode(content))
+                loaded.append(_Loaded(image, columns, pixels))
+                continue
+            if isinstance(content, bytes):
+                check_header(content, source.name)
+            loaded.append(_Loaded(image, [], None))
+        return loaded
+
+    def _batches(self, images: Iterable[_Loaded]) -> Iterator[_Batch]:
+        """Sorts images into batches, one for each of their views. An image is counted in its first."""
+        filling: dict[tuple[View | None, tuple[Readout, ...]], _Batch] = {}
+        for loaded in images:
+            for turn, job in enumerate(_jobs(loaded.columns)):
+                batch = filling.setdefault(job, _Batch(*job, [], []))
+                batch.members.append(loaded)
+                if turn == 0:
+                    batch.counted.append(loaded.image)
+                if len(batch.members) == (self.embedder.batch_size if batch.readouts else _NOTED_AT_ONCE):
+                    yield filling.pop(job)
+        yield from filling.values()
+
+    def _store(self, batch: _Batch) -> int:
+        entries = self.hashes.entries(batch.counted)
+        if batch.readouts:
+            hashes = self.hashes.of([member.image for member in batch.members])
+            for kind, values in self._embed(batch, hashes):
+                entries += [(kind, key, value.tobytes()) for key, value in zip(hashes, values, strict=True)]
+        self.cache.write(entries)
+        return len(batch.counted)
+
+    def _embed(self, batch: _Batch, hashes: list[bytes]) -> Iterator[tuple[str, Iterable[np.ndarray]]]:
+        pixels = [np.asarray(member.pixels) for member in batch.members]
+        results = self.embedder(pixels, batch.readouts, batch.view, hashes)
+        for readout, features in zip(batch.readouts, results, strict=True):
+            yield self.kind(Column(readout, batch.view)), self.embedder.layout(readout).pack(features)
+        if self.keeps_thumbnails and batch.view is None:
+            yield THUMBNAIL, map(_thumbnail, pixels)
+
+
+def _jobs(columns: list[Column]) -> list[tuple[View | None, tuple[Readout, ...]]]:
+    """Returns the passes that give the columns, each as its view and readouts. No column gives one empty pass."""
+    by_view: dict[View | None, list[Readout]] = {}
+    for readout, view in columns:
+        by_view.setdefault(view, list(_ALWAYS_STORED) if view is None else []).append(readout)
+    return [(view, tuple(dict.fromkeys(readouts))) for view, readouts in by_view.items()] or [(None, ())]
+
+
+def _thumbnail(pixels: np.ndarray) -> np.ndarray:
+    image = Image.fromarray(np.rint(255 * as_fractions(pixels)).astype(np.uint8))
+    return np.asarray(image.resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE), Image.Resampling.BILINEAR))

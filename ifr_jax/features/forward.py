@@ -6,6 +6,7 @@ import jax
 from jax.typing import DTypeLike
 
 from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.preprocessing import as_fractions
 from ifr_jax.core.readouts import Readout
 from ifr_jax.core.shapes import Features
 from ifr_jax.runtime.precision import cast_floats
@@ -14,8 +15,8 @@ from ifr_jax.runtime.precision import cast_floats
 def features_of(
     backbone: Backbone, pixels: jax.Array, readouts: Sequence[Readout], dtype: DTypeLike | None = None
 ) -> list[Features]:
-    """Returns each readout of resized pixels from 0 to 1, from one pass. Only the backbone computes in `dtype`."""
-    images = backbone.preprocessing.normalise(pixels)
+    """Returns each readout of resized pixels, from one pass. Only the backbone computes in `dtype`."""
+    images = backbone.preprocessing.normalise(as_fractions(pixels))
     outputs = backbone.outputs(images if dtype is None else images.astype(dtype))
     outputs = cast_floats(outputs, jax.dtypes.canonicalize_dtype(images.dtype)).replace(images=images)
     return [readout.read(outputs) for readout in readouts]

@@ -16,7 +16,7 @@ Images = Sequence[int] | np.ndarray
 
 
 class Hashes:
-    """The hashes of a collection's images, as far as they are known. Memory holds 34 bytes for each image.
+    """The hashes of a collection's images, as far as they are known. Memory holds 35 bytes for each image.
 
     Attributes:
         is_known: For each image.
@@ -24,7 +24,7 @@ class Hashes:
 
     def __init__(self, source: Callable[[int], Source], num_images: int, cache: FeatureCache) -> None:
         self._source, self._cache = source, cache
-        self.is_known, self._is_stamped = np.zeros((2, num_images), bool)
+        self.is_known, self._is_sought, self._is_stamped = np.zeros((3, num_images), bool)
         self._contents, self._stamps = np.zeros((2, num_images, HASH_BYTES), np.uint8)
 
     def of(self, images: Images) -> list[bytes]:
@@ -36,7 +36,7 @@ class Hashes:
         return self._contents[images].tobytes()
 
     def recall(self, images: np.ndarray) -> Iterator[int]:
-        """Looks up those that an earlier run read, and yields counts as it goes. Call this before reading them."""
+        """Looks up those that an earlier run read, each once, and yields counts. Call this before reading them."""
 
         def recall_some(some: list[int]) -> int:
             stamps = {image: stamp for image in some if (stamp := self._source(image).stamp())}
@@ -45,9 +45,12 @@ class Hashes:
                 self._stamps[image], self._is_stamped[image] = np.frombuffer(key, np.uint8), True
                 if content is not None:
                     self.set(image, content)
+            self._is_sought[some] = True
             return len(some)
 
-        return in_threads(recall_some, chunks(images.tolist(), _STAMPS_AT_ONCE), num_readers())
+        return in_threads(
+            recall_some, chunks(images[~self._is_sought[images]].tolist(), _STAMPS_AT_ONCE), num_readers()
+        )
 
     def set(self, image: int, content_hash: bytes) -> None:
         self._contents[image], self.is_known[image] = np.frombuffer(content_hash, np.uint8), True

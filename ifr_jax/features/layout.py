@@ -1,7 +1,6 @@
 """How one image's features lie in the cache."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,11 @@ from ifr_jax.core.readouts import Readout
 from ifr_jax.core.shapes import Features
 from ifr_jax.errors import InputError
 
-_STORED_TYPE = "<f4"
+STORED_TYPE = np.dtype("<f4")
 
 
-class Layout(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Layout:
     """One readout of one backbone.
 
     Attributes:
@@ -24,7 +24,7 @@ class Layout(NamedTuple):
         kind: The readout's name and version, and a hash of its program, so that an edited one is computed again.
     """
 
-    shapes: Features
+    shapes: Features = dataclasses.field(hash=False)
     kind: str
 
     @classmethod
@@ -43,15 +43,21 @@ class Layout(NamedTuple):
         """Returns the shapes with other leading axes."""
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*counts, *x.shape[1:]), jnp.float32), self.shapes)
 
-    def pack(self, features: Features) -> list[bytes]:
-        """Returns all of each image's values."""
-        rows = np.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(features)], axis=1)
-        return [row.tobytes() for row in rows.astype(_STORED_TYPE)]
+    @property
+    def width(self) -> int:
+        """The number of values in an image's row."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes))
 
-    def unpack(self, entries: Sequence[bytes]) -> Features:
-        """Undoes `pack`."""
-        rows = np.frombuffer(b"".join(entries), _STORED_TYPE).reshape(len(entries), -1)
+    def pack(self, features: Features) -> np.ndarray:
+        """Returns a row of all of each image's values."""
+        rows = np.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(features)], axis=1)
+        return rows.astype(STORED_TYPE, copy=False)
+
+    def unpack(self, rows: np.ndarray | jax.Array) -> Features:
+        """Undoes `pack`, on the host or in a program. The rows may have several leading axes."""
         leaves, structure = jax.tree.flatten(self.shapes)
-        pieces = np.split(rows, np.cumsum([leaf.size for leaf in leaves[:-1]], dtype=int), axis=1)
-        shaped = (x.reshape(-1, *leaf.shape[1:]) for x, leaf in zip(pieces, leaves, strict=True))
-        return jax.tree.unflatten(structure, shaped)
+        pieces, start = [], 0
+        for leaf in leaves:
+            pieces.append(rows[..., start : start + leaf.size].reshape(*rows.shape[:-1], *leaf.shape[1:]))
+            start += leaf.size
+        return jax.tree.unflatten(structure, pieces)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from ifr_jax.backbones.preprocessing import as_fractions
 from ifr_jax.core.method import AUGMENTATIONS, Needs
 from ifr_jax.data.augmentation import augment
 from ifr_jax.runtime.devices import over_devices
@@ -46,6 +47,6 @@ def augmentation_step(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> jax.
     def step(_: None, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
         seeds, pixels = batch
         keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-        return jax.vmap(functools.partial(augment, names=names))(keys, pixels)
+        return jax.vmap(functools.partial(augment, names=names))(keys, as_fractions(pixels))
 
     return over_devices(step, mesh)

@@ -13,9 +13,10 @@ from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.errors import InputError, check_integer
 from ifr_jax.features.cache import FeatureCache, with_any_cache
+from ifr_jax.features.columns import Request
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.originals import source_in
-from ifr_jax.features.store import FeatureStore, Request
+from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import FewTURE
 from ifr_jax.pictures.panels import PANEL_INCHES, overlay, title
 from ifr_jax.runtime.precision import full_precision
@@ -69,11 +70,8 @@ def draw_token_weights(
     method = method.for_backbone(embedder.backbone)
 
     def read(cache: FeatureCache) -> tuple[Support, list[np.ndarray]]:
-        store, numbers = (
-            FeatureStore("tokens", chosen.__getitem__, len(chosen), embedder, cache),
-            np.arange(len(chosen)),
-        )
-        store.admit([numbers], decodes=False)
+        store = FeatureStore("tokens", chosen.__getitem__, len(chosen), embedder, cache)
+        numbers = np.arange(len(chosen))
         store.embed([Request(method.needs.representation, numbers)])
         return store.read_support(numbers, labels, method.needs), list(map(store.pixels, range(len(chosen))))
 

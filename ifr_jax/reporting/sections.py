@@ -147,7 +147,7 @@ def merge(runs: Sequence[Run]) -> list[Section]:
     for run in {run.folder: run for run in runs}.values():
         config, experiment = run.experiment["config"], run.experiment
         backbone = experiment["weights_sha256"], json.dumps(experiment["preprocessing"], sort_keys=True)
-        features = backbone, experiment["pooled"], config["precision"]
+        features = backbone, experiment["pooled"], config["precision"], config["head_precision"]
         groups[config["protocol"], config["split"], config["seed"], features].append(run)
     return [Section(number, group) for number, group in enumerate(groups.values(), start=1)]
 

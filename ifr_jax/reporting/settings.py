@@ -14,6 +14,7 @@ def list_settings(section: Section) -> list[tuple[str, str]]:
         *((key, str(config[key])) for key in ("protocol", "split", "seed", "backbone")),
         ("weights_sha256", experiment["weights_sha256"]),
         ("precision", config["precision"]),
+        ("head precision", config["head_precision"]),
         ("pooling", experiment["pooled"]),
         ("preprocessing", _fields(experiment["preprocessing"])),
         ("trained_on", ", ".join(sorted(section.trained_on)) or "unknown"),

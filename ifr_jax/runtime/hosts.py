@@ -5,8 +5,10 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+import msgpack
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -14,7 +16,14 @@ from ifr_jax.errors import InputError, check_integer, first_line
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 
+_FAILED = 2**64 - 1  # What a process that has failed brings to the next meeting.
+_BLOCK_BYTES = 2**20  # Messages travel in blocks of one size, so that one program sends them all.
+
 _log = logging.getLogger(__name__)
+
+
+class _ElsewhereError(InputError):
+    """Another process has failed, and every process knows."""
 
 
 def connect(coordinator: str | None, num_processes: int | None, process_id: int | None, detect: bool) -> None:
@@ -52,11 +61,11 @@ def connect(coordinator: str | None, num_processes: int | None, process_id: int 
 
 
 def gather(number: int) -> list[int]:
-    """Waits for every process, and returns each one's 64-bit number."""
-    if jax.process_count() == 1:
-        return [number]
-    as_bytes = np.array([number], "<u8").view(np.uint8)  # Wider types are silently cut to 32 bits.
-    return np.ascontiguousarray(multihost_utils.process_allgather(as_bytes)).view("<u8").ravel().tolist()
+    """Waits for every process, and returns each one's 64-bit number. Raises if one has failed in `together`."""
+    numbers = _gather(number)
+    if _FAILED in numbers:
+        raise _ElsewhereError(f"Process {numbers.index(_FAILED)} failed; its own output gives the cause.")
+    return numbers
 
 
 def all_agree(text: str) -> bool:
@@ -65,15 +74,33 @@ def all_agree(text: str) -> bool:
     return len(set(gather(int.from_bytes(digest)))) == 1
 
 
+def exchange(message: Any) -> list[Any]:
+    """Waits for every process, and returns each one's message: lists and dicts of bytes, text and numbers."""
+    packed = msgpack.packb(message)
+    sizes, rounds = gather(len(packed)), []
+    for start in range(0, max(sizes), _BLOCK_BYTES):
+        block = packed[start : start + _BLOCK_BYTES].ljust(_BLOCK_BYTES)
+        rounds.append(multihost_utils.process_allgather(np.frombuffer(block, np.uint8)))
+    return [msgpack.unpackb(row[:size].tobytes()) for row, size in zip(np.hstack(rounds), sizes, strict=True)]
+
+
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Ends the block when every process has finished it, and raises in all if it raised in any."""
+    """Ends the block when every process has finished it, and raises in all if it raised in any. It does not nest."""
     try:
         yield
+    except _ElsewhereError:
+        raise
     except Exception as error:
         if jax.process_count() > 1:
             _log.warning("Process %d failed, and waits for the others: %s", jax.process_index(), first_line(error))
-        gather(1)
+        _gather(_FAILED)
         raise
-    if failed := np.flatnonzero(gather(0)).tolist():
-        raise InputError(f"Process {failed[0]} failed; its own output gives the cause.")
+    gather(0)
+
+
+def _gather(number: int) -> list[int]:
+    if jax.process_count() == 1:
+        return [number]
+    as_bytes = np.array([number], "<u8").view(np.uint8)  # Wider types are silently cut to 32 bits.
+    return np.ascontiguousarray(multihost_utils.process_allgather(as_bytes)).view("<u8").ravel().tolist()

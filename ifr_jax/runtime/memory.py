@@ -12,6 +12,7 @@ from ifr_jax.errors import InputError
 
 GIGABYTE = 10**9
 
+_STEPS_PER_GIGABYTE = 10**4  # In a message.
 _ACCELERATOR_SHARE = 0.75  # The rest is for weights, and for the gaps between arrays.
 _CPU_BYTES = _HOST_BYTES_PER_DEVICE = 2 * GIGABYTE
 
@@ -46,6 +47,12 @@ class Budget(NamedTuple):
     def calls(self) -> int:
         return self.device - self.table
 
+    def check(self, what: str, needed: int, allowed: int) -> None:
+        """Refuses a budget of the user's whose share of `allowed` bytes is too small for something."""
+        if self.is_strict and needed > allowed:
+            enough = math.ceil(_STEPS_PER_GIGABYTE * 2 * needed / GIGABYTE) / _STEPS_PER_GIGABYTE
+            raise InputError(f"{what} does not fit in device_memory_gb; raise it to {enough:g} or more.")
+
     def remedies(self, sets_batch_size: bool) -> tuple[str, str]:
         """Names what to lower if the device runs out of memory, and what if the host does."""
         on_device = f"device_memory_gb (now {self.device / GIGABYTE:.3g})"
@@ -54,10 +61,10 @@ class Budget(NamedTuple):
         return f"{on_device}, or else image_size", on_host
 
 
-def bytes_needed(compiled: jax.stages.Compiled) -> int | None:
-    """Returns the memory that one call takes on each device, its arguments included, if the backend tells."""
+def working_bytes(compiled: jax.stages.Compiled) -> int:
+    """Returns the memory that one call takes on each device, besides its arguments."""
     usage = compiled.memory_analysis()
-    return usage and usage.argument_size_in_bytes + usage.temp_size_in_bytes + usage.output_size_in_bytes
+    return max(1, usage.temp_size_in_bytes + usage.output_size_in_bytes)
 
 
 def bytes_of(tree: object) -> int:

@@ -12,9 +12,9 @@ from ifr_jax.backbones.networks import register_network
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.fields import setting
-from ifr_jax.runtime.precision import callers_precision
 from ifr_jax.runtime import convolutions
 from ifr_jax.runtime.kernels import apply_in_cache
+from ifr_jax.runtime.precision import callers_precision
 
 _USUAL_WIDTH = 64
 

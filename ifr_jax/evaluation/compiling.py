@@ -1,0 +1,54 @@
+"""Compiles a program for each group of episodes, with a batch size that does not depend on how many remain."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+
+from ifr_jax.core.method import Needs
+from ifr_jax.data.sampler import Sizes
+from ifr_jax.evaluation.batching import Program
+from ifr_jax.evaluation.planning import Group
+from ifr_jax.evaluation.schedule import Schedule
+from ifr_jax.evaluation.table import Table
+from ifr_jax.runtime.memory import Budget
+from ifr_jax.runtime.policy import device_policy
+from ifr_jax.runtime.programs import compile_all
+from ifr_jax.runtime.threads import num_threads
+
+_BUSY_BYTES = 2**30  # A call that works on this much is taken to fill a device, so that a larger one gains nothing.
+
+
+class Options(NamedTuple):
+    """How heads are run. A `batch_size` is for one device."""
+
+    precision: str
+    batch_size: int | None
+    budget: Budget
+
+
+def compile_groups(
+    dataset: str, groups: Sequence[Group], tables: Mapping[Needs, Table], schedule: Schedule, options: Options
+) -> list[Program]:
+    """Returns each group's program. Every process must call this."""
+
+    def program(group: Group, bucket: Sizes, per_device: int) -> Program:
+        return Program(group.method, tables[group.table_needs], bucket, per_device, options.precision)
+
+    by_name = {group.name: group for group in groups}
+    most = options.batch_size or device_policy().episodes_per_batch
+    sizes = dict.fromkeys(by_name, min(most, math.ceil(len(schedule) / jax.device_count())))
+    if options.batch_size is None and most > 1:
+        trials = {name: functools.partial(program, group, schedule.largest, 1) for name, group in by_name.items()}
+        allowed = min(_BUSY_BYTES, options.budget.calls // num_threads())
+        for name, trial in compile_all(dataset, trials).items():
+            sizes[name] = min(sizes[name], max(1, allowed // trial.working_bytes))
+
+    jobs = {f"{g.name} {g.bucket}": functools.partial(program, g, g.bucket, sizes[g.name]) for g in groups}
+    compiled = compile_all(dataset, jobs)
+    programs = [compiled[name] for name in jobs]
+    for group, done in zip(groups, programs, strict=True):
+        options.budget.check(f"A call of {group.first_variant.name}", done.working_bytes, options.budget.calls)
+    return programs

@@ -1,0 +1,96 @@
+"""Compiled programs that the processes of a run share, through JAX's compilation cache.
+
+JAX writes that cache from process 0 alone, and on a CPU its keys name the process. Neither has a setting, so this
+module, and no other, reaches into JAX's private parts. It does so only in a run of several processes.
+"""
+
+import contextlib
+import platform
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+from unittest import mock
+
+import jax
+import numpy as np
+from jax._src import cache_key, compilation_cache, compiler
+
+from ifr_jax.runtime import hosts
+from ifr_jax.runtime.progress import progress_bar
+from ifr_jax.runtime.threads import in_threads, num_cores
+
+_MAX_COMPILERS = 8
+
+Program = TypeVar("Program")
+
+
+@contextlib.contextmanager
+def cached_by_every_process() -> Iterator[None]:
+    """Has each process keep what it compiles in the block, under a key that is the same on a like host."""
+    with contextlib.ExitStack() as stack:
+        if jax.process_count() > 1:
+            stack.enter_context(mock.patch.object(compiler, "_cache_write", _write))
+        if jax.process_count() > 1 and jax.default_backend() == "cpu":
+            stack.enter_context(mock.patch.object(cache_key, "_hash_serialized_compile_options", _hash_options))
+            stack.enter_context(mock.patch.object(cache_key, "_hash_accelerator_config", _hash_processor))
+        yield
+
+
+def compile_all(title: str, jobs: Mapping[str, Callable[[], Program]]) -> dict[str, Program]:
+    """Runs jobs that compile, on threads. Every process must call this, and one compiles a name that several have."""
+
+    def run(names: list[str]) -> dict[str, Program]:
+        programs = in_threads(lambda name: jobs[name](), names, min(num_cores(), _MAX_COMPILERS))
+        with progress_bar(f"{title}: compiling", len(names), "program", iterable=programs) as bar:
+            return dict(zip(names, list(bar), strict=True))
+
+    done = {}
+    if jax.process_count() > 1:
+        cache = compilation_cache._get_cache(jax.local_devices()[0].client)
+        with _keys_used() as keys:
+            done = run(_own_share(sorted(jobs) if cache else []))
+        for entries in hosts.exchange({key: cache.get(key) for key in keys} if cache else {}):
+            for key, entry in entries.items():
+                if cache and entry:
+                    cache.put(key, entry)
+    return done | run([name for name in jobs if name not in done])
+
+
+def _own_share(names: list[str]) -> list[str]:
+    """Deals each name to one of the processes that have it."""
+    lists, share = hosts.exchange(names), []
+    for turn, name in enumerate(sorted(set().union(*lists))):
+        having = [process for process, own in enumerate(lists) if name in own]
+        if having[turn % len(having)] == jax.process_index():
+            share.append(name)
+    return share
+
+
+@contextlib.contextmanager
+def _keys_used() -> Iterator[set[str]]:
+    keys, get = set[str](), cache_key.get
+
+    def noting(*arguments: Any, **options: Any) -> str:
+        keys.add(key := get(*arguments, **options))
+        return key
+
+    with mock.patch.object(cache_key, "get", noting):
+        yield keys
+
+
+def _write(key: str, seconds: float, name: str, backend: Any, executable: Any, host_callbacks: Any) -> None:
+    if not host_callbacks:
+        with contextlib.suppress(OSError):  # A full disk costs only a later compilation.
+            compilation_cache.put_executable_and_time(key, name, executable, backend, int(seconds))
+
+
+def _hash_options(
+    digest: Any, options: Any, original: Any = cache_key._hash_serialized_compile_options, **_: Any
+) -> None:
+    original(digest, options, strip_device_assignment=True)
+
+
+def _hash_processor(digest: Any, devices: np.ndarray) -> None:
+    """Stands for the instructions that a program may use, and for whether it spans processes."""
+    processes = {device.process_index for device in devices.flat}
+    instructions = np.show_config("dicts")["SIMD Extensions"]
+    digest.update(repr((platform.machine(), instructions, devices.size, len(processes))).encode())
