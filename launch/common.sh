@@ -18,14 +18,27 @@ common_option() {
   case $1 in
     --dry-run) dry_run=true ;;
     -h | --help) usage && exit ;;
-    *) fail "unknown option '$1' (those of ifr evaluate go after --)" ;;
+    *) fail "unknown option '$1' (those of ifr go after --)" ;;
   esac
 }
 
-needs_workdir() {
-  local word
-  for word; do [[ $word == --workdir || $word == --workdir=* ]] && return; done
-  fail "give --workdir after --"
+# Reads the words after --, and sets `subcommand` and `arguments`.
+read_command() {
+  local word previous='' workdir=''
+  subcommand=evaluate
+  case ${1-} in
+    evaluate | train) subcommand=$1 && shift ;;
+    [!-]*) fail "only evaluate and train can be launched, not $(printf %q "$1")" ;;
+  esac
+  for word; do
+    if [[ $previous == --workdir ]]; then workdir=$word; fi
+    if [[ $word == --workdir=* ]]; then workdir=${word#*=}; fi
+    previous=$word
+  done
+  [[ $workdir ]] || fail "give --workdir after --"
+  [[ $subcommand != train || $workdir != *://* ]] ||
+    fail "training cannot write to a bucket; give a --workdir on a filesystem that every host has mounted"
+  arguments=("$@")
 }
 
 # Prints words so that any POSIX shell reads each back unchanged.

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Evaluates on every device of this machine.
+# Evaluates or trains on every device of this machine.
 #
-#   launch/local.sh [--dry-run] [--gpus=0,1] -- --config=NAME [--config.KEY=VALUE ...] --workdir=DIR
+#   launch/local.sh [--dry-run] [--gpus=0,1] -- [train] --config=NAME [--config.KEY=VALUE ...] --workdir=DIR
 #
 # --gpus chooses among NVIDIA GPUs. After an interruption, the same command continues.
 source "$(dirname "$0")/common.sh"
@@ -14,6 +14,6 @@ while (($#)) && [[ $1 != -- ]]; do
   esac
   shift
 done
-needs_workdir "${@:2}"
+read_command "${@:2}"
 
-run ${environment[@]+"${environment[@]}"} ifr evaluate "${@:2}"
+run ${environment[@]+"${environment[@]}"} ifr "$subcommand" "${arguments[@]}"

@@ -11,12 +11,13 @@ from ifr_jax.evaluation import evaluator
 from ifr_jax.reporting import writer as reporting
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.caches import cache_programs
+from ifr_jax.runtime.joining import connect
 from ifr_jax.storage.paths import as_path
 
 
 def evaluate(arguments: Namespace) -> None:
     """Evaluates and prints. Each run of a sweep has a subfolder of the work folder."""
-    hosts.connect(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.detect_cluster)
+    connect(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.detect_cluster)
     with hosts.together():
         config = load_config(arguments.config, arguments.flags)
         runs = {run: evaluation_arguments(settings) for run, settings in config.items()}

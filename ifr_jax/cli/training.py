@@ -8,12 +8,13 @@ from ifr_jax.cli.config import load_config
 from ifr_jax.cli.training_arguments import training_arguments, warn_of_unused
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.caches import cache_programs
+from ifr_jax.runtime.joining import connect
 from ifr_jax.storage.paths import local_path
 from ifr_jax.training import loop
 
 
 def train(arguments: Namespace) -> None:
-    hosts.connect(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.detect_cluster)
+    connect(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.detect_cluster)
     with hosts.together():
         cache_programs()
         config = load_config(arguments.config, arguments.flags, default="train")

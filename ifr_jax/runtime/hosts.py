@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import logging
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,9 +11,7 @@ import msgpack
 import numpy as np
 from jax.experimental import multihost_utils
 
-from ifr_jax.errors import InputError, check_integer, first_line
-
-_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+from ifr_jax.errors import InputError, first_line
 
 _FAILED = 2**64 - 1  # What a process that has failed brings to the next meeting.
 _BLOCK_BYTES = 2**20  # Messages travel in blocks of one size, so that one program sends them all.
@@ -24,40 +21,6 @@ _log = logging.getLogger(__name__)
 
 class _ElsewhereError(InputError):
     """Another process has failed, and every process knows."""
-
-
-def connect(coordinator: str | None, num_processes: int | None, process_id: int | None, detect: bool) -> None:
-    """Joins the other processes, if any argument asks for that. Call this before JAX touches a device."""
-    given = [value is not None for value in (coordinator, num_processes, process_id)]
-    if not detect and not any(given):
-        return
-    if not detect and not all(given):
-        raise InputError("Give all of --coordinator, --num-processes and --process-id, or else --detect-cluster.")
-    host, _, port = (coordinator or "").rpartition(":")
-    if coordinator is not None and not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise InputError(f"The coordinator must be HOST:PORT, not {coordinator!r}.")
-    if num_processes is not None:
-        check_integer("--num-processes", num_processes, minimum=1)
-    if process_id is not None:
-        check_integer("--process-id", process_id, minimum=0, maximum=num_processes and num_processes - 1)
-
-    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
-    # XLA shares out a GPU program's tuning among hosts, and so waits for ever for those that never compile it.
-    os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
-    try:
-        jax.distributed.initialize(
-            coordinator,
-            num_processes,
-            process_id,
-            cluster_detection_method=None if detect else "deactivate",
-            coordinator_bind_address=coordinator if host in _LOOPBACK else None,
-        )
-    except (ValueError, RuntimeError) as error:
-        raise InputError(
-            f"Cannot join the other processes ({first_line(error)}); "
-            "check --coordinator, --num-processes and --process-id."
-        ) from error
-    gather(0)  # On CPUs, a process may be only 30 s late for the first meeting.
 
 
 def gather(number: int) -> list[int]:
