@@ -1,14 +1,17 @@
 """ResNet-18 at PyTorch's best on a CPU (oneDNN, channels last, BatchNorm folded), and TSA on it."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.baseline import logits_of
+from benchmarks.baseline import count_classes, logits_of
 
 _BLOCKS = [f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)]
+_INIT_SCALE = 1e-4
+_CPU_QUERY_BATCH = 16  # So that the maps stay in the cache. An accelerator takes all the queries at once.
 
 
 class FoldedResNet:
@@ -50,8 +53,12 @@ class FoldedResNet:
 def fit_tsa(resnet: FoldedResNet, images: Tensor, labels: Tensor, num_steps: int = 40) -> Callable[[Tensor], Tensor]:
     """Adapts TSA at its default rates; returns the function from query images to logits."""
     shapes = {name: resnet.layers[name][0].shape[:2] for b in _BLOCKS for name in (f"{b}.conv1", f"{b}.conv2")}
-    adapters = {name: (1e-4 * torch.eye(*shape))[..., None, None].requires_grad_() for name, shape in shapes.items()}
-    weight, stems = torch.eye(512).requires_grad_(), resnet.stem(images)
+    identity = functools.partial(torch.eye, dtype=images.dtype, device=images.device)
+    adapters = {
+        name: (_INIT_SCALE * identity(*shape))[..., None, None].requires_grad_() for name, shape in shapes.items()
+    }
+    weight = identity(shapes[f"{_BLOCKS[-1]}.conv2"][0]).requires_grad_()
+    stems, num_classes = resnet.stem(images), count_classes(labels)
 
     def embed(stems: Tensor) -> Tensor:
         return resnet.blocks(stems, adapters).mean(dim=(2, 3)) @ weight
@@ -60,11 +67,13 @@ def fit_tsa(resnet: FoldedResNet, images: Tensor, labels: Tensor, num_steps: int
     for _ in range(num_steps):
         optimizer.zero_grad()
         vectors = embed(stems)
-        functional.cross_entropy(logits_of(vectors, vectors, labels), labels).backward()
+        functional.cross_entropy(logits_of(vectors, vectors, labels, num_classes), labels).backward()
         optimizer.step()
 
     @torch.no_grad()
     def predict(queries: Tensor) -> Tensor:
-        return logits_of(torch.cat([embed(resnet.stem(some)) for some in queries.split(16)]), embed(stems), labels)
+        batches = queries.split(_CPU_QUERY_BATCH) if queries.is_cpu else [queries]
+        vectors = torch.cat([embed(resnet.stem(batch)) for batch in batches])
+        return logits_of(vectors, embed(stems), labels, num_classes)
 
     return predict

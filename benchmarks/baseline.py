@@ -108,7 +108,8 @@ def fit_release(maps: Tensor, labels: Tensor, views: Tensor, num_steps: int = 40
     """Adapts IFR as released, at its README's settings; returns the function from query maps to logits."""
     channels = maps.shape[1]
     query, key, value = (_identity(maps, 1e-4) for _ in range(3))
-    weight, norm = _identity(maps), torch.nn.BatchNorm2d(channels, affine=False, dtype=maps.dtype)
+    weight = _identity(maps)
+    norm = torch.nn.BatchNorm2d(channels, affine=False, dtype=maps.dtype, device=maps.device)
 
     def embed(x: Tensor) -> Tensor:
         q, k, v = (functional.conv2d(*p).reshape(-1, channels) for p in ((x, query), (views, key), (views, value)))
@@ -126,11 +127,18 @@ def _rows(maps: Tensor) -> Tensor:
 
 
 def _identity(maps: Tensor, scale: float = 1.0) -> Tensor:
-    return (scale * torch.eye(maps.shape[1], dtype=maps.dtype))[:, :, None, None].requires_grad_()
+    identity = torch.eye(maps.shape[1], dtype=maps.dtype, device=maps.device)
+    return (scale * identity)[:, :, None, None].requires_grad_()
 
 
-def logits_of(vectors: Tensor, support: Tensor, labels: Tensor) -> Tensor:
-    members = functional.one_hot(labels).T.to(support.dtype)
+def count_classes(labels: Tensor) -> int:
+    """Returns K. On an accelerator this waits for the device, so a loop asks once, before its steps."""
+    return int(labels.max()) + 1
+
+
+def logits_of(vectors: Tensor, support: Tensor, labels: Tensor, num_classes: int | None = None) -> Tensor:
+    """Returns ten times the cosines of vectors with the support's class means."""
+    members = functional.one_hot(labels, num_classes or count_classes(labels)).T.to(support.dtype)
     prototypes = members @ support / members.sum(dim=1, keepdim=True)
     return 10 * functional.cosine_similarity(vectors[:, None], prototypes[None], dim=-1, eps=1e-30)
 
@@ -144,8 +152,9 @@ def _train(
     weight_decay: float = 0.0,
 ) -> None:
     optimizer = torch.optim.Adadelta(parameters, lr=learning_rate, weight_decay=weight_decay)
+    num_classes = count_classes(labels)
     for _ in range(num_steps):
         optimizer.zero_grad()
         vectors = embed()
-        functional.cross_entropy(logits_of(vectors, vectors, labels), labels).backward()
+        functional.cross_entropy(logits_of(vectors, vectors, labels, num_classes), labels).backward()
         optimizer.step()

@@ -12,18 +12,26 @@ from torch.nn import functional
 
 
 def fit_fewture(
-    tokens: Tensor, temperature: float, learning_rate: float = 0.1, num_steps: int = 15, mask_window: int = 5
+    tokens: Tensor,
+    temperature: float,
+    learning_rate: float = 0.1,
+    num_steps: int = 15,
+    mask_window: int = 5,
+    mask_across_images: bool = True,
 ) -> Callable[[Tensor], Tensor]:
-    """Adapts to support tokens [K, shots, P, C]; returns the function from query tokens [Q, P, C] to logits."""
+    """Adapts to support tokens [K, shots, P, C]; returns the function from query tokens [Q, P, C] to logits.
+
+    With one shot, the authors' mask runs from the end of one image into the next; `mask_across_images` keeps that.
+    """
     ways, shots, positions, _ = tokens.shape
     support = tokens.flatten(0, 1)
-    index = torch.arange(ways * shots * positions)
-    if shots > 1:
-        hidden = index[:, None] // positions == index // positions
-    else:
-        hidden = (index[:, None] - index).abs() < mask_window
+    index = torch.arange(ways * shots * positions, device=tokens.device)
+    hidden = index[:, None] // positions == index // positions
+    if shots == 1:
+        is_near = (index[:, None] - index).abs() < mask_window
+        hidden = is_near if mask_across_images else hidden & is_near
     mask = -100 * hidden.to(tokens.dtype)
-    weights = torch.zeros(len(index), dtype=tokens.dtype, requires_grad=True)
+    weights = tokens.new_zeros(len(index), requires_grad=True)
 
     def cosines(images: Tensor) -> Tensor:
         rows, columns = (functional.normalize(x.flatten(0, 1), dim=1) for x in (support, images))
@@ -34,7 +42,8 @@ def fit_fewture(
         pairs = by_class.transpose(2, 3).flatten(1, 2)  # [K, pairs of tokens, images]
         return (pairs / temperature).logsumexp(dim=1).T
 
-    labels, optimizer = torch.arange(ways).repeat_interleave(shots), torch.optim.SGD([weights], lr=learning_rate)
+    labels = torch.arange(ways, device=tokens.device).repeat_interleave(shots)
+    optimizer = torch.optim.SGD([weights], lr=learning_rate)
     for _ in range(num_steps):
         optimizer.zero_grad()
         functional.cross_entropy(logits(cosines(support) + mask), labels).backward()
