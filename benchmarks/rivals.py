@@ -1,0 +1,151 @@
+"""The PyTorch counterpart of each of our backbones and methods, on any device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.backbone_baseline import FoldedResNet, fit_tsa
+from benchmarks.baseline import fit_ifr, fit_release, fit_url
+from benchmarks.fewture_baseline import fit_fewture
+from benchmarks.pooled_baseline import fit_copa, fit_ncc
+from benchmarks.pyramid_baseline import fit_pyramid
+from benchmarks.transformer_baseline import TorchSwin, TorchViT
+from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.models.resnet import ResNet18
+from ifr_jax.backbones.models.swin import Swin
+from ifr_jax.backbones.models.vit import ViT
+from ifr_jax.backbones.tensors import to_tensors
+from ifr_jax.core.shapes import Features
+from ifr_jax.core.support import Support
+from ifr_jax.methods.pyramid_groups import RECIPES
+from ifr_jax.methods.registry import METHODS
+
+Device: TypeAlias = torch.device | str
+Prepared: TypeAlias = tuple[Callable[[], Callable[[Any], Tensor]], Any]
+"""A function that fits and returns the predictor, and the queries in the form that the predictor takes."""
+
+
+def torch_network(backbone: Backbone, device: Device) -> Callable[[Tensor], Tensor]:
+    """Returns the function from normalised images [N, 3, S, S] on the device to the last maps [N, C, H, W]."""
+    if isinstance(backbone, ResNet18):
+        return FoldedResNet(_weights(backbone, device))
+    if isinstance(backbone, ViT):
+        architecture = backbone.architecture
+        return TorchViT(_weights(backbone, device), architecture.num_heads, architecture.eps, architecture.grid_offset)
+    if isinstance(backbone, Swin):
+        return TorchSwin(_weights(backbone, device))
+    raise ValueError(f"A {type(backbone).__name__} has no PyTorch counterpart; use a ResNet18, a ViT or a Swin.")
+
+
+def torch_episode(
+    name: str, backbone: Backbone, support: Support, query: Features, device: Device, *, num_steps: int | None = None
+) -> Callable[[], Tensor]:
+    """Moves an episode to the device, and returns a function that fits and then returns the logits [Q, K].
+
+    That function needs autograd, so it cannot run under `torch.no_grad`. It may return before the device has finished.
+    The steps of "ifr_release" can amplify rounding until the logits are unrelated, so compare it after only a few.
+
+    Args:
+        name: The method, which has its default settings. "ifr" always computes its attention.
+        backbone: What gave the features. TSA runs it, and FewTURE takes its temperature.
+        support: In the form of the method's readout, with no padding, and sorted into classes of equal size.
+        query: In the same form.
+        device: Where to compute.
+        num_steps: In place of the method's default, if it takes steps.
+    """
+    if name not in _EPISODES:
+        raise ValueError(f"{name!r} has no PyTorch counterpart; use one of {', '.join(_EPISODES)}.")
+    shots = len(support.labels) // support.num_classes
+    is_balanced = np.array_equal(support.labels, np.repeat(np.arange(support.num_classes), shots))
+    if not is_balanced or not (support.mask is None or np.all(support.mask)):
+        raise ValueError("Give a support with no padding and as many images of each class, sorted by class.")
+    method: Any = METHODS[name]().for_backbone(backbone)
+    if num_steps is not None and hasattr(method, "num_steps"):
+        method = method.replace(num_steps=num_steps)
+    fit, queries = _EPISODES[name](method, support, query, device)
+    return lambda: fit()(queries)
+
+
+def _ncc(method: Any, support: Support, query: Features, device: Device) -> Prepared:
+    fit = functools.partial(fit_ncc, _tensor(support.features, device), _labels(support, device))
+    return fit, _tensor(query, device)
+
+
+def _url(method: Any, support: Support, query: Features, device: Device) -> Prepared:
+    maps, queries = (_tensor(vectors, device)[:, :, None, None] for vectors in (support.features, query))
+    return functools.partial(fit_url, maps, _labels(support, device), method.learning_rate, method.num_steps), queries
+
+
+def _ifr(method: Any, support: Support, query: Features, device: Device) -> Prepared:
+    settings = method.alpha, method.init_scale, method.learning_rate, method.num_steps
+    return functools.partial(fit_ifr, *_maps_labels_views(support, device), *settings), _maps(query, device)
+
+
+def _ifr_release(method: Any, support: Support, query: Features, device: Device) -> Prepared:
+    fit = functools.partial(fit_release, *_maps_labels_views(support, device), method.num_steps)
+    return fit, _maps(query, device)
+
+
+def _copa(method: Any, support: Support, query: Features, device: Device) -> Prepared:
+    settings = method.learning_rate, method.weight_decay, method.num_steps
+    fit = functools.partial(fit_copa, _tensor(support.features, device), _labels(support, device), *settings)
+    return fit, _tensor(query, device)
+
+
+def _tsa(method: Any, support: Support, query: Features, device: Device) -> Prepared:
+    resnet = FoldedResNet(_weights(method.backbone, device))
+    images, queries = (_tensor(x, device).permute(0, 3, 1, 2) for x in (support.features, query))  # Channels last.
+    return functools.partial(fit_tsa, resnet, images, _labels(support, device), method.num_steps), queries
+
+
+def _fewture(method: Any, support: Support, query: Features, device: Device) -> Prepared:
+    tokens, queries = (_tensor(maps, device).flatten(1, 2) for maps in (support.features, query))
+    temperature = float(method.for_training(tokens.shape[-1]).temperature)
+    settings = method.learning_rate, method.num_steps, method.mask_window, method.mask_across_images
+    by_class = tokens.unflatten(0, (support.num_classes, -1))
+    return functools.partial(fit_fewture, by_class, temperature, *settings), queries
+
+
+def _pyramid(method: Any, support: Support, query: Features, device: Device) -> Prepared:
+    groups, queries = ([_tensor(x, device) for x in stages.groups] for stages in (support.features, query))
+    prior = RECIPES[support.features.family].prior
+    return functools.partial(fit_pyramid, groups, _labels(support, device), prior, method), queries
+
+
+_EPISODES: dict[str, Callable[[Any, Support, Features, Device], Prepared]] = {
+    "ncc": _ncc,
+    "url": _url,
+    "ifr": _ifr,
+    "ifr_release": _ifr_release,
+    "copa": _copa,
+    "tsa": _tsa,
+    "fewture": _fewture,
+    "pyramid": _pyramid,
+}
+
+
+def _tensor(array: Any, device: Device) -> Tensor:
+    return torch.tensor(np.ascontiguousarray(array), device=device)
+
+
+def _weights(backbone: Backbone, device: Device) -> dict[str, Tensor]:
+    return {name: _tensor(array, device) for name, array in to_tensors(backbone).items()}
+
+
+def _labels(support: Support, device: Device) -> Tensor:
+    return _tensor(support.labels, device).long()
+
+
+def _maps(maps: Any, device: Device) -> Tensor:
+    """Lays maps [..., H, W, C] out as [N, C, H, W], as the papers' code has them."""
+    return _tensor(maps, device).flatten(0, -4).permute(0, 3, 1, 2).contiguous()
+
+
+def _maps_labels_views(support: Support, device: Device) -> tuple[Tensor, Tensor, Tensor]:
+    if support.views is None:
+        raise ValueError("This method needs augmented views; pass Support(..., views=maps) with shape [V, N, H, W, C].")
+    return _maps(support.features, device), _labels(support, device), _maps(support.views, device)
