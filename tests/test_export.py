@@ -8,12 +8,13 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType
 
 from ifr_jax import load_backbone
-from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.core.method import AUGMENTATIONS
+from ifr_jax.core.outputs import Outputs
 from ifr_jax.data.sampler import Sizes
 from ifr_jax.evaluation.batching import Batch, evaluation_step
 from ifr_jax.evaluation.table import Table
 from ifr_jax.features.embedder import Embedder, embedding_step
+from ifr_jax.features.layout import Layout
 from ifr_jax.features.views import augmentation_step
 from ifr_jax.methods import IFR, Representation
 from ifr_jax.methods.registry import METHODS
@@ -39,11 +40,10 @@ def collectives(step, *inputs):
 @pytest.mark.parametrize("precision", slow_except(PRECISIONS, "highest"))
 @pytest.mark.parametrize("name", slow_except(CASES, "ncc", "url"))
 def test_the_evaluation_step(name, precision):
-    embedder, needs = Embedder(wrap(TwoLayers())), CASES[name].needs
-    layouts = embedder.layout(needs.representation), embedder.layout(Representation.MAPS)
-    table = Table(
-        np.zeros((20, layouts[0].width + needs.num_views * layouts[1].width), np.float32), *layouts, needs.num_views
-    )
+    needs, maps = CASES[name].needs, jax.ShapeDtypeStruct((1, 2, 3, 6), np.float32)
+    outputs = Outputs(maps, images=maps)
+    plain, view = Layout.of(needs.representation, outputs), Layout.of(Representation.MAPS, outputs)
+    table = Table(np.zeros((20, plain.width + needs.num_views * view.width), np.float32), plain, view, needs.num_views)
     batch = Batch.of([], [], Sizes(3, 6, 4), 16)
     assert collectives(evaluation_step(MESH, precision), (CASES[name], table), batch) == []
 

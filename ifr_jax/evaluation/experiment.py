@@ -20,7 +20,7 @@ KEYS = ("config", "weights_sha256", "network", "preprocessing", "pooled", "datas
 
 
 def _record_pooling(experiment: Experiment) -> Experiment:
-    """Version 1 always pooled by the mean, recorded no network, and had one precision for heads, and at first for all."""
+    """Version 1 always pooled by the mean, recorded no network, and at first had no choice of precision."""
     config = {"precision": PRECISION, "head_precision": PRECISION, "pooling": "mean", **experiment["config"]}
     return experiment | {"config": config, "pooled": "mean", "network": None}
 

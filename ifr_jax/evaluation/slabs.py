@@ -32,7 +32,7 @@ def slabs(numbers: Iterable[int], schedule: Schedule, num_images: int, max_image
     for number in numbers:
         episode = schedule[number]
         images = np.concatenate([episode.support, episode.query])
-        count += np.count_nonzero(~is_used[images])
+        count += int(np.count_nonzero(~is_used[images]))
         if members and count > max_images:
             yield finished()
             is_used[:] = is_support[:] = False

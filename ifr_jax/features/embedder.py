@@ -72,7 +72,7 @@ class Embedder:
         size, policy = self.preprocessing.image_size, device_policy()
         pixels = jax.ShapeDtypeStruct((self._mesh.size * _TRIAL_IMAGES, size, size, 3), self.preprocessing.compact_type)
         on_host = bytes_of(pixels) // _TRIAL_IMAGES + self._mesh.size * bytes_of(self.output_shapes.maps)
-        most = policy.images_per_batch * min(1, _USUAL_SIZE / size) ** 2
+        most: float = policy.images_per_batch * min(1, _USUAL_SIZE / size) ** 2
         most = min(most, self._budget.host / (_BATCHES_ON_HOST * on_host))
         if policy.measures_backbone or self._budget.is_strict:
             trial = embedding_step(self._mesh, _ALWAYS, self.precision).lower(self._on_devices, pixels).compile()

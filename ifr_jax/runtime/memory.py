@@ -62,9 +62,9 @@ class Budget(NamedTuple):
 
 
 def working_bytes(compiled: jax.stages.Compiled) -> int:
-    """Returns the memory that one call takes on each device, besides its arguments."""
+    """Returns the memory that one call takes on each device, besides its arguments, or 1 if that is not told."""
     usage = compiled.memory_analysis()
-    return max(1, usage.temp_size_in_bytes + usage.output_size_in_bytes)
+    return max(1, usage.temp_size_in_bytes + usage.output_size_in_bytes) if usage else 1
 
 
 def bytes_of(tree: object) -> int:

@@ -32,13 +32,13 @@ def full_precision() -> contextlib.AbstractContextManager:
 @contextlib.contextmanager
 def callers_precision() -> Iterator[None]:
     """Does the same unless the caller has set a precision. It decorates what users call directly."""
-    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or PRECISIONS[PRECISION]):
+    with jax.default_matmul_precision(jax.default_matmul_precision.value or PRECISIONS[PRECISION]):
         yield
 
 
 def is_mixed() -> bool:
     """Tells whether the products that are being traced take bfloat16 inputs."""
-    return jax.config.jax_default_matmul_precision == PRECISIONS[MIXED]
+    return jax.default_matmul_precision.value == PRECISIONS[MIXED]
 
 
 def with_mixed_convolutions(module: nnx.Module) -> Any:

@@ -12,6 +12,7 @@ from ifr_jax.backbones.models.layers import MLP, Attention, PatchEmbedding, laye
 from ifr_jax.backbones.networks import register_network
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs, Stage
+from ifr_jax.runtime.precision import callers_precision
 
 _DEPTHS = (2, 2, 6, 2)
 _PATCH_SIZE = 4

@@ -66,9 +66,8 @@ def open_tfds(prepared: PreparedDataset, own_splits: Sequence[str], split: str, 
 
     def stamp(image: int) -> str | None:
         shard, treatment = shards[in_shard[image]], preset and f"{prepared.name} by Pillow {PIL.__version__}"
-        return (
-            shard.stamp and f"{image_key} at {first[image]}:{second[image]}:{part[image]} of {shard.stamp}, {treatment}"
-        )
+        place = f"{first[image]}:{second[image]}:{part[image]}"
+        return shard.stamp and f"{image_key} at {place} of {shard.stamp}, {treatment}"
 
     treated = f", with Meta-Dataset's {split} classes and treatment" if preset else ""
     layout = f"{'+'.join(own_splits)} of {prepared}{treated}"
