@@ -1,18 +1,25 @@
-"""The `ifr` command, but killed by SIGKILL at the point that $KILL_AT names, as POINT:COUNT."""
+"""The `ifr` command, but killed by SIGKILL at the point that $KILL_AT names, as POINT:COUNT.
+
+Its last line on standard error counts the images that it embedded and names the programs that it compiled.
+"""
 
 import builtins
 import itertools
+import json
 import os
 import signal
 import sys
 
+from jax._src import compiler
+
 from ifr_jax.cli.main import main
 from ifr_jax.evaluation import journal
 from ifr_jax.features.cache import FeatureCache
+from ifr_jax.features.embedder import Embedder
 from ifr_jax.storage import files
 
 point, _, count = os.environ.get("KILL_AT", "").partition(":")
-calls = itertools.count(1)
+calls, work = itertools.count(1), {"embedded": [], "compiled": []}
 
 
 def reach(name):
@@ -48,7 +55,19 @@ def open_cache(cache, original=FeatureCache._open):
     cache._database.set_trace_callback(lambda statement: statement.startswith("INSERT") and reach("cache"))
 
 
+def embed(embedder, pixels, *rest, original=Embedder.__call__):
+    work["embedded"].append(len(pixels))
+    return original(embedder, pixels, *rest)
+
+
+def note_miss(name, key):
+    work["compiled"].append(name)
+
+
 if __name__ == "__main__":
     files.open = lambda path, mode: (HalfWriting if mode == "wb" else builtins.open)(path, mode)
     FeatureCache._open, journal._MAX_SHARE_UNSTORED = open_cache, 0
-    sys.exit(main())
+    Embedder.__call__, compiler.log_persistent_cache_miss = embed, note_miss
+    status = main()
+    print("\n" + json.dumps(work), file=sys.stderr)
+    sys.exit(status)

@@ -65,10 +65,10 @@ def finish(process, status=0):
     return printed, errors
 
 
-def two_hosts():
+def joining(count=2):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    return [(f"--coordinator=127.0.0.1:{port}", "--num-processes=2", f"--process-id={i}") for i in (0, 1)]
+    return [(f"--coordinator=127.0.0.1:{port}", f"--num-processes={count}", f"--process-id={i}") for i in range(count)]
 
 
 def outcome(workdir):
@@ -99,7 +99,7 @@ def test_four_devices_agree_with_one(home, start, unbroken):
 
 
 def test_two_hosts_agree_with_one(home, start, unbroken):
-    hosts = [start("two", *flags, cache=f"two{i}", JAX_NUM_CPU_DEVICES="2") for i, flags in enumerate(two_hosts())]
+    hosts = [start("two", *flags, cache=f"two{i}", JAX_NUM_CPU_DEVICES="2") for i, flags in enumerate(joining())]
     (first, _), (second, _) = map(finish, hosts)
     assert ("live - ncc" in first, "live - ncc" in second) == (True, False)
     assert hardware(home / "two") == (2, 4)
@@ -119,7 +119,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(home, start, unbro
 
 
 def test_one_host_continues_when_one_of_two_was_killed(home, start, unbroken):
-    first, second = two_hosts()
+    first, second = joining()
     survivor, victim = start("lost", *first), start("lost", *second, KILL_AT="part:4")
     finish(victim, -signal.SIGKILL)
     survivor.terminate()  # As a scheduler would. Left alone, it fails when JAX misses the other's heartbeat.
@@ -131,7 +131,49 @@ def test_one_host_continues_when_one_of_two_was_killed(home, start, unbroken):
 
 
 def test_hosts_that_do_not_share_a_workdir_both_stop_at_once(start):
-    hosts = [start(f"apart{i}", *flags) for i, flags in enumerate(two_hosts())]
+    hosts = [start(f"apart{i}", *flags) for i, flags in enumerate(joining())]
     (_, first), (_, second) = (finish(host, status=2) for host in hosts)
     assert "Process 1 failed" in first and "Not every host sees workdir" in second
     assert "embedding" not in first + second
+
+
+def work_of(process):
+    return json.loads(finish(process)[1].splitlines()[-1])
+
+
+def test_the_accelerators_policy_gives_the_same_and_resumes_without_compiling(home, start, unbroken):
+    settings = {"IFR_JAX_POLICY": "accelerator", "JAX_NUM_CPU_DEVICES": "2", "JAX_COMPILATION_CACHE_DIR": "forced-jax"}
+    finish(start("forced", KILL_AT="part:9", **settings), -signal.SIGKILL)
+    assert 14 <= len(read_runs(home / "forced")[0].results) < 28
+    assert work_of(start("forced", **settings)) == {"embedded": [], "compiled": []}
+    assert outcome(home / "forced") == unbroken
+
+
+def test_hosts_compile_each_head_once_between_them_and_keep_it(start):
+    def compiled(workdir):
+        settings = [{"cache": f"own{i}", "JAX_COMPILATION_CACHE_DIR": f"own{i}-jax"} for i in (0, 1)]
+        hosts = [
+            start(workdir, *flags, **settings[i], IFR_JAX_POLICY="accelerator") for i, flags in enumerate(joining())
+        ]
+        return [work_of(host)["compiled"] for host in hosts]
+
+    # Each of the two methods has a trial and one bucket.
+    assert [sum("batch_scores" in name for name in names) for names in compiled("cold")] == [2, 2]
+    assert compiled("warm") == [[], []]
+
+
+def test_eight_hosts_embed_what_one_would(home, start):
+    flags = ("--config.num_episodes=16", "--config.methods=ncc,ifr,live", "--config.ifr.num_steps=1")
+    alone = sum(work_of(start("one", *flags))["embedded"])
+    hosts = [start("eight", *flags, *own, cache=f"eight{i}") for i, own in enumerate(joining(8))]
+    shares = [sum(work_of(host)["embedded"]) for host in hosts]
+    assert alone <= sum(shares) <= 1.2 * alone and max(shares) < alone / 4
+    assert outcome(home / "eight") == outcome(home / "one")
+
+
+def test_a_damaged_image_on_one_host_stops_both(home, start):
+    broken = write_classes(home / "broken", dict.fromkeys("uvw", 3))
+    (broken / "u" / "1.png").write_bytes((broken / "u" / "1.png").read_bytes()[:60])
+    hosts = [start("damaged", "--config.datasets=broken", *own, cache=f"damaged{i}") for i, own in enumerate(joining())]
+    (_, first), (_, second) = (finish(host, status=2) for host in hosts)
+    assert "Process 1 failed" in first and "Cannot read image" in second

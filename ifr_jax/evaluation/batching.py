@@ -74,7 +74,7 @@ class Program:
     def __init__(self, method: Method, table: Table, bucket: Sizes, per_device: int, precision: str) -> None:
         self._mesh, self._bucket = local_mesh(), bucket
         self._method, self.batch_size = method, self._mesh.size * per_device
-        example = Batch.of([], [], bucket, self.batch_size)
+        example = jax.eval_shape(lambda: Batch.of([], [], bucket, self.batch_size))
         self._compiled = evaluation_step(self._mesh, precision).lower((method, table), example).compile()
         self.working_bytes = working_bytes(self._compiled)
 

@@ -34,13 +34,14 @@ def compile_groups(
 ) -> list[Program]:
     """Returns each group's program. Every process must call this."""
 
-    def program(group: Group, bucket: Sizes, per_device: int) -> Program:
-        return Program(group.method, tables[group.table_needs], bucket, per_device, options.precision)
+    def program(group: Group, bucket: Sizes, batch_size: int) -> Program:
+        return Program(group.method, tables[group.table_needs], bucket, batch_size, options.precision)
 
     by_name = {group.name: group for group in groups}
-    most = options.batch_size or device_policy().episodes_per_batch
-    sizes = dict.fromkeys(by_name, min(most, math.ceil(len(schedule) / jax.device_count())))
-    if options.batch_size is None and most > 1:
+    per_device = math.ceil(len(schedule) / jax.device_count())
+    usual = min(device_policy().episodes_per_batch, math.ceil(per_device / schedule.num_buckets))
+    sizes = dict.fromkeys(by_name, min(options.batch_size or usual, per_device))
+    if options.batch_size is None and usual > 1:
         trials = {name: functools.partial(program, group, schedule.largest, 1) for name, group in by_name.items()}
         allowed = min(_BUSY_BYTES, options.budget.calls // num_threads())
         for name, trial in compile_all(dataset, trials).items():

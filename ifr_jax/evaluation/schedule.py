@@ -29,6 +29,7 @@ class Schedule:
 
     Attributes:
         largest: The largest bucket.
+        num_buckets: The most that its episodes can fall into.
     """
 
     def __init__(self, samplers: Mapping[int, Sampler], per_seed: int) -> None:
@@ -36,6 +37,9 @@ class Schedule:
         self._drawn = functools.lru_cache(_EPISODES_KEPT)(self._draw)
         sampler = samplers[self._first_seed]
         self.largest = sampler.largest if device_policy().fits_shapes_to_data else sampler.protocol.largest
+        smaller = [size for size in device_policy().support_buckets if size < self.largest.num_support]
+        has_one_size = sampler.protocol.shots is not None and sampler.protocol.min_ways == sampler.protocol.max_ways
+        self.num_buckets = 1 if has_one_size else 1 + len(smaller)
 
     def __len__(self) -> int:
         return len(self._samplers) * self._per_seed

@@ -25,6 +25,7 @@ def over_devices(
         with products_in(precision):
             return function(shared, batch)
 
+    precise.__name__ = getattr(function, "func", function).__name__  # For profiles and JAX's logs.
     whole, sliced = PartitionSpec(), PartitionSpec(BATCH_AXIS)
     # check_vma would refuse a scan whose carry starts from constants, as an optimiser's state does.
     mapped = jax.shard_map(precise, mesh=mesh, in_specs=(whole, sliced), out_specs=sliced, check_vma=False)

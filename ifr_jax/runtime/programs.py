@@ -1,10 +1,11 @@
 """Compiled programs that the processes of a run share, through JAX's compilation cache.
 
-JAX writes that cache from process 0 alone, and on a CPU its keys name the process. Neither has a setting, so this
-module, and no other, reaches into JAX's private parts. It does so only in a run of several processes.
+JAX writes that cache from process 0 alone, and its keys name the cache's folder and, on a CPU, the process. There is
+no setting for that, so this module, and no other, reaches into JAX's private parts, in a run of several processes.
 """
 
 import contextlib
+import copy
 import platform
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -20,6 +21,8 @@ from ifr_jax.runtime.threads import in_threads, num_cores
 
 _MAX_COMPILERS = 8
 
+_hash_options_as_jax_does = cache_key._hash_serialized_compile_options
+
 Program = TypeVar("Program")
 
 
@@ -29,8 +32,8 @@ def cached_by_every_process() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if jax.process_count() > 1:
             stack.enter_context(mock.patch.object(compiler, "_cache_write", _write))
-        if jax.process_count() > 1 and jax.default_backend() == "cpu":
             stack.enter_context(mock.patch.object(cache_key, "_hash_serialized_compile_options", _hash_options))
+        if jax.process_count() > 1 and jax.default_backend() == "cpu":
             stack.enter_context(mock.patch.object(cache_key, "_hash_accelerator_config", _hash_processor))
         yield
 
@@ -83,10 +86,10 @@ def _write(key: str, seconds: float, name: str, backend: Any, executable: Any, h
             compilation_cache.put_executable_and_time(key, name, executable, backend, int(seconds))
 
 
-def _hash_options(
-    digest: Any, options: Any, original: Any = cache_key._hash_serialized_compile_options, **_: Any
-) -> None:
-    original(digest, options, strip_device_assignment=True)
+def _hash_options(digest: Any, options: Any, strip_device_assignment: bool = False) -> None:
+    options = copy.deepcopy(options)
+    options.executable_build_options.debug_options.xla_gpu_per_fusion_autotune_cache_dir = ""
+    _hash_options_as_jax_does(digest, options, strip_device_assignment or jax.default_backend() == "cpu")
 
 
 def _hash_processor(digest: Any, devices: np.ndarray) -> None:

@@ -1,0 +1,1 @@
+"""What the host spends on an evaluation, beside another commit of this library."""

@@ -1,0 +1,87 @@
+"""Takes one measurement with whichever ifr_jax is on the path, and prints it as JSON.
+
+It is run as a file, and uses only what every release has, apart from `without_programs`.
+"""
+
+import json
+import logging
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+import ifr_jax
+from ifr_jax.evaluation import batching
+
+FEW, MANY = 100, 600
+COMPARED = "ncc,url,ifr,pyramid"
+
+
+class NextToNothing(nnx.Module):
+    """Takes a real backbone's pixels, and leaves the processor to the host."""
+
+    def __init__(self, preprocessing: ifr_jax.Preprocessing) -> None:
+        self.preprocessing = preprocessing
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return images[:, :2, :2]
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def whole(dataset: str) -> dict[str, Any]:
+    """Compares four methods, from empty caches."""
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as cache:
+        episodes = ifr_jax.evaluate(dataset, COMPARED, num_episodes=FEW, cache_dir=cache).episodes
+    return {"seconds": time.perf_counter() - start, "correct": [round(e.accuracy * e.num_query) for e in episodes]}
+
+
+def one_more(dataset: str, method: str) -> float:
+    """Returns the seconds that one more episode takes with warm caches."""
+    backbone = ifr_jax.load_backbone("timm/resnet18.a1_in1k")
+
+    def run(count: int) -> float:
+        return seconds(lambda: ifr_jax.evaluate(dataset, method, backbone=backbone, num_episodes=count))
+
+    run(FEW), run(MANY)
+    return float(np.median([run(MANY) - run(FEW) for _ in range(3)]) / (MANY - FEW))
+
+
+def without_programs(dataset: str, method: str) -> float:
+    """Returns the same, with every call of a compiled head answered at once."""
+
+    def answer(program: batching.Program, *_: Any) -> Any:
+        return batching.Scores(np.zeros(program.batch_size, int), np.ones(program.batch_size, bool))
+
+    batching.Program.run = answer
+    return one_more(dataset, method)
+
+
+def preparing(dataset: str, weights: str) -> float:
+    """Returns the seconds from a file to its entry in an empty cache, with this backbone's preprocessing."""
+    backbone = NextToNothing(ifr_jax.load_backbone(weights).preprocessing)
+
+    def run(cache: str) -> float:
+        options = {"backbone": backbone, "protocol": "10way85shot", "num_episodes": 1, "cache_dir": cache}
+        return seconds(lambda: ifr_jax.evaluate(dataset, "ncc", **options))
+
+    times = []
+    for _ in range(4):
+        with tempfile.TemporaryDirectory() as cache:
+            times.append(run(cache))
+    return float(np.median(times[1:]) / 1000)  # The episode has 1,000 images, and the first run compiles.
+
+
+if __name__ == "__main__":
+    logging.disable(logging.INFO)
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
