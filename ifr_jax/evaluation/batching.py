@@ -1,6 +1,7 @@
 """Episodes as rows of a table: gathered, adapted and scored under `jit(vmap(...))` on all local devices."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.sharding import AbstractMesh, Mesh
+from jaxtyping import PRNGKeyArray
 
 from ifr_jax.core.method import Method, fit_with_pool
 from ifr_jax.core.queries import Queries
@@ -19,41 +21,41 @@ from ifr_jax.runtime.devices import local_mesh, over_devices, replicate, spread
 from ifr_jax.runtime.memory import working_bytes
 from ifr_jax.runtime.precision import PRECISION
 
+_KEY_WORDS = 2
+
 
 class Batch(struct.PyTreeNode):
-    """Padded episodes, or under `vmap` one of them.
+    """Padded episodes, or under `vmap` one of them. They are one array, because each costs the host a transfer.
 
     Attributes:
-        support, query: The rows [E, N] and [E, Q] of their images, and `NO_ROW` for padding.
-        support_labels, query_labels: Likewise, and 0 for padding.
-        seed: The two 32-bit words [E, 2] of `fit`'s key.
+        packed: For each episode, the fields of an `Episode` and then the two words of `fit`'s key, end to end. An
+            image is a row of the table. Padding has `NO_ROW`, and the label 0.
     """
 
-    support: Any
-    support_labels: Any
-    query: Any
-    query_labels: Any
-    seed: Any
-    num_classes: int = struct.field(pytree_node=False)
+    packed: Any
+    bucket: Sizes = struct.field(pytree_node=False)
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], seeds: Sequence[tuple[int, int]], bucket: Sizes, size: int) -> "Batch":
-        """Pads episodes whose images are rows. A short batch is filled with repeats."""
+        """Pads episodes. A short batch is filled with repeats."""
+        lengths = _lengths(bucket)
+        starts = [0, *itertools.accumulate(lengths[:-1])]
+        blank = np.repeat(np.array([NO_ROW, 0, NO_ROW, 0, 0], np.uint32), lengths)
+        packed = np.tile(blank, (size, 1))
+        for row, (episode, seed) in zip(packed, itertools.cycle(zip(episodes, seeds, strict=True)), strict=False):
+            for start, values in zip(starts, (*episode, seed), strict=True):
+                row[start : start + len(values)] = values
+        return cls(packed, bucket)
 
-        def padded(arrays: Sequence[np.ndarray], length: int, fill: int) -> np.ndarray:
-            result = np.full((len(arrays), length), fill, np.int32)
-            for row, array in zip(result, arrays, strict=True):
-                row[: len(array)] = array
-            return np.resize(result, (size, length))
+    def unpack(self) -> tuple[Episode, PRNGKeyArray]:
+        """Returns the one episode, and its key."""
+        *fields, seed = jnp.split(self.packed, np.cumsum(_lengths(self.bucket)[:-1]))
+        episode = Episode._make(field.astype(jnp.int32) for field in fields)
+        return episode, jax.random.wrap_key_data(seed, impl="threefry2x32")
 
-        return cls(
-            support=padded([episode.support for episode in episodes], bucket.num_support, NO_ROW),
-            support_labels=padded([episode.support_labels for episode in episodes], bucket.num_support, 0),
-            query=padded([episode.query for episode in episodes], bucket.num_query, NO_ROW),
-            query_labels=padded([episode.query_labels for episode in episodes], bucket.num_query, 0),
-            seed=np.resize(np.array(seeds, np.uint32), (size, 2)),
-            num_classes=bucket.num_classes,
-        )
+
+def _lengths(bucket: Sizes) -> list[int]:
+    return [bucket.num_support, bucket.num_support, bucket.num_query, bucket.num_query, _KEY_WORDS]
 
 
 class Scores(NamedTuple):
@@ -100,21 +102,21 @@ def evaluation_step(mesh: Mesh | AbstractMesh, precision: str = PRECISION) -> ja
 
 def _batch_scores(shared: tuple[Method, Table], batch: Batch) -> Scores:
     scores = functools.partial(_scores, *shared)
-    if len(batch.seed) == 1:  # On a CPU, an axis of length one adds about half to the inner loop's time.
+    if len(batch.packed) == 1:  # On a CPU, an axis of length one adds about half to the inner loop's time.
         return jax.tree.map(lambda x: x[None], scores(jax.tree.map(lambda x: x[0], batch)))
     return jax.vmap(scores)(batch)
 
 
-def _scores(method: Method, table: Table, episode: Batch) -> Scores:
+def _scores(method: Method, table: Table, one: Batch) -> Scores:
+    episode, key = one.unpack()
     is_support, is_query = episode.support != NO_ROW, episode.query != NO_ROW
     features, views, query = (
         table.features(episode.support),
         table.views(episode.support),
         table.features(episode.query),
     )
-    support = Support(features, episode.support_labels, episode.num_classes, views, is_support)
+    support = Support(features, episode.support_labels, one.bucket.num_classes, views, is_support)
 
-    key = jax.random.wrap_key_data(episode.seed, impl="threefry2x32")
     state = fit_with_pool(method, support, key, Queries(query, is_query))
     logits = method.predict(state, query)
 

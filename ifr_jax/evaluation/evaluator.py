@@ -117,7 +117,7 @@ def evaluate(
             diverges, or memory or a disk runs out.
     """
     hosts.gather(0)
-    with contextlib.ExitStack() as stack:
+    with cached_by_every_process(), contextlib.ExitStack() as stack:
         with hosts.together():
             check_counts(num_episodes, seed, num_seeds, batch_size)
             check_choice("head_precision", head_precision, PRECISIONS)
@@ -193,7 +193,7 @@ def _run(runners: Sequence[Runner], journal: Journal, options: Options, experime
         count, pooling = f"{len(journal.results):,}", experiment["config"]["pooling"]
         _log.info("Continuing from %s stored results, with pooling=%s.", count, pooling)
     remedies = options.budget.remedies(sets_batch_size=options.batch_size is not None)
-    with hosts.together(), if_exhausted_lower(*remedies), cached_by_every_process():
+    with hosts.together(), if_exhausted_lower(*remedies):
         work = [runner.prepare() for runner in runners]  # So that a damaged image is found before the long part.
         try:
             for runner, groups in zip(runners, work, strict=True):
