@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.host.worker import PREPROCESSING
 from benchmarks.synthetic import write_dataset
 
 ROOT = Path(__file__).parents[2]
 PARTS = ("warm", "host", "images", "whole")
 HEADS = ("ncc", "url", "ifr", "pyramid", "fewture")
-BACKBONES = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
 
 
 def measure(checkout: Path, scratch: Path, *arguments: str) -> Any:
@@ -47,8 +47,13 @@ def compare(other: Path, scratch: Path, datasets: list[str], parts: list[str]) -
         print(f"| The host's part of one more `{method}` episode | | {seconds:.3g} | | |", flush=True)
     if "images" in parts:
         write_dataset(scratch / "photos", num_classes=10, per_class=100)
-        for weights in BACKBONES:
-            print_row(f"A 500 x 375 JPEG, for {weights}", *both("preparing", str(scratch / "photos"), weights))
+        for style in PREPROCESSING:
+            theirs, ours = both("preparing", str(scratch / "photos"), style)
+            print_row(f"A new 500 x 375 JPEG, with {style} preprocessing", theirs["cold"], ours["cold"])
+        write_dataset(scratch / "icons", num_classes=10, per_class=500, size=(32, 32))
+        theirs, ours = both("preparing", str(scratch / "icons"), "URL's")
+        print_row("A new 32 x 32 JPEG, with URL's preprocessing", theirs["cold"], ours["cold"])
+        print_row("The same once it is in the cache", theirs["warm"], ours["warm"])
     for dataset in datasets if "whole" in parts else ():
         theirs, ours = both("whole", dataset)
         gaps = np.abs(np.subtract(theirs["correct"], ours["correct"]))

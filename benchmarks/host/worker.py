@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,6 +21,14 @@ from ifr_jax.evaluation import batching
 
 FEW, MANY = 100, 600
 COMPARED = "ncc,url,ifr,pyramid"
+QUERIES = 15  # For each class, in a flat protocol.
+
+_HALF = (0.5, 0.5, 0.5)
+PREPROCESSING = {
+    "URL's": ifr_jax.Preprocessing(84, _HALF, _HALF, "aligned"),
+    "ResNet-18's": ifr_jax.Preprocessing(168, _HALF, _HALF, "bilinear"),
+    "DINOv2's": ifr_jax.Preprocessing(224, _HALF, _HALF, "bicubic", crop_fraction=0.875, keep_aspect_ratio=True),
+}
 
 
 class NextToNothing(nnx.Module):
@@ -67,19 +76,23 @@ def without_programs(dataset: str, method: str) -> float:
     return one_more(dataset, method)
 
 
-def preparing(dataset: str, weights: str) -> float:
-    """Returns the seconds from a file to its entry in an empty cache, with this backbone's preprocessing."""
-    backbone = NextToNothing(ifr_jax.load_backbone(weights).preprocessing)
+def preparing(dataset: str, style: str) -> dict[str, float]:
+    """Returns an image's seconds, from its file to the table, with an empty cache and with a full one."""
+    backbone = NextToNothing(PREPROCESSING[style])
+    classes = list(Path(dataset).iterdir())
+    per_class = len(list(classes[0].iterdir()))
+    protocol = f"{len(classes)}way{per_class - QUERIES}shot"  # One episode with every image.
 
     def run(cache: str) -> float:
-        options = {"backbone": backbone, "protocol": "10way85shot", "num_episodes": 1, "cache_dir": cache}
-        return seconds(lambda: ifr_jax.evaluate(dataset, "ncc", **options))
+        options = {"backbone": backbone, "protocol": protocol, "num_episodes": 1, "cache_dir": cache}
+        return seconds(lambda: ifr_jax.evaluate(dataset, "ncc", **options)) / (len(classes) * per_class)
 
     times = []
     for _ in range(4):
         with tempfile.TemporaryDirectory() as cache:
-            times.append(run(cache))
-    return float(np.median(times[1:]) / 1000)  # The episode has 1,000 images, and the first run compiles.
+            times.append((run(cache), run(cache)))
+    cold, warm = np.median(times[1:], axis=0)  # The first run compiles.
+    return {"cold": cold, "warm": warm}
 
 
 if __name__ == "__main__":

@@ -10,14 +10,15 @@ import numpy as np
 import scipy.optimize
 
 from benchmarks import baseline
+from benchmarks.projection import arithmetic
 from benchmarks.speed.episode import Episode
 from benchmarks.timing import Row, timed
-from ifr_jax.data.sampler import Protocol, Sampler, Sizes
+from ifr_jax.data.sampler import Protocol, Sampler
 from ifr_jax.data.sources import locate, name_sources, open_dataset
 from ifr_jax.evaluation.schedule import bucket
 from ifr_jax.methods import IFR
 
-EPISODES, TIMED_STEPS, CHANNELS = 600, 2, 512
+EPISODES, TIMED_STEPS = 600, 2
 
 
 def baseline_seconds(episode: Episode) -> float:
@@ -32,12 +33,6 @@ def extrapolated(sizes: np.ndarray, times: Sequence[float], wanted: np.ndarray) 
     """Fits a + b N + c N^2, with no negative term and the least relative error, and sums it over the wanted N."""
     terms, _ = scipy.optimize.nnls(np.vander(sizes, 3) / np.c_[times], np.ones(len(times)))
     return float(np.polyval(terms, wanted).sum())
-
-
-def arithmetic(sizes: Sizes) -> int:
-    """Returns the multiplications in the shortcut's matrix products."""
-    ways, support, query = sizes
-    return CHANNELS * (IFR().num_steps * support * (2 * CHANNELS + 5 * ways) + (support + query) * (CHANNELS + ways))
 
 
 def rows(source: str) -> Iterator[Row]:

@@ -29,6 +29,11 @@ class Options(NamedTuple):
     budget: Budget
 
 
+def usual_batch_size(schedule: Schedule, num_devices: int) -> int:
+    """Returns a device's batch if memory allows: no more than its even share of one bucket's episodes."""
+    return min(device_policy().episodes_per_batch, math.ceil(len(schedule) / num_devices / schedule.num_buckets))
+
+
 def compile_groups(
     dataset: str, groups: Sequence[Group], tables: Mapping[Needs, Table], schedule: Schedule, options: Options
 ) -> list[Program]:
@@ -39,7 +44,7 @@ def compile_groups(
 
     by_name = {group.name: group for group in groups}
     per_device = math.ceil(len(schedule) / jax.device_count())
-    usual = min(device_policy().episodes_per_batch, math.ceil(per_device / schedule.num_buckets))
+    usual = usual_batch_size(schedule, jax.device_count())
     sizes = dict.fromkeys(by_name, min(options.batch_size or usual, per_device))
     if options.batch_size is None and usual > 1:
         trials = {name: functools.partial(program, group, schedule.largest, 1) for name, group in by_name.items()}
