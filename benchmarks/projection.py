@@ -1,6 +1,6 @@
 """Projects the time of one seed of Table 1 on accelerators, from counted work and measured host costs.
 
-python -m benchmarks.projection SPECS --photo MS --icon MS --cached MS --episode MS
+python -m benchmarks.projection SPECS --photo MS --icon MS --left MS --cached MS --episode MS
 """
 
 import argparse
@@ -80,7 +80,7 @@ def seconds(work: Work, image_flop: float, flags: argparse.Namespace) -> dict[st
     embedded, rate = work.photos + work.icons, flags.tflops * 1e12
     embedding = {
         "decoding": (work.photos * flags.photo + work.icons * flags.icon) / 1000 * flags.measured_cores / flags.cores,
-        "Python's lock": embedded * flags.icon / 1000,
+        "the main process": embedded * flags.left / 1000,
         "the backbone": embedded * image_flop / rate,
     }
     slowest = max(embedding, key=embedding.__getitem__)
@@ -95,10 +95,10 @@ def seconds(work: Work, image_flop: float, flags: argparse.Namespace) -> dict[st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("specs", type=Path, help="a folder of Meta-Dataset's *_dataset_spec.json")
-    for cost in ("photo", "icon", "cached", "episode"):
+    for cost in ("photo", "icon", "left", "cached", "episode"):
         parser.add_argument(f"--{cost}", type=float, required=True, help="milliseconds, from benchmarks.host")
     parser.add_argument("--measured-cores", type=int, default=2)
-    parser.add_argument("--cores", type=int, default=16, help="for each device")
+    parser.add_argument("--cores", type=int, default=10, help="that decode for each device")
     parser.add_argument("--tflops", type=float, default=20, help="what a device sustains")
     flags = parser.parse_args()
 

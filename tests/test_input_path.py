@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from ifr_jax.data.sampler import Sampler
-from ifr_jax.features import originals
+from ifr_jax.features import decoding, originals
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import IFR, NCC
 from ifr_jax.storage import files
@@ -92,3 +92,16 @@ def test_an_unused_file_that_is_no_image_is_refused_before_any_is_embedded(run, 
         refused += not embedded
         embedded.clear()
     assert refused >= 3  # The episode has three of the six classes.
+
+
+@pytest.mark.slow
+def test_workers_decode_as_this_process_does(run, shapes, tmp_path, monkeypatch, change_policy):
+    expected = run(**EVERY_IMAGE)
+    change_policy(decodes_in_workers=True)
+    monkeypatch.setattr(decoding, "_MIN_IMAGES_FOR_WORKERS", 1)
+    monkeypatch.setattr(decoding, "num_readers", lambda: 2)
+    monkeypatch.delattr(originals, "decode")
+    assert run(cache_dir=tmp_path / "other", **EVERY_IMAGE) == expected
+    os.truncate(shapes / "class3" / "1.png", 60)
+    with pytest.raises(ValueError, match=r"^Cannot read image .*class3/1\.png [^\n]*$"):
+        run(cache_dir=tmp_path / "other", **EVERY_IMAGE)

@@ -54,6 +54,8 @@ def compare(other: Path, scratch: Path, datasets: list[str], parts: list[str]) -
         theirs, ours = both("preparing", str(scratch / "icons"), "URL's")
         print_row("A new 32 x 32 JPEG, with URL's preprocessing", theirs["cold"], ours["cold"])
         print_row("The same once it is in the cache", theirs["warm"], ours["warm"])
+        left = measure(ROOT, scratch, "beside_workers", str(scratch / "icons"), "URL's")["cold"]
+        print(f"| What workers leave to the main process of a new one | | {left:.3g} | | |", flush=True)
     for dataset in datasets if "whole" in parts else ():
         theirs, ours = both("whole", dataset)
         gaps = np.abs(np.subtract(theirs["correct"], ours["correct"]))

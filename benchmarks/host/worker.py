@@ -5,6 +5,7 @@ It is run as a file, and uses only what every release has, apart from `without_p
 
 import json
 import logging
+import os
 import sys
 import tempfile
 import time
@@ -41,10 +42,10 @@ class NextToNothing(nnx.Module):
         return images[:, :2, :2]
 
 
-def seconds(work: Callable[[], Any]) -> float:
-    start = time.perf_counter()
+def seconds(work: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def whole(dataset: str) -> dict[str, Any]:
@@ -76,7 +77,7 @@ def without_programs(dataset: str, method: str) -> float:
     return one_more(dataset, method)
 
 
-def preparing(dataset: str, style: str) -> dict[str, float]:
+def preparing(dataset: str, style: str, clock: Callable[[], float] = time.perf_counter) -> dict[str, float]:
     """Returns an image's seconds, from its file to the table, with an empty cache and with a full one."""
     backbone = NextToNothing(PREPROCESSING[style])
     classes = list(Path(dataset).iterdir())
@@ -85,7 +86,7 @@ def preparing(dataset: str, style: str) -> dict[str, float]:
 
     def run(cache: str) -> float:
         options = {"backbone": backbone, "protocol": protocol, "num_episodes": 1, "cache_dir": cache}
-        return seconds(lambda: ifr_jax.evaluate(dataset, "ncc", **options)) / (len(classes) * per_class)
+        return seconds(lambda: ifr_jax.evaluate(dataset, "ncc", **options), clock) / (len(classes) * per_class)
 
     times = []
     for _ in range(4):
@@ -93,6 +94,12 @@ def preparing(dataset: str, style: str) -> dict[str, float]:
             times.append((run(cache), run(cache)))
     cold, warm = np.median(times[1:], axis=0)  # The first run compiles.
     return {"cold": cold, "warm": warm}
+
+
+def beside_workers(dataset: str, style: str) -> dict[str, float]:
+    """Returns the same in this process's own processor time, while workers decode as they do for an accelerator."""
+    os.environ["IFR_JAX_POLICY"] = "accelerator"
+    return preparing(dataset, style, time.process_time)
 
 
 if __name__ == "__main__":

@@ -21,9 +21,8 @@ _WHITE_8_BIT, _WHITE_16_BIT = 255, 65535
 _WHITE_TOLERANCE = 1.001  # Resizing can leave floats just above white.
 _BLANK_LEVEL = 224  # An image with no value darker than this looks blank on white.
 
-_LOADING_LOCK = (
-    threading.Lock()
-)  # A user's image may be listed twice, and Pillow's lazy loading is not safe in threads.
+# A user's image may be listed twice, and Pillow's lazy loading is not safe in threads.
+_LOADING_LOCK = threading.Lock()
 
 
 def check_header(data: bytes, location: str) -> None:

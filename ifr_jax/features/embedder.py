@@ -51,7 +51,7 @@ class Embedder:
     def __init__(self, backbone: Backbone, precision: str = PRECISION, budget: Budget | None = None) -> None:
         check_choice("precision", precision, BACKBONE_PRECISIONS)
         self.backbone, self.preprocessing, self.precision = backbone, backbone.preprocessing, precision
-        self._budget = budget or Budget.of()
+        self.budget = budget or Budget.of()
         self.output_shapes = backbone.output_shapes()
         self.layout = functools.cache(functools.partial(Layout.of, output_shapes=self.output_shapes))
         self._mesh = local_mesh()
@@ -73,10 +73,10 @@ class Embedder:
         pixels = jax.ShapeDtypeStruct((self._mesh.size * _TRIAL_IMAGES, size, size, 3), self.preprocessing.compact_type)
         on_host = bytes_of(pixels) // _TRIAL_IMAGES + self._mesh.size * bytes_of(self.output_shapes.maps)
         most: float = policy.images_per_batch * min(1, _USUAL_SIZE / size) ** 2
-        most = min(most, self._budget.host / (_BATCHES_ON_HOST * on_host))
-        if policy.measures_backbone or self._budget.is_strict:
+        most = min(most, self.budget.host / (_BATCHES_ON_HOST * on_host))
+        if policy.measures_backbone or self.budget.is_strict:
             trial = embedding_step(self._mesh, _ALWAYS, self.precision).lower(self._on_devices, pixels).compile()
-            most = min(most, self._budget.device / num_threads() / (working_bytes(trial) / _TRIAL_IMAGES))
+            most = min(most, self.budget.device / num_threads() / (working_bytes(trial) / _TRIAL_IMAGES))
         # A power of two, so that a little more or less memory compiles nothing anew.
         return self._mesh.size * 2 ** (max(1, int(most)).bit_length() - 1)
 

@@ -13,6 +13,7 @@ from ifr_jax.core.readouts import MOMENTS, POOLED, Readout
 from ifr_jax.data.images import check_header
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.columns import Column
+from ifr_jax.features.decoding import Named, decoder
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.hashes import Hashes
 from ifr_jax.features.originals import Source, content_hash
@@ -24,7 +25,7 @@ THUMBNAIL, THUMBNAIL_SIZE = "thumbnail", 64
 _ALWAYS_STORED = (POOLED, MOMENTS)
 """These are small, so they are stored for every embedded image, and spare a later method a pass."""
 
-_READ_AT_ONCE = 8  # By one thread, so that handing out the work costs little beside it.
+_READ_AT_ONCE = 16  # By one thread, so that handing out the work costs little beside it.
 _NOTED_AT_ONCE = 1024  # Images of which only the hash is new.
 
 
@@ -71,30 +72,30 @@ class Filler(NamedTuple):
         """Hashes the images, and computes each column for those that its mask over them marks. Yields counts."""
 
         def load(places: list[int]) -> list[_Loaded]:
-            return self._load(images[places], {column: mask[places] for column, mask in lacking.items()})
+            return self._load(images[places], {column: mask[places] for column, mask in lacking.items()}, decode)
 
-        runs = in_threads(load, chunks(range(len(images)), _READ_AT_ONCE), num_readers())
-        with contextlib.closing(runs):
-            yield from pipeline(self._store, self._batches(itertools.chain.from_iterable(runs)))
+        num_decoded = len(images) if lacking else 0
+        with decoder(self.embedder.preprocessing, num_decoded, self.embedder.budget.host) as decode:
+            runs = in_threads(load, chunks(range(len(images)), _READ_AT_ONCE), num_readers())
+            with contextlib.closing(runs):
+                yield from pipeline(self._store, self._batches(itertools.chain.from_iterable(runs)))
 
-    def _load(self, images: np.ndarray, lacking: Mapping[Column, np.ndarray]) -> list[_Loaded]:
+    def _load(
+        self, images: np.ndarray, lacking: Mapping[Column, np.ndarray], decode: Callable[[Named], list[np.ndarray]]
+    ) -> list[_Loaded]:
         """Reads each image, and decodes it unless its content turns out to be in the cache."""
-        sources = [self.source(image) for image in images.tolist()]
-        contents = [source.read() for source in sources]
-        for image, content in zip(images, contents, strict=True):
+        named = [(source.read(), source.name) for source in map(self.source, images.tolist())]
+        for image, (content, _) in zip(images, named, strict=True):
             self.hashes.set(image, content_hash(content))
         lacking = {column: mask & ~self.holds(column, images) for column, mask in lacking.items() if mask.any()}
+        columns = [[column for column, mask in lacking.items() if mask[place]] for place in range(len(images))]
 
-        loaded = []
-        for place, (image, source, content) in enumerate(zip(images.tolist(), sources, contents, strict=True)):
-            if columns := [column for column, mask in lacking.items() if mask[place]]:
-                pixels = self.embedder.preprocessing.resize_compactly(source.decode(content))
-                loaded.append(_Loaded(image, columns, pixels))
-                continue
-            if isinstance(content, bytes):
-                check_header(content, source.name)
-            loaded.append(_Loaded(image, [], None))
-        return loaded
+        for (content, name), wanted in zip(named, columns, strict=True):
+            if not wanted and isinstance(content, bytes):
+                check_header(content, name)
+        pixels = iter(decode(list(itertools.compress(named, columns))))
+        pairs = zip(images.tolist(), columns, strict=True)
+        return [_Loaded(image, wanted, next(pixels) if wanted else None) for image, wanted in pairs]
 
     def _batches(self, images: Iterable[_Loaded]) -> Iterator[_Batch]:
         """Sorts images into batches, one for each of their views. An image is counted in its first."""

@@ -30,11 +30,12 @@ class Source(NamedTuple):
 
     def load(self) -> Image.Image:
         """Returns the RGB pixels."""
-        return self.decode(self.read())
+        return as_rgb(self.read(), self.name)
 
-    def decode(self, content: Content) -> Image.Image:
-        """Returns the RGB pixels of what `read` gave."""
-        return decode(content, self.name) if isinstance(content, bytes) else content
+
+def as_rgb(content: Content, name: str) -> Image.Image:
+    """Returns the RGB pixels of what a source's `read` gave."""
+    return decode(content, name) if isinstance(content, bytes) else content
 
 
 def source_in(dataset: Dataset, number: int) -> Source:

@@ -17,6 +17,7 @@ class Policy:
         support_buckets: The sizes that a support is padded to, besides the largest.
         table_rows: The sizes that a table of features may have, if memory allows.
         measures_backbone: Whether a trial compilation finds the memory that an image takes.
+        decodes_in_workers: Whether many images are decoded in other processes.
         images_per_batch: The most that one device embeds in one call, at up to 224 px. Memory may allow fewer.
         episodes_per_batch: The most that one device adapts in one call. Memory may allow fewer.
         batches_in_flight: The most calls that run at once, each on its own thread.
@@ -33,6 +34,7 @@ class Policy:
     support_buckets: tuple[int, ...]
     table_rows: tuple[int, ...]
     measures_backbone: bool
+    decodes_in_workers: bool
     images_per_batch: int
     episodes_per_batch: int
     batches_in_flight: int
@@ -54,6 +56,7 @@ CPU = Policy(
     support_buckets=(16, 32, 64, 96, 128, 192, 256, 320, 384, 448),
     table_rows=(2**8, 2**11, 2**14, 2**17),
     measures_backbone=False,
+    decodes_in_workers=False,
     images_per_batch=16,
     episodes_per_batch=1,
     batches_in_flight=8,
@@ -72,6 +75,7 @@ ACCELERATOR = Policy(
     support_buckets=(32, 64, 128, 192, 256, 384),
     table_rows=(2**19,),
     measures_backbone=True,
+    decodes_in_workers=True,
     images_per_batch=512,
     episodes_per_batch=32,
     batches_in_flight=2,

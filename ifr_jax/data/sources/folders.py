@@ -26,12 +26,13 @@ class _Listing(NamedTuple):
     folders: list[str]
     images: np.ndarray
     num_others: int
+    spelling: str  # Of the path, which is slow to spell for each image.
 
     def children(self) -> list["_Listing"]:
         return [_list(self.path / name) for name in self.folders]
 
     def image(self, index: int) -> str:
-        return f"{self.path}/{os.fsdecode(self.images[index])}"
+        return f"{self.spelling}/{os.fsdecode(self.images[index])}"
 
 
 def open_folder(location: Location, split: str = "test") -> Dataset:
@@ -108,8 +109,9 @@ def _list(path: epath.Path) -> _Listing:
     # macOS stores accents decomposed; without this, a copy made there would give other episodes.
     names.sort(key=lambda name: (compose_accents(name), name))
     folders = [name for name in names if is_folder[name]]
-    images = [os.fsencode(n) for n in names if not is_folder[n] and is_image_file(f"{path}/{n}")]
-    return _Listing(path, folders, np.array(images, bytes), len(names) - len(folders) - len(images))
+    spelling = str(path)
+    images = [os.fsencode(n) for n in names if not is_folder[n] and is_image_file(f"{spelling}/{n}")]
+    return _Listing(path, folders, np.array(images, bytes), len(names) - len(folders) - len(images), spelling)
 
 
 def _splits(root: _Listing) -> list[str]:
