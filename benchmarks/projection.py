@@ -8,7 +8,7 @@ import collections
 import math
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -49,7 +49,8 @@ def backbone_flop() -> float:
     preprocessing = STEMS["url"].preprocessing
     backbone = synthetic_backbone(ResNetArchitecture("url"), preprocessing)
     image = np.zeros((1, preprocessing.image_size, preprocessing.image_size, 3), np.float32)
-    return jax.jit(lambda network, x: network(x)).lower(backbone, image).cost_analysis()["flops"]
+    costs: Any = jax.jit(lambda network, x: network(x)).lower(backbone, image).cost_analysis()
+    return costs["flops"]
 
 
 def schedules(specs: Path) -> dict[str, Schedule]:

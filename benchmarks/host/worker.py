@@ -73,7 +73,7 @@ def without_programs(dataset: str, method: str) -> float:
     def answer(program: batching.Program, *_: Any) -> Any:
         return batching.Scores(np.zeros(program.batch_size, int), np.ones(program.batch_size, bool))
 
-    batching.Program.run = answer
+    batching.Program.run = answer  # type: ignore[assignment, method-assign]
     return one_more(dataset, method)
 
 
@@ -85,7 +85,7 @@ def preparing(dataset: str, style: str, clock: Callable[[], float] = time.perf_c
     protocol = f"{len(classes)}way{per_class - QUERIES}shot"  # One episode with every image.
 
     def run(cache: str) -> float:
-        options = {"backbone": backbone, "protocol": protocol, "num_episodes": 1, "cache_dir": cache}
+        options: dict[str, Any] = {"backbone": backbone, "protocol": protocol, "num_episodes": 1, "cache_dir": cache}
         return seconds(lambda: ifr_jax.evaluate(dataset, "ncc", **options), clock) / (len(classes) * per_class)
 
     times = []

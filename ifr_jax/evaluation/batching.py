@@ -43,7 +43,7 @@ class Batch(struct.PyTreeNode):
         blank = np.repeat(np.array([NO_ROW, 0, NO_ROW, 0, 0], np.uint32), lengths)
         packed = np.tile(blank, (size, 1))
         for row, (episode, seed) in zip(packed, itertools.cycle(zip(episodes, seeds, strict=True)), strict=False):
-            for start, values in zip(starts, (*episode, seed), strict=True):
+            for start, values in zip(starts, [*episode, np.array(seed)], strict=True):
                 row[start : start + len(values)] = values
         return cls(packed, bucket)
 

@@ -1,7 +1,7 @@
 """A dataset's features on the device, as one matrix with a row for each image."""
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ from ifr_jax.runtime.policy import device_policy
 
 NO_ROW = np.iinfo(np.int32).max
 """The index of padding, which reads as zeros."""
+
+Rows: TypeAlias = Int[Array | np.ndarray, " N"]
 
 _MAX_PIECE_ROWS, _MAX_PIECE_BYTES = 2**11, 2**26
 _COPIES_OF_A_PIECE = 4  # As it is read, joined, laid out and sent.
@@ -76,16 +78,16 @@ class Table(struct.PyTreeNode):
             matrix = _with_rows(matrix.block_until_ready(), *replicate((piece, np.int32(start)), mesh))
         return self.replace(matrix=matrix)
 
-    def features(self, rows: Int[Array, " N"]) -> Features:
+    def features(self, rows: Rows) -> Features:
         return self.layout.unpack(self._gather(rows, 0, self.layout.width))
 
-    def views(self, rows: Int[Array, " N"]) -> Float[Array, "V N H W C"] | None:
+    def views(self, rows: Rows) -> Float[Array, "V N H W C"] | None:
         if self.num_views == 0:
             return None
         packed = self._gather(rows, self.layout.width, self.matrix.shape[1])
         return self.view_layout.unpack(packed.reshape(len(rows), self.num_views, -1)).swapaxes(0, 1)
 
-    def _gather(self, rows: Int[Array, " N"], start: int, stop: int) -> Float[Array, "N D"]:
+    def _gather(self, rows: Rows, start: int, stop: int) -> Float[Array, "N D"]:
         return self.matrix.at[rows].get(mode="fill", fill_value=0)[:, start:stop]
 
 
