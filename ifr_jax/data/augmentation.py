@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import dm_pix
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +41,8 @@ def crop(
 
 def shift(key: jax.Array, image: jax.Array, most: int) -> jax.Array:
     """Moves the image by up to so many pixels along each axis, and fills the gap by reflection."""
+    import dm_pix
+
     return jnp.asarray(
         dm_pix.random_crop(key, jnp.pad(image, ((most,) * 2, (most,) * 2, (0, 0)), "reflect"), image.shape)
     )
@@ -93,6 +94,8 @@ def flip(key: jax.Array, image: jax.Array) -> jax.Array:
 
 
 def _gray(image: jax.Array) -> jax.Array:
+    import dm_pix
+
     return jnp.asarray(dm_pix.rgb_to_grayscale(image, keep_dims=True, luma_standard="rec601"))
 
 

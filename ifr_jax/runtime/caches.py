@@ -5,7 +5,6 @@ import socket
 from pathlib import Path
 
 import jax
-import platformdirs
 
 from ifr_jax.errors import InputError
 from ifr_jax.storage.paths import Location, is_remote
@@ -29,7 +28,13 @@ def cache_programs(cache_dir: str | None = None) -> None:
 
 
 def _top_folder(chosen: Location | None) -> Path:
-    folder = chosen or os.environ.get("IFR_JAX_CACHE") or platformdirs.user_cache_dir("ifr_jax")
+    folder = chosen or os.environ.get("IFR_JAX_CACHE") or _users_cache_folder()
     if is_remote(folder):
         raise InputError(f"The cache cannot be in a bucket ({folder}); set cache_dir to a folder on a local disk.")
     return Path(os.path.expanduser(folder))
+
+
+def _users_cache_folder() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("ifr_jax")

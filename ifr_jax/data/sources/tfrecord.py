@@ -9,7 +9,6 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-import google_crc32c
 import numpy as np
 
 from ifr_jax.storage import files
@@ -92,5 +91,7 @@ def _verify_payload(body: bytes, start: int) -> bytes:
 
 
 def _checksum(data: bytes) -> int:
+    import google_crc32c
+
     crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + _CHECKSUM_MASK) & 0xFFFFFFFF
