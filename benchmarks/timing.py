@@ -31,3 +31,12 @@ def medians(*works: Callable[[], Any], repeats: int) -> list[float]:
     """Times the works in turn, so that a change in the machine's load reaches all of them."""
     rounds = [[seconds(work) for work in works] for _ in range(repeats)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def calls_a_second(work: Callable[[], Any], duration: float) -> float:
+    """Repeats the work, at least once, until it has taken `duration` seconds."""
+    count, total = 1, seconds(work)
+    while total < duration:
+        count += 1
+        total += seconds(work)
+    return count / total
