@@ -1,0 +1,52 @@
+"""The rows of the benchmark, in the order in which they get its time."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeAlias
+
+PARITY, IMAGES, EPISODES = "parity", "images", "episodes"
+PASSED, MISMATCHED, FAILED, SKIPPED = "ok", "mismatch", "failed", "skipped"
+
+BACKBONES = ("resnet18", "vit", "swin")
+METHODS = ("ncc", "url", "ifr", "pyramid", "copa", "fewture", "ifr_dense", "ifr_release", "tsa")
+PRECISIONS = ("highest", "mixed", "bfloat16", "tf32")
+
+SLOWEST = "tsa"  # To compile and to run, by far.
+
+_UNTIMED_ON_CPU = {PARITY: (), IMAGES: ("tf32",), EPISODES: ("tf32", "mixed")}
+
+Figures: TypeAlias = dict[str, Any]
+
+
+class Case(NamedTuple):
+    """One row to measure: a backbone or a method, at one precision, for one of the three tables."""
+
+    table: str
+    subject: str
+    precision: str
+
+
+class Row(NamedTuple):
+    """How a case ended. One that failed has the figures that were measured before it did."""
+
+    case: Case
+    status: str
+    figures: Figures
+    reason: str = ""
+
+
+def plan(subjects: Collection[str], precisions: Collection[str], *, is_cpu: bool) -> dict[str, list[Case]]:
+    """Returns each table's cases. A CPU checks every precision, but times only those that change its work."""
+
+    def cases(table: str, candidates: tuple[str, ...]) -> list[Case]:
+        every = [Case(table, subject, precision) for precision in PRECISIONS for subject in candidates]
+        chosen = [case for case in every if case.subject in subjects and case.precision in precisions]
+        possible = [case for case in chosen if case.subject in BACKBONES or case.precision != "bfloat16"]
+        useful = [case for case in possible if not (is_cpu and case.precision in _UNTIMED_ON_CPU[table])]
+        return sorted(useful, key=_can_wait)
+
+    candidates = {PARITY: (*BACKBONES, *METHODS), IMAGES: BACKBONES, EPISODES: METHODS}
+    return {table: found for table in candidates if (found := cases(table, candidates[table]))}
+
+
+def _can_wait(case: Case) -> bool:
+    return case.subject == SLOWEST and case.precision != "highest"

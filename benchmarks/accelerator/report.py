@@ -1,0 +1,141 @@
+"""The report: Markdown that can be printed a row at a time, and the same as JSON."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from benchmarks.accelerator.cases import EPISODES, FAILED, IMAGES, MISMATCHED, PARITY, PASSED, SKIPPED, Row
+
+_SIGNIFICANT_DIGITS = 3
+_RATE = "rate"  # In place of a format: with significant digits, and never an exponent.
+
+
+class _Column(NamedTuple):
+    title: str
+    figure: str
+    form: str = _RATE
+
+
+class _Table(NamedTuple):
+    """A caption is filled in from the worker's description."""
+
+    title: str
+    subject: str
+    caption: str
+    columns: tuple[_Column, ...]
+
+
+_COMPILATION = _Column("Compilation (s)", "compile_seconds", ".1f")
+_STEPS = _Column("Steps", "steps", "d")
+_AGAINST_PYTORCH = _Column("ifr_jax", "ours"), _Column("PyTorch", "pytorch"), _Column("Ratio", "ratio")
+
+_TABLES = {
+    PARITY: _Table(
+        "Parity",
+        "Backbone or method",
+        "The error is |ours - reference| / |reference|, of a backbone's maps, or of a small episode's logits less each "
+        "query's mean. The reference is PyTorch in full float32. Rows compile {checks_at_once} at a time. A backbone "
+        "is compiled here for the next table too.",
+        (_STEPS, _Column("Error", "error", ".1e"), _Column("Tolerance", "tolerance", ".0e"), _COMPILATION),
+    ),
+    IMAGES: _Table(
+        "Images a second",
+        "Backbone",
+        "Both sides go from resized bytes on the host to vectors on the host, in batches of the same size. From JPEG "
+        "is our whole input path: files of {photograph[0]} x {photograph[1]} px are read, hashed, decoded, resized and "
+        "embedded into an empty cache. PyTorch has its TF32 flags on except at `highest`, and bfloat16 autocast at "
+        "`mixed` and `bfloat16`.",
+        (_Column("Batch", "batch_size", "d"), *_AGAINST_PYTORCH, _Column("ifr_jax from JPEG", "from_files")),
+    ),
+    EPISODES: _Table(
+        "Episodes a second",
+        "Method",
+        "{episode[ways]}-way {episode[shots]}-shot episodes with {episode[queries]} queries a class, on "
+        "`{head_backbone}`. Ours is a whole call of `evaluate` with warm caches, set-up included. PyTorch only fits "
+        "and predicts, one episode at a time, on features that are on the device already. Its `ifr` is always dense, "
+        "so `ifr_dense` is the like-for-like row; its `pyramid` has no autocast. Busy is the share of our wall time "
+        "with a call in flight, which is not the device's utilisation. Compilation is summed over the programs that "
+        "warming up added.",
+        (
+            _STEPS,
+            _Column("Path", "path", "s"),
+            _Column("Episodes", "episodes", "d"),
+            *_AGAINST_PYTORCH,
+            _Column("Busy", "busy_share", ".0%"),
+            _Column("ifr_jax while busy", "while_busy"),
+            _COMPILATION,
+        ),
+    ),
+}
+
+
+def heading(description: Mapping[str, Any]) -> str:
+    """Names the device, the software and the work."""
+    hardware = description["hardware"]
+    versions = ", ".join(f"{package} {version}" for package, version in description["versions"].items())
+    backbones = "; ".join(f"`{name}` is {what}" for name, what in description["backbones"].items())
+    facts = [
+        f"Devices: {hardware['num_devices']} {hardware['platform'].upper()}, "
+        f"on a host with {hardware['cpu_cores']} {hardware['machine']} cores.",
+        f"Versions: {versions}.",
+        f"Size `{description['size']}`, policy `{description['policy']}`. Weights and images are synthetic.",
+        f"{backbones}.",
+        *description["notes"],
+    ]
+    return "\n".join([f"# ifr_jax on {hardware['device']}", "", *(f"- {fact}" for fact in facts)])
+
+
+def table_head(name: str, description: Mapping[str, Any]) -> str:
+    """Returns all of a table that comes before its first row."""
+    table = _TABLES[name]
+    titles = _line([table.subject, "Precision", *(column.title for column in table.columns), "Result"])
+    rule = _line(["---", "---", *("--:" for _ in table.columns), "---"])
+    return "\n".join(["", f"## {table.title}", "", table.caption.format_map(description), "", titles, rule])
+
+
+def table_row(row: Row) -> str:
+    cells = [_cell(row.figures.get(column.figure), column.form) for column in _TABLES[row.case.table].columns]
+    result = f"{row.status}: {row.reason}" if row.reason else row.status
+    return _line([f"`{row.case.subject}`", row.case.precision, *cells, result.replace("|", r"\|")])
+
+
+def summary(rows: Sequence[Row], seconds: float) -> str:
+    """Counts the rows that passed, and names the others."""
+    num_passed = sum(row.status == PASSED for row in rows)
+    lines = ["", "## Summary", "", f"- {num_passed} of {len(rows)} rows passed, in {seconds:.0f} s."]
+    for status, title in {MISMATCHED: "Parity failed", FAILED: "Failed", SKIPPED: "Skipped for time"}.items():
+        cases = [row.case for row in rows if row.status == status]
+        if cases:
+            names = ", ".join(f"`{subject}` at {precision} ({table})" for table, subject, precision in cases)
+            lines.append(f"- {title}: {names}.")
+    if any(row.status == SKIPPED for row in rows):
+        lines.append("- To fill those in, raise `--minutes`, or choose rows with `--only` and `--precisions`.")
+    return "\n".join(lines)
+
+
+def as_json(description: Mapping[str, Any], rows: Sequence[Row], seconds: float) -> str:
+    """A figure that is not finite becomes null."""
+
+    def entry(row: Row) -> dict[str, Any]:
+        figures = {name: value if _is_finite(value) else None for name, value in row.figures.items()}
+        return {**row.case._asdict(), "status": row.status, "reason": row.reason, **figures}
+
+    return json.dumps({**description, "seconds": seconds, "rows": list(map(entry, rows))}, indent=2) + "\n"
+
+
+def _is_finite(value: Any) -> bool:
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+def _line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _cell(value: Any, form: str) -> str:
+    if value is None:
+        return ""
+    if form != _RATE:
+        return format(value, form)
+    decimals = _SIGNIFICANT_DIGITS - 1 - math.floor(math.log10(value))
+    return f"{value:,.{max(0, decimals)}f}"
