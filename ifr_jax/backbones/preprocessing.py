@@ -17,6 +17,9 @@ MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 1024
 Pixels = TypeVar("Pixels", jax.Array, np.ndarray)
 
 _WHITE = 255
+# Two parts of 1 / 255. The first has so few bits that its product with a byte is not rounded.
+_COARSE_STEP = np.float32(257 / 2**16)
+_FINE_STEP = np.float32(1 / _WHITE - float(_COARSE_STEP))
 _MAX_RESIZED_PIXELS = 10_000_000
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
@@ -86,8 +89,14 @@ class Preprocessing:
 
 
 def as_fractions(pixels: Pixels) -> Pixels:
-    """Returns pixels from 0 to 1, given those or bytes."""
-    return pixels.astype(np.float32) / _WHITE if pixels.dtype == np.uint8 else pixels
+    """Returns pixels from 0 to 1, given those or bytes. A device gives the very same numbers as the host."""
+    if pixels.dtype != np.uint8:
+        return pixels
+    levels = pixels.astype(np.float32)
+    if isinstance(levels, np.ndarray):
+        return levels / _WHITE
+    # XLA would divide by multiplying with a rounded reciprocal, which changes the last bit of half the levels.
+    return levels * _COARSE_STEP + levels * _FINE_STEP
 
 
 def _floats(values: tuple[float, ...]) -> tuple[float, ...]:
