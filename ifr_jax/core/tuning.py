@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from ifr_jax.core.shapes import Images
 from ifr_jax.runtime.blocks import in_blocks
 from ifr_jax.runtime.policy import device_policy
+from ifr_jax.runtime.precision import is_mixed, with_mixed_convolutions
 
 LayerPath: TypeAlias = tuple[Any, ...]
 
@@ -39,6 +40,8 @@ def wrap_layers(network: Any, wrappers: Mapping[LayerPath, Callable[[Any], nnx.M
 
 def embed_in_blocks(network: Any, images: Images) -> Float[Array, "N E"]:
     """Returns the network's pooled vectors. A gradient keeps the activations of only some images at a time."""
+    if is_mixed():
+        network = with_mixed_convolutions(network)
     one_image = jax.eval_shape(network.outputs, images[:1])
     largest_map = max(maps.size for maps in jax.tree.leaves((one_image.maps, one_image.stages)))
     size = max(1, device_policy().kept_activations // largest_map)

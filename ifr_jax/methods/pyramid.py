@@ -18,6 +18,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.fields import static
 from ifr_jax.methods.pyramid_groups import RECIPES, STAGES, Prior
 from ifr_jax.methods.registry import register
+from ifr_jax.runtime.precision import full_precision
 
 Groups: TypeAlias = Sequence[Float[Array, "N _D"]]
 """Each group has its own number of channels D."""
@@ -151,8 +152,9 @@ def _averaging(members: Float[Array, "K N"]) -> Float[Array, "K N"]:
 
 def _spreads(centres: list[Float[Array, " _D"]], shares: Float[Array, " N"]) -> Float[Array, " G"]:
     """Returns each group's unbiased variance over the support. For unit vectors it follows from their mean."""
-    biased = jnp.stack([1 - centre @ centre for centre in centres])
-    return biased / jnp.maximum(1 - shares @ shares, _MIN_UNBIASING)
+    with full_precision():  # These products are squared norms, and rounding them would swamp a small variance.
+        biased = jnp.stack([1 - centre @ centre for centre in centres])
+        return biased / jnp.maximum(1 - shares @ shares, _MIN_UNBIASING)
 
 
 def _channel_scales(variances: Float[Array, " D"], strength: Scalar) -> Float[Array, " D"]:
@@ -193,7 +195,8 @@ def _class_directions(z: Float[Array, "N D"], members: Float[Array, "K N"], ridg
     degrees_of_freedom = jnp.maximum(shots.sum() - jnp.sum(shots > 0), 1)
     within = jnp.minimum(jnp.sum(deviations**2) / degrees_of_freedom, _MAX_VARIANCE)
 
-    whitened = _whiten(means, deviations, ridge * jnp.maximum(within, _MIN_VARIANCE) ** _RIDGE_POWER)
+    with full_precision():  # With rounded products, conjugate gradients would never reach its tolerance.
+        whitened = _whiten(means, deviations, ridge * jnp.maximum(within, _MIN_VARIANCE) ** _RIDGE_POWER)
     squared_lengths = jnp.sum(whitened * means, axis=1, keepdims=True)
     # Noise lengthens the mean of a few images, and so lowers its cosines. This undoes that.
     correction = jnp.sqrt(1 + within / (1 - within) / jnp.maximum(shots, 1))

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.core.readouts import Readout, is_maps, is_vectors, wrong_form
 from ifr_jax.core.shapes import Features
+from ifr_jax.runtime.precision import callers_precision
 
 Maps: TypeAlias = Float[Array, "N H W C"]
 
@@ -93,7 +94,8 @@ def _average_windows(
 ) -> Float[Array, "N D"]:
     windows = np.kron(rows, columns)
     windows /= windows.sum(axis=1, keepdims=True)
-    averages = jnp.asarray(windows, maps.dtype) @ jax.lax.collapse(maps, 1, 3)
+    with callers_precision():
+        averages = jnp.asarray(windows, maps.dtype) @ jax.lax.collapse(maps, 1, 3)
     return jax.lax.collapse(averages, 1, 3)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ifr_jax.runtime.policy import device_policy
+from ifr_jax.runtime.precision import current_setting, is_mixed
 
 _MIN_IMAGE_SIZE = 80  # Below this a ResNet's last maps are smaller than Winograd's tiles.
 
@@ -21,8 +22,11 @@ Grid = Sequence[Sequence[jax.Array]]
 
 
 def are_quicker(image_size: int) -> bool:
-    """Tells whether these forms repay the seconds that they take to compile, on this device."""
-    return device_policy().uses_cpu_kernels and image_size >= _MIN_IMAGE_SIZE
+    """Tells whether these forms repay the seconds that they take to compile, on this device.
+
+    Mixed precision keeps the plain convolutions, whose inputs it rounds.
+    """
+    return device_policy().uses_cpu_kernels and image_size >= _MIN_IMAGE_SIZE and not is_mixed()
 
 
 def as_products(conv: nnx.Conv) -> nnx.Module:
@@ -50,7 +54,7 @@ class Winograd(nnx.Module):
         self.kernels = nnx.data(_transform_kernel(conv.kernel[...]))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _reversible(x, self.kernels)
+        return _reversible(current_setting(), x, self.kernels)
 
 
 class Strided(nnx.Module):
@@ -95,16 +99,26 @@ def _convolve(x: jax.Array, kernels: Grid) -> jax.Array:
     return jax.lax.collapse(jax.lax.collapse(outputs, 3, 5), 1, 3)[:, : x.shape[1], : x.shape[2]]
 
 
-def _backward(inputs: tuple[jax.Array, Grid], cotangent: jax.Array) -> tuple[jax.Array, Grid]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _reversible(setting: str | None, x: jax.Array, kernels: Grid) -> jax.Array:
+    return _convolve(x, kernels)
+
+
+def _forward(setting: str | None, x: jax.Array, kernels: Grid) -> tuple[jax.Array, tuple[jax.Array, Grid]]:
+    with jax.default_matmul_precision(setting):
+        return _convolve(x, kernels), (x, kernels)
+
+
+def _backward(setting: str | None, inputs: tuple[jax.Array, Grid], cotangent: jax.Array) -> tuple[jax.Array, Grid]:
     """The input's gradient is the same convolution of the flipped cotangent, in half of autodiff's time."""
     x, kernels = inputs
-    flipped = _convolve(jnp.flip(cotangent, (1, 2)), jax.tree.map(jnp.transpose, kernels))
-    _, to_kernels = jax.vjp(functools.partial(_convolve, x), kernels)
-    return jnp.flip(flipped, (1, 2)), to_kernels(cotangent)[0]
+    with jax.default_matmul_precision(setting):
+        flipped = _convolve(jnp.flip(cotangent, (1, 2)), jax.tree.map(jnp.transpose, kernels))
+        _, to_kernels = jax.vjp(functools.partial(_convolve, x), kernels)
+        return jnp.flip(flipped, (1, 2)), to_kernels(cotangent)[0]
 
 
-_reversible = jax.custom_vjp(_convolve)
-_reversible.defvjp(lambda *inputs: (_convolve(*inputs), inputs), _backward)
+_reversible.defvjp(_forward, _backward)
 
 
 def _sandwich(matrix: Sequence[Sequence[float]], grid: Grid) -> Grid:

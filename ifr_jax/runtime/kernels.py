@@ -1,5 +1,6 @@
 """Operations whose quickest form depends on the device."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 
 from ifr_jax.runtime.blocks import for_one_image
 from ifr_jax.runtime.policy import device_policy
-from ifr_jax.runtime.precision import cast_floats, is_mixed
+from ifr_jax.runtime.precision import cast_floats, current_setting, is_mixed
 
 _MIN_LARGE_IMAGE = 16_384  # Values. A batch of smaller ones stays in the cache.
 
@@ -19,23 +20,24 @@ _MIN_COMPUTE_CAPABILITY, _MAX_HEAD_WIDTH, _HEAD_WIDTH_STEP = 8.0, 128, 8
 
 def project(rows: jax.Array, weight: jax.Array) -> jax.Array:
     """Returns `rows @ weight`, for a weight that is being learned."""
-    return _project_on_cpu(rows, weight) if device_policy().uses_cpu_kernels else rows @ weight
+    return _project_on_cpu(current_setting(), rows, weight) if device_policy().uses_cpu_kernels else rows @ weight
 
 
-@jax.custom_jvp
-def _project_on_cpu(rows: jax.Array, weight: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _project_on_cpu(setting: str | None, rows: jax.Array, weight: jax.Array) -> jax.Array:
     return rows @ weight
 
 
 @_project_on_cpu.defjvp
 def _project_jvp(
-    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+    setting: str | None, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     (rows, weight), (rows_dot, weight_dot) = primals, tangents
     # The weight's gradient sums over the first axis of `rows`, a product for which XLA's CPU backend has
     # only a slow kernel. The barrier makes it transpose the rows first and use the fast one.
     columns = jax.lax.optimization_barrier(rows.T)
-    return rows @ weight, rows_dot @ weight + jax.lax.dot_general(columns, weight_dot, (((0,), (0,)), ((), ())))
+    with jax.default_matmul_precision(setting):
+        return rows @ weight, rows_dot @ weight + jax.lax.dot_general(columns, weight_dot, (((0,), (0,)), ((), ())))
 
 
 def apply_in_cache(layers: Callable[[jax.Array], Any], batch: jax.Array) -> Any:
@@ -56,8 +58,7 @@ def gelu(x: jax.Array) -> jax.Array:
 def multi_head_attention(query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None) -> jax.Array:
     """Returns `jax.nn.dot_product_attention` of arrays [runs, length, heads, head width]."""
     if bias is None and _can_fuse(query):
-        rounded = cast_floats((query, key, value), jnp.bfloat16)
-        return jax.nn.dot_product_attention(*rounded, implementation="cudnn").astype(query.dtype)
+        return _fused_attention(current_setting(), query, key, value)
     if not device_policy().uses_cpu_kernels:
         return jax.nn.dot_product_attention(query, key, value, bias)
     # With heads first and the division last, a CPU makes fewer passes over the logits.
@@ -68,6 +69,21 @@ def multi_head_attention(query: jax.Array, key: jax.Array, value: jax.Array, bia
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
     mixed = weights @ value / weights.sum(-1, keepdims=True)
     return mixed.swapaxes(1, 2)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fused_attention(setting: str | None, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    rounded = cast_floats((query, key, value), jnp.bfloat16)
+    return jax.nn.dot_product_attention(*rounded, implementation="cudnn").astype(query.dtype)
+
+
+@_fused_attention.defjvp
+def _unfused_attention_jvp(
+    setting: str | None, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """Leaves cuDNN out. JAX refuses its backward pass at an odd length, such as a ViT's 197, and has no second one."""
+    with jax.default_matmul_precision(setting):
+        return jax.jvp(jax.nn.dot_product_attention, primals, tangents)
 
 
 def _can_fuse(query: jax.Array) -> bool:

@@ -18,10 +18,13 @@ a product are rounded: not at all, to TF32, or to bfloat16."""
 BACKBONE_PRECISIONS = {**PRECISIONS, BFLOAT16: "highest"}
 """A frozen backbone can also have its weights and activations in bfloat16."""
 
+_MIXED_ON_CPU = "bfloat16"
+"""XLA's CPU backend rounds no matrix product under either name, and fails to compile some under the other."""
+
 
 def products_in(precision: str) -> contextlib.AbstractContextManager:
     """Sets the precision of what is traced in the block, whatever the caller has set."""
-    return jax.default_matmul_precision(BACKBONE_PRECISIONS[precision])
+    return jax.default_matmul_precision(_jax_name(precision))
 
 
 def full_precision() -> contextlib.AbstractContextManager:
@@ -32,13 +35,27 @@ def full_precision() -> contextlib.AbstractContextManager:
 @contextlib.contextmanager
 def callers_precision() -> Iterator[None]:
     """Does the same unless the caller has set a precision. It decorates what users call directly."""
-    with jax.default_matmul_precision(jax.default_matmul_precision.value or PRECISIONS[PRECISION]):
+    with jax.default_matmul_precision(current_setting() or PRECISIONS[PRECISION]):
         yield
+
+
+def current_setting() -> str | None:
+    """Returns JAX's setting. A custom derivative must be told it, since it may be traced after the block has ended."""
+    return jax.default_matmul_precision.value
 
 
 def is_mixed() -> bool:
     """Tells whether the products that are being traced take bfloat16 inputs."""
-    return jax.default_matmul_precision.value == PRECISIONS[MIXED]
+    return current_setting() in (PRECISIONS[MIXED], _jax_name(MIXED))
+
+
+def _jax_name(precision: str) -> str:
+    is_mixed_on_cpu = precision == MIXED and _is_on_cpu()
+    return _MIXED_ON_CPU if is_mixed_on_cpu else BACKBONE_PRECISIONS[precision]
+
+
+def _is_on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def with_mixed_convolutions(module: nnx.Module) -> Any:
