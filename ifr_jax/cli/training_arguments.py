@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import jax
 from flax import nnx
 
 from ifr_jax.backbones.contract import POOLINGS, Backbone
@@ -16,6 +17,7 @@ from ifr_jax.cli.arguments import resolve, with_fields
 from ifr_jax.cli.values import convert, convert_section
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.methods.registry import METHODS
+from ifr_jax.runtime.memory import if_exhausted_lower
 from ifr_jax.training.distillation import Distillation
 from ifr_jax.training.meta import Meta
 from ifr_jax.training.objective import Objective
@@ -86,4 +88,7 @@ def _backbone(settings: Mapping[str, Any], seed: int) -> Backbone:
     usual = architectures[name]
     architecture = dataclasses.replace(usual, **convert_section(usual, name, settings.get(name, {})))
     preprocessing = dataclasses.replace(architecture.default_preprocessing(), **fields)
-    return nnx.jit(lambda: create(architecture, preprocessing, seed))()
+    sizes = f"the sizes under {name}"
+    with if_exhausted_lower(sizes, sizes):
+        backbone = nnx.jit(lambda: create(architecture, preprocessing, seed))()
+        return jax.block_until_ready(backbone)

@@ -53,6 +53,8 @@ def validation_accuracy(outcome: Outcome, plan: Plan, shared: Path) -> float:
                 protocol=plan.validation_protocol,
                 split="valid",
                 num_episodes=plan.validation_episodes,
+                device_memory_gb=plan.device_memory_gb,
+                host_memory_gb=plan.host_memory_gb,
                 cache_dir=cache,
                 workdir=shared if jax.process_count() > 1 else None,
             ).summary

@@ -13,6 +13,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.features.originals import source_in
 
 _KEPT_BYTES = 2**30
+_CHANNELS = 3
 
 
 class Corpus:
@@ -20,7 +21,8 @@ class Corpus:
 
     Attributes:
         spans: The numbers of each dataset's images.
-        pixels: From an image's number to its resized pixels. The most recently used are kept.
+        pixels: From an image's number to its resized pixels, as bytes where those are exact. The most recently
+            used are kept.
     """
 
     def __init__(self, datasets: Mapping[str, Dataset], preprocessing: Preprocessing) -> None:
@@ -28,7 +30,8 @@ class Corpus:
         self.spans = spans({name: dataset.num_images for name, dataset in datasets.items()})
         self._numbering = Numbering(map(len, self.spans.values()))
         self._ends = {name: np.cumsum(list(dataset.class_sizes.values())) for name, dataset in datasets.items()}
-        self.pixels = functools.lru_cache(_KEPT_BYTES // (12 * preprocessing.image_size**2))(self._pixels)
+        image_bytes = _CHANNELS * preprocessing.image_size**2 * np.dtype(preprocessing.compact_type).itemsize
+        self.pixels = functools.lru_cache(_KEPT_BYTES // image_bytes)(self._pixels)
 
     def num_classes(self, name: str) -> int:
         return len(self._ends[name])
@@ -51,7 +54,7 @@ class Corpus:
         which, image = self._numbering(number)
         dataset = list(self.datasets.values())[which]
         try:
-            return self._preprocessing.resize(source_in(dataset, image).load())
+            return self._preprocessing.resize_compactly(source_in(dataset, image).load())
         except InputError as error:
             raise InputError(f"{error} The run can be resumed only if it is replaced.") from error
 

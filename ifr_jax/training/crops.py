@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from ifr_jax.data import augmentation
+from ifr_jax.runtime.precision import full_precision
 
 _MAX_BLOCKS = 16
 
@@ -26,7 +27,9 @@ def random_crops(
         return augmentation.sometimes(next(keys), 0.1, dm_pix.solarize(x, 0.5), x)
 
     keys = jax.random.split(key, (count, len(images)))
-    return jax.lax.collapse(jax.vmap(jax.vmap(one), (0, None))(keys, images), 0, 2)
+    with full_precision():  # A run sees the same crops at any precision.
+        crops = jax.vmap(jax.vmap(one), (0, None))(keys, images)
+    return jax.lax.collapse(crops, 0, 2)
 
 
 def block_masks(key: jax.Array, count: int, side: int) -> jax.Array:

@@ -16,6 +16,7 @@ from ifr_jax.backbones.saved_form import weights_hash
 from ifr_jax.backbones.tensors import fill
 from ifr_jax.core.prototypes import unit
 from ifr_jax.errors import InputError
+from ifr_jax.runtime.precision import full_precision
 from ifr_jax.storage.arrays import Tensors
 from ifr_jax.storage.paths import local_path
 from ifr_jax.training.corpus import Corpus
@@ -45,7 +46,8 @@ def cka(left: jax.Array, right: jax.Array) -> jax.Array:
         centred = (kernel - kernel.mean(axis=0) - kernel.mean(axis=1, keepdims=True) + kernel.mean()).ravel()
         return unit(centred)
 
-    return centred_kernel(left) @ centred_kernel(right)
+    with full_precision():  # Rounding would swamp the distances between near vectors.
+        return centred_kernel(left) @ centred_kernel(right)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.features.forward import features_of
 from ifr_jax.runtime.blocks import in_blocks
 from ifr_jax.runtime.policy import device_policy
-from ifr_jax.runtime.precision import callers_precision
+from ifr_jax.runtime.precision import callers_precision, full_precision
 
 
 @callers_precision()
@@ -73,7 +73,8 @@ def episode_loss(
 def _draw_views(key: jax.Array, pixels: jax.Array, needs: Needs) -> jax.Array:
     one_view = jax.vmap(functools.partial(augment, names=needs.augmentations))
     keys = jax.random.split(key, (needs.num_views, len(pixels)))
-    return jax.vmap(one_view, in_axes=(0, None))(keys, pixels)
+    with full_precision():  # The views are the same at any precision.
+        return jax.vmap(one_view, in_axes=(0, None))(keys, pixels)
 
 
 def _check(backbone: Backbone, support: Support, query: jax.Array, labels: jax.Array) -> None:

@@ -10,6 +10,9 @@ from ifr_jax.storage.descriptions import complete, describe, differences, keep_f
 from ifr_jax.training.corpus import Corpus, fingerprint
 from ifr_jax.training.plan import Plan, Run
 
+_FREE_TO_CHANGE = ("precision", "device_memory_gb", "host_memory_gb")
+"""Fields of the plan that suit a run to its hardware. Like the hardware, they change the weights only by rounding."""
+
 
 def describe_run(run: Run, corpus: Corpus) -> dict[str, Any]:
     """Returns the fields of the plan and of the objective, with what identifies the backbone and the data."""
@@ -23,7 +26,8 @@ def describe_run(run: Run, corpus: Corpus) -> dict[str, Any]:
         "preprocessing": backbone.preprocessing,
         "pooling": backbone.facts.pooling,
     }
-    return describe(run.plan) | run.objective.identity() | describe(identity)
+    planned = {name: value for name, value in describe(run.plan).items() if name not in _FREE_TO_CHANGE}
+    return planned | run.objective.identity() | describe(identity)
 
 
 def resume_run(run: Run, stored: Mapping[str, Any]) -> Run:

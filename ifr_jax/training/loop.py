@@ -12,20 +12,22 @@ from flax import nnx
 
 from ifr_jax.errors import InputError
 from ifr_jax.runtime import hosts
+from ifr_jax.runtime.memory import if_exhausted_lower
 from ifr_jax.runtime.progress import progress_bar
 from ifr_jax.runtime.threads import in_threads, num_readers
 from ifr_jax.storage.arrays import fill_leaves
 from ifr_jax.training.best import freeze, keep_best, validation_accuracy
 from ifr_jax.training.corpus import Corpus
 from ifr_jax.training.identity import changes_since, describe_run, resume_run
+from ifr_jax.training.monitor import DivergenceError, Monitor
 from ifr_jax.training.objective import Objective
 from ifr_jax.training.plan import Plan, Run
 from ifr_jax.training.scalars import Scalars
 from ifr_jax.training.snapshots import Position, read_snapshot, write_snapshot
-from ifr_jax.training.steps import State, Stepper
+from ifr_jax.training.steps import State, Stepper, copy_to_host
 
-_LOG_EVERY = 10
 _BATCHES_AHEAD = 2
+_MODEL_SIZE = "the size of the backbone, or of the objective's own layers"
 
 _log = logging.getLogger(__name__)
 
@@ -43,13 +45,21 @@ class Start(NamedTuple):
 
 def train(run: Run, folder: Path) -> Position:
     """Trains from the backbone, or goes on from the folder's checkpoint. Every process calls this alike."""
-    is_first = jax.process_index() == 0
-    with hosts.together():
-        objective, plan, stepper, experiment, state, position = _start(run, folder)
-    if not hosts.all_agree(repr((experiment, position))):
+    with hosts.together(), if_exhausted_lower(_MODEL_SIZE, _MODEL_SIZE):
+        start = _start(run, folder)
+    experiment, position = start.experiment, start.position
+    if not hosts.all_agree(repr((experiment, position, start.plan.precision))):
         raise InputError(f"The processes differ in their settings, or do not all see workdir {folder}.")
     if position.step:
         _log.info("Continuing from step %s, with pooling=%s.", f"{position.step:,}", experiment["pooling"])
+    step_size = f"the objective's {start.objective.sizes_to_lower()}, or else image_size"
+    with if_exhausted_lower(step_size, step_size):
+        return _take_steps(start, folder)
+
+
+def _take_steps(start: Start, folder: Path) -> Position:
+    objective, plan, stepper, experiment, state, position = start
+    is_first = jax.process_index() == 0
 
     def checkpoint(state: State, position: Position) -> Position:
         """The best backbone goes first, so that a kill between the two writes is repaired by repeating the steps."""
@@ -74,6 +84,7 @@ def train(run: Run, folder: Path) -> Position:
         log = stack.enter_context(contextlib.closing(Scalars(folder / "metrics" if is_first else None)))
         bar = stack.enter_context(progress_bar("training", plan.num_steps, "step", initial=position.step))
         readers = stack.enter_context(ThreadPoolExecutor(num_readers()))
+        monitor = Monitor(log, bar, plan.num_steps)
         if position.best_step is None:
             position = checkpoint(state, position)
         state = stepper.replicate(state)
@@ -82,21 +93,16 @@ def train(run: Run, folder: Path) -> Position:
         stack.callback(batches.close)
         for number, batch in zip(numbers, batches, strict=True):
             state, metrics = stepper.step(state, batch, np.int32(number))
-            metrics, step = jax.device_get(metrics), number + 1
-            if bad := [name for name, value in metrics.items() if not np.isfinite(value)]:
-                raise InputError(
-                    f"At step {step:,} the {', '.join(bad)} became non-finite; lower the learning rate. "
-                    + _what_is_kept(position, folder)
-                )
-            bar.set_postfix(loss=f"{metrics['loss']:.4g}", refresh=False)
-            bar.update()
-            if step % _LOG_EVERY == 0 or step in (1, plan.num_steps):
-                log(step, metrics)
-            if step % plan.checkpoint_every == 0 or step == plan.num_steps:
-                try:
-                    position = checkpoint(jax.device_get(state), position._replace(step=step))
-                except InputError as error:
-                    raise InputError(f"At step {step:,}: {error} {_what_is_kept(position, folder)}") from error
+            step = number + 1
+            try:
+                monitor.add(step, metrics)
+                if step % plan.checkpoint_every == 0 or step == plan.num_steps:
+                    monitor.catch_up()
+                    position = checkpoint(copy_to_host(state), position._replace(step=step))
+            except DivergenceError as error:
+                raise InputError(f"{error} {_what_is_kept(position, folder)}") from None
+            except InputError as error:
+                raise InputError(f"At step {step:,}: {error} {_what_is_kept(position, folder)}") from error
     return position
 
 
@@ -110,7 +116,7 @@ def _start(run: Run, folder: Path) -> Start:
 
     objective, plan = run.objective, run.plan
     model = objective.model(run.backbone, corpus, nnx.Rngs(plan.seed + 1))
-    stepper = Stepper(objective, model, corpus, plan.num_steps, plan.seed)
+    stepper = Stepper(objective, model, corpus, plan)
     fresh = Start(objective, plan, stepper, describe_run(run, corpus), stepper.start, Position())
     if snapshot is None:
         return fresh

@@ -112,6 +112,10 @@ class Meta(Objective):
             own = optax.chain(optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.adam(own_rate, eps=_ADAM_EPSILON))
         return partition_by_attribute("logs", own, sgd(rate, self.weight_decay, nesterov=True))
 
+    def sizes_to_lower(self) -> str:
+        episode = "ways, shots or queries"
+        return episode if self.batch_size == 1 else f"batch_size, {episode}"
+
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"method": describe_method(self.method)}
 

@@ -83,5 +83,9 @@ class Objective(abc.ABC):
         """Returns the objective with any former defaults that the stored run began with."""
         return keep_former_defaults(self, stored)
 
+    def sizes_to_lower(self) -> str:
+        """Names the fields that decide how much memory a step takes."""
+        return "batch_size"
+
     def after_step(self, model: Any, time: Time) -> None:  # noqa: B027
         """Changes the model once the optimiser has."""

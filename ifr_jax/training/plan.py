@@ -9,6 +9,7 @@ from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sources import locate, name_sources, open_dataset
 from ifr_jax.fields import check_limits, setting
 from ifr_jax.runtime.caches import cache_folder
+from ifr_jax.runtime.precision import PRECISION, PRECISIONS
 from ifr_jax.training.objective import Objective
 
 _MAX_INT32 = 2**31 - 1
@@ -16,7 +17,13 @@ _MAX_INT32 = 2**31 - 1
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What a run does besides its objective. Without validation datasets, its result is the last backbone."""
+    """What a run does besides its objective. Without validation datasets, its result is the last backbone.
+
+    Attributes:
+        precision: Of the products in a step: "highest"; or "tf32" or "mixed", which round their inputs to TF32 or to
+            bfloat16. Weights, optimiser state, norms and sums are float32 with any, and validation is at "highest".
+        device_memory_gb, host_memory_gb: What validation may plan to use, as for `evaluate`.
+    """
 
     datasets: tuple[str, ...] = ()
     num_steps: int = setting(1_000, minimum=1, maximum=_MAX_INT32)
@@ -25,6 +32,9 @@ class Plan:
     validation_datasets: tuple[str, ...] = ()
     validation_protocol: str = "standard"
     validation_episodes: int = setting(200, minimum=1, maximum=_MAX_INT32)
+    precision: str = setting(PRECISION, choices=PRECISIONS)
+    device_memory_gb: float | None = None
+    host_memory_gb: float | None = None
 
     def __post_init__(self) -> None:
         check_limits(self)

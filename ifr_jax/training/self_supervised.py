@@ -14,6 +14,7 @@ from ifr_jax.backbones.contract import Backbone
 from ifr_jax.core.prototypes import inverse_length, unit
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
+from ifr_jax.runtime.precision import full_precision
 from ifr_jax.training.corpus import Corpus
 from ifr_jax.training.crops import block_masks, random_crops
 from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time
@@ -42,7 +43,8 @@ class _Network(nnx.Module):
 
 def class_loss(targets: jax.Array, logits: jax.Array) -> jax.Array:
     """Returns the mean cross-entropy from the teacher's crops [2, B, D] to the student's other crops [2 + L, B, D]."""
-    pairs = -jnp.einsum("tbd,sbd->ts", targets, jax.nn.log_softmax(logits)) / targets.shape[1]
+    with full_precision():  # This product is the loss's sum.
+        pairs = -jnp.einsum("tbd,sbd->ts", targets, jax.nn.log_softmax(logits)) / targets.shape[1]
     return pairs.mean(where=np.eye(2, len(logits)) == 0)
 
 
@@ -148,6 +150,9 @@ class SelfSupervised(Objective):
                 mask=lambda parameters: jax.tree.map(lambda x: x.ndim > 1, parameters),
             ),
         )
+
+    def sizes_to_lower(self) -> str:
+        return "batch_size or num_local" if self.num_local else "batch_size"
 
     def outcome(self, model: Any) -> Outcome:
         return Outcome(model.frozen.backbone)

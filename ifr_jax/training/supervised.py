@@ -15,6 +15,7 @@ from ifr_jax.core.readouts import POOLED
 from ifr_jax.data import augmentation
 from ifr_jax.features.forward import features_of
 from ifr_jax.fields import setting
+from ifr_jax.runtime.precision import full_precision
 from ifr_jax.training.corpus import Corpus
 from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time
 from ifr_jax.training.optimizers import cosine_restarts, sgd
@@ -76,7 +77,8 @@ class Supervised(Objective):
             image = augmentation.color_jitter(color_key, image, _JITTER, 1.0) if self.color_jitter else image
             return augmentation.shift(shift_key, image, self.shift)
 
-        return jax.vmap(one)(jax.random.split(key, len(pixels)), pixels)
+        with full_precision():  # A run sees the same images at any precision.
+            return jax.vmap(one)(jax.random.split(key, len(pixels)), pixels)
 
     def loss(self, model: Any, batch: Batch, key: jax.Array, time: Time) -> tuple[jax.Array, Metrics]:
         logits = model.head(pool(model.backbone, self.augment(key, batch.images)))
