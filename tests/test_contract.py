@@ -20,6 +20,7 @@ CASES = {
     "ifr_ablated": IFR(**LIVE, num_views=0, init="xavier", batch_norm=False, fusion="max"),
     "ifr_no_attention": IFR(**LIVE, attention="none", fusion="average"),
     "ifr_release": IFRRelease(**LIVE),
+    "ifr_release_linear": IFRRelease(**LIVE, attention="linear"),
     "copa": CoPA(learning_rate=0.02, num_steps=4),
     "tsa": TSA(num_steps=3).for_backbone(jax.tree.map(np.float64, TwoLayers())),
     "pyramid": Pyramid(num_steps=3),
@@ -60,7 +61,7 @@ def padded(support, query, filler, label):
 
 def test_the_suite_covers_every_method_and_path():
     assert set(METHODS) <= set(CASES)
-    assert {method.path for method in CASES.values()} == {None, "dense", "shortcut", "no attention"}
+    assert {method.path for method in CASES.values()} == {None, "dense", "shortcut", "no attention", "auto", "linear"}
 
 
 @pytest.mark.parametrize(("filler", "label"), [(0.0, 0), (np.nan, 4), (np.inf, -7), (1e30, 99)])

@@ -92,7 +92,7 @@ def test_blocks_and_recomputation_change_nothing(method, float64, change_policy)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [IFR(attention="dense"), IFRRelease()], ids=["ifr", "ifr_release"])
+@pytest.mark.parametrize("method", [IFR(attention="dense"), IFRRelease(attention="dense")], ids=["ifr", "ifr_release"])
 @pytest.mark.parametrize("size", [384, 500])
 def test_large_episodes_need_less_than_the_whole_attention_of_500_images(method, size):
     maps = jax.ShapeDtypeStruct((size, 6, 6, 512), np.float32)

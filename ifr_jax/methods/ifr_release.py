@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ifr_jax.core.adaptation import adadelta, descend
-from ifr_jax.core.attention import Projections, attend_by_image, softmax
+from ifr_jax.core.attention import Projections
 from ifr_jax.core.linear import LinearHead
 from ifr_jax.core.masking import channel_statistics, standardise
 from ifr_jax.core.method import AUGMENTATIONS, Method, Needs
@@ -16,7 +16,9 @@ from ifr_jax.core.readouts import MAPS, MOMENTS, POOLED, Moments
 from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
 from ifr_jax.fields import static
+from ifr_jax.methods.ifr_release_attention import ATTENTIONS
 from ifr_jax.methods.registry import register
+from ifr_jax.runtime.kernels import project
 
 _MOMENTUM = 0.9  # Of the running averages, which start where PyTorch starts them.
 _STARTING_MEAN, _STARTING_VARIANCE = 0.0, 1.0
@@ -45,6 +47,9 @@ class IFRRelease(Method):
     Attributes:
         alpha, init_scale, learning_rate, weight_decay, num_steps, augmentations: As in `IFR`.
         num_views: Views to make of each image, at least one; `fit` uses all that the support holds.
+        attention: "dense" computes the softmax, in time that grows with the square of the support. "linear"
+            expands it to first order, in linear time, which is an approximation once the attention has grown.
+            "auto" takes the expansion at each step where a bound shows that it gives the softmax to rounding.
 
     Example:
         >>> import jax
@@ -61,10 +66,15 @@ class IFRRelease(Method):
     num_steps: int = static(40)
     num_views: int = static(1, minimum=1)
     augmentations: tuple[str, ...] = static(AUGMENTATIONS, choices=AUGMENTATIONS)
+    attention: str = static("auto", choices=ATTENTIONS, formerly="dense")
 
     @property
     def needs(self) -> Needs:
         return Needs(MAPS, self.num_views, self.augmentations)
+
+    @property
+    def path(self) -> str:
+        return self.attention
 
     def _fit(self, support: Support, key: PRNGKeyArray) -> IFRReleaseState:
         maps = support.features
@@ -98,18 +108,19 @@ class IFRRelease(Method):
         self, projections: Projections, maps: Float[Array, "N H W C"], views: Float[Array, "M h w C"]
     ) -> Float[Array, "N H W C"]:
         size, height, width, channels = maps.shape
-        queries = _as_rows(maps @ projections.query) / math.sqrt(channels)
-        keys = _as_rows(views @ projections.key).reshape(-1, channels)
+        queries = _project_to_rows(maps, projections.query) / math.sqrt(channels)
+        keys = _project_to_rows(views, projections.key).reshape(-1, channels)
         # A padded view is zero, so its values add nothing; no softmax runs over the keys to count it.
-        values = _as_rows(views @ projections.value).reshape(-1, channels)
-        rows = attend_by_image(lambda image: softmax(image @ keys.T, 0) @ values, queries, len(keys))
+        values = _project_to_rows(views, projections.value).reshape(-1, channels)
+        rows = ATTENTIONS[self.attention](queries, keys, values)
         return maps + self.alpha * rows.reshape(size, channels, height, width).transpose(0, 2, 3, 1)
 
 
-def _as_rows(maps: Float[Array, "N H W C"]) -> Float[Array, "N H*W C"]:
-    """Reads each map's channels-first memory as [P, C], without transposing back."""
+def _project_to_rows(maps: Float[Array, "N H W C"], matrix: Float[Array, "C C"]) -> Float[Array, "N H*W C"]:
+    """Projects each map, and reads its channels-first memory as [P, C], without transposing back."""
     size, height, width, channels = maps.shape
-    return maps.transpose(0, 3, 1, 2).reshape(size, height * width, channels)
+    projected = project(maps.reshape(-1, channels), matrix).reshape(maps.shape)
+    return projected.transpose(0, 3, 1, 2).reshape(size, height * width, channels)
 
 
 def _running_average(start: float, history: Float[Array, "steps C"]) -> Float[Array, " C"]:
