@@ -20,6 +20,7 @@ from ifr_jax.methods import IFR, Representation
 from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime.devices import BATCH_AXIS, over_devices
 from ifr_jax.runtime.precision import BACKBONE_PRECISIONS, PRECISIONS
+from tests.products import as_on_an_accelerator
 from tests.samples import TwoLayers, random_episode, slow_except
 
 MESH = AbstractMesh((8,), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
@@ -30,7 +31,8 @@ CASES["shortcut"] = IFR().specialize(random_episode()[0])
 def collectives(step, *inputs):
     """Lowers for both platforms. Inside shard_map the compiler adds no collective, so any is in this text."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.numpy.result_type(x)), inputs)
-    exported = jax.export.export(step, platforms=("tpu", "cuda"))(*shapes)
+    with as_on_an_accelerator():
+        exported = jax.export.export(step, platforms=("tpu", "cuda"))(*shapes)
     assert (exported.platforms, exported.nr_devices) == (("tpu", "cuda"), 8)
     text = exported.mlir_module()
     assert "manual_computation" in text

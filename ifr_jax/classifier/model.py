@@ -18,7 +18,7 @@ from ifr_jax.core.shapes import Features
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.forward import features_of
 from ifr_jax.runtime.blocks import at_fixed_size
-from ifr_jax.runtime.precision import full_precision
+from ifr_jax.runtime.precision import callers_precision, full_precision
 
 _QUERIES_AT_ONCE = 16
 
@@ -57,7 +57,7 @@ class Model(struct.PyTreeNode):
 
     def __call__(self, pixels: jax.Array) -> jax.Array:
         """Returns calibrated logits [Q, K] for resized pixels [Q, size, size, 3] from 0 to 1."""
-        with full_precision():
+        with callers_precision():
             (features,) = features_of(self.backbone, pixels, [self.method.needs.representation])
             return self.scale * self.method.predict(self.state, features)
 

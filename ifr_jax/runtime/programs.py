@@ -80,7 +80,7 @@ def _keys_used() -> Iterator[set[str]]:
         yield keys
 
 
-def _write(key: str, seconds: float, name: str, backend: Any, executable: Any, host_callbacks: Any) -> None:
+def _write(key: str, seconds: float, name: str, backend: Any, executable: Any, host_callbacks: Any = ()) -> None:
     if not host_callbacks:
         with contextlib.suppress(OSError):  # A full disk costs only a later compilation.
             compilation_cache.put_executable_and_time(key, name, executable, backend, int(seconds))
