@@ -8,6 +8,7 @@ import pytest
 from ifr_jax.cli.arguments import evaluation_arguments
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main
+from ifr_jax.evaluation.batching import Program
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import IFR, URL
 from tests.samples import without_notes, write_classes
@@ -47,7 +48,6 @@ def test_the_command_prints_its_table_and_another_process_agrees(command, tmp_pa
         ("--config.datasets=", "No dataset was given"),
         ("--config.datasets=file.txt", "Cannot find the files and labels"),
         ("--config.datasets=shapes/class0/0.png", "is not a folder"),
-        ("--config.datasets=unreadable", "unreadable/a/1.png"),
         ("--config.protocol=7way1shot", "has 6 classes, and protocol 7way1shot needs 7"),
         ("--config.protocol=5way6shot", "has 6 images, and protocol 5way6shot needs 7"),
         ("--config.methods=ncc,irf", "Unknown method 'irf'. Did you mean 'ifr'?"),
@@ -91,11 +91,19 @@ def test_the_command_prints_its_table_and_another_process_agrees(command, tmp_pa
 def test_a_mistake_gives_one_line_before_any_work(command, flag, message, tmp_path, capsys, monkeypatch):
     monkeypatch.delattr(Embedder, "__call__")
     (tmp_path / "file.txt").write_text("not what was wanted!")
-    (write_classes(tmp_path / "unreadable", dict.fromkeys("abc", 3)) / "a/1.png").write_text("broken")
     assert main([*command, flag]) == 2
     printed = capsys.readouterr()
     (line,) = without_notes(printed.err)
     assert not printed.out and message in line
+
+
+def test_an_unreadable_image_gives_one_line_before_any_episode(command, tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr(Program, "run")
+    (write_classes(tmp_path / "unreadable", dict.fromkeys("abc", 3)) / "a/1.png").write_text("broken")
+    assert main([*command, "--config.datasets=unreadable"]) == 2
+    printed = capsys.readouterr()
+    description, line = without_notes(printed.err)
+    assert not printed.out and "9 images" in description and "unreadable/a/1.png" in line
 
 
 def test_a_config_file_defines_variants_and_settings_for_one_dataset(tmp_path):

@@ -51,7 +51,8 @@ def make_run(scores, name="run", methods=None, records=None, images="x", weights
         "per_dataset": {dataset: describe_methods(own) for dataset, own in per_dataset.items()},
         "num_episodes": max(len(accuracies) for row in scores.values() for accuracies in row.values()),
         **{"backbone": "net", "image_size": 84, "protocol": "standard", "split": "test", "seed": 0, "num_seeds": 1},
-        **{"datasets": list(scores), "steps": [], "trained_on": [], "precision": "highest", **config},
+        **{"datasets": list(scores), "steps": [], "trained_on": []},
+        **{"precision": "highest", "head_precision": "highest", **config},
     }
     record = {"description": "flat", "classes_sha256": "c", "meta_dataset": None, "warning": None}
     datasets = {dataset: record | (records or {}).get(dataset, {}) for dataset in scores}

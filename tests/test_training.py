@@ -18,7 +18,7 @@ from ifr_jax.cli.training import training_arguments
 from ifr_jax.cli.training_arguments import _objective
 from ifr_jax.training.snapshots import read_snapshot
 from tests.samples import ROOT, write_classes
-from tests.test_processes import two_hosts
+from tests.test_processes import joining
 
 VIT = {"width": 8, "depth": 1, "num_heads": 1, "mlp_width": 8, "patch_size": 8, "grid_size": 2}
 TINY = {"datasets": "a", "validation_datasets": "", "image_size": 16, "num_steps": 2, "checkpoint_every": 2}
@@ -136,7 +136,7 @@ def test_killed_and_shared_runs_end_as_an_unbroken_one(home):
     assert start("killed", KILL_AT="evaluate:3").wait(300) == -signal.SIGKILL
     assert read_snapshot(home / "killed").position.step == 2
     assert start("killed").wait(300) == 0
-    assert [host.wait(300) for host in [start("two", *flags) for flags in two_hosts()]] == [0, 0]
+    assert [host.wait(300) for host in [start("two", *flags) for flags in joining()]] == [0, 0]
 
     expected, resumed, shared = (weights(home / name) for name in ("unbroken", "killed", "two"))
     for name, values in expected.items():

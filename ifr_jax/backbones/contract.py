@@ -120,8 +120,7 @@ class Backbone(nnx.Module):
     @callers_precision()
     def outputs(self, images: Float[Array, "N size size 3"]) -> Outputs:
         """Returns all that anyone reads, for normalised images. Under `jit`, what is left unread costs nothing."""
-        if jnp.ndim(images) != 4 or images.shape[-1] != 3:
-            raise InputError(f"A backbone takes normalised images [N, size, size, 3], not shape {jnp.shape(images)}.")
+        check_images(images)
         outputs = self._outputs(images).replace(images=images)
         return outputs if self.facts.pooling == "embedding" else outputs.replace(embedding=None)
 
@@ -178,3 +177,9 @@ class Backbone(nnx.Module):
             }
             state["facts"] = Facts(**apart, pooling="mean")
         super().__setstate__(state)
+
+
+def check_images(images: Array) -> None:
+    """Refuses what is not a batch of images with three channels."""
+    if jnp.ndim(images) != 4 or images.shape[-1] != 3:
+        raise InputError(f"A backbone takes normalised images [N, size, size, 3], not shape {jnp.shape(images)}.")

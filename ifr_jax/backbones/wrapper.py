@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ifr_jax.backbones.contract import Architecture, Backbone, Facts
+from ifr_jax.backbones.contract import Architecture, Backbone, Facts, check_images
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs
 from ifr_jax.core.readouts import is_maps, is_vectors
@@ -45,6 +45,7 @@ class Wrapper(Backbone):
     @callers_precision()
     def __call__(self, images: jax.Array) -> jax.Array:
         """Returns what the module does, which may be vectors."""
+        check_images(images)
         return self.module(images)
 
     @property
