@@ -13,7 +13,7 @@ from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main
 from ifr_jax.cli.training_arguments import training_arguments
-from ifr_jax.evaluation import evaluator
+from ifr_jax.evaluation import batching
 from ifr_jax.training import loop, monitor, steps
 from ifr_jax.training.snapshots import read_snapshot
 from tests.products import FULL, ROUNDED, as_on_an_accelerator, imitating_rounding, products
@@ -207,9 +207,9 @@ def test_a_run_that_ran_out_of_memory_says_so_and_may_go_on_at_another_precision
 
 @pytest.mark.slow
 def test_validation_that_runs_out_of_memory_names_a_key_of_training(tmp_path, monkeypatch, capsys):
-    def exhaust():
+    def exhaust(*_):
         raise EXHAUSTED
 
-    monkeypatch.setattr(evaluator, "cached_by_every_process", exhaust)
+    monkeypatch.setattr(batching.Program, "run", exhaust)
     assert main(command(tmp_path / "run", device_memory_gb=0.5, **VALIDATED)) == 2
     assert "lower device_memory_gb (now 0.5)" in capsys.readouterr().err.splitlines()[-1]
