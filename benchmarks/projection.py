@@ -20,7 +20,7 @@ from ifr_jax.data.sampler import Protocol, Sampler, Sizes
 from ifr_jax.data.sources.spec import read_spec
 from ifr_jax.evaluation.compiling import usual_batch_size
 from ifr_jax.evaluation.schedule import Schedule
-from ifr_jax.methods import IFR
+from ifr_jax.methods import IFR, URL
 
 EPISODES, CHANNELS = 600, 512
 METHODS = 2  # URL, and IFR's shortcut, which does the same products.
@@ -70,7 +70,7 @@ def count(name: str, schedule: Schedule, num_devices: int) -> Work:
         return len(np.unique(np.concatenate([(*schedule[n].support, *schedule[n].query) for n in numbers])))
 
     own, batch_size = range(0, EPISODES, num_devices), usual_batch_size(schedule, num_devices)
-    buckets = collections.Counter(schedule.bucket(schedule[number]) for number in own)
+    buckets = collections.Counter(schedule.bucket(schedule[number], URL().needs) for number in own)
     products = sum(math.ceil(n / batch_size) * batch_size * arithmetic(bucket) for bucket, n in buckets.items())
     embedded = {"icons" if name in SMALL_IMAGES else "photos": num_images(range(EPISODES)) / num_devices}
     return Work(**embedded, used=num_images(own), episodes=len(own), head_flop=2 * METHODS * products)

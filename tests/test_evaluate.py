@@ -12,11 +12,12 @@ from PIL import Image
 
 from ifr_jax import Support
 from ifr_jax.backbones.wrapper import wrap
+from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import Protocol, Sampler, Sizes
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.evaluation import batching
 from ifr_jax.evaluation.results import EpisodeResult, summarise
-from ifr_jax.evaluation.schedule import bucket
+from ifr_jax.evaluation.schedule import Schedule, bucket
 from ifr_jax.features import embedder
 from ifr_jax.methods import IFR, NCC, URL, IFRRelease, Method, Needs, Representation
 from tests.samples import OneLayer, logits_of, write_classes
@@ -250,6 +251,21 @@ def test_buckets_hold_their_episodes_and_are_few():
     assert np.greater_equal(buckets, episodes).all()
     assert len(set(buckets)) == 11
     assert bucket(Sizes(5, 25, 75), Sizes(5, 25, 75)) == (5, 25, 75)
+
+
+@pytest.mark.parametrize(
+    ("method", "num_episodes", "sizes"),
+    [
+        (URL(), 100, {64, 128, 256, 384, 500}),
+        (URL(), 300, {16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 500}),
+        (IFRRelease(), 100, {16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 500}),
+    ],
+)
+def test_only_a_quick_method_in_a_short_run_has_coarse_buckets(method, num_episodes, sizes):
+    dataset = Dataset("", dict.fromkeys(map(str, range(20)), 100), bytes, str)
+    schedule = Schedule({0: Sampler("set", dataset, Protocol.named("standard"), 0)}, num_episodes)
+    episodes = [schedule[0]._replace(support=np.arange(n)) for n in range(5, 501)]
+    assert {schedule.bucket(episode, method.needs).num_support for episode in episodes} == sizes
 
 
 def test_the_split_is_the_one_asked_for(run, tmp_path):

@@ -20,7 +20,8 @@ from flax import nnx
 import ifr_jax
 from ifr_jax.evaluation import batching
 
-FEW, MANY = 100, 600
+WHOLE_RUN = 100
+FEW, MANY = 300, 800  # Both runs are long enough to be padded alike, so that they differ only in their episodes.
 COMPARED = "ncc,url,ifr,pyramid"
 QUERIES = 15  # For each class, in a flat protocol.
 
@@ -52,7 +53,7 @@ def whole(dataset: str) -> dict[str, Any]:
     """Compares four methods, from empty caches."""
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as cache:
-        episodes = ifr_jax.evaluate(dataset, COMPARED, num_episodes=FEW, cache_dir=cache).episodes
+        episodes = ifr_jax.evaluate(dataset, COMPARED, num_episodes=WHOLE_RUN, cache_dir=cache).episodes
     return {"seconds": time.perf_counter() - start, "correct": [round(e.accuracy * e.num_query) for e in episodes]}
 
 

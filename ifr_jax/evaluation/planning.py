@@ -86,7 +86,6 @@ def _groups(
     names: dict[Hashable, str] = {}
     groups: dict[tuple[Hashable, Sizes], Group] = {}
     for number, support in supports:
-        bucket = schedule.bucket(schedule[number])
         for variant in pending[number]:
             method, key = methods[variant], keys[variant]
             if support is not None and can_specialize(method):
@@ -94,6 +93,7 @@ def _groups(
                 key = _program_key(method)
             if key not in names:
                 names[key] = _name(key, taken=names.values())
+            bucket = schedule.bucket(schedule[number], method.needs)
             group = groups.setdefault((key, bucket), Group(names[key], method, bucket, {}))
             group.variants.setdefault(number, []).append(variant)
     return list(groups.values())

@@ -5,20 +5,24 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ifr_jax.core.method import Needs
+from ifr_jax.core.readouts import IMAGES, MAPS
 from ifr_jax.data.sampler import Episode, Sampler, Sizes
 from ifr_jax.runtime.policy import device_policy
 
 _QUERY_ORDER = 1  # Names a random stream of its own, so that the sampler's draws stay as they are.
 _EPISODES_KEPT = 4096  # Each takes up to 16 kB.
+_SHORT_RUN = 300  # Episodes. With fewer, a quick method's padding costs less than the programs that would spare it.
 
 
-def bucket(sizes: Sizes, largest: Sizes) -> Sizes:
+def bucket(sizes: Sizes, largest: Sizes, is_coarse: bool = False) -> Sizes:
     """Returns the shape that an episode is padded to, given the largest that can be drawn.
 
     Only the support's size makes buckets, because every step pays for it; queries are seen once. The shape
     does not depend on which other episodes run.
     """
-    choices = (*device_policy().support_buckets, largest.num_support)
+    policy = device_policy()
+    choices = (*(policy.coarse_buckets if is_coarse else policy.support_buckets), largest.num_support)
     num_support = min(size for size in choices if size >= sizes.num_support)
     num_classes = min(largest.num_classes, num_support)
     return Sizes(num_classes, num_support, largest.num_query // largest.num_classes * num_classes)
@@ -52,9 +56,10 @@ class Schedule:
         """Returns the episode's seed, and its index among that seed's."""
         return self._first_seed + number // self._per_seed, number % self._per_seed
 
-    def bucket(self, episode: Episode) -> Sizes:
-        """Returns the shape that the episode is padded to."""
-        return bucket(episode.sizes, self.largest)
+    def bucket(self, episode: Episode, needs: Needs) -> Sizes:
+        """Returns the shape that the episode is padded to, for a method with these needs."""
+        is_quick = needs.representation not in (MAPS, IMAGES)
+        return bucket(episode.sizes, self.largest, is_coarse=is_quick and len(self) < _SHORT_RUN)
 
     def query_order(self, number: int, num_queries: int) -> np.ndarray:
         """Returns the order in which a method sees the episode's queries, which says nothing of their labels."""

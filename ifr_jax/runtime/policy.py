@@ -15,6 +15,7 @@ class Policy:
         fits_shapes_to_data: Whether episodes are padded no further than their dataset needs. Otherwise only the
             protocol decides the shapes, so that all datasets share their programs.
         support_buckets: The sizes that a support is padded to, besides the largest.
+        coarse_buckets: The same for a quick method in a short run, where compiling takes longer than adapting.
         table_rows: The sizes that a table of features may have, if memory allows.
         measures_backbone: Whether a trial compilation finds the memory that an image takes.
         decodes_in_workers: Whether many images are decoded in other processes.
@@ -32,6 +33,7 @@ class Policy:
     uses_cpu_kernels: bool
     fits_shapes_to_data: bool
     support_buckets: tuple[int, ...]
+    coarse_buckets: tuple[int, ...]
     table_rows: tuple[int, ...]
     measures_backbone: bool
     decodes_in_workers: bool
@@ -54,6 +56,7 @@ CPU = Policy(
     uses_cpu_kernels=True,
     fits_shapes_to_data=True,
     support_buckets=(16, 32, 64, 96, 128, 192, 256, 320, 384, 448),
+    coarse_buckets=(64, 128, 256, 384),
     table_rows=(2**8, 2**11, 2**14, 2**17),
     measures_backbone=False,
     decodes_in_workers=False,
@@ -73,6 +76,7 @@ ACCELERATOR = Policy(
     uses_cpu_kernels=False,
     fits_shapes_to_data=False,
     support_buckets=(32, 64, 128, 192, 256, 384),
+    coarse_buckets=(32, 64, 128, 192, 256, 384),
     table_rows=(2**19,),
     measures_backbone=True,
     decodes_in_workers=True,
