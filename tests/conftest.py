@@ -68,7 +68,7 @@ def own_log(monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def own_registries():
     """Forgets what a test registers, and the files of its own that it imports."""
     tables, modules = [(table, dict(table)) for table in (METHODS, KINDS, NETWORKS, FAMILIES)], set(sys.modules)

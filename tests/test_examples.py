@@ -24,8 +24,6 @@ EXAMPLES = ROOT / "examples"
 QUERIES = [bar("flat"), bar("upright", 7)]
 PIXELS = np.random.default_rng(0).random((3, 16, 16, 3), np.float32)
 
-pytestmark = pytest.mark.usefixtures("own_registries")
-
 
 def example(name):
     import_file(EXAMPLES / f"{name}.py")
@@ -33,7 +31,7 @@ def example(name):
 
 
 @pytest.fixture
-def mixer_folder(tmp_path, own_registries):
+def mixer_folder(tmp_path):
     module, folder = example("conv_mixer"), tmp_path / "mixer"
     network = module.ConvMixer(module.ConvMixerArchitecture(8, 2), Preprocessing(16), rngs=nnx.Rngs(1))
     folder.mkdir()

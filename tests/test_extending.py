@@ -25,8 +25,6 @@ from tests.samples import OneLayer
 
 TWO = ([bar("flat"), bar("upright", 7)], ["a", "b"])
 
-pytestmark = pytest.mark.usefixtures("own_registries")
-
 
 class Plain(nnx.Module):
     def __init__(self, gain=1.0, seed=0):

@@ -35,9 +35,10 @@ while [ ! -s finish ]; do sleep 0.05; done
 echo table; exit "$(cat finish)"
 """
 # Hangs up on the command once the job runs, does what `meanwhile` says, and repeats the command.
+# Under `nohup`, the command would inherit an ignored hang-up.
 DROPPING_GCLOUD = """
 for last; do :; done
-setsid sh -c "${last#--command=}" > /dev/null 2>&1 &
+setsid env --default-signal=HUP sh -c "${last#--command=}" > /dev/null 2>&1 &
 while [ ! -s started ]; do sleep 0.05; done
 kill -HUP -$!; wait
 . ./meanwhile
