@@ -49,6 +49,7 @@ class Policy:
 
 
 _RESNET_MAP = 42 * 42 * 64  # The values in the largest map of either ResNet-18, at its own size.
+_ACCELERATOR_BUCKETS = (32, 64, 128, 192, 256, 384)  # So few that a short run needs no coarser ones.
 
 # Blocks are small enough to stay in the cache, as does the optimiser state of one episode to a thread. XLA keeps
 # the cores busier with several small programs than with one.
@@ -75,8 +76,8 @@ CPU = Policy(
 ACCELERATOR = Policy(
     uses_cpu_kernels=False,
     fits_shapes_to_data=False,
-    support_buckets=(32, 64, 128, 192, 256, 384),
-    coarse_buckets=(32, 64, 128, 192, 256, 384),
+    support_buckets=_ACCELERATOR_BUCKETS,
+    coarse_buckets=_ACCELERATOR_BUCKETS,
     table_rows=(2**19,),
     measures_backbone=True,
     decodes_in_workers=True,
