@@ -14,7 +14,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.runtime.caches import cache_folder
 from ifr_jax.runtime.threads import chunks
 
-VERSION = 2
+VERSION = 3
 """Part of every file's name. Raise it when decoding, augmentation or the table's layout changes."""
 
 _REMEDY = "set cache_dir or IFR_JAX_CACHE"

@@ -1,0 +1,48 @@
+"""When two spellings are probably one label."""
+
+import collections
+import decimal
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+from ifr_jax.text import from_text
+
+_NUMBER = re.compile(r"[+-]?[0-9]{1,30}([.,][0-9]{0,30})?(e[+-]?[0-9]{1,3})?")
+_UNSEEN = "Cf"  # Unicode's category of zero-width spaces, soft hyphens and marks of direction.
+_MAX_NAMED = 5
+
+_log = logging.getLogger(__name__)
+
+
+def comparable(label: Any) -> str:
+    """Returns the same text for labels that differ only in type, case, spacing, accents' storage or a number's form."""
+    text = label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+    text = unicodedata.normalize("NFKC", from_text(text)).casefold()
+    text = "".join(character for character in text if unicodedata.category(character) != _UNSEEN)
+    text = " ".join(text.split())
+    if _NUMBER.fullmatch(text):
+        return str(decimal.Decimal(text.replace(",", ".")).normalize(decimal.Context(decimal.MAX_PREC)))
+    return text
+
+
+def alike_labels(labels: Iterable[Any]) -> list[list[Any]]:
+    """Returns the groups of distinct labels that are comparable."""
+    groups = collections.defaultdict(list)
+    for label in labels:
+        groups[comparable(label)].append(label)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def warn_of_alike(labels: Iterable[Any], source: str) -> None:
+    """Names distinct labels that are probably meant as one, with escapes for what the eye would miss."""
+    if groups := alike_labels(labels):
+        named = "; ".join(" and ".join(map(ascii, group)) for group in groups[:_MAX_NAMED])
+        more = f"; and {len(groups) - _MAX_NAMED:,} more" if len(groups) > _MAX_NAMED else ""
+        _log.warning(
+            "In %s, labels that are spelled alike count as separate classes: %s. If they are one, spell them the same.",
+            source,
+            named + more,
+        )
