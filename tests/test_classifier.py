@@ -122,12 +122,14 @@ def test_it_works_with_scikit_learn(classifier, bars):
         (FOUR, [0, 1, 0], "4 images and 3 labels"),
         (FOUR, [0, 0, 0, 0], "2 classes or more, and these have 1"),
         (FOUR, [0, 1, np.nan, 1], "NaN"),
-        (FOUR, [[0], [1], [0], [1]], "hashable"),
+        (FOUR, [[0, 1], [1, 0], [0, 1], [1, 0]], "one-hot rows"),
+        (FOUR, np.eye(2)[[0, 1, 0, 1]], "one-hot rows"),
+        (FOUR, [{0}, {1}, {0}, {1}], "hashable"),
+        (FOUR, [0.31, 0.72, 0.5, 0.18], "Unknown label type: continuous"),
         (FOUR, "abab", "as a list"),
         (FOUR, dict.fromkeys("abcd"), "as a list"),
         (FOUR, pandas.Series(["a", "b", None, "b"], dtype=object), "missing"),
         (FOUR, [0, 1, pandas.NA, 1], "missing"),
-        (np.zeros((3, 8, 8), np.uint8), [0, 1, 0], "one image or three"),
         (np.zeros((8, 8, 3), np.uint8), [0, 1], "looks like one image"),
         (np.zeros((2, 3, 8, 8), np.uint8), [0, 1], "1, 3 or 4 channels"),
         (np.zeros((2, 64)), [0, 1], r"shape \(64,\)"),
@@ -163,7 +165,7 @@ def test_parts_under_a_fixed_camera_are_not_copies():
 def test_the_report_names_the_classes_and_the_odd_ones(vit):
     report = str(Classifier("ncc", vit).fit([*FOUR, FLAT], ["flat", "upright"] * 2 + ["Flat"]).report_)
     assert "5 images of 3 classes: Flat (1), flat (2), upright (2)" in report
-    assert "only one image:\n  Flat\n" in report and "spelled alike:\n  Flat\n  flat" in report
+    assert "only one image:\n  Flat\n" in report and "spelled alike:\n  'Flat' and 'flat'" in report
 
 
 def test_numbered_folders_score_against_integer_labels(vit, tmp_path):

@@ -45,13 +45,11 @@ def test_16_bit_gray_is_scaled_not_clipped(kind):
         (b"", "it is none of JPEG"),
         (b"<html>404</html>", "it is none of JPEG"),
         (encoded(Image.effect_noise((64, 64), 50), "JPEG")[:900], "truncated"),
-        (encoded(Image.fromarray(np.ones((2, 2), np.float32)), "TIFF"), "floating-point"),
-        (encoded(Image.fromarray(np.ones((2, 2), np.int32)), "TIFF"), "32-bit"),
         (b"P5 9000 9000 255 ", "more than 80,000,000 pixels"),
         (b"P5 10000 10000 255 ", "more than 80,000,000 pixels"),
         (b"P5 90000 90000 255 ", "more than 80,000,000 pixels"),
     ],
-    ids=range(8),
+    ids=range(6),
 )
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_bad_file_is_refused_by_name(data, message):

@@ -20,7 +20,7 @@ ARRAYS = ([bar(kind, seed) for seed in (1, 2) for kind in ("flat", "upright")], 
 @pytest.fixture
 def decoded(monkeypatch):
     counts, original = collections.Counter(), originals.decode
-    monkeypatch.setattr(originals, "decode", lambda x, name: counts.update([name]) or original(x, name))
+    monkeypatch.setattr(originals, "decode", lambda x, name, how: counts.update([name]) or original(x, name, how))
     return counts
 
 

@@ -62,13 +62,18 @@ class Preprocessing:
         return as_fractions(self.resize_compactly(image))
 
     @property
+    def resized_side(self) -> int:
+        """The shorter side of an image once it is resized, and before it is cropped."""
+        return round(self.image_size / self.crop_fraction)
+
+    @property
     def compact_type(self) -> type:
         """The smallest type that holds a resized pixel exactly. Aligned ones are not rounded to bytes."""
         return np.float32 if self.interpolation == "aligned" else np.uint8
 
     def resize_compactly(self, image: Image.Image) -> np.ndarray:
         """Returns the same pixels in `compact_type`, for `as_fractions` to finish on the device."""
-        size, side = self.image_size, round(self.image_size / self.crop_fraction)
+        size, side = self.image_size, self.resized_side
         width, height = (side * n // min(image.size) if self.keep_aspect_ratio else side for n in image.size)
         left, top = (width - size) // 2, (height - size) // 2
         if self.interpolation == "aligned":

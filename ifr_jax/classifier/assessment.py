@@ -15,13 +15,19 @@ _SUSPECT_PROBABILITY = 0.8
 _LOG_SCALE_BOUNDS = (-10, 6)
 
 
+def members_of(groups: np.ndarray) -> list[np.ndarray]:
+    """Returns the images of each group, in order, given each image's group."""
+    order = np.argsort(groups, kind="stable")
+    return np.split(order, 1 + np.flatnonzero(np.diff(groups[order])))
+
+
 def folds(labels: np.ndarray, copies: np.ndarray, seed: int) -> np.ndarray:
     """Deals each class's images to the folds, copies together. A class's only image gets -1, and is never held out."""
     rng, fold, dealt = np.random.default_rng(seed), np.full(len(labels), -1), 0
-    for label in np.unique(labels):
-        distinct, which = np.unique(copies[labels == label], return_inverse=True)
+    for members in members_of(labels):
+        distinct, which = np.unique(copies[members], return_inverse=True)
         if len(distinct) > 1:
-            fold[labels == label] = (dealt + rng.permutation(len(distinct))[which]) % _NUM_FOLDS
+            fold[members] = (dealt + rng.permutation(len(distinct))[which]) % _NUM_FOLDS
             dealt += len(distinct)
     return fold
 
@@ -50,8 +56,7 @@ def assess(
     classes: Sequence[Any],
 ) -> tuple[float, Report]:
     """Returns the calibrating scale and the report, given each image's logits [N, K] when its fold was held out."""
-    repeated = np.flatnonzero(np.bincount(copies) > 1)
-    duplicates = [[names[image] for image in np.flatnonzero(copies == first).tolist()] for first in repeated]
+    duplicates = [[names[image] for image in group.tolist()] for group in members_of(copies) if len(group) > 1]
     held, sizes = np.flatnonzero(fold >= 0), dict(zip(classes, np.bincount(labels).tolist(), strict=True))
     if not len(held):
         return 1.0, Report(sizes, 0, None, [], [], duplicates)

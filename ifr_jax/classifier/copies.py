@@ -1,44 +1,103 @@
-"""Finds images that look the same."""
+"""Finds images that look the same, without comparing every pair."""
+
+import hashlib
 
 import numpy as np
 
-from ifr_jax.runtime.threads import chunks
+from ifr_jax.classifier.assessment import members_of
 
 _COARSE_SIDE = 16
 _TOLERANCE = 0.05  # Two coarse thumbnails' difference, as a share of their contrast.
 _MAX_LEVELS = 16  # And the thumbnails' largest difference anywhere, of 255: a scratch tells two images apart.
 _ROUNDING = 1e-3
-_ROWS_AT_ONCE = 256
+
+_NUM_LEVELS = 256
+_MAX_COUNTED = 512  # The images from which it is judged what is rare.
+_MAX_COMPARED = 16  # The others with which one image is compared in full.
+_MAX_SURVIVING = 0.9  # A mark that leaves more of the candidates than this share is the last one tried.
 
 
 def first_copies(thumbnails: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Returns for each image the first that looks the same, as a copy does after resizing or compression."""
-    first = _first_alike(thumbnails)
+    exact = _first_equal(thumbnails)
+    first = _first_alike(thumbnails, exact)
     # If a whole class looks the same, as flawless parts under a fixed camera do, only exact copies count.
-    classes = (first[labels == label] for label in np.unique(labels))
+    classes = (first[members] for members in members_of(labels))
     swallowing = [copies[0] for copies in classes if len(copies) > 2 and len(set(copies)) == 1]
-    exact: dict[bytes, int] = {}
-    for image in np.flatnonzero(np.isin(first, swallowing)).tolist():
-        first[image] = exact.setdefault(thumbnails[image].tobytes(), image)
+    return np.where(np.isin(first, swallowing), exact, first)
+
+
+def _first_equal(thumbnails: np.ndarray) -> np.ndarray:
+    seen: dict[bytes, int] = {}
+    digests = (hashlib.sha256(thumbnail.tobytes()).digest() for thumbnail in thumbnails)
+    return np.array([seen.setdefault(digest, image) for image, digest in enumerate(digests)])
+
+
+def _first_alike(thumbnails: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    """An image can be a copy only of those whose marks it bears, and few do, even under a fixed camera."""
+    values = thumbnails.reshape(len(thumbnails), -1)
+    places, marks = _marks(thumbnails)
+    brightness = values.mean(axis=1)
+    first = np.arange(len(thumbnails))
+    is_original = np.zeros(len(thumbnails), bool)
+    for image, thumbnail in enumerate(thumbnails):
+        if exact[image] != image:
+            first[image] = first[exact[image]]
+            continue
+        candidates = _bearing(values[image], np.flatnonzero(is_original[:image]), places, marks)
+        if len(candidates) > _MAX_COMPARED:
+            gaps = np.abs(brightness[candidates] - brightness[image])
+            candidates = np.sort(candidates[np.argpartition(gaps, _MAX_COMPARED)[:_MAX_COMPARED]])
+        first[image] = next((other for other in candidates if _look_alike(thumbnail, thumbnails[other])), image)
+        is_original[image] = first[image] == image
     return first
 
 
-def _first_alike(thumbnails: np.ndarray) -> np.ndarray:
+def _marks(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the place and the value [rows, N] that fewest images share in each row of each, the rarest first."""
     count, side, *_ = thumbnails.shape
-    cells = thumbnails.reshape(count, _COARSE_SIDE, side // _COARSE_SIDE, _COARSE_SIDE, side // _COARSE_SIDE, 3)
-    coarse = cells.mean(axis=(2, 4)).reshape(count, -1, 3)
-    contrast = coarse.var(axis=1).sum(axis=1) * coarse.shape[1]
-    rows = coarse.reshape(count, -1)
-    squares = np.sum(rows**2, axis=1)
+    values = thumbnails.reshape(count, -1)
+    everywhere = np.arange(values.shape[1])
+    crowds = _crowds(values[:: 1 + count // _MAX_COUNTED])
+    places = np.empty((side, count), np.int32)
+    for image, own in enumerate(values):
+        crowd = crowds[everywhere, own]
+        rarest = crowd.reshape(side, -1).argmin(axis=1) + everywhere[:: len(everywhere) // side]
+        places[:, image] = rarest[np.argsort(crowd[rarest])]
+    return places, values[np.arange(count), places].astype(np.int16)
 
-    def is_close_everywhere(one: int, other: int) -> bool:
-        return np.abs(thumbnails[one].astype(int) - thumbnails[other]).max() <= _MAX_LEVELS
 
-    first = np.arange(count)
-    for block in chunks(range(count), _ROWS_AT_ONCE):
-        distances = squares[block][:, None] + squares - 2 * rows[block] @ rows.T
-        is_near = distances <= _TOLERANCE**2 * np.minimum(contrast[block][:, None], contrast) + _ROUNDING
-        for image, row in zip(block, is_near, strict=True):
-            originals = np.flatnonzero(row[:image] & (first[:image] == np.arange(image))).tolist()
-            first[image] = next((other for other in originals if is_close_everywhere(other, image)), image)
-    return first
+def _crowds(values: np.ndarray) -> np.ndarray:
+    """Counts, for each place and level, the images [N, places] that are close to that level there."""
+    everywhere = np.arange(values.shape[1])
+    counts = np.zeros((len(everywhere), _NUM_LEVELS + 2 * _MAX_LEVELS + 1), np.int16)
+    for own in values:
+        counts[everywhere, own.astype(int) + _MAX_LEVELS + 1] += 1
+    below = counts.cumsum(axis=1, dtype=np.int16)
+    return below[:, -_NUM_LEVELS:] - below[:, :_NUM_LEVELS]
+
+
+def _bearing(own: np.ndarray, candidates: np.ndarray, places: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """Drops candidates whose marks an image's values are not close to."""
+    for place, mark in zip(places, marks, strict=True):
+        before = len(candidates)
+        candidates = candidates[np.abs(own[place[candidates]] - mark[candidates]) <= _MAX_LEVELS]
+        if len(candidates) >= _MAX_SURVIVING * before:
+            break
+    return candidates
+
+
+def _look_alike(one: np.ndarray, other: np.ndarray) -> bool:
+    if np.abs(one.astype(np.int16) - other).max() > _MAX_LEVELS:
+        return False
+    coarse = _coarse(np.stack([one, other]))
+    contrast = coarse.var(axis=1).sum(axis=1).min() * coarse.shape[1]
+    return bool(np.sum((coarse[0] - coarse[1]) ** 2) <= _TOLERANCE**2 * contrast + _ROUNDING)
+
+
+def _coarse(thumbnails: np.ndarray) -> np.ndarray:
+    """Returns the mean colours [N, cells, 3]."""
+    count, side, *_ = thumbnails.shape
+    step = side // _COARSE_SIDE
+    rows = thumbnails.reshape(count, _COARSE_SIDE, step, -1).mean(axis=2)
+    return rows.reshape(count, -1, step, 3).mean(axis=2)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,12 +15,14 @@ from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.classifier import saving
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import Task, fit_model
-from ifr_jax.classifier.inputs import read_labelled, sources
+from ifr_jax.classifier.inputs import at_most, queries, read_labelled, sources
 from ifr_jax.classifier.labelling import label_stream
-from ifr_jax.classifier.labels import encode_labels
+from ifr_jax.classifier.labels import class_numbers, encode_labels
 from ifr_jax.classifier.pickles import alias_moved_classes
 from ifr_jax.core.method import Method
+from ifr_jax.data.labels import warn_of_alike
 from ifr_jax.errors import InputError, check_integer
+from ifr_jax.features.originals import Source
 from ifr_jax.methods.registry import kind_of, named_methods
 from ifr_jax.storage.paths import Location, local_path
 
@@ -73,16 +76,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """
         check_integer("seed", self.seed, minimum=0, maximum=2**32 - 1)
         (method,) = named_methods([self.method] if isinstance(self.method, str) else {"given": self.method}).values()
-        images, labels, layout = read_labelled(X, y, "train")
+        images, labels, layout = read_labelled(X, y, "train", _MAX_IMAGES)
         classes, numbers = encode_labels(labels)
         if len(classes) < 2:
             raise InputError(f"A classifier needs images of 2 classes or more, and these have {len(classes)}.")
+        if layout is None:  # A dataset's reader has warned already.
+            warn_of_alike(classes.tolist(), "the labels")
         if unlabelled is not None and not method.needs.unlabelled:
             raise InputError(f"Method {kind_of(method)} reads no unlabelled images; leave them out, or use another.")
-        pool = [] if unlabelled is None else list(sources(unlabelled))
-        for kind, count in (("labelled", len(images)), ("unlabelled", len(pool))):
-            if count > _MAX_IMAGES:
-                raise InputError(f"There are {count:,} {kind} images, and the limit is {_MAX_IMAGES:,}; use fewer.")
+        pool = [] if unlabelled is None else at_most(queries(unlabelled), _MAX_IMAGES, "unlabelled")
         task = Task(images, numbers, classes.tolist(), pool)
         self.model_, report = fit_model(task, method, self._load_backbone(), self.seed)
         self.classes_, self.report_ = classes, dataclasses.replace(report, layout=layout)
@@ -91,12 +93,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Returns probabilities [images, classes]. A folder's images, at any depth, come in name order."""
         check_is_fitted(self)
-        rows = []
-        for _, row in label_stream(self.model_, sources(X)):
-            if isinstance(row, InputError):
-                raise row
-            rows.append(row)
-        return np.reshape(rows, (-1, len(self.classes_)))
+        return self._probabilities(queries(X))
 
     def predict(self, X: Any) -> np.ndarray:
         """Returns each image's likeliest label."""
@@ -105,10 +102,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Returns the accuracy on labelled images, given as for `fit`. Of a source with splits, it reads `test`."""
-        images, labels, layout = read_labelled(X, y, "test")
-        predicted = self.predict(images).tolist()
-        correct = [(str(found) if layout else found) == label for found, label in zip(predicted, labels, strict=True)]
-        return float(np.average(correct, weights=sample_weight))
+        check_is_fitted(self)
+        images, labels, _ = read_labelled(X, y, "test")
+        if not images:
+            raise InputError("There are no images to score; give some.")
+        numbers = class_numbers(labels, self.model_.labels)
+        return float(np.average(self._probabilities(images).argmax(axis=1) == numbers, weights=sample_weight))
 
     def explain(self, image: Any, *others: "Classifier", label: Any = None) -> "Figure":
         """Draws where the evidence for a label lies in one image, beside the nearest support images.
@@ -126,7 +125,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         source, *more = sources([image])
         if more:
             raise InputError(f"{image} is a folder; give one image.")
-        return draw_explanation(source.load(), [classifier.model_ for classifier in (self, *others)], label)
+        return draw_explanation(source, [classifier.model_ for classifier in (self, *others)], label)
 
     def save(self, folder: Location) -> None:
         """Writes a folder that loads offline and without the images. It may be new, empty or an older classifier."""
@@ -158,6 +157,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"pooling": "mean"} | state)  # What a pickle from before that setting used.
+
+    def _probabilities(self, images: Iterable[Source]) -> np.ndarray:
+        rows = []
+        for _, row in label_stream(self.model_, images):
+            if isinstance(row, InputError):
+                raise row
+            rows.append(row)
+        return np.reshape(rows, (-1, len(self.classes_)))
 
     def _load_backbone(self) -> Backbone:
         if isinstance(self.backbone, str) and self.backbone in _BACKBONES:

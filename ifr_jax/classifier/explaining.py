@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.special
-from PIL import Image
 
+from ifr_jax.backbones.preprocessing import as_fractions
+from ifr_jax.classifier.labels import as_list, class_numbers
 from ifr_jax.classifier.model import Model
-from ifr_jax.errors import InputError
+from ifr_jax.features.originals import Source
 from ifr_jax.methods.registry import kind_of
 from ifr_jax.pictures.panels import PANEL_INCHES, overlay, title
 from ifr_jax.runtime.threads import chunks, pipeline
@@ -33,15 +34,15 @@ def evidence(model: Model, pixels: np.ndarray, label: int) -> np.ndarray:
     return nearness.T @ (odds[0] - odds[1:]).reshape(_STEPS - 1, -1) @ nearness
 
 
-def draw_explanation(image: Image.Image, models: Sequence[Model], label: Any) -> "Figure":
+def draw_explanation(image: Source, models: Sequence[Model], label: Any) -> "Figure":
     """Returns a row for each model: what its backbone saw, the evidence, and the nearest support images."""
     from matplotlib.figure import Figure
 
-    wanted = [None if label is None else _number(model, label) for model in models]
+    wanted = [None if label is None else class_numbers(as_list([label]), model.labels).item() for model in models]
     columns = 2 + min(_NUM_NEAREST, max(len(model.gallery.labels) for model in models))
     figure = Figure(figsize=(PANEL_INCHES * columns, (PANEL_INCHES + 0.45) * len(models)), layout="constrained")
     for row, model, number in zip(figure.subplots(len(models), columns, squeeze=False), models, wanted, strict=True):
-        pixels = model.backbone.preprocessing.resize(image)
+        pixels = as_fractions(model.pixels(image))
         probabilities = scipy.special.softmax(model.logits([pixels])[0])
         number = int(probabilities.argmax()) if number is None else number
         for axes in row:
@@ -56,12 +57,3 @@ def draw_explanation(image: Image.Image, models: Sequence[Model], label: Any) ->
             axes.imshow(thumbnails[index], interpolation="bilinear")
             title(axes, f"nearest {rank}", str(model.classes[labels[index]]))
     return figure
-
-
-def _number(model: Model, label: Any) -> int:
-    """Finds a label, which the command line gives as text."""
-    classes = model.classes.tolist()
-    for spellings, wanted in ((classes, label), ([str(known) for known in classes], str(label))):
-        if wanted in spellings:
-            return spellings.index(wanted)
-    raise InputError(f"The classifier has no label {label!r}. Choose from: {', '.join(map(str, classes[:50]))}.")

@@ -1,11 +1,13 @@
 """What `fit` found, as an object and as text."""
 
-import collections
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import scipy.stats
 
+from ifr_jax.data.labels import alike_labels
+from ifr_jax.data.levels import Levels
 from ifr_jax.text import spelled_out
 
 _MAX_LINES, _MAX_CLASSES = 10, 50
@@ -21,6 +23,7 @@ class Report:
         suspects: (image, given label, predicted label, its probability), the surest first.
         duplicates: Groups of images that look the same.
         layout: How a folder or CSV was read.
+        levels: (kind of number, black, white) for the images of more than 8 bits, if there are any.
     """
 
     class_sizes: dict[Any, int]
@@ -30,9 +33,10 @@ class Report:
     suspects: list[tuple[str, Any, Any, float]]
     duplicates: list[list[str]]
     layout: str | None = None
+    levels: Sequence[tuple[Any, ...]] = ()
 
     def __repr__(self) -> str:
-        lines = [self._classes(), self._accuracy()]
+        lines = [self._classes(), *(f"It reads {Levels(*levels)}." for levels in self.levels), self._accuracy()]
         for title, items in self._sections().items():
             if items:
                 lines += ["", f"{title}:", *(f"  {item}" for item in items[:_MAX_LINES])]
@@ -60,11 +64,10 @@ class Report:
 
     def _sections(self) -> dict[str, list[str]]:
         alone = [str(label) for label, size in self.class_sizes.items() if size == 1]
-        names = list(map(str, self.class_sizes))
-        spellings = collections.Counter(name.casefold() for name in names)
+        alike = [" and ".join(map(ascii, group)) for group in alike_labels(self.class_sizes)]
         return {
             "Not tested, with only one image": alone if self.num_held_out else [],
-            "Separate classes, though spelled alike": [name for name in names if spellings[name.casefold()] > 1],
+            "Separate classes, though spelled alike": alike,
             "Most often confused": [f"{given} taken for {other}: {count}" for given, other, count in self.confusions],
             "May be mislabelled": [f"{name}: {given}, but {p:.0%} {other}" for name, given, other, p in self.suspects],
             "Duplicates": [" = ".join(group) for group in self.duplicates],

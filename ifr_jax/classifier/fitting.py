@@ -1,5 +1,6 @@
 """From labelled images to a model, by the same store, `fit` and `predict` that the evaluator uses."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,24 +9,29 @@ import jax
 import numpy as np
 
 from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.classifier.assessment import assess, folds
 from ifr_jax.classifier.copies import first_copies
 from ifr_jax.classifier.findings import Report
 from ifr_jax.classifier.model import Gallery, Model, predict_on_host
+from ifr_jax.classifier.padding import pad
 from ifr_jax.core.method import Fitted, Method, Needs, can_specialize, fit_with_pool
 from ifr_jax.core.queries import Queries
 from ifr_jax.core.readouts import IMAGES, MOMENTS, POOLED
 from ifr_jax.core.support import Support
+from ifr_jax.data.images import Decoding
 from ifr_jax.errors import InputError
 from ifr_jax.features.cache import FeatureCache, with_any_cache
 from ifr_jax.features.columns import Request, requests_for
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.originals import Source
+from ifr_jax.features.probing import measure_levels
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.precision import full_precision
-from ifr_jax.runtime.progress import progress_bar
+from ifr_jax.runtime.progress import activity, progress_bar
 
 _QUIET_SECONDS = 3
+_DRAFT_MARGIN = 2  # A drafted JPEG stays this many times as large as the resized image, so the filter smooths it.
 
 
 class Task(NamedTuple):
@@ -38,7 +44,7 @@ class Task(NamedTuple):
 
 
 class Embedded(NamedTuple):
-    """A task as a specialised method reads it."""
+    """A task as a specialised method reads it, with the support and the pool padded."""
 
     method: Method
     support: Support
@@ -49,28 +55,41 @@ class Embedded(NamedTuple):
 def fit_model(task: Task, method: Method, backbone: Backbone, seed: int) -> tuple[Model, Report]:
     """Fits to all the images, and again without each fold of them to assess and calibrate the result."""
     embedder = Embedder(backbone)
-    embed = functools.partial(_embed, task, method.for_backbone(backbone), embedder, seed)
+    decoding = _choose_decoding(task.images, backbone.preprocessing)
+    embed = functools.partial(_embed, task, method.for_backbone(backbone), embedder, decoding, seed)
     embedded = with_any_cache(embedder.fingerprint, embed)
-    copies = first_copies(embedded.gallery.thumbnails, task.numbers)
+    with activity("looking for duplicates"):
+        copies = first_copies(embedded.gallery.thumbnails, task.numbers)
     fold = folds(task.numbers, copies, seed)
     state, held_out = _cross_validate(embedded, fold, seed)
     scale, report = assess(held_out, fold, task.numbers, copies, [image.name for image in task.images], task.labels)
+    features = jax.tree.map(lambda x: x[: len(task.images)], embedded.support.features)
     model = Model(
         backbone=backbone,
         method=embedded.method,
         state=state,
         scale=scale,
         gallery=embedded.gallery,
-        support=None if embedded.method.needs.representation == IMAGES else embedded.support.features,
+        support=None if embedded.method.needs.representation == IMAGES else features,
         held_out=held_out.astype(np.float32),
         labels=tuple(task.labels),
-        num_unlabelled=len(task.pool),
+        num_unlabelled=0 if embedded.pool is None else len(embedded.pool.mask),
+        num_support=len(embedded.support.mask),
+        decoding=decoding,
     )
-    return model, report
+    return model, dataclasses.replace(report, levels=tuple(map(tuple, decoding.levels)))
 
 
-def _embed(task: Task, method: Method, embedder: Embedder, seed: int, cache: FeatureCache) -> Embedded:
-    sources = [*task.images, *task.pool]
+def _choose_decoding(images: Sequence[Source], preprocessing: Preprocessing) -> Decoding:
+    levels = measure_levels("images", images.__getitem__, len(images))
+    is_smoothed = preprocessing.interpolation != "aligned"
+    return Decoding(levels, _DRAFT_MARGIN * preprocessing.resized_side if is_smoothed else None)
+
+
+def _embed(
+    task: Task, method: Method, embedder: Embedder, decoding: Decoding, seed: int, cache: FeatureCache
+) -> Embedded:
+    sources = [source.decoded_by(decoding) for source in (*task.images, *task.pool)]
     labelled = np.arange(len(task.images))
     unlabelled = len(labelled) + np.random.default_rng(seed).permutation(len(task.pool))  # Folders group by class.
     store = FeatureStore("images", sources.__getitem__, len(sources), embedder, cache, keeps_thumbnails=True)
@@ -80,10 +99,11 @@ def _embed(task: Task, method: Method, embedder: Embedder, seed: int, cache: Fea
         method = method.specialize(store.read_support(labelled, task.numbers, Needs(MOMENTS)))
     store.embed([shown, *requests_for(method.needs, seed, labelled, unlabelled)])
 
-    support = store.read_support(labelled, task.numbers, method.needs, seed)
-    pool = Queries(store.read(unlabelled, method.needs.representation)) if task.pool else None
+    padded, padded_pool = pad(labelled, method.needs), pad(unlabelled, method.needs)
+    support = store.read_support(padded.images, task.numbers[padded.images], method.needs, seed)
+    pool = Queries(store.read(padded_pool.images, method.needs.representation), padded_pool.mask) if task.pool else None
     gallery = Gallery(store.thumbnails(labelled), store.read(labelled, POOLED), task.numbers)
-    return Embedded(method, support, pool, gallery)
+    return Embedded(method, support.replace(mask=padded.mask), pool, gallery)
 
 
 def _cross_validate(embedded: Embedded, fold: np.ndarray, seed: int) -> tuple[Fitted, np.ndarray]:
@@ -91,8 +111,9 @@ def _cross_validate(embedded: Embedded, fold: np.ndarray, seed: int) -> tuple[Fi
     method, support, pool, _ = embedded
     rng, num_folds = np.random.default_rng(seed), fold.max() + 1
 
-    def fit_and_predict(mask: np.ndarray, queries: np.ndarray) -> tuple[Fitted, np.ndarray]:
+    def fit_and_predict(is_used: np.ndarray, queries: np.ndarray) -> tuple[Fitted, np.ndarray]:
         """A mask, unlike a smaller support, lets all the fits share one compiled program."""
+        mask = support.mask & np.resize(is_used, len(support.mask))
         with full_precision():
             state = fit_with_pool(method, support.replace(mask=mask), jax.random.key(seed), pool)
         logits = predict_on_host(method, state, jax.tree.map(lambda x: x[queries], support.features))

@@ -1,20 +1,36 @@
 """From folders, lists, files, PIL images and arrays to images that are decoded when needed."""
 
 import functools
+import itertools
+import logging
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from ifr_jax.classifier.labels import as_list
-from ifr_jax.data.images import from_array, from_pil
+from ifr_jax.data.in_memory import from_array, from_pil
 from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.data.sources.folders import images_under
 from ifr_jax.errors import InputError
-from ifr_jax.features.originals import Source, source_in
+from ifr_jax.features.originals import Content, Source, source_in
 from ifr_jax.runtime.caches import cache_folder
+from ifr_jax.runtime.progress import activity
 from ifr_jax.storage import files
+
+_COLOURS = 3
+
+_log = logging.getLogger(__name__)
+
+
+class Labelled(NamedTuple):
+    """Images and their labels; and, if they are a dataset's, how that was read."""
+
+    images: list[Source]
+    labels: list[Any]
+    layout: str | None = None
 
 
 def sources(images: Any) -> Iterator[Source]:
@@ -23,58 +39,86 @@ def sources(images: Any) -> Iterator[Source]:
         images = [images]
     elif getattr(images, "ndim", 0) == 3 and images.shape[2] in (1, 3, 4):
         raise InputError(f"An array of shape {images.shape} looks like one image; give [image], a list of one.")
-    elif getattr(images, "ndim", 0) == 3 and len(images) == 3:
-        raise InputError(f"Shape {images.shape} may be one image or three; give a list of [H, W] or [H, W, 3] arrays.")
     elif hasattr(images, "columns") or not isinstance(images, Iterable):
         raise InputError(f"Give images as a folder, paths, PIL images or arrays, not a {type(images).__name__}.")
 
+    # Anything else may give one object again with new pixels, as a camera's buffer or a film's frame is.
+    is_lasting = type(images) in (list, tuple) or isinstance(images, np.ndarray)
     for index, image in enumerate(images):
-        if isinstance(image, Source):
-            yield image
-            continue
         if isinstance(image, str | os.PathLike):
-            yield from _sources_at(os.path.expanduser(image))
-        else:
-            name = f"number {index}"
-            to_rgb = from_pil if isinstance(image, Image.Image) else from_array
-            yield Source(name, functools.partial(to_rgb, image, name))
+            yield from map(file_source, files_at(image))
+            continue
+        name = f"number {index}"
+        read = functools.partial(from_pil if isinstance(image, Image.Image) else from_array, image, name)
+        yield Source(name, read if is_lasting else functools.partial(_given, read()))
 
 
-def read_labelled(images: Any, labels: Any, split: str) -> tuple[list[Source], list[Any], str | None]:
-    """Returns images and their labels. Without labels, `images` is a dataset, and this also says how it was read."""
-    if labels is not None:
-        labels = as_list(labels)
-        found = list(sources(images))
-        if len(found) != len(labels):
-            raise InputError(f"There are {len(found)} images and {len(labels)} labels; give one label for each.")
-        return found, labels, None
-    if not isinstance(images, str | os.PathLike):
+def queries(images: Any) -> Iterator[Source]:
+    """Does the same for images without labels, whose number would tell three grey images from one in colour."""
+    if getattr(images, "ndim", 0) == 3 and len(images) == _COLOURS:
+        _log.warning("Shape %s is read as three grey images. Give one in colour as [H, W, 3], in a list.", images.shape)
+    return sources(images)
+
+
+def at_most(images: Iterable[Source], limit: int | None, kind: str) -> list[Source]:
+    """Lists images, and stops to refuse them as soon as there are too many."""
+    with activity(f"listing the {kind} images"):
+        found = list(itertools.islice(images, None if limit is None else limit + 1))
+    if limit is not None and len(found) > limit:
+        raise InputError(f"There are more than {limit:,} {kind} images, which is the limit; use fewer.")
+    return found
+
+
+def read_labelled(images: Any, labels: Any, split: str, limit: int | None = None) -> Labelled:
+    """Returns images and their labels. Without labels, `images` is a dataset, and the log says how it was read."""
+    if labels is None:
+        return _read_dataset(images, split, limit)
+    labels = as_list(labels)
+    found = at_most(sources(images), limit, "labelled")
+    if len(found) != len(labels):
+        raise InputError(f"There are {len(found)} images and {len(labels)} labels; give one label for each.")
+    return Labelled(found, labels)
+
+
+def _read_dataset(source: Any, split: str, limit: int | None) -> Labelled:
+    if not isinstance(source, str | os.PathLike):
         raise InputError("The images have no labels; give those too, or a folder with a subfolder for each class.")
-
-    dataset = open_dataset(locate(images), split, cache_folder())
+    with activity(f"listing {source}"):
+        dataset = open_dataset(locate(source), split, cache_folder())
     for name, size in dataset.class_sizes.items():
         if size == 0:
-            raise InputError(f"Class {name} of {images} has no images; add some, or remove its folder.")
+            raise InputError(f"Class {name} of {source} has no images; add some, or remove it.")
+    _log.info("%s: %s.", source, dataset.description)
 
-    found = [source_in(dataset, number) for number in range(dataset.num_images)]
-    return found, [name for name, size in dataset.class_sizes.items() for _ in range(size)], dataset.layout
+    found = at_most((source_in(dataset, number) for number in range(dataset.num_images)), limit, "labelled")
+    labels = [name for name, size in dataset.class_sizes.items() for _ in range(size)]
+    return Labelled(found, labels, dataset.layout)
 
 
-def _sources_at(path: str) -> Iterator[Source]:
+def files_at(path: str | os.PathLike[str]) -> Iterator[str | InputError]:
+    """Yields a file, or a folder's images at any depth in name order. What cannot be listed is an error among them."""
+    path = os.path.expanduser(path)
     files.check_scheme(path)
     if not files.is_folder(path):
-        yield _file(path)
+        yield path
         return
     found = None
     for found in images_under(path):
-        yield Source(path, functools.partial(_refuse, found)) if isinstance(found, InputError) else _file(found)
+        yield found
     if found is None:
-        yield Source(path, functools.partial(_refuse, InputError(f"{path} holds no images; check the path.")))
+        yield InputError(f"{path} holds no images; check the path.")
 
 
-def _file(path: str) -> Source:
-    return Source(path, functools.partial(files.read_or_refuse, path), functools.partial(files.stamp, path))
+def file_source(found: str | InputError) -> Source:
+    """Returns the image for something that `files_at` gave."""
+    if isinstance(found, InputError):
+        return Source("", functools.partial(_refuse, found))
+    return Source(found, functools.partial(files.read_or_refuse, found), functools.partial(files.stamp, found))
 
 
-def _refuse(error: InputError) -> Image.Image:
+def _given(content: Content) -> Content:
+    return content
+
+
+def _refuse(error: InputError) -> Content:
     raise error

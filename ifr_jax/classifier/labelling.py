@@ -19,7 +19,7 @@ def label_stream(model: Model, sources: Iterable[Source]) -> Iterator[Outcome]:
 
     def load(source: Source) -> np.ndarray | InputError:
         try:
-            return model.backbone.preprocessing.resize_compactly(source.load())
+            return model.pixels(source)
         except InputError as error:
             return error
 

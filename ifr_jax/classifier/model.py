@@ -15,8 +15,10 @@ from ifr_jax.classifier.labels import as_classes
 from ifr_jax.core.method import Fitted, Method
 from ifr_jax.core.readouts import POOLED
 from ifr_jax.core.shapes import Features
+from ifr_jax.data.images import PLAIN, Decoding
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.forward import features_of
+from ifr_jax.features.originals import Source
 from ifr_jax.runtime.blocks import at_fixed_size
 from ifr_jax.runtime.precision import callers_precision, full_precision
 
@@ -42,7 +44,8 @@ class Model(struct.PyTreeNode):
         held_out: The logits [N, K] that each support image got when its fold was left out, before `scale`; NaN for one
             that never was. It is None in version 1.
         labels: Of the classes, in the order of the scores.
-        num_unlabelled: How many unlabelled images the method was given.
+        num_support, num_unlabelled: How many images of each kind the method was given, padding included.
+        decoding: How the support's files were read, and so how every other must be.
     """
 
     backbone: Backbone
@@ -53,7 +56,13 @@ class Model(struct.PyTreeNode):
     support: Features | None
     held_out: np.ndarray | None
     labels: tuple[Any, ...] = struct.field(pytree_node=False)
+    num_support: int = struct.field(pytree_node=False)
     num_unlabelled: int = struct.field(pytree_node=False)
+    decoding: Decoding = struct.field(pytree_node=False)
+
+    def pixels(self, source: Source) -> np.ndarray:
+        """Reads and resizes an image as the support's were, in the preprocessing's compact type."""
+        return self.backbone.preprocessing.resize_compactly(source.decoded_by(self.decoding).load())
 
     def __call__(self, pixels: jax.Array) -> jax.Array:
         """Returns calibrated logits [Q, K] for resized pixels [Q, size, size, 3] from 0 to 1."""
@@ -87,7 +96,7 @@ class Model(struct.PyTreeNode):
         if "classes" in state:  # A pickle from the first release.
             labels, backbone = tuple(state.pop("classes").tolist()), wrap(state["backbone"])
             state |= {"backbone": backbone, "labels": labels, "support": None, "held_out": None, "num_unlabelled": 0}
-        vars(self).update(state)
+        vars(self).update({"num_support": len(state["gallery"].labels), "decoding": PLAIN} | state)
 
 
 def predict_on_host(method: Method, state: Fitted, features: Features) -> np.ndarray:

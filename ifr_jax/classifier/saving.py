@@ -17,6 +17,8 @@ from ifr_jax.core.method import Fitted, Method, fit_with_pool
 from ifr_jax.core.queries import Queries
 from ifr_jax.core.readouts import MAPS
 from ifr_jax.core.support import Support
+from ifr_jax.data.images import Decoding
+from ifr_jax.data.levels import WHOLE_RANGE, Levels
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.fields import settings_of
@@ -36,7 +38,16 @@ def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
     return metadata | {"method": join(metadata["method"]), "settings": settings, "num_unlabelled": 0}
 
 
-FORMAT = Format("classifier", "Give a folder written by `ifr fit` or `Classifier.save`.", upgrades=(_record_pooling,))
+def _record_decoding(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 read 16 bits over their whole range, decoded every JPEG in full, and did not pad the support."""
+    return metadata | {"levels": [WHOLE_RANGE._asdict()], "min_side": None, "num_support": None}
+
+
+FORMAT = Format(
+    "classifier",
+    "Give a folder written by `ifr fit` or `Classifier.save`.",
+    upgrades=(_record_pooling, _record_decoding),
+)
 
 
 def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -> None:
@@ -52,7 +63,10 @@ def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -
         "settings": settings,
         "classes": _literal(list(model.labels)),
         "scale": model.scale,
+        "num_support": model.num_support,
         "num_unlabelled": model.num_unlabelled,
+        "levels": [levels._asdict() for levels in model.decoding.levels],
+        "min_side": model.decoding.min_side,
         "report": _literal(dataclasses.asdict(report)),
     }
     trees = {
@@ -74,7 +88,10 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
         stored = restore_method(metadata["method"])  # Its settings have been through `for_backbone` already.
         method = stored.for_backbone(embedder.backbone).replace(**settings_of(stored))
         labels, gallery = tuple(ast.literal_eval(metadata["classes"])), Gallery(**section(arrays, "gallery"))
-        support, empty = _shapes(method, embedder, gallery.labels, len(labels), metadata["num_unlabelled"])
+        num_support = metadata["num_support"] or len(gallery.labels)
+        padded_labels = np.resize(gallery.labels, num_support)
+        empty = _empty_state(method, embedder, padded_labels, len(labels), metadata["num_unlabelled"])
+        features = embedder.layout(method.needs.representation).for_images(len(gallery.labels))
         learned = fill_leaves({"state": empty.learned}, arrays)["state"]
         kept = section(arrays, "support")
         model = Model(
@@ -83,10 +100,12 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
             state=empty.replace(learned=jax.device_put(learned)),
             scale=metadata["scale"],
             gallery=gallery,
-            support=fill_leaves({"features": support.features}, kept)["features"] if kept else None,
+            support=fill_leaves({"features": features}, kept)["features"] if kept else None,
             held_out=arrays.get("held_out"),
             labels=labels,
+            num_support=num_support,
             num_unlabelled=metadata["num_unlabelled"],
+            decoding=Decoding(tuple(Levels(**levels) for levels in metadata["levels"]), metadata["min_side"]),
         )
         settings = metadata["settings"]
         if not isinstance(settings["method"], str):
@@ -101,16 +120,16 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
         ) from error
 
 
-def _shapes(
+def _empty_state(
     method: Method, embedder: Embedder, labels: np.ndarray, num_classes: int, num_unlabelled: int
-) -> tuple[Support, Fitted]:
-    """Returns the shapes of the support, and of what `fit` made of it. Only the arrays of the latter are stored."""
+) -> Fitted:
+    """Returns the shape of what `fit` made, of which only the arrays are stored."""
     needs, size = method.needs, len(labels)
     layout = embedder.layout(needs.representation)
     views = embedder.layout(MAPS).for_images(needs.num_views, size) if needs.num_views else None
     support = Support(layout.for_images(size), labels, num_classes, views)
     pool = Queries(layout.for_images(num_unlabelled)) if num_unlabelled else None
-    return support, jax.eval_shape(fit_with_pool, method, support, jax.random.key(0), pool)
+    return jax.eval_shape(fit_with_pool, method, support, jax.random.key(0), pool)
 
 
 def _literal(value: Any) -> str:

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from ifr_jax.classifier.estimator import Classifier
-from ifr_jax.classifier.inputs import sources
+from ifr_jax.classifier.inputs import file_source, files_at
 from ifr_jax.classifier.labelling import label_stream
 from ifr_jax.classifier.saving import FORMAT
 from ifr_jax.cli.predictions import start_csv, write_json
 from ifr_jax.errors import InputError, check_integer
 from ifr_jax.runtime.caches import cache_programs
-from ifr_jax.runtime.progress import progress_bar
+from ifr_jax.runtime.progress import activity, progress_bar
 from ifr_jax.storage.series import check_series
 from ifr_jax.text import spelled_out
 
@@ -40,13 +40,15 @@ def predict(arguments: Namespace) -> int:
     cache_programs()
     model = Classifier.load(arguments.model).model_
     classes = model.classes.tolist()
-    top_k, total, failures = min(arguments.top_k, len(classes)), sum(1 for _ in sources(arguments.paths)), 0
+    with activity("listing the images"):  # Once, so that a file that then vanishes is still counted.
+        listed = [found for path in arguments.paths for found in files_at(path)]
+    top_k, total, failures = min(arguments.top_k, len(classes)), len(listed), 0
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
     write = start_csv(top_k, arguments.bom) if arguments.format == "csv" else write_json
 
     with progress_bar("labelling", total, "image", delay=2) as bar:
-        for path, probabilities in label_stream(model, sources(arguments.paths)):
+        for path, probabilities in label_stream(model, map(file_source, listed)):
             if isinstance(probabilities, InputError):
                 bar.write(f"ifr: {spelled_out(str(probabilities))}", file=sys.stderr)
                 failures += 1

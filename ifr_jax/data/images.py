@@ -1,124 +1,199 @@
-"""From an image file's bytes, a PIL image or an array to RGB pixels."""
+"""From an image file's bytes to RGB pixels."""
 
 import contextlib
 import io
+import logging
 import re
-import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
+from ifr_jax.data import samples
+from ifr_jax.data.jpeg_endings import with_ending
+from ifr_jax.data.levels import WHOLE_RANGE, Levels, to_bytes
+from ifr_jax.data.metadata import JPEG_START, without_metadata
+from ifr_jax.data.samples import MAX_PIXELS
 from ifr_jax.errors import InputError, first_line
 
 _FORMATS = ("JPEG", "PNG", "AVIF", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 HEIF_START = rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)"
 
-MAX_PIXELS = 80_000_000
-
-_WHITE_8_BIT, _WHITE_16_BIT = 255, 65535
-_WHITE_TOLERANCE = 1.001  # Resizing can leave floats just above white.
 _BLANK_LEVEL = 224  # An image with no value darker than this looks blank on white.
+_MIN_DRAFT_PIXELS = 2_000_000
 
-# A user's image may be listed twice, and Pillow's lazy loading is not safe in threads.
-_LOADING_LOCK = threading.Lock()
+# For each EXIF orientation: whether rows and columns are swapped, and then the step along each.
+_TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
+
+Pixels = Image.Image | np.ndarray
+"""An image in 8-bit RGB; or deeper samples [H, W, channels], which `Levels` have yet to map."""
+
+_log = logging.getLogger(__name__)
+
+
+class Decoding(NamedTuple):
+    """The choices in reading a collection's images. The defaults are what the first release always did.
+
+    Attributes:
+        levels: For images of more than 8 bits. Those of a kind that has none are each mapped by their own.
+        min_side: If given, a large JPEG is decoded at a half, a quarter or an eighth of its size, down to this.
+    """
+
+    levels: tuple[Levels, ...] = (WHOLE_RANGE,)
+    min_side: int | None = None
+
+
+PLAIN = Decoding()
 
 
 def check_header(data: bytes, location: str) -> None:
-    """Refuses what is not an image, or is too large, without decoding it."""
-    with open_image(data, location):
-        pass
+    """Refuses what is not an image, or is too large. Only a file with an unusual header is decoded."""
+    try:
+        with open_image(data, location):
+            pass
+    except InputError:
+        read_pixels(data, location, PLAIN)
 
 
-def decode(data: bytes, location: str) -> Image.Image:
+def may_be_deep(data: bytes) -> bool:
+    """Tells from the header whether levels could matter."""
+    if data.startswith(JPEG_START):
+        return False
+    with contextlib.suppress(InputError), open_image(data, "") as image:
+        return samples.is_deep(image, data)
+    return True
+
+
+def may_be_drafted(data: bytes) -> bool:
+    """Tells from the header whether `min_side` could matter."""
+    if not data.startswith(JPEG_START):
+        return False
+    with contextlib.suppress(InputError), open_image(data, "") as image:
+        return image.width * image.height > _MIN_DRAFT_PIXELS
+    return True
+
+
+def decode(content: bytes | Pixels, location: str, decoding: Decoding = PLAIN) -> Image.Image:
     """Returns the image as a viewer shows it: upright, in 8-bit RGB, on a plain background if transparent."""
-    with open_image(data, location) as stored:
-        ImageOps.exif_transpose(stored, in_place=True)  # Nobody else holds it, so it need not be copied.
-        return _to_rgb(stored)
+    pixels = read_pixels(content, location, decoding) if isinstance(content, bytes) else content
+    if isinstance(pixels, Image.Image):
+        return pixels
+    with explain_failure(location):
+        return as_image(to_bytes(pixels, decoding.levels, location))
 
 
-def from_pil(image: Image.Image, location: str) -> Image.Image:
-    """Does the same for an image that the user opened."""
-    if image.mode in ("I", "F") and image.format is None:  # Made from an array, so no file says what white is.
-        return from_array(image, location)
-    with _explain_failure(location), _LOADING_LOCK:
-        _check_pixels(image)
-        return _to_rgb(ImageOps.exif_transpose(image))
+def read_pixels(data: bytes, location: str, decoding: Decoding) -> Pixels:
+    """Returns a file's pixels, upright. If that fails, it tries again without whatever is not pixels."""
+    with explain_failure(location):
+        try:
+            return _read(data, location, decoding)
+        except Image.DecompressionBombError:
+            raise
+        except Exception:  # Pillow raises whatever it trips on, in metadata too.
+            if data.startswith(samples.TIFF_STARTS):
+                return _read_tiff(data)
+        bare, exif = without_metadata(data)
+        try:
+            return _read(bare, location, decoding, exif)
+        except OSError:
+            if not bare.startswith(JPEG_START):
+                raise
+        return _read(with_ending(bare), location, decoding, exif)
 
 
-def from_array(array: Any, location: str) -> Image.Image:
-    """Does the same for pixels [H, W] or [H, W, channels]: booleans, 8 or 16-bit integers, or floats from 0 to 1."""
-    pixels = np.asarray(array)
-    if (
-        pixels.dtype.kind not in "buif"
-        or not pixels.size
-        or pixels.shape[2:] not in ((), (1,), (3,), (4,))
-        or pixels.ndim < 2
-    ):
-        raise InputError(
-            f"Image {location} has shape {pixels.shape} and type {pixels.dtype}; give a list of images, each a path, "
-            "a PIL image, or numbers [H, W] or [H, W, channels] with 1, 3 or 4 channels."
-        )
-    white = _white_level(pixels.dtype)
-    if not (pixels.min() >= 0 and pixels.max() <= white * _WHITE_TOLERANCE):
-        raise InputError(
-            f"Image {location} has {pixels.dtype} values from {pixels.min():g} to {pixels.max():g}; "
-            f"scale them to run from 0 to {white}."
-        )
-    if pixels.dtype != np.uint8:
-        pixels = np.rint(pixels * np.float32(_WHITE_8_BIT / white)).astype(np.uint8)
-    return from_pil(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), location)
+def _read(data: bytes, location: str, decoding: Decoding, exif: bytes = b"") -> Pixels:
+    with _open(data) as image:
+        with contextlib.suppress(Exception):  # A later frame may be damaged. A camera's JPEG often holds a preview.
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                _log.warning("Image %s has several frames or pages, and only the first is read.", location)
+        if exif:
+            image.info["exif"] = exif
+        if decoding.min_side and image.width * image.height > _MIN_DRAFT_PIXELS:
+            image.draft(None, (decoding.min_side, decoding.min_side))
+
+        # Over the whole range, the 8 bits that Pillow keeps of a colour image are all that would be left anyway.
+        is_grey = samples.is_deep_grey(image)
+        is_deep = samples.is_deep(image, data) and (is_grey or WHOLE_RANGE not in decoding.levels)
+        if is_deep and image.format == "TIFF":
+            return _read_tiff(data)
+        if is_deep:
+            return upright(samples.grey_samples(image) if is_grey else samples.colour_samples(image, data), image)
+        image.load()
+        return upright(in_rgb(image), image)
 
 
-def _white_level(dtype: np.dtype) -> int:
-    if dtype.kind in "bf":
-        return 1
-    return _WHITE_16_BIT if dtype == np.uint16 else _WHITE_8_BIT
+def _read_tiff(data: bytes) -> Pixels:
+    values, orientation = samples.tiff_samples(data)
+    return _turn(as_image(values) if values.dtype == np.uint8 else values, orientation)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip at 255.
-        levels = np.rint(np.asarray(image) / (_WHITE_16_BIT // _WHITE_8_BIT))
-        image = Image.fromarray(np.clip(levels, 0, _WHITE_8_BIT).astype(np.uint8))
-    if image.has_transparency_data:
-        return _add_background(image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def upright(pixels: Pixels, stored: Image.Image) -> Pixels:
+    """Turns pixels as the stored image's EXIF says, if that can be read."""
+    try:
+        orientation = stored.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # Cameras and editors write all sorts of things there.
+        return pixels
+    return _turn(pixels, orientation)
 
 
-def _add_background(image: Image.Image) -> Image.Image:
-    """Lays an image on white; or on black, if it would then be blank."""
-    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-    if np.min(flat.getextrema()) < _BLANK_LEVEL:
-        return flat
+def _turn(pixels: Pixels, orientation: object) -> Pixels:
+    turn = next((turn for code, turn in _TURNS.items() if code == orientation), None)
+    if turn is None:
+        return pixels
+    (is_swapped, row_step, column_step), values = turn, np.asarray(pixels)
+    turned = (values.swapaxes(0, 1) if is_swapped else values)[::row_step, ::column_step]
+    return Image.fromarray(turned) if isinstance(pixels, Image.Image) else turned
+
+
+def as_image(values: np.ndarray) -> Image.Image:
+    """Returns bytes [H, W, channels] as an RGB image."""
+    image = Image.fromarray(values[..., 0] if values.shape[-1] == 1 else values)
+    check_size(image)
+    return in_rgb(image)
+
+
+def in_rgb(image: Image.Image) -> Image.Image:
+    """Converts an image of up to 8 bits. A transparent one is laid on white; or on black, if it would then be blank."""
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    image = image.convert("RGBA")
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    if np.min(on_white.getextrema()) < _BLANK_LEVEL:
+        return on_white
     return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image).convert("RGB")
 
 
 @contextlib.contextmanager
 def open_image(data: bytes, location: str) -> Iterator[Image.Image]:
     """Opens the image as it is stored. Whatever then fails is an `InputError` that names it."""
-    with _explain_failure(location), Image.open(io.BytesIO(data), formats=_formats(data)) as image:
-        _check_pixels(image)
+    with explain_failure(location), _open(data) as image:
         yield image
 
 
-def _check_pixels(image: Image.Image) -> None:
+def check_size(image: Image.Image) -> None:
+    """Raises what `explain_failure` words, if the image is too large."""
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
-        raise ValueError("signed, 32-bit and floating-point pixels have no fixed range")
 
 
 @contextlib.contextmanager
-def _explain_failure(location: str) -> Iterator[None]:
+def explain_failure(location: str) -> Iterator[None]:
+    """Turns any failure into an `InputError` that names the image."""
     try:
         yield
     except Image.DecompressionBombError:
         raise InputError(f"Image {location} has more than {MAX_PIXELS:,} pixels; shrink it.") from None
     except Exception as error:  # A damaged file raises whatever the decoder trips on.
         is_unknown = isinstance(error, UnidentifiedImageError)
-        cause = f"it is none of {', '.join(_FORMATS)}" if is_unknown else first_line(error)
+        cause = f"its header is damaged, or it is none of {', '.join(_FORMATS)}" if is_unknown else first_line(error)
         raise InputError(f"Cannot read image {location} ({cause}); replace it or remove it.") from error
+
+
+def _open(data: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(data), formats=_formats(data))
+    check_size(image)
+    return image
 
 
 def _formats(data: bytes) -> tuple[str, ...]:

@@ -9,20 +9,18 @@ import numpy as np
 
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.errors import InputError
-from ifr_jax.features.originals import Content, as_rgb
+from ifr_jax.features.originals import Original
 from ifr_jax.runtime.policy import device_policy
 from ifr_jax.runtime.threads import num_readers
 
 _MIN_IMAGES_FOR_WORKERS = 4096  # Fewer do not repay their start.
 _WORKER_BYTES = 2 * 10**8
 
-Named = Sequence[tuple[Content, str]]
+Decoder = Callable[[Sequence[Original]], list[np.ndarray]]
 
 
 @contextlib.contextmanager
-def decoder(
-    preprocessing: Preprocessing, num_images: int, host_bytes: int
-) -> Iterator[Callable[[Named], list[np.ndarray]]]:
+def decoder(preprocessing: Preprocessing, num_images: int, host_bytes: int) -> Iterator[Decoder]:
     """Yields a function that threads may share. Much of a small image's work holds Python's lock, hence workers."""
     work = functools.partial(_resized, preprocessing)
     num_workers = min(num_readers(), host_bytes // _WORKER_BYTES)
@@ -39,5 +37,5 @@ def decoder(
         raise InputError("A process that decodes images died, perhaps out of memory; lower host_memory_gb.") from error
 
 
-def _resized(preprocessing: Preprocessing, images: Named) -> list[np.ndarray]:
-    return [preprocessing.resize_compactly(as_rgb(content, name)) for content, name in images]
+def _resized(preprocessing: Preprocessing, images: Sequence[Original]) -> list[np.ndarray]:
+    return [preprocessing.resize_compactly(image.decoded()) for image in images]

@@ -13,7 +13,7 @@ from ifr_jax.core.readouts import MOMENTS, POOLED, Readout
 from ifr_jax.data.images import check_header
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.columns import Column
-from ifr_jax.features.decoding import Named, decoder
+from ifr_jax.features.decoding import Decoder, decoder
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.hashes import Hashes
 from ifr_jax.features.originals import Source, content_hash
@@ -80,20 +80,18 @@ class Filler(NamedTuple):
             with contextlib.closing(runs):
                 yield from pipeline(self._store, self._batches(itertools.chain.from_iterable(runs)))
 
-    def _load(
-        self, images: np.ndarray, lacking: Mapping[Column, np.ndarray], decode: Callable[[Named], list[np.ndarray]]
-    ) -> list[_Loaded]:
+    def _load(self, images: np.ndarray, lacking: Mapping[Column, np.ndarray], decode: Decoder) -> list[_Loaded]:
         """Reads each image, and decodes it unless its content turns out to be in the cache."""
-        named = [(source.read(), source.name) for source in map(self.source, images.tolist())]
-        for image, (content, _) in zip(images, named, strict=True):
-            self.hashes.set(image, content_hash(content))
+        originals = [self.source(image).original() for image in images.tolist()]
+        for image, original in zip(images, originals, strict=True):
+            self.hashes.set(image, content_hash(original.content, original.decoding))
         lacking = {column: mask & ~self.holds(column, images) for column, mask in lacking.items() if mask.any()}
         columns = [[column for column, mask in lacking.items() if mask[place]] for place in range(len(images))]
 
-        for (content, name), wanted in zip(named, columns, strict=True):
+        for (content, name, _), wanted in zip(originals, columns, strict=True):
             if not wanted and isinstance(content, bytes):
                 check_header(content, name)
-        pixels = iter(decode(list(itertools.compress(named, columns))))
+        pixels = iter(decode(list(itertools.compress(originals, columns))))
         pairs = zip(images.tolist(), columns, strict=True)
         return [_Loaded(image, wanted, next(pixels) if wanted else None) for image, wanted in pairs]
 

@@ -39,7 +39,7 @@ class Hashes:
         """Looks up those that an earlier run read, each once, and yields counts. Call this before reading them."""
 
         def recall_some(some: list[int]) -> int:
-            stamps = {image: stamp for image in some if (stamp := self._source(image).stamp())}
+            stamps = {image: stamp for image in some if (stamp := self._source(image).pixel_stamp())}
             keys = [hashlib.sha256(ascii(stamp).encode()).digest()[:HASH_BYTES] for stamp in stamps.values()]
             for image, key, content in zip(stamps, keys, self._cache.read(_KIND, keys), strict=True):
                 self._stamps[image], self._is_stamped[image] = np.frombuffer(key, np.uint8), True

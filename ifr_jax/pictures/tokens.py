@@ -16,6 +16,7 @@ from ifr_jax.features.cache import FeatureCache, with_any_cache
 from ifr_jax.features.columns import Request
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.originals import source_in
+from ifr_jax.features.probing import decoding_for
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import FewTURE
 from ifr_jax.pictures.panels import PANEL_INCHES, overlay, title
@@ -65,7 +66,8 @@ def draw_token_weights(
     if len(classes) < 2:
         raise InputError(f"{folder} has images of fewer than 2 classes, so nothing tells them apart; add a class.")
     labels = np.repeat(np.arange(len(classes)), [len(images) for images in classes.values()])
-    chosen = [source_in(dataset, image) for images in classes.values() for image in images]
+    decoding = decoding_for(str(folder), dataset)
+    chosen = [source_in(dataset, image, decoding) for images in classes.values() for image in images]
     embedder = Embedder(as_backbone(backbone))
     method = method.for_backbone(embedder.backbone)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from ifr_jax.data.dataset import Dataset, Numbering
+from ifr_jax.data.metadata import without_orientation
 from ifr_jax.data.sources import tfrecord
 from ifr_jax.data.sources.indexes import cached_index
 from ifr_jax.data.sources.spec import read_spec
-from ifr_jax.data.sources.treatments import without_orientation
 from ifr_jax.errors import InputError
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, as_path

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from PIL import Image, ImageOps
 
 from ifr_jax.data.images import open_image
+from ifr_jax.data.metadata import without_orientation
 from ifr_jax.data.sources.tfrecord import Example
 
 _JPEG_QUALITY = 75
@@ -24,20 +25,6 @@ def convert_image(data: bytes, location: str, change: Change | None, example: Ex
         rgb, encoded = image.convert("RGB"), io.BytesIO()
         (change(rgb, example, part) if change else rgb).save(encoded, "JPEG", quality=_JPEG_QUALITY)
         return without_orientation(encoded.getvalue())
-
-
-def without_orientation(data: bytes) -> bytes:
-    """Drops a JPEG's EXIF and XMP segments, so that it is not turned upright: the benchmark's decoder ignores them."""
-    if not data.startswith(b"\xff\xd8"):
-        return data
-    kept, start = [data[:2]], 2
-    # Until the pixels begin, at marker DA, a segment is a marker and a length that counts itself.
-    while data[start : start + 1] == b"\xff" and (marker := data[start + 1 : start + 2]) not in b"\xda\xff":
-        stop = start + 2 + int.from_bytes(data[start + 2 : start + 4], "big")
-        if marker != b"\xe1":
-            kept.append(data[start:stop])
-        start = stop
-    return b"".join([*kept, data[start:]])
 
 
 def invert(image: Image.Image, *_: object) -> Image.Image:

@@ -1,0 +1,60 @@
+"""Images that a user holds in memory: arrays and PIL images."""
+
+import threading
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ifr_jax.data.images import Pixels, as_image, check_size, explain_failure, in_rgb, upright
+from ifr_jax.data.levels import FRACTIONS, WHITE, to_bytes
+from ifr_jax.data.samples import grey_samples, is_deep_grey
+from ifr_jax.errors import InputError
+
+_WHITE_TOLERANCE = 1.001  # Resizing can leave floats just above white.
+_READ_BETTER = ("JPEG", "PNG", "PPM", "TIFF")  # From their bytes than by Pillow alone.
+
+# A user's image may be listed twice, and Pillow's lazy loading is not safe in threads.
+_LOADING_LOCK = threading.Lock()
+
+
+def from_pil(image: Image.Image, location: str) -> bytes | Pixels:
+    """Returns a copy of its pixels, upright; or its file's bytes, if it is as `Image.open` left it."""
+    if image.mode in ("I", "F") and image.format is None:  # Made from an array, so no file says what white is.
+        return from_array(image, location)
+    with explain_failure(location), _LOADING_LOCK:
+        check_size(image)
+        if (file := _untouched_file(image)) is not None:
+            file.seek(0)
+            return file.read()
+        image.load()
+        return upright(grey_samples(image) if is_deep_grey(image) else in_rgb(image.copy()), image)
+
+
+def from_array(array: Any, location: str) -> Pixels:
+    """Returns a copy of pixels [H, W] or [H, W, channels]: booleans, 8 or 16-bit integers, or floats from 0 to 1."""
+    pixels = np.array(np.asarray(array))
+    has_shape = pixels.ndim >= 2 and pixels.size and pixels.shape[2:] in ((), (1,), (3,), (4,))
+    if not (has_shape and pixels.dtype.kind in "buif"):
+        raise InputError(
+            f"Image {location} has shape {pixels.shape} and type {pixels.dtype}; give a list of images, each a path, "
+            "a PIL image, or numbers [H, W] or [H, W, channels] with 1, 3 or 4 channels."
+        )
+    pixels = np.atleast_3d(pixels)
+    if pixels.dtype.newbyteorder("=") == np.uint16:
+        return pixels
+    white = 1 if pixels.dtype.kind in "bf" else WHITE
+    if not (pixels.min() >= 0 and pixels.max() <= white * _WHITE_TOLERANCE):
+        raise InputError(
+            f"Image {location} has {pixels.dtype} values from {pixels.min():g} to {pixels.max():g}; "
+            f"scale them to run from 0 to {white}, or give a sensor's counts as uint16."
+        )
+    if white == 1:
+        pixels = to_bytes(pixels.astype(np.promote_types(pixels.dtype, np.float32)), [FRACTIONS], location)
+    with explain_failure(location):
+        return as_image(pixels.astype(np.uint8, copy=False))
+
+
+def _untouched_file(image: Any) -> Any:
+    is_unloaded = image.format in _READ_BETTER and image.tile and not image.decoderconfig
+    return image.fp if is_unloaded and not getattr(image, "is_animated", False) else None

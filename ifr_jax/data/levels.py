@@ -1,0 +1,137 @@
+"""From samples of more than 8 bits to bytes.
+
+A sensor seldom fills its file's range: a 12-bit camera uses a sixteenth of a 16-bit PNG's. So black and white are
+measured on a collection, and are then the same for all its images, which keeps a dark one darker than a bright one.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+WHITE, WHITE_16_BIT = 255, 65535
+INTEGER, FLOAT = "integer", "floating-point"
+
+_MAX_MEASURED = 2**18  # Of one image's pixels.
+_STRAY_PIXELS = 0.001  # The share at each end that may be dead or hot.
+_STRAY_IMAGES = 0.1  # The share at each end that may be blank or dazzled.
+_FAINT = 1 / 8  # An image that spans less of the levels than this has lost its detail.
+_WELL_USED = 1 / 4  # One that spans more of its type's range was meant for all of it.
+_MARGIN = 0.1  # Clipping by less than this share of the span is not worth a warning.
+
+_log = logging.getLogger(__name__)
+
+
+class Levels(NamedTuple):
+    """The values that are black and white in images of one kind of number. Others are clipped."""
+
+    kind: str
+    black: float
+    white: float
+
+    @property
+    def span(self) -> float:
+        return self.white - self.black
+
+    def __str__(self) -> str:
+        return f"{self.black:g} as black and {self.white:g} as white in {self.kind} images of more than 8 bits"
+
+
+WHOLE_RANGE = Levels(INTEGER, 0, WHITE_16_BIT)
+FRACTIONS = Levels(FLOAT, 0, 1)
+
+
+def levels_of(samples: np.ndarray) -> Levels:
+    """Returns the range of one image [H, W, channels], without a few stray pixels."""
+    values = np.sort(_some_values(samples))
+    if not len(values):
+        return Levels(_kind(samples), 0, 0)
+    strays = min(math.ceil(_STRAY_PIXELS * len(values)), (len(values) - 1) // 2)
+    if values[strays] == values[-1 - strays]:  # The few pixels that differ are the picture.
+        strays = 0
+    return Levels(_kind(samples), values[strays].item(), values[-1 - strays].item())
+
+
+def shared_levels(own: Sequence[Levels]) -> tuple[Levels, ...]:
+    """Returns for each kind the levels that hold its images, but for a few that lie far outside the others."""
+    shared = []
+    for kind in sorted({levels.kind for levels in own}):
+        blacks, whites = np.array([(levels.black, levels.white) for levels in own if levels.kind == kind], float).T
+        usual_black = np.quantile(blacks, _STRAY_IMAGES, method="higher")
+        usual_white = np.quantile(whites, 1 - _STRAY_IMAGES, method="lower")
+        reach = usual_white - usual_black if usual_white > usual_black else math.inf
+        black, white = blacks[blacks >= usual_black - reach].min(), whites[whites <= usual_white + reach].max()
+        if black < white:
+            shared.append(Levels(kind, float(black), float(white)))
+    return tuple(shared)
+
+
+def to_bytes(samples: np.ndarray, chosen: Sequence[Levels], location: str) -> np.ndarray:
+    """Maps an image [H, W, channels] by the levels chosen for its kind, or else by its own. It warns of lost detail."""
+    levels = next((levels for levels in chosen if levels.kind == _kind(samples)), None)
+    if levels is None:
+        levels = _levels_alone(samples, location)
+    else:
+        _warn_of_loss(samples, levels, location)
+    num_colours = _num_colours(samples)
+    colours, opacity = samples[..., :num_colours], samples[..., num_colours:]
+    return np.concatenate([_scale(colours, levels), _scale(opacity, _nominal(samples))], axis=-1)
+
+
+def _levels_alone(samples: np.ndarray, location: str) -> Levels:
+    own, nominal = levels_of(samples), _nominal(samples)
+    is_inside = nominal.black - _MARGIN * nominal.span <= own.black and own.white <= (1 + _MARGIN) * nominal.white
+    if not own.span or _is_widened(samples) or (is_inside and own.span > _WELL_USED * nominal.span):
+        return nominal
+    _log.warning(
+        "Image %s has %s values from %g to %g, and is stretched over those, since no image of its kind showed what "
+        "black and white are. Include some like it among the labelled images.",
+        *(location, own.kind, own.black, own.white),
+    )
+    return own
+
+
+def _warn_of_loss(samples: np.ndarray, levels: Levels, location: str) -> None:
+    own, values, margin = levels_of(samples), _some_values(samples), _MARGIN * levels.span
+    is_clipped = (values < levels.black - margin) | (values > levels.white + margin)
+    is_faint = 0 < own.span < _FAINT * levels.span and not _is_widened(samples)
+    if is_faint or 2 * is_clipped.sum() > len(values):
+        _log.warning(
+            "Image %s has values from %g to %g, and loses detail where %g is black and %g is white. Scale it as the "
+            "others are, or fit again on images like it, given as files or as uint16 arrays.",
+            *(location, own.black, own.white, levels.black, levels.white),
+        )
+
+
+def _scale(samples: np.ndarray, levels: Levels) -> np.ndarray:
+    precise = samples.astype(np.promote_types(samples.dtype, np.float32))
+    scaled = (precise - levels.black) * (WHITE / levels.span)
+    return np.rint(np.clip(np.nan_to_num(scaled), 0, WHITE)).astype(np.uint8)
+
+
+def _is_widened(samples: np.ndarray) -> bool:
+    """Tells whether these are 8-bit pixels that were only multiplied to fill their type's range."""
+    narrowed = _some_values(samples) * (WHITE / _nominal(samples).white)
+    return bool(np.allclose(narrowed, np.clip(np.rint(narrowed), 0, WHITE), rtol=0, atol=1 / WHITE_16_BIT))
+
+
+def _some_values(samples: np.ndarray) -> np.ndarray:
+    """Returns the finite colour values on a grid of pixels."""
+    step = math.ceil(math.sqrt(samples[..., 0].size / _MAX_MEASURED))
+    values = samples[::step, ::step, : _num_colours(samples)].ravel()
+    return values[np.isfinite(values)].astype(np.float64)
+
+
+def _num_colours(samples: np.ndarray) -> int:
+    """One more channel than these is opacity."""
+    return 1 if samples.shape[-1] < 3 else 3
+
+
+def _kind(samples: np.ndarray) -> str:
+    return FLOAT if samples.dtype.kind == "f" else INTEGER
+
+
+def _nominal(samples: np.ndarray) -> Levels:
+    return FRACTIONS if _kind(samples) == FLOAT else WHOLE_RANGE

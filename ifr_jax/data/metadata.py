@@ -1,0 +1,68 @@
+"""Parts a JPEG's or a PNG's pixels from what is only said about them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+JPEG_START, PNG_START = b"\xff\xd8", b"\x89PNG\r\n\x1a\n"
+JPEG_SCAN = b"\xff\xda"
+
+_EXIF_MARKER, _EXIF_START = b"\xff\xe1", b"Exif\0\0"
+_NOTE_MARKERS = {bytes([0xFF, code]) for code in (*range(0xE0, 0xF0), 0xFE)}  # Applications' segments, and comments.
+_COLOUR_NOTES = (b"JFIF\0", b"Adobe")  # These tell RGB from YCbCr,
+_COLOUR_NOTE_LENGTH = 16  # if they are whole.
+_SEGMENT_HEAD = 4  # A marker, and a length that counts itself.
+
+_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
+_CHUNK_HEAD, _CHUNK_TAIL = 8, 4  # A length and a name; a checksum.
+
+
+class Bare(NamedTuple):
+    """A file without its metadata, and the EXIF that it had."""
+
+    data: bytes
+    exif: bytes = b""
+
+
+def without_metadata(data: bytes) -> Bare:
+    """Keeps only what decides the pixels. A file of another format is kept whole."""
+    if data.startswith(JPEG_START):
+        segments = list(_jpeg_segments(data))
+        exif = (part[_SEGMENT_HEAD:] for part in segments if part.startswith(_EXIF_START, _SEGMENT_HEAD))
+        return Bare(b"".join(filter(_decides_pixels, segments)), next(exif, b""))
+    if data.startswith(PNG_START):
+        chunks = list(_png_chunks(data))
+        exif = (chunk[_CHUNK_HEAD:-_CHUNK_TAIL] for name, chunk in chunks if name == b"eXIf")
+        return Bare(PNG_START + b"".join(chunk for name, chunk in chunks if name in _PIXEL_CHUNKS), next(exif, b""))
+    return Bare(data)
+
+
+def without_orientation(data: bytes) -> bytes:
+    """Drops a JPEG's EXIF and XMP segments, so that it is not turned upright: the benchmark's decoder ignores them."""
+    if not data.startswith(JPEG_START):
+        return data
+    return b"".join(segment for segment in _jpeg_segments(data) if not segment.startswith(_EXIF_MARKER))
+
+
+def _decides_pixels(segment: bytes) -> bool:
+    is_colour_note = segment.startswith(_COLOUR_NOTES, _SEGMENT_HEAD) and len(segment) >= _COLOUR_NOTE_LENGTH
+    return is_colour_note or segment[:2] not in _NOTE_MARKERS
+
+
+def _jpeg_segments(data: bytes) -> Iterator[bytes]:
+    """Yields the start marker, each segment before the first scan, and then all the rest."""
+    yield JPEG_START
+    start = len(JPEG_START)
+    while data[start : start + 1] == b"\xff" and data[start + 1 : start + 2] not in b"\xda\xff":
+        stop = start + 2 + int.from_bytes(data[start + 2 : start + _SEGMENT_HEAD], "big")
+        yield data[start:stop]
+        start = stop
+    yield data[start:]
+
+
+def _png_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yields each chunk's name, and all its bytes."""
+    start = len(PNG_START)
+    while (name := data[start + 4 : start + _CHUNK_HEAD]).isalpha():
+        stop = start + _CHUNK_HEAD + int.from_bytes(data[start : start + 4], "big") + _CHUNK_TAIL
+        yield name, data[start:stop]
+        start = stop
