@@ -17,8 +17,8 @@ from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import Task, fit_model
 from ifr_jax.classifier.inputs import at_most, queries, read_labelled, sources
 from ifr_jax.classifier.labelling import label_stream
-from ifr_jax.classifier.labels import class_numbers, encode_labels
 from ifr_jax.classifier.pickles import alias_moved_classes
+from ifr_jax.classifier.targets import class_numbers, encode_labels
 from ifr_jax.core.method import Method
 from ifr_jax.data.labels import warn_of_alike
 from ifr_jax.errors import InputError, check_integer

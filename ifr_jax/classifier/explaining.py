@@ -7,8 +7,8 @@ import numpy as np
 import scipy.special
 
 from ifr_jax.backbones.preprocessing import as_fractions
-from ifr_jax.classifier.labels import as_list, class_numbers
 from ifr_jax.classifier.model import Model
+from ifr_jax.classifier.targets import as_list, class_numbers
 from ifr_jax.features.originals import Source
 from ifr_jax.methods.registry import kind_of
 from ifr_jax.pictures.panels import PANEL_INCHES, overlay, title

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from ifr_jax.classifier.labels import as_list
+from ifr_jax.classifier.targets import as_list
 from ifr_jax.data.in_memory import from_array, from_pil
 from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.data.sources.folders import images_under

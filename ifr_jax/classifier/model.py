@@ -11,7 +11,7 @@ from flax import struct
 
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.wrapper import wrap
-from ifr_jax.classifier.labels import as_classes
+from ifr_jax.classifier.targets import as_classes
 from ifr_jax.core.method import Fitted, Method
 from ifr_jax.core.readouts import POOLED
 from ifr_jax.core.shapes import Features
