@@ -33,18 +33,22 @@ _log = logging.getLogger(__name__)
 
 
 class Decoding(NamedTuple):
-    """The choices in reading a collection's images. The defaults are what the first release always did.
+    """The choices in reading a collection's images.
 
     Attributes:
         levels: For images of more than 8 bits. Those of a kind that has none are each mapped by their own.
         min_side: If given, a large JPEG is decoded at a half, a quarter or an eighth of its size, down to this.
+        trusts_pillow: Takes 16-bit images as Pillow gives them: with 8 bits of colour, whatever a TIFF's header says.
     """
 
-    levels: tuple[Levels, ...] = (WHOLE_RANGE,)
+    levels: tuple[Levels, ...] = ()
     min_side: int | None = None
+    trusts_pillow: bool = False
 
 
-PLAIN = Decoding()
+UNMEASURED = Decoding()
+PLAIN = Decoding((WHOLE_RANGE,), trusts_pillow=True)
+"""What the first release always did, and so how the images of whatever it stored are still read."""
 
 
 def check_header(data: bytes, location: str) -> None:
@@ -53,7 +57,7 @@ def check_header(data: bytes, location: str) -> None:
         with open_image(data, location):
             pass
     except InputError:
-        read_pixels(data, location, PLAIN)
+        read_pixels(data, location, UNMEASURED)
 
 
 def may_be_deep(data: bytes) -> bool:
@@ -74,7 +78,7 @@ def may_be_drafted(data: bytes) -> bool:
     return True
 
 
-def decode(content: bytes | Pixels, location: str, decoding: Decoding = PLAIN) -> Image.Image:
+def decode(content: bytes | Pixels, location: str, decoding: Decoding = UNMEASURED) -> Image.Image:
     """Returns the image as a viewer shows it: upright, in 8-bit RGB, on a plain background if transparent."""
     pixels = read_pixels(content, location, decoding) if isinstance(content, bytes) else content
     if isinstance(pixels, Image.Image):
@@ -112,9 +116,10 @@ def _read(data: bytes, location: str, decoding: Decoding, exif: bytes = b"") -> 
         if decoding.min_side and image.width * image.height > _MIN_DRAFT_PIXELS:
             image.draft(None, (decoding.min_side, decoding.min_side))
 
-        # Over the whole range, the 8 bits that Pillow keeps of a colour image are all that would be left anyway.
+        if decoding.trusts_pillow and image.mode.startswith("I;16"):
+            return upright(samples.raw_grey_samples(image, location), image)
         is_grey = samples.is_deep_grey(image)
-        is_deep = samples.is_deep(image, data) and (is_grey or WHOLE_RANGE not in decoding.levels)
+        is_deep = samples.is_deep(image, data) and (is_grey or not decoding.trusts_pillow)
         if is_deep and image.format == "TIFF":
             return _read_tiff(data)
         if is_deep:

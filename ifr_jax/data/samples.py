@@ -4,6 +4,7 @@ Pillow keeps only 8 bits of a colour image, and ignores part of a deep TIFF's he
 """
 
 import io
+import logging
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -22,6 +23,8 @@ _OPACITIES = (1, 2)  # TIFF's kinds of extra sample that are not data.
 _MAX_CHANNELS = 4
 _BYTE_BITS, _DEEP_BITS = 8, 16
 _PNG_BITS_AT = 24
+
+_log = logging.getLogger(__name__)
 
 
 def is_deep_grey(image: Image.Image) -> bool:
@@ -45,6 +48,18 @@ def grey_samples(image: Image.Image) -> np.ndarray:
     samples, tags = np.asarray(image)[..., None], getattr(image, "tag_v2", {})
     bits = max(tags.get(BITSPERSAMPLE, (_DEEP_BITS,)))
     return _as_header_says(samples, bits, tags.get(PHOTOMETRIC_INTERPRETATION))
+
+
+def raw_grey_samples(image: Image.Image, location: str) -> np.ndarray:
+    """Returns the same without regard to the header, and warns if that differs."""
+    samples = np.asarray(image)[..., None]
+    if image.format == "TIFF" and not np.array_equal(samples, grey_samples(image)):
+        _log.warning(
+            "Image %s is read as a negative or too dark, as the earlier version that made this classifier or run read "
+            "such TIFFs. Make it again to have them read as their headers say.",
+            location,
+        )
+    return samples
 
 
 def colour_samples(image: Image.Image, data: bytes) -> np.ndarray:

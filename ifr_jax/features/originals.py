@@ -68,7 +68,7 @@ def source_in(dataset: Dataset, number: int, decoding: Decoding = PLAIN) -> Sour
 def content_hash(content: Content, decoding: Decoding = PLAIN) -> bytes:
     """Returns what the cache and stored results know an image by. A choice counts only if it can change the pixels."""
     hashed = hashlib.sha256(_as_bytes(content))
-    if decoding.levels != PLAIN.levels and _may_be_deep(content):
+    if not decoding.trusts_pillow and _may_be_deep(content):
         hashed.update(f" {decoding.levels}".encode())
     if decoding.min_side and isinstance(content, bytes) and may_be_drafted(content):
         hashed.update(f" drafted to {decoding.min_side}".encode())

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.images import PLAIN, Decoding, may_be_deep, read_pixels
+from ifr_jax.data.images import PLAIN, UNMEASURED, Decoding, may_be_deep, read_pixels
 from ifr_jax.data.levels import Levels, levels_of, shared_levels
 from ifr_jax.errors import InputError
 from ifr_jax.features.originals import Source, source_in
@@ -15,7 +15,6 @@ from ifr_jax.runtime.progress import activity
 from ifr_jax.runtime.threads import in_threads, num_readers
 
 _MAX_PROBED = 128
-_UNMAPPED = Decoding(levels=())
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def _own_levels(source: Source) -> Levels | None:
     try:
         content = source.read()
         if isinstance(content, bytes) and may_be_deep(content):
-            content = read_pixels(content, source.name, _UNMAPPED)
+            content = read_pixels(content, source.name, UNMEASURED)
     except InputError:  # It is refused when it is needed, if it ever is.
         return None
     return levels_of(content) if isinstance(content, np.ndarray) else None
