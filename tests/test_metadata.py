@@ -90,6 +90,20 @@ def test_no_metadata_stops_an_image(name):
     assert_same(ODD[name], PHOTO if ODD[name].startswith(PNG[:4]) else decode(JPEG, ""))
 
 
+@pytest.mark.parametrize("mode", ["RGB", "P", "CMYK", "YCbCr"])
+def test_a_mistyped_note_does_not_stop_a_tiff(mode):
+    data = encoded(PHOTO.convert(mode), "TIFF", tiffinfo={700: b"ab"})
+    as_bytes, as_number = (struct.pack("<HHI", 700, kind, count) for kind, count in ((1, 2), (SHORT, 1)))
+    assert as_bytes in data
+    assert_same(data.replace(as_bytes, as_number), decode(data, ""))
+
+
+def test_exif_that_is_text_does_not_stop_an_avif():
+    data = encoded(PHOTO, "AVIF", exif=exif_of((0x010F, TEXT, 4, b"cam\0")))
+    assert b"II*\0" in data
+    assert_same(data.replace(b"II*\0", b"text"), decode(data, ""))
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
 def test_damaged_exif_at_most_turns_an_image(kind):
     rng, clean = np.random.default_rng(0), decode(encoded(PHOTO, kind), "")

@@ -90,18 +90,17 @@ def decode(content: bytes | Pixels, location: str, decoding: Decoding = UNMEASUR
 def read_pixels(data: bytes, location: str, decoding: Decoding) -> Pixels:
     """Returns a file's pixels, upright. If that fails, it tries again without whatever is not pixels."""
     with explain_failure(location):
-        try:
+        with contextlib.suppress(Exception):  # Pillow raises whatever it trips on, in metadata too.
             return _read(data, location, decoding)
-        except Image.DecompressionBombError:
-            raise
-        except Exception:  # Pillow raises whatever it trips on, in metadata too.
-            if data.startswith(samples.TIFF_STARTS):
-                return _read_tiff(data)
         bare, exif = without_metadata(data)
         try:
             return _read(bare, location, decoding, exif)
-        except OSError:
-            if not bare.startswith(JPEG_START):
+        except Image.DecompressionBombError:
+            raise
+        except Exception:
+            if data.startswith(samples.TIFF_STARTS):
+                return _read_tiff(data)
+            if not data.startswith(JPEG_START):
                 raise
         return _read(with_ending(bare), location, decoding, exif)
 

@@ -1,7 +1,8 @@
-"""Parts a JPEG's or a PNG's pixels from what is only said about them."""
+"""Parts an image file's pixels from what is only said about them."""
 
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 JPEG_START, PNG_START = b"\xff\xd8", b"\x89PNG\r\n\x1a\n"
 JPEG_SCAN = b"\xff\xda"
@@ -14,6 +15,25 @@ _SEGMENT_HEAD = 4  # A marker, and a length that counts itself.
 
 _PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 _CHUNK_HEAD, _CHUNK_TAIL = 8, 4  # A length and a name; a checksum.
+
+_TIFF_ORDERS: dict[bytes, Literal["little", "big"]] = {b"II*\0": "little", b"MM\0*": "big"}
+_TIFF_ENTRY = 12  # A tag's number and type, of two bytes each; then a count, and a value or its place.
+_TIFF_NOTES = {
+    *range(269, 273),
+    282,
+    283,
+    285,
+    296,
+    297,
+    305,
+    306,
+    315,
+    316,
+    700,
+    *range(33000, 2**16),
+}  # Tags' numbers.
+
+_EXIF_ITEM = re.compile(rb"(?<=infe.{8})Exif", re.DOTALL)  # In AVIF and HEIC, which say elsewhere how to turn.
 
 
 class Bare(NamedTuple):
@@ -33,7 +53,9 @@ def without_metadata(data: bytes) -> Bare:
         chunks = list(_png_chunks(data))
         exif = (chunk[_CHUNK_HEAD:-_CHUNK_TAIL] for name, chunk in chunks if name == b"eXIf")
         return Bare(PNG_START + b"".join(chunk for name, chunk in chunks if name in _PIXEL_CHUNKS), next(exif, b""))
-    return Bare(data)
+    if order := _TIFF_ORDERS.get(data[:4]):
+        return Bare(_without_tiff_notes(data, order))
+    return Bare(_EXIF_ITEM.sub(b"none", data) if data.startswith(b"ftyp", 4) else data)
 
 
 def without_orientation(data: bytes) -> bytes:
@@ -46,6 +68,16 @@ def without_orientation(data: bytes) -> bytes:
 def _decides_pixels(segment: bytes) -> bool:
     is_colour_note = segment.startswith(_COLOUR_NOTES, _SEGMENT_HEAD) and len(segment) >= _COLOUR_NOTE_LENGTH
     return is_colour_note or segment[:2] not in _NOTE_MARKERS
+
+
+def _without_tiff_notes(data: bytes, order: Literal["little", "big"]) -> bytes:
+    """Gives the first page's notes the type 0, which readers skip."""
+    directory, bare = int.from_bytes(data[4:8], order), bytearray(data)
+    first, count = directory + 2, int.from_bytes(data[directory : directory + 2], order)
+    for entry in range(first, first + count * _TIFF_ENTRY, _TIFF_ENTRY):
+        if int.from_bytes(data[entry : entry + 2], order) in _TIFF_NOTES:
+            bare[entry + 2 : entry + 4] = bytes(2)
+    return bytes(bare)
 
 
 def _jpeg_segments(data: bytes) -> Iterator[bytes]:
