@@ -1,10 +1,8 @@
 """The layouts of FewTURE's benchmarks in which a split is a list."""
 
 import pytest
-from etils import epath
 
 from ifr_jax.data.sources import open_dataset
-from ifr_jax.data.sources.lists import open_listed
 
 CSV = "filename,label\nb1.jpg,n2\na2.jpg,é\na1.jpg,é\n"
 IMAGES = ("images/a1.jpg", "images/a2.jpg", "images/b1.jpg", "images/other.jpg")
@@ -19,7 +17,7 @@ def write(tmp_path):
         for name, content in ({file: file for file in files} | lists).items():
             (path := tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return epath.Path(tmp_path / "set")
+        return str(tmp_path / "set")
 
     return write
 
@@ -36,7 +34,7 @@ EXPECTED = ([("n2", 1), ("é", 2)], ["images/b1.jpg", "images/a1.jpg", "images/a
 )
 def test_each_split_reads_its_own_csv(write, name, split):
     other = {"train.csv" if split == "test" else "test.csv": "filename,label\nother.jpg,x\n"}
-    dataset = open_listed(folder := write({name: CSV, **other}), split)
+    dataset = open_dataset(folder := write({name: CSV, **other}), split)
     assert contents(dataset) == EXPECTED
     assert dataset.locate(0) == f"{folder}/images/b1.jpg"
     assert dataset.layout == f"the files in {name}"
@@ -64,25 +62,25 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_csv_is_read_however_it_was_saved(write, form):
-    assert contents(open_listed(write({"test.csv": SAVED[form]}), "test")) == EXPECTED
+    assert contents(open_dataset(write({"test.csv": SAVED[form]}), "test")) == EXPECTED
 
 
 def test_listed_images_may_be_in_class_folders(write):
     folder = write({"test.csv": "filename,label\n1.png,fox\n1.png,bed\n"}, CLASSES)
-    assert contents(open_listed(folder, "test")) == ([("bed", 1), ("fox", 1)], ["data/bed/1.png", "data/fox/1.png"])
+    assert contents(open_dataset(folder, "test")) == ([("bed", 1), ("fox", 1)], ["data/bed/1.png", "data/fox/1.png"])
 
 
 def test_a_list_of_classes(write):
     lists = {"splits/bertinetto/test.txt": "\ufefffox \r\n\r\nbed", "splits/bertinetto/train.txt": "bus\n"}
-    dataset = open_listed(write(lists, (*CLASSES, "data/bus/1.png")), "test")
+    dataset = open_dataset(write(lists, (*CLASSES, "data/bus/1.png")), "test")
     assert contents(dataset) == ([("bed", 1), ("fox", 2)], ["data/bed/1.png", "data/fox/1.png", "data/fox/2.png"])
 
 
 @pytest.mark.parametrize(
-    "files", [(), ("images/1.png", "data/1.png", "notes.csv", "test.txt"), ("test/fox/1.png", "test.csv")]
+    "files", [("images/1.png", "data/1.png", "notes.csv", "test.txt"), ("test/a/1.png", "test.csv")]
 )
 def test_other_folders_are_left_to_other_readers(write, files):
-    assert open_listed(write({}, files), "test") is None
+    assert "CLASS/IMAGE" in open_dataset(write({}, files), "test").layout
 
 
 @pytest.mark.parametrize(
@@ -109,12 +107,12 @@ def test_other_folders_are_left_to_other_readers(write, files):
 )
 def test_a_bad_list_is_refused(write, lists, message):
     with pytest.raises(ValueError, match=message):
-        open_listed(write(lists), "test")
+        open_dataset(write(lists), "test")
 
 
 @pytest.mark.parametrize("rows", ["a1.jpg;bolt, M6\na2.jpg;nut, M6\n", "bolt, M6;a1.jpg\nnut;a2.jpg\n"])
 def test_a_comma_in_a_label_is_not_taken_for_the_delimiter(write, rows):
-    assert open_listed(write({"test.csv": rows}), "test").class_sizes["bolt, M6"] == 1
+    assert open_dataset(write({"test.csv": rows}), "test").class_sizes["bolt, M6"] == 1
 
 
 def write_one_label(write, label, encoding):
@@ -124,13 +122,13 @@ def write_one_label(write, label, encoding):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("label", ["5 m³", "café", "þýðing", "¾ €"])
 def test_the_usual_encodings_need_no_name(write, caplog, label, encoding):
-    assert open_listed(write_one_label(write, label, encoding), "test").class_sizes == {label: 1}
+    assert open_dataset(write_one_label(write, label, encoding), "test").class_sizes == {label: 1}
     assert bool(caplog.records) == (encoding == "cp1252")
 
 
 def test_text_that_may_be_in_another_encoding_is_quoted_with_the_remedy(write, caplog):
-    open_listed(write_one_label(write, "кошка", "cp1251"), "test")
-    assert "êîøêà" in caplog.text and "@cp1251" in caplog.text
+    open_dataset(write_one_label(write, "кошка", "cp1251"), "test")
+    assert "êîøêà" in caplog.text and "@encoding=" in caplog.text
 
 
 @pytest.mark.parametrize("source", ["{}", "{}/test.csv"])
@@ -140,22 +138,22 @@ def test_text_that_may_be_in_another_encoding_is_quoted_with_the_remedy(write, c
 )
 def test_an_encoding_is_named_after_the_path(write, caplog, source, label, saved_as, named):
     folder = write_one_label(write, label, saved_as)
-    assert open_dataset(f"{source.format(folder)}@{named}").class_sizes == {label: 1}
+    assert open_dataset(f"{source.format(folder)}@encoding={named}").class_sizes == {label: 1}
     assert not caplog.records
 
 
 def test_a_folders_own_name_may_end_like_an_encoding(write):
-    folder = write({"test.csv": CSV, "../set@ascii/fox/1.png": ""})
-    assert open_dataset(f"{folder}@ascii").class_sizes == {"fox": 1}
+    folder = write({"test.csv": CSV, "../set@encoding=ascii/fox/1.png": ""})
+    assert open_dataset(f"{folder}@encoding=ascii").class_sizes == {"fox": 1}
 
 
 @pytest.mark.parametrize(
     ("content", "option", "message"),
     [
-        (CSV, "@klingon", "Unknown encoding 'klingon'"),
-        (CSV, "@base64", "Unknown encoding 'base64'"),
-        (CSV, "@ascii", "is not valid ascii"),
-        ("a1.jpg,コーヒー".encode("shift_jis"), "", "unknown encoding; .* @shift_jis"),
+        (CSV, "@encoding=klingon", "Unknown encoding 'klingon'"),
+        (CSV, "@encoding=base64", "Unknown encoding 'base64'"),
+        (CSV, "@encoding=ascii", "is not valid ascii"),
+        ("a1.jpg,コーヒー".encode("shift_jis"), "", "unknown encoding; .* @encoding=shift_jis"),
         (CSV.encode("utf-8-sig") + "other.jpg,é".encode("cp1252"), "", "marked as utf-8"),
         (CSV.encode("utf-16")[:-1], "", "marked as utf-16"),
     ],

@@ -40,7 +40,7 @@ def test_a_labels_csv_is_read_however_it_was_saved(form, tmp_path, monkeypatch):
     ("content", "message"),
     [
         (CLEAN + "gone.png,x", "Line 5 of .* lists gone.png, which is not a file"),
-        (CLEAN + "./bars/flat/0.png,x", "lists bars/flat/0.png again"),
+        (CLEAN + "./bars/flat/0.png,x", "Line 5 .* lists ./bars/flat/0.png again"),
         (CLEAN + "bars/flat/2.png,", "Line 5 .* has no label"),
         (CLEAN.replace("007", '"007'), "unclosed quote"),
         ("path,label,\nbars/flat/0.png,bolt, M6", "more cells"),

@@ -32,7 +32,7 @@ def test_two_levels_are_groups(tmp_path):
     ("sizes", "classes", "layout"),
     [
         ({"train/a": 1, "val/b": 1, "test/c": 1}, ["c"], "test/CLASS/IMAGE"),
-        ({"Train/a": 1, "Test/g/c": 1, "annotations": 0}, ["g/c"], "Test/GROUP/CLASS/IMAGE"),
+        ({"Train/a": 1, "Test/g/c": 1, "Test/h/d": 1, "annotations": 0}, ["g/c", "h/d"], "Test/GROUP/CLASS/IMAGE"),
         ({"test/c": 1}, ["c"], "test/CLASS/IMAGE"),
         ({"test": 1, "train": 1, "tulip": 1}, ["test", "train", "tulip"], "CLASS/IMAGE"),
         ({"Training/a": 1, "Test/a": 1}, ["a"], "Test/CLASS/IMAGE"),
@@ -52,7 +52,7 @@ def test_clutter_changes_nothing_and_links_are_followed(tmp_path):
     (root / "b").symlink_to(write_classes(tmp_path / "elsewhere", {"b": 3}) / "b")
     dataset = open_dataset(str(root))
     assert dataset.class_sizes == {"a": 2, "b": 3}
-    assert dataset.layout == "CLASS/IMAGE (other files ignored: 2)"
+    assert dataset.layout == "CLASS/IMAGE (other files ignored: 1 .csv, 1 .txt)"
 
 
 def test_decomposed_accents_sort_as_composed_ones(tmp_path):
@@ -64,10 +64,10 @@ def test_decomposed_accents_sort_as_composed_ones(tmp_path):
     ("sizes", "message"),
     [
         ({}, "0 class folders and 0 loose images"),
-        ({"a": 1, "b/c": 1}, "mixes depths: .*0.png is an image, but .*c is a folder"),
+        ({"a": 1, "b": 1, "b/c": 1}, "mixes depths: .*0.png is an image, but .*c is a folder"),
         ({"train": 1, "test": 2}, "test has 0 class folders and 2 loose images"),
         ({"car/van": 1, "train/steam": 1}, "rename it, if it is not a split"),
-        ({"a/b/c": 1}, "c is nested too deeply"),
+        ({"a": 1, "b/a": 1}, "several folders named a. .*@class_depth=1"),
         ({"train/a": 1, "val/a": 1}, "none named test; give one, such as .*val"),
     ],
 )

@@ -13,7 +13,7 @@ from PIL import Image
 from ifr_jax.classifier.targets import as_list
 from ifr_jax.data.in_memory import from_array, from_pil
 from ifr_jax.data.sources import locate, open_dataset
-from ifr_jax.data.sources.folders import images_under
+from ifr_jax.data.sources.listings import Skipped, images_under
 from ifr_jax.errors import InputError
 from ifr_jax.features.originals import Content, Source, source_in
 from ifr_jax.runtime.caches import cache_folder
@@ -103,7 +103,7 @@ def files_at(path: str | os.PathLike[str]) -> Iterator[str | InputError]:
         yield path
         return
     found = None
-    for found in images_under(path):
+    for found in (one for one in images_under(path) if not isinstance(one, Skipped)):
         yield found
     if found is None:
         yield InputError(f"{path} holds no images; check the path.")

@@ -43,7 +43,7 @@ class Dataset:
 
     @property
     def description(self) -> str:
-        groups = f" in {len(self.groups)} groups" if self.groups else ""
+        groups = f" in {len(self.groups)} groups" if len(self.groups) > 1 else ""
         graph = f" under {len(self.nodes)} graph nodes" if self.nodes else ""
         return f"{self.num_images:,} images of {len(self.class_sizes)} classes{groups}{graph}, read as {self.layout}"
 

@@ -5,7 +5,7 @@ import decimal
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ifr_jax.text import from_text
@@ -39,10 +39,14 @@ def alike_labels(labels: Iterable[Any]) -> list[list[Any]]:
 def warn_of_alike(labels: Iterable[Any], source: str) -> None:
     """Names distinct labels that are probably meant as one, with escapes for what the eye would miss."""
     if groups := alike_labels(labels):
-        named = "; ".join(" and ".join(map(ascii, group)) for group in groups[:_MAX_NAMED])
-        more = f"; and {len(groups) - _MAX_NAMED:,} more" if len(groups) > _MAX_NAMED else ""
         _log.warning(
             "In %s, labels that are spelled alike count as separate classes: %s. If they are one, spell them the same.",
             source,
-            named + more,
+            first_few([" and ".join(map(ascii, group)) for group in groups], "; "),
         )
+
+
+def first_few(items: Sequence[object], separator: str = ", ") -> str:
+    """Lists some items for a message, and counts the rest."""
+    more = [f"and {len(items) - _MAX_NAMED:,} more"] if len(items) > _MAX_NAMED else []
+    return separator.join([*map(str, items[:_MAX_NAMED]), *more])

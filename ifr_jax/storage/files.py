@@ -49,7 +49,8 @@ def list_names(folder: Location) -> dict[str, bool]:
         return {name: entry["type"] == "directory" for name, entry in _list_entries(folder).items()}
     # fsspec would ask the disk about each of what may be a million images, which takes many times as long.
     with os.scandir(folder) as entries:
-        return {entry.name: entry.is_dir() for entry in entries}
+        # For a link to itself, `is_dir` would raise.
+        return {entry.name: os.path.isdir(entry) if entry.is_symlink() else entry.is_dir() for entry in entries}
 
 
 def list_files(folder: Location) -> dict[str, File]:

@@ -1,132 +1,179 @@
-"""Datasets kept as folders of image files."""
+"""Datasets whose classes are folders of image files."""
 
+import collections
+import logging
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
-from etils import epath
-
-from ifr_jax.data.dataset import SPLIT_NAMES, Dataset, Numbering, spans
-from ifr_jax.data.sources.image_files import is_image_file
+from ifr_jax.data.dataset import Dataset, Numbering, spans
+from ifr_jax.data.labels import first_few, warn_of_alike
+from ifr_jax.data.sources.listings import Folder, count_by_extension
+from ifr_jax.data.sources.source_options import option_hint
+from ifr_jax.data.sources.split_names import SPLITS, choose_split, splits_among
 from ifr_jax.data.sources.text_files import compose_accents
 from ifr_jax.errors import InputError
 from ifr_jax.storage import files
-from ifr_jax.storage.paths import Location, as_path, is_remote
 
-SPLITS = frozenset(name for names in SPLIT_NAMES.values() for name in names)
+ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 
-_SYSTEM_NAMES = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"})
+_OMNIGLOT_CLASS = re.compile(r"character[0-9]+")
+_UNLIKELY_CLASS = re.compile(
+    r"images|imgs|masks|labels|annotations|thumbnails|unlabell?ed|unsorted|(batch|part|shard|fold)[ _-]?[0-9]+",
+    re.IGNORECASE,
+)
 
+_Leaves = Mapping[Folder, tuple[str, ...]]
+"""The folders that hold images, in order, each with the names that lead to it from the folder of the classes."""
 
-class _Listing(NamedTuple):
-    """The names in one folder, sorted, less hidden and system files. Those of images are packed as bytes."""
-
-    path: epath.Path
-    folders: list[str]
-    images: np.ndarray
-    num_others: int
-    spelling: str  # Of the path, which is slow to spell for each image.
-
-    def children(self) -> list["_Listing"]:
-        return [_list(self.path / name) for name in self.folders]
-
-    def image(self, index: int) -> str:
-        return f"{self.spelling}/{os.fsdecode(self.images[index])}"
+_log = logging.getLogger(__name__)
 
 
-def open_folder(location: Location, split: str = "test") -> Dataset:
-    """Reads `class/image` or `group/class/image`; under the split's folder if the top level holds splits."""
-    path = as_path(location)
-    root, prefix = _list(path), ""
-    if splits := _splits(root):
-        chosen = next((name for name in splits if name.lower() in SPLIT_NAMES[split]), None)
-        if chosen is None:
-            raise InputError(
-                f"{path} holds splits but none named {split}; give one, such as {path / splits[-1]} "
-                "(or rename it, if it is not a split)."
-            )
-        root, prefix = _list(path / chosen), f"{chosen}/"
-    if not root.folders:
-        raise InputError(
-            f"{root.path} has 0 class folders and {len(root.images)} loose images; "
-            "put the images of each class in a subfolder of their own."
-        )
+def open_class_folders(trail: Sequence[Folder], split: str, class_depth: int | None) -> Dataset:
+    """Reads the classes under the last folder of a trail, which leads from the source through wrappers and a split."""
+    root = trail[-1]
+    _check_for_classes(root)
+    below = list(root.walk())[1:]
+    leaves, split_note = _of_split(root, {f: f.parts[len(root.parts) :] for f in below if len(f.images)}, split)
+    if class_depth is None:
+        labels, pattern = _labels_of_leaves(root, leaves)
+        _warn_of_unlikely_classes(root, leaves)
+    else:
+        labels, pattern = _labels_at_depth(leaves, class_depth)
 
-    children = root.children()
-    groups = children if any(child.folders for child in children) else []
-    classes = [listing for group in groups for listing in group.children()] if groups else children
-    _check_depth(root, groups, classes)
-    numbering = Numbering(len(listing.images) for listing in classes)
+    classes = collections.defaultdict(list)
+    for leaf, label in zip(leaves, labels, strict=True):
+        classes[label].append(leaf)
+    warn_of_alike(classes, root.path)
+    groups = {} if class_depth or split_note else groups_of(list(leaves))
+    layout = "/".join((*root.parts, pattern)) + split_note + _left_out(trail, below)
+    sizes = {label: sum(len(leaf.images) for leaf in own) for label, own in classes.items()}
+    return dataset_of_files(layout, sizes, _locator([leaf for own in classes.values() for leaf in own]), groups)
 
-    def locate(image: int) -> str:
-        number, index = numbering(image)
-        return classes[number].image(index)
 
-    ignored = len(root.images) + sum(listing.num_others for listing in (root, *groups, *classes))
-    layout = prefix + ("GROUP/CLASS/IMAGE" if groups else "CLASS/IMAGE")
-    depth = len(root.path.parts)
+def dataset_of_files(
+    layout: str, class_sizes: Mapping[str, int], locate: Callable[[int], str], groups: Mapping[str, range]
+) -> Dataset:
+    """Returns a dataset in which each image is the file that `locate` names."""
     return Dataset(
-        layout=layout + (f" (other files ignored: {ignored:,})" if ignored else ""),
-        class_sizes={"/".join(listing.path.parts[depth:]): len(listing.images) for listing in classes},
+        layout=layout,
+        class_sizes=class_sizes,
         read=lambda image: files.read_or_refuse(locate(image)),
         locate=locate,
         stamp=lambda image: files.stamp(locate(image)),
-        groups=spans({group.path.name: len(group.folders) for group in groups}),
+        groups=groups,
     )
 
 
-def images_under(folder: Location) -> Iterator[str | InputError]:
-    """Yields the images at any depth, in name order, or why a folder cannot be listed. It skips looping links."""
+def groups_of(classes: Sequence[Folder]) -> dict[str, range]:
+    """Groups class folders by their parents, if all are equally deep and those are neither the source nor a split.
 
-    def walk(path: str, above: frozenset[str]) -> Iterator[str | InputError]:
-        real = path if is_remote(path) else os.path.realpath(path)
-        if real in above:
-            return
-        try:
-            listing = _list(as_path(path))
-        except InputError as error:
-            yield error
-            return
-        yield from (os.path.join(path, os.fsdecode(name)) for name in listing.images)
-        for name in listing.folders:
-            yield from walk(os.path.join(path, name), above | {real})
-
-    return walk(os.fspath(folder), frozenset())
+    A wrapper thus stays the one group of its classes, which is how stored results identify such a dataset.
+    """
+    parents = collections.Counter(folder.parts[:-1] for folder in classes)
+    is_even = len(set(map(len, parents))) == 1
+    is_flat = all(not parts or parts[-1].lower() in SPLITS for parts in parents)
+    return spans({"/".join(parts): size for parts, size in parents.items()}) if is_even and not is_flat else {}
 
 
-def _list(path: epath.Path) -> _Listing:
-    try:
-        is_folder = files.list_names(path)
-    except (FileNotFoundError, NotADirectoryError) as error:
-        problem = "does not exist" if isinstance(error, FileNotFoundError) else "is not a folder"
-        raise InputError(
-            f"Dataset {path} {problem}; give a folder with one subfolder of images for each class."
-        ) from error
-    except OSError as error:
-        raise InputError(f"Cannot list {path} ({files.cause(error)}); check its permissions.") from error
-    names = [name for name in is_folder if not name.startswith(".") and name.lower() not in _SYSTEM_NAMES]
-    # macOS stores accents decomposed; without this, a copy made there would give other episodes.
-    names.sort(key=lambda name: (compose_accents(name), name))
-    folders = [name for name in names if is_folder[name]]
-    spelling = str(path)
-    images = [os.fsencode(n) for n in names if not is_folder[n] and is_image_file(f"{spelling}/{n}")]
-    return _Listing(path, folders, np.array(images, bytes), len(names) - len(folders) - len(images), spelling)
+def _check_for_classes(root: Folder) -> None:
+    if root.image_folders:
+        return
+    others = [path for folder in root.walk() for path in folder.other_paths]
+    archives = [path for path in others if path.lower().endswith(ARCHIVES)]
+    if archives and not root.has_images:
+        raise InputError(f"{root} holds no images, but {archives[0]} is an archive; unpack it.")
+    raise InputError(
+        f"{root} has 0 class folders and {len(root.images)} loose images"
+        + (f" (other files: {count_by_extension(others)})" if others else "")
+        + "; put the images of each class in a subfolder of their own, or list them in a labels.csv."
+    )
 
 
-def _splits(root: _Listing) -> list[str]:
-    """Returns the folders that are splits. One that holds images, among other classes, is a class: a train, say."""
-    named = [name for name in root.folders if name.lower() in SPLITS]
-    return named if named == root.folders else [name for name in named if _list(root.path / name).folders]
+def _of_split(root: Folder, leaves: _Leaves, split: str) -> tuple[_Leaves, str]:
+    """Where a lower level is all splits, as in `CLASS/train`, keeps one of them and leaves that level out."""
+    for level in range(1, min(map(len, leaves.values()))):
+        names = {parts[level] for parts in leaves.values()}
+        splits = splits_among(names)
+        if len(splits) == len(names):
+            chosen = choose_split(set(splits.values()), split, root.path, "use another split")
+            kept = {leaf: parts for leaf, parts in leaves.items() if splits[parts[level]] == chosen}
+            note = f", from the {chosen} folders within"
+            return {leaf: parts[:level] + parts[level + 1 :] for leaf, parts in kept.items()}, note
+    return leaves, ""
 
 
-def _check_depth(root: _Listing, groups: list[_Listing], classes: list[_Listing]) -> None:
-    remedy = "keep every image at CLASS/IMAGE, or every image at GROUP/CLASS/IMAGE"
-    for group in groups:
-        if len(group.images):
+def _labels_at_depth(leaves: _Leaves, depth: int) -> tuple[list[str], str]:
+    """Returns each leaf's class, and the layout. Folders with one name at this depth are one class."""
+    for leaf, parts in leaves.items():
+        if len(parts) < depth:
+            raise InputError(f"{leaf} holds images at depth {len(parts)}, above class_depth {depth}; lower that.")
+    deeper = ["..."] if any(len(parts) > depth for parts in leaves.values()) else []
+    pattern = "/".join(["*"] * (depth - 1) + ["CLASS", *deeper, "IMAGE"])
+    return [parts[depth - 1] for parts in leaves.values()], pattern
+
+
+def _labels_of_leaves(root: Folder, leaves: _Leaves) -> tuple[list[str], str]:
+    """Does the same with each leaf as a class of its own."""
+    depths = set(map(len, leaves.values()))
+    names = [parts[-1] for parts in leaves.values()]
+    repeated = [name for name, count in collections.Counter(map(compose_accents, names)).items() if count > 1]
+    pool = f"To make one class of all that is in each top folder, add {option_hint('class_depth', 1)}"
+    for leaf in leaves:
+        if leaf.image_folders:
             raise InputError(
-                f"{root.path} mixes depths: {group.image(0)} is an image, but {classes[0].path} is a folder; {remedy}."
+                f"{root} mixes depths: {leaf.image_paths[0]} is an image, but {leaf.image_folders[0]} is a folder. "
+                f"{pool}."
             )
-    for listing in classes:
-        if listing.folders:
-            raise InputError(f"{listing.path / listing.folders[0]} is nested too deeply; {remedy}.")
+    if len(depths) > 1:
+        if repeated:
+            raise InputError(f"{root} mixes depths, and has several folders named {repeated[0]}. {pool}.")
+        _log.warning("%s mixes depths, so each innermost folder is a class: %s. %s.", root, first_few(names), pool)
+        return names, ".../CLASS/IMAGE"
+
+    (depth,) = depths
+    labels = ["/".join(parts) for parts in leaves.values()]
+    may_be_sessions = repeated or all(re.search("[0-9]", name) for name in names)
+    if depth > 1 and may_be_sessions and not all(map(_OMNIGLOT_CLASS.fullmatch, names)):
+        by_name = f"; to pool the innermost folders by name, @class_depth={depth}" if repeated else ""
+        _log.warning("In %s, each innermost folder is a class: %s. %s%s.", root, first_few(labels), pool, by_name)
+    return labels, "GROUP/" * (depth - 1) + "CLASS/IMAGE"
+
+
+def _warn_of_unlikely_classes(root: Folder, leaves: _Leaves) -> None:
+    names = list(dict.fromkeys(parts[-1] for parts in leaves.values()))
+    if unlikely := [*splits_among(names), *filter(_UNLIKELY_CLASS.fullmatch, names)]:
+        _log.warning(
+            "In %s, these folders are read as classes, though they are named like splits or parts of a dataset: %s. "
+            "If they are not classes, move them away, or list the labels in a labels.csv.",
+            root,
+            first_few(unlikely),
+        )
+
+
+def _left_out(trail: Sequence[Folder], below: Sequence[Folder]) -> str:
+    """Describes what was not read, and warns of a folder that may be a class in a format that cannot be read."""
+    ignored = [folder.prefix + name for folder in trail for name in folder.files]
+    ignored += [path for folder in below for path in folder.other_paths]
+    parents = (folder for folder in (trail[-1], *below) if folder.has_images)
+    skipped = [folder for parent in parents for folder in parent.folders if not folder.has_images]
+    if with_files := [folder.name for folder in skipped if any(inner.files for inner in folder.walk())]:
+        _log.warning("In %s, folders with files but no images are skipped: %s.", trail[-1], first_few(with_files))
+    notes = []
+    if ignored:
+        notes.append(f"other files ignored: {count_by_extension(ignored)}")
+    if skipped:
+        notes.append(f"folders without images skipped: {first_few([folder.name for folder in skipped])}")
+    return f" ({'; '.join(notes)})" if notes else ""
+
+
+def _locator(leaves: Sequence[Folder]) -> Callable[[int], str]:
+    """Returns the function from an image's number to its path, which keeps only the packed names."""
+    prefixes, names = [leaf.prefix for leaf in leaves], [leaf.images for leaf in leaves]
+    numbering = Numbering(map(len, names))
+
+    def locate(image: int) -> str:
+        leaf, index = numbering(image)
+        return prefixes[leaf] + os.fsdecode(names[leaf][index])
+
+    return locate

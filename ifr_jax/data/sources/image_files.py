@@ -14,11 +14,17 @@ _EXTENSIONS = (
 _IMAGE_START = rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0{4}|II\*\0|MM\0\*|....ftypavif|" + HEIF_START
 _RAW_EXTENSIONS = (".arw", ".cr2", ".dng", ".nef", ".pef", ".srw")  # These start as TIFF does.
 _START_LENGTH = 16
+_NAME_END = re.compile(rf"""[^\s,;|"]({"|".join(map(re.escape, _EXTENSIONS))})\s*([,;\t|"]|$)""", re.IGNORECASE)
 
 
 def has_image_extension(name: str) -> bool:
     """Tells whether the name promises an image."""
     return os.path.splitext(name)[1].lower() in _EXTENSIONS
+
+
+def mentions_image(text: str) -> bool:
+    """Tells whether a cell in some lines of a table ends as an image's name does, whatever the delimiter."""
+    return any(map(_NAME_END.search, text.split("\n")))
 
 
 def is_image_file(path: str) -> bool:

@@ -1,155 +1,126 @@
-"""Datasets that are lists: a user's CSV of labels, miniImageNet's CSV files, and CIFAR-FS's lists of classes."""
+"""Datasets that are a list of labels: one that the user names, or one that lies in the user's folder."""
 
 import collections
-import functools
+import logging
 import os
-import posixpath
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 
-from etils import epath
-
-from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
-from ifr_jax.data.sources.image_files import has_image_extension
-from ifr_jax.data.sources.label_rows import read_label_rows
-from ifr_jax.data.sources.text_files import compose_accents, read_text
+from ifr_jax.data.dataset import Dataset
+from ifr_jax.data.labels import first_few, warn_of_alike
+from ifr_jax.data.sources.folders import dataset_of_files, groups_of
+from ifr_jax.data.sources.label_rows import read_label_list
+from ifr_jax.data.sources.listed_files import find_listed, split_in_name
+from ifr_jax.data.sources.listings import Folder
+from ifr_jax.data.sources.source_options import SourceOptions, option_hint
+from ifr_jax.data.sources.split_names import choose_split, splits_among
+from ifr_jax.data.sources.text_files import compose_accents
 from ifr_jax.errors import InputError
-from ifr_jax.storage import files as storage
-from ifr_jax.storage.paths import is_remote
+from ifr_jax.storage.paths import as_path
 
-_Entries = Callable[[str], Mapping[str, str]]
-"""From a subfolder to what it holds, both relative to the dataset's folder, by normalised name."""
+USE_FOLDERS = f"take the classes from the folders, with {option_hint('class_depth', 1)}"
 
+_Labels = Mapping[str, str]
+"""From each image's path to its label."""
 
-def open_listed(folder: epath.Path, split: str, encoding: str | None = None) -> Dataset | None:
-    """Reads the "test", "valid" or "train" split of a folder with lists, or returns None if it has none.
-
-    Images are under `images/` or `data/`. `SPLIT.csv` gives files and their labels, and `SPLIT.txt` gives class
-    folders. Both may be in `split/`, `splits/` or one folder below; a CSV may also be at the top. Classes and
-    images are sorted, so the order of the rows does not change the episodes.
-    """
-    entries = _lister(folder)
-    images = next((name for name in entries("").values() if name.lower() in ("images", "data")), None)
-    listing = None if images is None else _find_list(folder, split, entries)
-    if images is None or listing is None:
-        return None
-
-    is_csv = listing.lower().endswith(".csv")
-    listed = (_listed_files if is_csv else _listed_classes)(folder, listing, images, entries, encoding)
-    return _build_dataset(folder, listing, listed, "files" if is_csv else "classes")
+_log = logging.getLogger(__name__)
 
 
-def open_table(table: epath.Path, encoding: str | None = None) -> Dataset:
-    """Reads a CSV of paths and labels. A relative path starts from the CSV's own folder."""
-
-    def listed() -> Iterator[tuple[str, str, str]]:
-        for place, name, label in read_label_rows(table, encoding):
-            spellings = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
-            paths = (os.path.expanduser(s.replace("\\", slash)) for s in spellings for slash in ("\\", "/"))
-            file = next((path for path in paths if storage.is_file(table.parent / path)), None)
-            if file is None:
-                raise InputError(
-                    f"{place} lists {name}, which is not a file; give its full path, or its path from {table.parent}."
-                )
-            yield place, file if is_remote(file) else posixpath.normpath(file), label
-
-    return _build_dataset(table.parent, table.name, listed(), "files")
+def open_list(path: str, split: str, options: SourceOptions) -> Dataset:
+    """Reads a list that the user named. A relative path in it starts from the list's own folder."""
+    listed = read_label_list(path, split, options)
+    folder = Folder(as_path(path).parent)
+    paths = find_listed(listed, folder, may_leave=True)
+    labels = {file: row.label for file, row in zip(paths, listed.rows, strict=True)}
+    return listed_dataset(f"the files in {os.path.basename(path)}{listed.note}", labels, folder, path)
 
 
-def _build_dataset(folder: epath.Path, listing: str, listed: Iterable[tuple[str, str, str]], what: str) -> Dataset:
-    labels: dict[str, str] = {}
-    for place, file, label in listed:
-        if file in labels:
-            raise InputError(f"{place} lists {file} again; list it once.")
-        labels[file] = label
-    if not labels:
-        raise InputError(f"{folder / listing} lists no images; add a row for each.")
+def open_found_list(folder: Folder, path: str, split: str, options: SourceOptions) -> Dataset:
+    """Reads a list that lies in a folder and may name nothing outside it, and compares it with the subfolders."""
+    listed = read_label_list(path, split, options)
+    paths = find_listed(listed, folder, may_leave=False)
+    labels = {file: row.label for file, row in zip(paths, listed.rows, strict=True)}
+    layout = f"the files in {'/'.join((*folder.parts, path.removeprefix(folder.prefix)))}{listed.note}"
 
-    files = sorted(labels, key=lambda file: (labels[file], compose_accents(file)))
-    return Dataset(
-        layout=f"the {what} in {listing}",
-        class_sizes=dict(collections.Counter(labels[file] for file in files)),
-        read=lambda image: storage.read_or_refuse(folder / files[image]),
-        locate=lambda image: str(folder / files[image]),
-        stamp=lambda image: storage.stamp(folder / files[image]),
-    )
-
-
-def _find_list(folder: epath.Path, split: str, entries: _Entries) -> str | None:
-    places = [name for name in entries("").values() if name.lower() in ("split", "splits")]
-    places += [name for place in places for name in entries(place).values()]
-    lists = [name for name in entries("").values() if name.lower().endswith(".csv")]
-    lists += [name for place in places for name in entries(place).values() if name.lower().endswith((".csv", ".txt"))]
-
-    def lists_of(split: str) -> list[str]:
-        return [name for name in lists if posixpath.splitext(posixpath.basename(name))[0].lower() in SPLIT_NAMES[split]]
-
-    found = lists_of(split)
-    others = [name for other in SPLIT_NAMES for name in lists_of(other)]
-    if others and not found:
-        raise InputError(f"{folder} has {others[0]} but no list for the {split} split; add one, or use another split.")
-    if len(found) > 1 and len({storage.read_or_refuse(folder / name) for name in found}) > 1:
-        raise InputError(f"{folder} has different lists for the {split} split ({', '.join(found)}); keep one.")
-    return found[0] if found else None
+    is_whole = not listed.split and not split_in_name(path)
+    if is_whole and (by_split := _by_split_folder(folder, labels)):
+        chosen = choose_split(by_split, split, path, "give the list itself to read all of it")
+        labels, layout = by_split[chosen], f"{layout}, for the {chosen} split"
+    leaves = _leaves_beside(folder, labels)
+    folder_labels = _labels_of_folders(leaves, labels)
+    unlisted = [file for leaf in leaves for file in leaf.image_paths if file not in labels]
+    if is_whole and unlisted:
+        _explain_unlisted(path, unlisted, may_be_classes=len(folder_labels) > 1)
+    _warn_of_misplaced(path, leaves, labels)
+    if unlisted:
+        return listed_dataset(f"{layout} (other images ignored: {len(unlisted):,})", labels, folder, path)
+    # If the list only names the class folders, the episodes must be those that the folders give without it.
+    return listed_dataset(layout, labels, folder, path, list(folder_labels.values()), groups_of(list(folder_labels)))
 
 
-def _listed_files(
-    folder: epath.Path, listing: str, images: str, entries: _Entries, encoding: str | None
-) -> Iterator[tuple[str, str, str]]:
-    """Yields where each image is listed, its file and its label."""
-    for place, name, label in read_label_rows(folder / listing, encoding):
-        name = _relative_path(folder, name, place)
-        candidates = (posixpath.split(path) for path in (f"{images}/{name}", f"{images}/{label}/{name}", name))
-        file = next(filter(None, (entries(parent).get(base) for parent, base in candidates)), None)
-        if file is None:
-            raise InputError(f"{place} lists {name}, which is not in {folder / images}; add it, or remove the row.")
-        yield place, file, label
+def listed_dataset(
+    layout: str,
+    labels: _Labels,
+    folder: Folder,
+    source: str,
+    order: Sequence[str] | None = None,
+    groups: Mapping[str, range] | None = None,
+) -> Dataset:
+    """Sorts classes, unless given their order, and images, so that the order of the rows changes no episode."""
+    classes = collections.defaultdict(list)
+    for file in sorted(labels, key=lambda file: compose_accents(file.removeprefix(folder.prefix).replace(os.sep, "/"))):
+        classes[labels[file]].append(file)
+    order = order or sorted(classes)
+    warn_of_alike(order, source)
+    paths = [file for label in order for file in classes[label]]
+    return dataset_of_files(layout, {label: len(classes[label]) for label in order}, paths.__getitem__, groups or {})
 
 
-def _listed_classes(
-    folder: epath.Path, listing: str, images: str, entries: _Entries, encoding: str | None
-) -> Iterator[tuple[str, str, str]]:
-    """Yields the same for the images in each listed class folder."""
-    for number, line in enumerate(read_text(folder / listing, encoding).splitlines(), start=1):
-        if line.strip():
-            place = f"Line {number} of {folder / listing}"
-            label = _relative_path(folder, line.strip(), place)
-            files = [file for file in entries(f"{images}/{label}").values() if has_image_extension(file)]
-            if not files:
-                raise InputError(
-                    f"{place} lists {label}, which is not a folder of images in {folder / images}; "
-                    "add it, or remove the line."
-                )
-            yield from ((place, file, label) for file in files)
+def _top_name(folder: Folder, file: str) -> str:
+    return file.removeprefix(folder.prefix).replace(os.sep, "/").partition("/")[0]
 
 
-def _relative_path(folder: epath.Path, name: str, place: str) -> str:
-    """Returns a listed name as a relative path, or refuses one that leaves the folder."""
-    path = posixpath.normpath(name.replace("\\", "/").removeprefix(f"{folder}/"))
-    if re.match(r"/|\w+:/|\.\.(/|$)", path):
-        raise InputError(f"{place} lists {name}, which is outside {folder}; list only what is in that folder.")
-    return path
-
-
-def _lister(folder: epath.Path) -> _Entries:
-    """Lists each subfolder once, less hidden files. In a bucket, that is far quicker than asking after each file."""
-
-    @functools.cache
-    def entries(subfolder: str) -> dict[str, str]:
-        # The parent's listing knows how the name is spelled on disk, and never holds "..".
-        parent, name = posixpath.split(subfolder)
-        found = entries(parent).get(compose_accents(name)) if subfolder else ""
-        if found is None:
+def _by_split_folder(folder: Folder, labels: _Labels) -> dict[str, dict[str, str]]:
+    """Parts the images by split, if all lie in folders that are named after one."""
+    splits = splits_among(below.name for below in folder.folders)
+    by_split: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for file, label in labels.items():
+        if (split := splits.get(_top_name(folder, file))) is None:
             return {}
-        try:
-            names = sorted(storage.list_names(folder / found))
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
-        except OSError as error:
-            raise InputError(
-                f"Cannot list {folder / subfolder} ({storage.cause(error)}); check its permissions."
-            ) from error
-        return {compose_accents(name): posixpath.join(found, name) for name in names if not name.startswith(".")}
+        by_split[split][file] = label
+    return by_split
 
-    return entries
+
+def _leaves_beside(folder: Folder, labels: _Labels) -> list[Folder]:
+    """Returns the folders that hold images, less those of any split from which nothing is listed."""
+    used = {_top_name(folder, file) for file in labels}
+    unused = splits_among(below.name for below in folder.folders).keys() - used
+    below = [inner for top in folder.folders if top.name not in unused for inner in top.walk()]
+    own = [folder] if used & set(folder.files) else []
+    return [leaf for leaf in (*own, *below) if len(leaf.images)]
+
+
+def _labels_of_folders(leaves: Sequence[Folder], labels: _Labels) -> dict[Folder, str]:
+    """Returns the label of each folder with listed images, if labels and folders go one to one; or else nothing."""
+    pairs = dict.fromkeys((leaf, labels[file]) for leaf in leaves for file in leaf.image_paths if file in labels)
+    by_folder = dict(pairs.keys())
+    is_one_to_one = len(pairs) == len(by_folder) == len(set(by_folder.values())) == len(set(labels.values()))
+    return by_folder if is_one_to_one else {}
+
+
+def _explain_unlisted(path: str, unlisted: Sequence[str], may_be_classes: bool) -> None:
+    problem = f"{path} leaves out {len(unlisted):,} of the images beside it, such as {unlisted[0]}"
+    if may_be_classes:
+        raise InputError(f"{problem}, whose folders look like classes; give the list itself, or {USE_FOLDERS}.")
+    _log.warning("%s. Those are not used.", problem)
+
+
+def _warn_of_misplaced(path: str, leaves: Sequence[Folder], labels: _Labels) -> None:
+    names = set(labels.values())
+    named = [(leaf, name) for leaf in leaves if (name := compose_accents(leaf.name)) in names]
+    if misplaced := [file for leaf, name in named for file in leaf.image_paths if labels.get(file, name) != name]:
+        _log.warning(
+            "%s is followed, though it gives these images another label than their folders do: %s. Otherwise, %s.",
+            path,
+            first_few(misplaced),
+            USE_FOLDERS,
+        )

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ifr_jax.data.sources.digits import DIGITS
-from ifr_jax.data.sources.folders import SPLITS
 from ifr_jax.data.sources.presets import PRESETS
+from ifr_jax.data.sources.source_options import split_options
+from ifr_jax.data.sources.split_names import SPLITS
 from ifr_jax.errors import InputError
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, as_path
@@ -29,8 +30,9 @@ def locate(source: Location) -> str:
     if not is_path(source):
         return source
     files.check_scheme(source)
+    path, options = split_options(source)
     # Links are not followed, so that a dataset keeps the name its user knows it by.
-    return str(as_path(source))
+    return str(as_path(path)) + options.suffix
 
 
 def name_sources(locations: Sequence[str]) -> dict[str, str]:

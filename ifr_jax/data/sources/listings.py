@@ -1,0 +1,165 @@
+"""What folders hold, less hidden and system files, in an order that is the same on every system."""
+
+import collections
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from typing import NamedTuple
+
+import numpy as np
+
+from ifr_jax.data.sources.image_files import has_image_extension, is_image_file
+from ifr_jax.data.sources.text_files import compose_accents
+from ifr_jax.errors import InputError
+from ifr_jax.storage import files
+from ifr_jax.storage.paths import Location, as_path, is_remote
+
+_SYSTEM_NAMES = frozenset(
+    {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
+)
+_MAX_DEPTH = 100
+_MAX_EXTENSIONS = 5
+
+
+class Skipped(NamedTuple):
+    """A file that is not an image, or a link that leads back to a folder above it."""
+
+    path: str
+
+
+class Folder:
+    """A folder that is listed once, when first asked. In a bucket, that is far quicker than asking after each file.
+
+    Attributes:
+        prefix: What comes before a name in the path of something in it.
+        parts: The names of the folders that lead to it from where the reading began, its own last.
+    """
+
+    def __init__(self, path: Location, parent: "Folder | None" = None) -> None:
+        self.path = os.fspath(path)
+        self.prefix = f"{self.path.rstrip('/')}/" if is_remote(path) else os.path.join(path, "")
+        self.name = self.path.removeprefix(parent.prefix) if parent else os.path.basename(self.path)
+        self.parts: tuple[str, ...] = (*parent.parts, self.name) if parent else ()
+        self._real_paths: tuple[PurePath, ...] = ()  # Those of `parts` and of the start, with links followed.
+        if not is_remote(path):
+            above = parent._real_paths if parent else ()
+            self._real_paths = (*above, PurePath(os.path.realpath(above[-1] / self.name if above else as_path(path))))
+
+    def __str__(self) -> str:
+        return self.path
+
+    @property
+    def folders(self) -> list["Folder"]:
+        return self._contents[0]
+
+    @property
+    def files(self) -> list[str]:
+        return list(map(os.fsdecode, self._contents[1].tolist()))
+
+    @functools.cached_property
+    def images(self) -> np.ndarray:
+        """The names of its own images, packed as bytes."""
+        return _pack(name for name in self.files if is_image_file(self.prefix + name))
+
+    @property
+    def image_paths(self) -> list[str]:
+        return [self.prefix + os.fsdecode(name) for name in self.images.tolist()]
+
+    @property
+    def other_paths(self) -> list[str]:
+        others = self._contents[1][~np.isin(self._contents[1], self.images)]
+        return [self.prefix + os.fsdecode(name) for name in others.tolist()]
+
+    @functools.cached_property
+    def has_images(self) -> bool:
+        """Whether there is an image at any depth."""
+        return len(self.images) > 0 or any(folder.has_images for folder in self.folders)
+
+    @functools.cached_property
+    def image_folders(self) -> list["Folder"]:
+        """The subfolders with an image at any depth."""
+        return [folder for folder in self.folders if folder.has_images]
+
+    def walk(self) -> Iterator["Folder"]:
+        """Yields this folder and all below it, each before its subfolders."""
+        yield self
+        for folder in self.folders:
+            yield from folder.walk()
+
+    def find_folder(self, relative: str) -> "Folder | None":
+        """Follows a path with slashes, however its accents are stored. It never leads outside."""
+        folder: Folder | None = self
+        for name in filter(None, compose_accents(relative).split("/")):
+            folder = folder and folder._folders_by_name.get(name)
+        return folder
+
+    def find_files(self, relative: str) -> list[str]:
+        """Returns the path of that file, or else those of the images that have this name before their extension."""
+        parent, _, name = compose_accents(relative).rpartition("/")
+        folder = self.find_folder(parent)
+        return [folder.prefix + found for found in folder.files_by_name.get(name, [])] if folder else []
+
+    @functools.cached_property
+    def files_by_name(self) -> dict[str, list[str]]:
+        """The files that a list may mean by each name."""
+        by_stem = collections.defaultdict(list)
+        for name in filter(has_image_extension, self.files):
+            by_stem[compose_accents(os.path.splitext(name)[0])].append(name)
+        return by_stem | {compose_accents(name): [name] for name in self.files}
+
+    @functools.cached_property
+    def _folders_by_name(self) -> dict[str, "Folder"]:
+        return {compose_accents(folder.name): folder for folder in self.folders}
+
+    @functools.cached_property
+    def _contents(self) -> tuple[list["Folder"], np.ndarray]:
+        is_folder = self._list()
+        names = [name for name in is_folder if not name.startswith(".") and name.lower() not in _SYSTEM_NAMES]
+        # macOS stores accents decomposed; without this, a copy made there would give other episodes.
+        names.sort(key=lambda name: (compose_accents(name), name))
+        folders = (Folder(self.prefix + name, self) for name in names if is_folder[name])
+        kept = {folder.name: folder for folder in folders if not folder._loops()}
+        return list(kept.values()), _pack(name for name in names if name not in kept)
+
+    def _list(self) -> dict[str, bool]:
+        if len(self.parts) > _MAX_DEPTH:
+            raise InputError(f"{self} is over {_MAX_DEPTH} folders deep; move its images up.")
+        try:
+            return files.list_names(self.path)
+        except FileNotFoundError as error:
+            raise InputError(
+                f"Dataset {self} does not exist; give a folder with one subfolder of images for each class."
+            ) from error
+        except OSError as error:
+            raise InputError(f"Cannot list {self} ({files.cause(error)}); check its permissions.") from error
+
+    def _loops(self) -> bool:
+        return any(above.is_relative_to(self._real_paths[-1]) for above in self._real_paths[:-1])
+
+
+def images_under(location: Location) -> Iterator[str | Skipped | InputError]:
+    """Yields the images at any depth in name order, what was passed over, and why a folder cannot be listed."""
+    pending = [Folder(location)]
+    while pending:
+        folder = pending.pop()
+        try:
+            pending += reversed(folder.folders)
+        except InputError as error:
+            yield error
+        else:
+            yield from folder.image_paths
+            yield from map(Skipped, folder.other_paths)
+
+
+def count_by_extension(paths: Iterable[str]) -> str:
+    """Returns text such as `3 .dcm, 1 without an extension`, the commonest first."""
+    counts = collections.Counter(os.path.splitext(path)[1].lower() or "without an extension" for path in paths)
+    commonest = counts.most_common(_MAX_EXTENSIONS)
+    num_more = counts.total() - sum(count for _, count in commonest)
+    named = ", ".join(f"{count:,} {extension}" for extension, count in commonest)
+    return f"{named}, {num_more:,} more" if num_more else named
+
+
+def _pack(names: Iterable[str]) -> np.ndarray:
+    return np.array([os.fsencode(name) for name in names], bytes)
