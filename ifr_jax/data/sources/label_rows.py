@@ -81,9 +81,11 @@ def parse_table(table: Table, path: str, options: SourceOptions) -> tuple[list[L
     split = next((column for column in others if _gives_splits(table.headings[column], columns[column])), None)
     others = [column for column in others if column != split]
 
-    if named is None and os.path.basename(path) != _ONE_HOT_LIST:
+    is_binary = len(others) > 1 and all(_is_binary(columns[column]) for column in others)
+    is_roboflows = os.path.basename(path) == _ONE_HOT_LIST
+    if named is None and not (is_roboflows and is_binary):
         named = _usual_label_column(table, others)
-    if named is None and len(others) > 1 and all(map(_is_binary, (columns[column] for column in others))):
+    if named is None and (is_roboflows or is_binary):
         labels, heading = _one_hot_labels(table, others, path), "the column that holds 1"
     else:
         label = _only_label_column(table, others, path) if named is None else named
@@ -148,6 +150,8 @@ def _is_binary(cells: Sequence[str]) -> bool:
 def _one_hot_labels(table: Table, classes: Sequence[int], path: str) -> Sequence[str]:
     labels = []
     for line, cells in table.rows.items():
+        if not _is_binary([cells[column] for column in classes]):
+            raise InputError(f"Line {line} of {path} has more than 0 and 1 under the classes; correct or remove it.")
         marked = [table.headings[column] for column in classes if cells[column].lower() in _ONES]
         if len(marked) > 1:
             raise InputError(

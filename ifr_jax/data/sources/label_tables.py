@@ -120,14 +120,15 @@ def _without_header(
         raise InputError(f"Cannot find the files and labels in {path}; {_ADD_HEADER}.")
     delimiter = _sniff_delimiter(lines, start, fitting)
     for number, cells in _rows(lines[:start], 0, delimiter, path):
-        if len(cells) == _CELLS_WITHOUT_HEADER and all(cells):
+        if all(cells[:_CELLS_WITHOUT_HEADER]) and sum(map(bool, cells)) == _CELLS_WITHOUT_HEADER:
             raise InputError(f"Line {number} of {path} may be a title or an image; {_ADD_HEADER}.")
     is_file_first = has_image_extension(_cells(lines, start, delimiter)[0])
     return start, delimiter, ["path", "label"] if is_file_first else ["label", "path"]
 
 
 def _is_pair(cells: Sequence[str]) -> bool:
-    return len(cells) == _CELLS_WITHOUT_HEADER and any(map(has_image_extension, cells))
+    pair, rest = cells[:_CELLS_WITHOUT_HEADER], cells[_CELLS_WITHOUT_HEADER:]
+    return len(pair) == _CELLS_WITHOUT_HEADER and not any(rest) and any(map(has_image_extension, pair))
 
 
 def _sniff_delimiter(lines: Sequence[str], start: int, delimiters: Sequence[str]) -> str:

@@ -31,12 +31,15 @@ _LIST_NAME = re.compile(r"label|annotation|metadata|classes|truth", re.IGNORECAS
 _KAGGLE_EXAMPLE = re.compile(r"submission", re.IGNORECASE)  # It has the form of a list, with made-up labels.
 _CELL_END = re.compile(r"""[,;\t|"\r\n]""")
 _WORD_END = re.compile(r"""[,;|"\s]""")
+_SECOND_COLUMN = re.compile(r"[,;|\t]|\.\w+ +\S")  # After a delimiter, or after an extension and a space.
 _SAMPLE_LENGTH = 2**16
 
 _log = logging.getLogger(__name__)
 
 
 class _Verdict(enum.Enum):
+    """Whether a file gives labels, may do so, or says nothing of the images."""
+
     LABELS = enum.auto()
     UNSURE = enum.auto()
     OTHER = enum.auto()
@@ -50,14 +53,17 @@ def find_list(folder: Folder, split: str, options: SourceOptions) -> str | None:
     verdicts = {path: _judge(path, options, ids) for path in paths}
     lists = [path for path in paths if verdicts[path] is _Verdict.LABELS]
     unsure = [path for path in paths if verdicts[path] is _Verdict.UNSURE]
-    if not lists and unsure and _may_have_classes(folder):
+    if lists or (unsure and not _may_have_classes(folder)):
+        return _choose(folder, lists or unsure, split)
+    if unsure:
         _log.warning(
             "The classes are taken from the folders, and not from %s. To read labels there, give it as a CSV, with %s.",
             first_few(unsure),
             option_hint("label_column", "NAME"),
         )
-        return None
-    return _choose(folder, lists or unsure, split) if lists or unsure else None
+    if unrelated := [path for path in paths if verdicts[path] is _Verdict.OTHER and _is_declared(path)]:
+        _log.warning("No labels are taken from %s, where none is found for these images.", first_few(unrelated))
+    return None
 
 
 def refuse_inner_lists(folder: Folder) -> None:
@@ -82,12 +88,16 @@ def _is_named_as_list(path: str) -> bool:
     return bool(_LIST_NAME.search(os.path.basename(path)) or split_in_name(path))
 
 
+def _is_declared(path: str) -> bool:
+    return _is_named_as_list(path) and path.lower().endswith((*TABLES, *WORKBOOKS))
+
+
 def _judge(path: str, options: SourceOptions, ids: Callable[[], set[str]]) -> _Verdict:
     """A list of labels names images and more, and has the name of one or a heading for labels."""
     if not files.is_file(path):
         return _Verdict.OTHER
-    is_declared = _is_named_as_list(path) and not path.lower().endswith(_OTHER_FORMATS)
-    by_name = _Verdict.LABELS if is_declared or options.path_column or options.label_column else _Verdict.UNSURE
+    is_expected = _is_declared(path) or options.path_column or options.label_column
+    by_name = _Verdict.LABELS if is_expected else _Verdict.UNSURE
     try:
         text = read_text(path, options.encoding, quiet=True)
     except InputError:
@@ -102,7 +112,7 @@ def _judge(path: str, options: SourceOptions, ids: Callable[[], set[str]]) -> _V
 
 
 def _has_one_column(sample: str) -> bool:
-    return not re.search(r"[,;|\t]|\.\w+ +\S", sample)
+    return not _SECOND_COLUMN.search(sample)
 
 
 def _names_images(sample: str, ids: Callable[[], set[str]]) -> bool:

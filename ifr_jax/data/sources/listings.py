@@ -68,8 +68,8 @@ class Folder:
 
     @property
     def other_paths(self) -> list[str]:
-        others = self._contents[1][~np.isin(self._contents[1], self.images)]
-        return [self.prefix + os.fsdecode(name) for name in others.tolist()]
+        images = set(self.images.tolist())
+        return [self.prefix + os.fsdecode(name) for name in self._contents[1].tolist() if name not in images]
 
     @functools.cached_property
     def has_images(self) -> bool:
