@@ -127,6 +127,7 @@ def test_ordinary_classes_draw_no_warning(tmp_path, caplog, names):
         (BATCHES + " batch1/a.png", {"labels.csv": listing(LOOSE)}, "", "Line 2 .* may be .*batch0/a.png or"),
         ("b.png c.png d.png old/a.png", {"labels.csv": listing(LOOSE)}, "", "Line 2 .* a.png, which is not a file"),
         (LOOSE + " ../e.png", {"labels.csv": listing(LOOSE) + "../e.png,box"}, "", "which is outside"),
+        ("test/x/a.png y/b.png", {"labels.csv": "test/x/a.png,x\ny/b.png,y"}, "", "in the split test and outside any"),
         (LOOSE, {"test.csv": listing(LOOSE)}, "", "has no train split, only test"),
         (CLEAN, {}, "@class_depth=2", "above class_depth 2"),
         (CLEAN, {}, "@class_depth=0", "class_depth must be a whole number of at least 1"),
@@ -194,6 +195,7 @@ def test_the_layout_says_what_was_left_out(tmp_path):
     [
         ("photos/x photos/y", False, [[0, 1]]),
         ("test/photos/x test/photos/y", False, [[0, 1]]),
+        ("test/test/x test/test/y", False, [[0, 1]]),
         ("test/x test/y", True, []),
         ("x y", True, []),
         ("g/x h/y", True, [[0], [1]]),

@@ -110,6 +110,10 @@ def test_a_split_column_gives_each_split_its_rows(read):
         read(SPLIT, split="valid")
 
 
+def test_labels_that_are_named_like_splits_stay_labels(read):
+    assert read("path,label\na.png,train\nb.png,test\n") == {"test": "b", "train": "a"}
+
+
 def test_what_predict_wrote_is_read_back(read):
     written = "path,label,probability\n'-e.png,'+ve,0.9\na.png,+ve,1\nb.png,'tis,0.8\n"
     assert read(written) == {"'tis": "b", "+ve": "-ea"}

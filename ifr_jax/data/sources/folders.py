@@ -66,13 +66,13 @@ def dataset_of_files(
 
 
 def groups_of(classes: Sequence[Folder]) -> dict[str, range]:
-    """Groups class folders by their parents, if all are equally deep and those are neither the source nor a split.
+    """Groups class folders by their parents, if all are equally deep and those are neither the source nor its split.
 
     A wrapper thus stays the one group of its classes, which is how stored results identify such a dataset.
     """
     parents = collections.Counter(folder.parts[:-1] for folder in classes)
     is_even = len(set(map(len, parents))) == 1
-    is_flat = all(not parts or parts[-1].lower() in SPLITS for parts in parents)
+    is_flat = all(not parts or (len(parts) == 1 and parts[0].lower() in SPLITS) for parts in parents)
     return spans({"/".join(parts): size for parts, size in parents.items()}) if is_even and not is_flat else {}
 
 

@@ -14,10 +14,12 @@ LABEL_HEADINGS = ("label", "class", "classname", "wnid", "category", "labels")
 KIND_HEADINGS = ("labelname", "classlabel", "classid", "categoryid", "target", "species", "breed", "diagnosis")
 """These head the labels if there is none of the above, and only one of these."""
 
+_SPACING = re.compile(r"[\s_\ufeff-]")
+
 
 def normalise_heading(cell: str) -> str:
     """Drops case, spacing, and the byte-order mark that starts a list which was joined to another."""
-    return re.sub(r"[\s_\ufeff-]", "", cell.lower())
+    return _SPACING.sub("", cell.lower())
 
 
 def columns_named(cells: Sequence[str], names: Sequence[str]) -> list[int]:

@@ -163,9 +163,11 @@ def _one_hot_labels(table: Table, classes: Sequence[int], path: str) -> Sequence
 
 
 def _gives_splits(heading: str, cells: Sequence[str]) -> bool:
-    """Tells whether a column is called `split`, or is mostly the names of several splits."""
+    """Tells whether a column is called `split`, or is mostly the names of several splits and is not the labels."""
     if normalise_heading(heading) == "split":
         return True
+    if normalise_heading(heading) in (*LABEL_HEADINGS, *KIND_HEADINGS):
+        return False
     counts = collections.Counter(cells)
     splits = splits_among(counts) if len(counts) <= _MAX_SPLIT_NAMES else {}
     return len(set(splits.values())) > 1 and 2 * sum(counts[name] for name in splits) > len(cells)

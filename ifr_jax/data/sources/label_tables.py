@@ -23,7 +23,7 @@ _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 20
 _MAX_TITLE_LINES = 1000
 _CELLS_WITHOUT_HEADER = 2
-_HEADINGS = (*FILE_HEADINGS, *ID_HEADINGS, *LABEL_HEADINGS, *KIND_HEADINGS)
+_HEADINGS = frozenset((*FILE_HEADINGS, *ID_HEADINGS, *LABEL_HEADINGS, *KIND_HEADINGS))
 _ADD_HEADER = f"start it with the header path,label, or name its columns, as with {option_hint('path_column', 'NAME')}"
 
 
@@ -92,15 +92,15 @@ def _header_score(cells: Sequence[str], options: SourceOptions) -> int:
         return 0
     files = [normalise_heading(options.path_column)] if options.path_column else (*FILE_HEADINGS, *ID_HEADINGS)
     labels = [normalise_heading(options.label_column)] if options.label_column else (*LABEL_HEADINGS, *KIND_HEADINGS)
-    has_named_column = bool(columns_named(cells, files)) + bool(columns_named(cells, labels))
-    return has_named_column or int(len(columns_named(cells, _HEADINGS)) > 1)
+    num_named = bool(columns_named(cells, files)) + bool(columns_named(cells, labels))
+    return num_named or int(len(_HEADINGS.intersection(map(normalise_heading, cells))) > 1)
 
 
 def _is_later_header(cells: Sequence[str], headings: Sequence[str]) -> bool:
     """Recognises the header of a list that was joined on. A row that can be read as an image is never one."""
-    if any(map(has_image_extension, cells)):
-        return False
     spelled = [normalise_heading(cell) for cell in cells]
+    if _HEADINGS.isdisjoint(spelled) or any(map(has_image_extension, cells)):
+        return False
     if not any(spelled[len(headings) :]) and spelled[: len(headings)] == list(map(normalise_heading, headings)):
         return True
     if not (columns_named(cells, FILE_HEADINGS) and columns_named(cells, LABEL_HEADINGS)):

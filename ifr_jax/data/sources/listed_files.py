@@ -1,12 +1,11 @@
 """From the names in a list to the files that they mean."""
 
-import collections
 import contextlib
 import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 
 from ifr_jax.data.sources.label_rows import LabelList, LabelRow
 from ifr_jax.data.sources.listings import Folder
@@ -18,8 +17,9 @@ from ifr_jax.storage.paths import as_path, is_remote
 
 _OUTSIDE = re.compile(r"/|\w+:/|\.\.(/|$)")
 _SEARCH_DEPTH = 3
+_NAMESAKES_KEPT = 2  # Enough to show that a name is ambiguous.
 
-Finder = Callable[[LabelRow], list[str]]
+Finder = Callable[[LabelRow], Sequence[str]]
 """From a row to the files that it may mean."""
 
 
@@ -93,16 +93,18 @@ def _anywhere(folder: Folder, name: str) -> list[str]:
 
 def _searcher(folder: Folder, split: str | None) -> Finder:
     """Finds a name in its label's folder, or else in any, but for those of other splits."""
-    by_ending: Mapping[str, list[str]] = collections.defaultdict(list)
+    by_ending: dict[str, tuple[str, ...]] = {}
     for below in _searched(folder, split, _SEARCH_DEPTH):
         parts = [compose_accents(name) for name in below.parts[len(folder.parts) :]]
+        leads = ["/".join((*parts[start:], "")) for start in range(len(parts) + 1)]
         for name, meant in below.files_by_name.items():
-            for start in range(len(parts) + 1):
-                by_ending["/".join((*parts[start:], name))].extend(below.prefix + file for file in meant)
+            paths = tuple(below.prefix + file for file in meant)
+            for ending in (lead + name for lead in leads):
+                by_ending[ending] = (by_ending.get(ending, ()) + paths)[:_NAMESAKES_KEPT]
 
-    def find(row: LabelRow) -> list[str]:
+    def find(row: LabelRow) -> Sequence[str]:
         name = _normalise(folder, row.file)
-        return by_ending.get(f"{row.label}/{name}") or by_ending.get(name, [])
+        return by_ending.get(f"{row.label}/{name}") or by_ending.get(name, ())
 
     return find
 

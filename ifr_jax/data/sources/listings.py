@@ -4,7 +4,6 @@ import collections
 import functools
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -41,10 +40,8 @@ class Folder:
         self.prefix = f"{self.path.rstrip('/')}/" if is_remote(path) else os.path.join(path, "")
         self.name = self.path.removeprefix(parent.prefix) if parent else os.path.basename(self.path)
         self.parts: tuple[str, ...] = (*parent.parts, self.name) if parent else ()
-        self._real_paths: tuple[PurePath, ...] = ()  # Those of `parts` and of the start, with links followed.
-        if not is_remote(path):
-            above = parent._real_paths if parent else ()
-            self._real_paths = (*above, PurePath(os.path.realpath(above[-1] / self.name if above else as_path(path))))
+        above = parent._real_prefixes if parent else ()
+        self._real_prefixes: tuple[str, ...] = () if is_remote(path) else (*above, self._real_prefix(above))
 
     def __str__(self) -> str:
         return self.path
@@ -98,15 +95,16 @@ class Folder:
         """Returns the path of that file, or else those of the images that have this name before their extension."""
         parent, _, name = compose_accents(relative).rpartition("/")
         folder = self.find_folder(parent)
-        return [folder.prefix + found for found in folder.files_by_name.get(name, [])] if folder else []
+        return [folder.prefix + found for found in folder.files_by_name.get(name, ())] if folder else []
 
     @functools.cached_property
-    def files_by_name(self) -> dict[str, list[str]]:
+    def files_by_name(self) -> dict[str, tuple[str, ...]]:
         """The files that a list may mean by each name."""
-        by_stem = collections.defaultdict(list)
-        for name in filter(has_image_extension, self.files):
-            by_stem[compose_accents(os.path.splitext(name)[0])].append(name)
-        return by_stem | {compose_accents(name): [name] for name in self.files}
+        names, by_stem = self.files, dict[str, tuple[str, ...]]()
+        for name in filter(has_image_extension, names):
+            stem = compose_accents(name.rpartition(".")[0])
+            by_stem[stem] = (*by_stem.get(stem, ()), name)
+        return by_stem | {compose_accents(name): (name,) for name in names}
 
     @functools.cached_property
     def _folders_by_name(self) -> dict[str, "Folder"]:
@@ -134,8 +132,14 @@ class Folder:
         except OSError as error:
             raise InputError(f"Cannot list {self} ({files.cause(error)}); check its permissions.") from error
 
+    def _real_prefix(self, above: tuple[str, ...]) -> str:
+        """Returns its prefix with links followed, given those of the folders that lead to it."""
+        if above and not os.path.islink(above[-1] + self.name):
+            return above[-1] + self.name + os.sep
+        return os.path.join(os.path.realpath(above[-1] + self.name if above else as_path(self.path)), "")
+
     def _loops(self) -> bool:
-        return any(above.is_relative_to(self._real_paths[-1]) for above in self._real_paths[:-1])
+        return any(above.startswith(self._real_prefixes[-1]) for above in self._real_prefixes[:-1])
 
 
 def images_under(location: Location) -> Iterator[str | Skipped | InputError]:

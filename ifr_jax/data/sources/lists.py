@@ -42,7 +42,7 @@ def open_found_list(folder: Folder, path: str, split: str, options: SourceOption
     layout = f"the files in {'/'.join((*folder.parts, path.removeprefix(folder.prefix)))}{listed.note}"
 
     is_whole = not listed.split and not split_in_name(path)
-    if is_whole and (by_split := _by_split_folder(folder, labels)):
+    if is_whole and (by_split := _by_split_folder(folder, labels, path)):
         chosen = choose_split(by_split, split, path, "give the list itself to read all of it")
         labels, layout = by_split[chosen], f"{layout}, for the {chosen} split"
     leaves = _leaves_beside(folder, labels)
@@ -79,14 +79,22 @@ def _top_name(folder: Folder, file: str) -> str:
     return file.removeprefix(folder.prefix).replace(os.sep, "/").partition("/")[0]
 
 
-def _by_split_folder(folder: Folder, labels: _Labels) -> dict[str, dict[str, str]]:
-    """Parts the images by split, if all lie in folders that are named after one."""
+def _by_split_folder(folder: Folder, labels: _Labels, path: str) -> dict[str, dict[str, str]]:
+    """Parts the images by split, if they lie in folders that are named after one and are not among classes."""
     splits = splits_among(below.name for below in folder.folders)
+    tops = {file: _top_name(folder, file) for file in labels}
+    if outside := [file for file in labels if tops[file] not in splits]:
+        used = set(tops.values())
+        for below in folder.folders:
+            if below.name in splits and below.name in used and below.image_folders:
+                raise InputError(
+                    f"{path} lists images in the split {below.name} and outside any, such as {outside[0]}; "
+                    "add a column named split, or give the list itself to read all of it."
+                )
+        return {}
     by_split: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for file, label in labels.items():
-        if (split := splits.get(_top_name(folder, file))) is None:
-            return {}
-        by_split[split][file] = label
+        by_split[splits[tops[file]]][file] = label
     return by_split
 
 
