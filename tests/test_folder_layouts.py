@@ -233,3 +233,8 @@ def test_each_folder_is_listed_once(tmp_path, monkeypatch, lists):
     monkeypatch.setattr(files, "list_names", lambda folder: listed.append(folder) or list_names(folder))
     assert classes_in(write_tree(tmp_path, under("a/train", CLEAN), lists)) == MEANT
     assert sorted(listed) == sorted(folder for folder, _, _ in os.walk(tmp_path))
+
+
+def test_a_workdir_inside_a_dataset_with_options_is_refused(run, tmp_path):
+    with pytest.raises(ValueError, match="is inside dataset"):
+        run(datasets=f"{write_tree(tmp_path, BY_DAY)}@class_depth=1", workdir=tmp_path / "out")

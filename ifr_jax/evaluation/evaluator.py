@@ -16,7 +16,7 @@ from ifr_jax.backbones.contract import pooling_to_resume
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.core.method import Method
 from ifr_jax.data.sampler import Protocol, Sampler
-from ifr_jax.data.sources import locate, name_sources, open_dataset
+from ifr_jax.data.sources import locate, name_sources, open_dataset, without_options
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.evaluation.checks import check_counts, validate_steps, validate_workdir
 from ifr_jax.evaluation.compiling import Options
@@ -125,7 +125,7 @@ def evaluate(
             steps, rules, seeds = validate_steps(steps), Protocol.named(protocol), range(seed, seed + num_seeds)
             given = [datasets] if isinstance(datasets, str | os.PathLike) else datasets
             sources = name_sources([locate(dataset) for dataset in given])
-            folder = validate_workdir(workdir, sources.values())
+            folder = validate_workdir(workdir, map(without_options, sources.values()))
             lineup = Lineup.of(methods, per_dataset or {}, list(sources))
             cache_dir = cache_folder(cache_dir)
             opened = {name: open_dataset(location, split, cache_dir) for name, location in sources.items()}
