@@ -49,6 +49,15 @@ def test_each_file_that_vanishes_in_mid_run_is_counted(saved, bars, tmp_path, mo
     assert "5 of 10 could not be read" in printed.err
 
 
+def test_files_in_other_formats_are_counted(saved, bars, tmp_path, capsys):
+    folder = shutil.copytree(bars, tmp_path / "bars")
+    for name in ("a.dcm", "flat/b.DCM", "c.jp2", "d.cr2", ".DS_Store"):
+        (folder / name).write_bytes(b"II*\0" if name == "d.cr2" else bytes(200))
+    assert main(["predict", str(saved), str(folder)]) == 0
+    printed = capsys.readouterr()
+    assert len(printed.out.splitlines()) == 11 and "are skipped: 2 .dcm, 1 .jp2, 1 .cr2." in printed.err
+
+
 def test_a_large_jpeg_is_decoded_once_and_small(vit, tmp_path, monkeypatch):
     sizes, in_rgb = [], images.in_rgb
     monkeypatch.setattr(images, "in_rgb", lambda image: sizes.append(image.size) or in_rgb(image))

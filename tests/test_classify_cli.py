@@ -36,6 +36,17 @@ def test_fit_then_predict_keeps_names_as_text(vit, tmp_path, capsys):
     assert float(rows[0][2]) + float(rows[0][4]) == pytest.approx(1)
 
 
+def test_flags_say_how_to_read_the_folder(vit, tmp_path):
+    write_converted(vit, tmp_path / "vit")
+    write_bars(tmp_path / "days", names=("box/day0", "disc/day0"))
+    rows = [f"bars/{kind}/{n}.png,{n},{name}" for kind, name in (("flat", "平"), ("upright", "縦")) for n in range(5)]
+    (tmp_path / "list.csv").write_text("\n".join(["写真,label,向き", *rows]), encoding="shift_jis")
+    listed = ["list.csv@encoding=shift_jis", "--path-column=写真", "--label-column=向き"]
+    for source, classes in ((["days", "--class-depth=1"], ["box", "disc"]), (listed, ["平", "縦"])):
+        assert main(["fit", *source, "--output=model", "--backbone=vit", "--method=ncc"]) == 0
+        assert Classifier.load("model").classes_.tolist() == classes
+
+
 def test_unreadable_files_are_named_and_the_rest_labelled(saved, classifier, tmp_path, capsys):
     (tmp_path / "bars/flat/1.png").write_text("broken")
     (tmp_path / "empty").mkdir()

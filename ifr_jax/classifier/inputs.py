@@ -13,7 +13,7 @@ from PIL import Image
 from ifr_jax.classifier.targets import as_list
 from ifr_jax.data.in_memory import from_array, from_pil
 from ifr_jax.data.sources import locate, open_dataset
-from ifr_jax.data.sources.listings import Skipped, images_under
+from ifr_jax.data.sources.listings import Skipped, count_by_extension, images_under
 from ifr_jax.errors import InputError
 from ifr_jax.features.originals import Content, Source, source_in
 from ifr_jax.runtime.caches import cache_folder
@@ -102,10 +102,16 @@ def files_at(path: str | os.PathLike[str]) -> Iterator[str | InputError]:
     if not files.is_folder(path):
         yield path
         return
-    found = None
-    for found in (one for one in images_under(path) if not isinstance(one, Skipped)):
-        yield found
-    if found is None:
+    is_empty, skipped = True, []
+    for found in images_under(path):
+        if isinstance(found, Skipped):
+            skipped.append(found.path)
+        else:
+            is_empty = False
+            yield found
+    if skipped:
+        _log.warning("In %s, files in no image format that is read are skipped: %s.", path, count_by_extension(skipped))
+    if is_empty:
         yield InputError(f"{path} holds no images; check the path.")
 
 

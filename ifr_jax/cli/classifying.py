@@ -12,6 +12,7 @@ from ifr_jax.classifier.inputs import file_source, files_at
 from ifr_jax.classifier.labelling import label_stream
 from ifr_jax.classifier.saving import FORMAT
 from ifr_jax.cli.predictions import start_csv, write_json
+from ifr_jax.data.sources.source_options import SourceOptions, split_options
 from ifr_jax.errors import InputError, check_integer
 from ifr_jax.runtime.caches import cache_programs
 from ifr_jax.runtime.progress import activity, progress_bar
@@ -20,8 +21,10 @@ from ifr_jax.text import spelled_out
 
 
 def fit(arguments: Namespace) -> None:
-    if arguments.output.resolve().is_relative_to(Path(arguments.folder).expanduser().resolve()):
-        raise InputError(f"{arguments.output} is inside {arguments.folder} and would count as a class; choose another.")
+    folder, given = split_options(arguments.folder)
+    flags = SourceOptions(*(getattr(arguments, name) for name in SourceOptions._fields))
+    if arguments.output.resolve().is_relative_to(Path(folder).expanduser().resolve()):
+        raise InputError(f"{arguments.output} is inside {folder} and would count as a class; choose another.")
     check_series(FORMAT, arguments.output)
     cache_programs()
     classifier = Classifier(
@@ -31,7 +34,7 @@ def fit(arguments: Namespace) -> None:
         pooling=arguments.pooling,
         seed=arguments.seed,
     )
-    classifier.fit(arguments.folder, unlabelled=arguments.unlabelled).save(arguments.output)
+    classifier.fit(folder + given.suffix + flags.suffix, unlabelled=arguments.unlabelled).save(arguments.output)
     print(f"{classifier.report_}\n\nWrote {arguments.output}.")
 
 

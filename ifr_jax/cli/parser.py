@@ -65,6 +65,11 @@ def _fit(fit: argparse.ArgumentParser) -> None:
         "--unlabelled", type=_not_empty, metavar="FOLDER", help="more images, for a method that reads such"
     )
     fit.add_argument("--seed", type=int, default=0, metavar="N", help="decides folds and augmented views (0)")
+    reading = fit.add_argument_group("where FOLDER can be read in several ways")
+    reading.add_argument("--class-depth", type=int, metavar="N", help="the classes are the folders N levels down")
+    reading.add_argument("--path-column", type=_not_empty, metavar="NAME", help="the heading of a list's images")
+    reading.add_argument("--label-column", type=_not_empty, metavar="NAME", help="the heading of its labels")
+    reading.add_argument("--encoding", type=_not_empty, metavar="NAME", help="its encoding, such as shift_jis")
 
 
 def _predict(predict: argparse.ArgumentParser) -> None:
