@@ -10,7 +10,8 @@ from ifr_jax.backbones.models.resnet import STEMS, ResNet18, ResNetArchitecture
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.forward import features_of
 from ifr_jax.methods import TSA, Representation
-from ifr_jax.runtime.convolutions import Strided, Winograd
+from ifr_jax.runtime.convolutions import Strided, WindowConv, Winograd
+from tests.products import equations
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE
 
@@ -31,6 +32,37 @@ def test_a_layer_has_the_convolutions_values_and_gradients(layer, shape):
 
     for found, expected in zip(outcome(layer), outcome(lambda conv: conv), strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-5 * np.abs(expected).max())
+
+
+@on_a_cpu
+@pytest.mark.parametrize(("stride", "shape"), [(1, (1, 1)), (1, (2, 2)), (1, (2, 5)), (2, (2, 2)), (2, (4, 3))])
+def test_small_maps_have_the_convolutions_values_and_gradients(stride, shape):
+    rng = np.random.default_rng(0)
+    x, kernel = rng.standard_normal((2, *shape, 3), np.float32), rng.standard_normal((3, 3, 3, 4), np.float32)
+
+    def outcome(layer):
+        def loss(kernel, x):
+            conv = layer(
+                3, 4, (3, 3), stride, padding=1, use_bias=False, kernel_init=lambda *_: kernel, rngs=nnx.Rngs(0)
+            )
+            return jax.numpy.sin(conv(x)).sum()
+
+        return jax.tree.leaves(jax.jit(jax.value_and_grad(loss, (0, 1)))(kernel, x))
+
+    for found, expected in zip(outcome(WindowConv), outcome(nnx.Conv), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5 * np.abs(expected).max())
+
+
+@on_a_cpu
+@pytest.mark.parametrize(
+    ("stem", "size", "count"), [("imagenet", 32, 12), ("imagenet", 64, 16), ("url", 32, 16), ("url", 48, 20)]
+)
+def test_no_convolution_gives_maps_smaller_than_its_kernel(stem, size, count):
+    network = nnx.eval_shape(lambda: ResNet18(ResNetArchitecture(stem, 4), STEMS[stem].preprocessing, rngs=nnx.Rngs(0)))
+    traced = equations(lambda network, images: network(images), network, np.zeros((1, size, size, 3), np.float32))
+    found = [step for step in traced if step.primitive is jax.lax.conv_general_dilated_p]
+    assert all(step.outvars[0].aval.shape[1] >= step.invars[1].aval.shape[0] for step in found)
+    assert len(found) == count
 
 
 @pytest.mark.slow

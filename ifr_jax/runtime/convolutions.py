@@ -3,14 +3,17 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ifr_jax.runtime.kernels import project
 from ifr_jax.runtime.policy import device_policy
 from ifr_jax.runtime.precision import current_setting, is_mixed
 
+_WINDOW = 3
 _MIN_IMAGE_SIZE = 80  # Below this a ResNet's last maps are smaller than Winograd's tiles.
 
 _B = ((2, -1, -2, 1, 0), (0, 2, 1, -1, 0), (0, -2, 3, -1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1))
@@ -41,6 +44,20 @@ def max_pool(x: jax.Array) -> jax.Array:
     return functools.reduce(jnp.maximum, jax.tree.leaves(tiles(x, 3, 2)))
 
 
+class WindowConv(nnx.Conv):
+    """A bias-free 3 x 3 `nnx.Conv` with padding 1, which on a CPU is a product if its output is smaller than a window.
+
+    XLA would swap the roles of maps and kernel there, forwards or backwards, which takes ten times as long.
+    """
+
+    def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
+        stride = cast(int, self.strides)
+        is_small = math.ceil(min(x.shape[-3:-1]) / stride) < _WINDOW
+        if not (is_small and device_policy().uses_cpu_kernels) or is_mixed():
+            return super().__call__(x)
+        return _multiply_windows(x, jax.lax.collapse(self.kernel[...], 0, 3), stride)
+
+
 class Winograd(nnx.Module):
     """A bias-free 3 x 3 `nnx.Conv` of stride 1 with a third of its multiplications (Lavin and Gray, 2016).
 
@@ -66,8 +83,7 @@ class Strided(nnx.Module):
         self.kernel = nnx.data(jax.lax.collapse(conv.kernel[...], 0, 3))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        windows = jnp.concatenate([tap for row in tiles(x, 3, 2) for tap in row], axis=3)
-        return (jax.lax.collapse(windows, 0, 3) @ self.kernel).reshape(*windows.shape[:3], -1)
+        return _multiply_windows(x, self.kernel, self.strides)
 
 
 def tiles(x: jax.Array, size: int, stride: int) -> Grid:
@@ -82,6 +98,19 @@ def tiles(x: jax.Array, size: int, stride: int) -> Grid:
         return firsts + [jax.lax.slice_in_dim(phase, 1, None, axis=axis) for phase in phases[: size - stride]]
 
     return [taps(strip, 2) for strip in taps(padded, 1)]
+
+
+def _multiply_windows(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Convolves with a kernel [9 x inputs, outputs], as one product with the windows laid out in rows."""
+    taps = jax.tree.leaves(tiles(x, _WINDOW, stride) if stride > 1 else _shifts(x))
+    windows = jnp.concatenate(taps, axis=3)
+    return project(jax.lax.collapse(windows, 0, 3), kernel).reshape(*windows.shape[:3], -1)
+
+
+def _shifts(x: jax.Array) -> Grid:
+    """Returns each entry of the 3 x 3 windows at stride 1. They overlap more than `tiles` allows."""
+    (height, width), padded = x.shape[1:3], jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    return [[padded[:, i : i + height, j : j + width] for j in range(_WINDOW)] for i in range(_WINDOW)]
 
 
 @jax.jit

@@ -135,7 +135,8 @@ def _stage(inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> nnx.List:
 
 def _conv(inputs: int, outputs: int, size: int, stride: int, padding: int, rngs: nnx.Rngs) -> nnx.Conv:
     # "SAME" would pad a strided convolution on one side only, unlike PyTorch.
-    return nnx.Conv(inputs, outputs, (size, size), stride, padding=padding, use_bias=False, rngs=rngs)
+    layer = convolutions.WindowConv if size == 3 else nnx.Conv
+    return layer(inputs, outputs, (size, size), stride, padding=padding, use_bias=False, rngs=rngs)
 
 
 def _norm(channels: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
