@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from ifr_jax.errors import InputError, first_line
+from ifr_jax.runtime.progress import activity
 
 _FAILED = 2**64 - 1  # What a process that has failed brings to the next meeting.
 _BLOCK_BYTES = 2**20  # Messages travel in blocks of one size, so that one program sends them all.
@@ -66,4 +67,6 @@ def _gather(number: int) -> list[int]:
     if jax.process_count() == 1:
         return [number]
     as_bytes = np.array([number], "<u8").view(np.uint8)  # Wider types are silently cut to 32 bits.
-    return np.ascontiguousarray(multihost_utils.process_allgather(as_bytes)).view("<u8").ravel().tolist()
+    with activity("waiting for the other processes"):
+        gathered = multihost_utils.process_allgather(as_bytes)
+    return np.ascontiguousarray(gathered).view("<u8").ravel().tolist()

@@ -8,6 +8,7 @@ import jax
 
 from ifr_jax.errors import InputError, check_integer, first_line
 from ifr_jax.runtime import hosts
+from ifr_jax.runtime.progress import activity
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _MEETING_SECONDS = 14 * 24 * 60 * 60
@@ -21,6 +22,7 @@ XLA_FLAGS = (
 )
 
 
+@activity("joining the other processes")
 def connect(coordinator: str | None, num_processes: int | None, process_id: int | None, detect: bool) -> None:
     """Joins the other processes, if any argument asks for that. Call this before JAX touches a device."""
     given = [value is not None for value in (coordinator, num_processes, process_id)]

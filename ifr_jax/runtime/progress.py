@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -19,21 +19,45 @@ class Activity(NamedTuple):
 
 
 _under_way: dict[object, Activity] = {}
+_followers: list[Callable[[Activity], None]] = []
 
 
 @contextlib.contextmanager
 def activity(words: str) -> Iterator[None]:
     """Names what a block does, as in "compiling the training step". Only a command that falls silent prints it."""
-    _under_way[key := object()] = Activity(words, time.monotonic())
+    name_work(key := object(), words)
     try:
         yield
     finally:
-        del _under_way[key]
+        end_work(key)
+
+
+def name_work(key: object, words: str) -> None:
+    """Begins an activity that is not a block, or gives new words to the one with this key."""
+    earlier = _under_way.get(key)
+    _under_way[key] = Activity(words, earlier.start if earlier else time.monotonic())
+    _tell_followers()
+
+
+def end_work(key: object) -> None:
+    """Ends the activity with this key, if there is one."""
+    _under_way.pop(key, None)
+    _tell_followers()
+
+
+@contextlib.contextmanager
+def following(follower: Callable[[Activity], None]) -> Iterator[None]:
+    """Calls a function with the innermost activity, on any thread, whenever that may have changed."""
+    _followers.append(follower)
+    try:
+        yield
+    finally:
+        _followers.remove(follower)
 
 
 def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqdm:
     """Returns a bar on standard error, which writes seldom when that is a log file."""
-    return tqdm(
+    return _Bar(
         desc=description,
         total=total,
         unit=unit,
@@ -42,3 +66,30 @@ def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqd
         disable=not total,
         **options,
     )
+
+
+class _Bar(tqdm):
+    """A bar that is also an activity, whether or not it has been drawn."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._name_work()
+
+    def update(self, n: float | None = 1) -> bool | None:
+        is_drawn = super().update(n)
+        self._name_work()
+        return is_drawn
+
+    def close(self) -> None:
+        end_work(id(self))
+        super().close()
+
+    def _name_work(self) -> None:
+        if not self.disable:
+            name_work(id(self), f"{self.desc}, {self.n:,} of {self.total:,} done")
+
+
+def _tell_followers() -> None:
+    for innermost in list(_under_way.values())[-1:]:
+        for follower in _followers:
+            follower(innermost)

@@ -13,7 +13,7 @@ from flax import nnx
 from ifr_jax.errors import InputError
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.memory import if_exhausted_lower
-from ifr_jax.runtime.progress import progress_bar
+from ifr_jax.runtime.progress import activity, progress_bar
 from ifr_jax.runtime.threads import in_threads, num_readers
 from ifr_jax.storage.arrays import fill_leaves
 from ifr_jax.training.best import freeze, keep_best, validation_accuracy
@@ -45,7 +45,7 @@ class Start(NamedTuple):
 
 def train(run: Run, folder: Path) -> Position:
     """Trains from the backbone, or goes on from the folder's checkpoint. Every process calls this alike."""
-    with hosts.together(), if_exhausted_lower(_MODEL_SIZE, _MODEL_SIZE):
+    with hosts.together(), if_exhausted_lower(_MODEL_SIZE, _MODEL_SIZE), activity("preparing the data and the model"):
         start = _start(run, folder)
     experiment, position = start.experiment, start.position
     if not hosts.all_agree(repr((experiment, position, start.plan.precision))):
@@ -67,7 +67,7 @@ def _take_steps(start: Start, folder: Path) -> Position:
         accuracy = validation_accuracy(outcome, plan, folder / ".validation") if plan.validation_datasets else None
         is_best = accuracy is None or position.best_accuracy is None or accuracy > position.best_accuracy
         position = Position(position.step, position.step, accuracy) if is_best else position
-        with hosts.together():
+        with hosts.together(), activity("saving a checkpoint"):
             if is_first and not position.step:  # This marks the folder as a run's, but holds no best yet.
                 write_snapshot(folder, state, Position(), experiment)
             if is_first and is_best:
