@@ -6,9 +6,6 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import jax
-from flax import nnx
-
 from ifr_jax.backbones.contract import POOLINGS, Backbone
 from ifr_jax.backbones.loading import load_backbone
 from ifr_jax.backbones.networks import create, trainable_architectures
@@ -17,6 +14,7 @@ from ifr_jax.cli.arguments import resolve, with_fields
 from ifr_jax.cli.values import convert, convert_section
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.methods.registry import METHODS
+from ifr_jax.runtime.compilations import draw_weights
 from ifr_jax.runtime.memory import if_exhausted_lower
 from ifr_jax.training.distillation import Distillation
 from ifr_jax.training.meta import Meta
@@ -90,5 +88,4 @@ def _backbone(settings: Mapping[str, Any], seed: int) -> Backbone:
     preprocessing = dataclasses.replace(architecture.default_preprocessing(), **fields)
     sizes = f"the sizes under {name}"
     with if_exhausted_lower(sizes, sizes):
-        backbone = nnx.jit(lambda: create(architecture, preprocessing, seed))()
-        return jax.block_until_ready(backbone)
+        return draw_weights(lambda: create(architecture, preprocessing, seed))

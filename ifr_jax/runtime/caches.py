@@ -7,6 +7,8 @@ from pathlib import Path
 import jax
 
 from ifr_jax.errors import InputError
+from ifr_jax.runtime.compilations import name_compilations
+from ifr_jax.runtime.programs import repair_cache_entries
 from ifr_jax.storage.paths import Location, is_remote
 
 
@@ -22,6 +24,8 @@ def cache_folder(chosen: Location | None = None) -> Path:
 
 def cache_programs(cache_dir: str | None = None) -> None:
     """Turns on JAX's compilation cache, unless the user has set it up. It needs no locks, so machines may share it."""
+    repair_cache_entries()
+    name_compilations()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(_top_folder(cache_dir) / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

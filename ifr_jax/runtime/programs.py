@@ -1,29 +1,62 @@
-"""Compiled programs that the processes of a run share, through JAX's compilation cache.
+"""JAX's compilation cache: repairing its entries, and sharing them among the processes of a run.
 
-JAX writes that cache from process 0 alone, and its keys name the cache's folder and, on a CPU, the process. There is
-no setting for that, so this module, and no other, reaches into JAX's private parts, in a run of several processes.
+JAX never replaces an entry, even one that it cannot read. It writes the cache from process 0 alone, and its keys name
+the cache's folder and, on a CPU, the process. There are no settings for that, so this module, and no other, reaches
+into JAX's private parts.
 """
 
 import contextlib
 import copy
+import logging
 import platform
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import cache_key, compilation_cache, compiler
+from jax._src import cache_key, compilation_cache, compiler, lru_cache
 
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.progress import progress_bar
 from ifr_jax.runtime.threads import in_threads, num_cores
+from ifr_jax.storage.files import cause
 
 _MAX_COMPILERS = 8
 
 _hash_options_as_jax_does = cache_key._hash_serialized_compile_options
 
+_log = logging.getLogger(__name__)
+
 Program = TypeVar("Program")
+
+
+def repair_cache_entries() -> None:
+    """Has a cache that JAX opens from now on replace the entries that cannot be read, without a warning."""
+    compilation_cache.LRUCache = _RepairingCache  # type: ignore[misc]
+    warnings.filterwarnings("ignore", "Error reading persistent compilation cache entry")
+
+
+class _RepairingCache(lru_cache.LRUCache):
+    """JAX stores a program only if it could not load it, so an entry that is already there is of no use."""
+
+    _has_warned = False
+
+    def put(self, key: str, value: bytes) -> None:
+        entry = self.path / f"{key}{lru_cache._CACHE_SUFFIX}"
+        try:
+            if self.get(key) != value:
+                entry.unlink(missing_ok=True)
+                super().put(key, value)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                entry.unlink(missing_ok=True)
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning(
+                    "Cannot keep compiled programs in %s (%s); the next run compiles again.", self.path, cause(error)
+                )
 
 
 @contextlib.contextmanager
@@ -43,8 +76,12 @@ def compile_all(title: str, jobs: Mapping[str, Callable[[], Program]]) -> dict[s
 
     def run(names: list[str]) -> dict[str, Program]:
         programs = in_threads(lambda name: jobs[name](), names, min(num_cores(), _MAX_COMPILERS))
-        with progress_bar(f"{title}: compiling", len(names), "program", iterable=programs) as bar:
-            return dict(zip(names, list(bar), strict=True))
+        compiled = {}
+        with progress_bar(f"{title}: compiling", len(names), "program") as bar:
+            for name, program in zip(names, programs, strict=True):
+                compiled[name] = program
+                bar.update()
+        return compiled
 
     done = {}
     if jax.process_count() > 1:
