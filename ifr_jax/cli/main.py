@@ -2,15 +2,18 @@
 
 import importlib
 import io
-import logging
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
-import ifr_jax
+from ifr_jax.cli import interrupts
+from ifr_jax.cli.heartbeat import heartbeat
+from ifr_jax.cli.messages import showing_messages
 from ifr_jax.cli.parser import parser
 from ifr_jax.cli.user_code import import_file
 from ifr_jax.errors import InputError
+from ifr_jax.runtime.progress import activity
 from ifr_jax.text import spelled_out
 
 
@@ -18,19 +21,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the `ifr` command and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A folder's name may not suit the terminal.
-    log = logging.getLogger(ifr_jax.__name__)
-    log.handlers, log.propagate = [logging.StreamHandler()], False
-    log.setLevel(logging.INFO)
     os.environ.setdefault("EPATH_USE_TF", "0")  # Or a path in a bucket would import TensorFlow, if it is there.
     try:
         arguments, rest = parser().parse_known_args(argv)
         if rest and "flags" not in arguments:
             raise InputError(f"unrecognized arguments: {' '.join(rest)}; see `ifr {arguments.command} --help`.")
-        arguments.flags, (module, function) = rest, arguments.run
-        for path in arguments.imports:
-            import_file(path)
-        status = getattr(importlib.import_module(f"ifr_jax.cli.{module}"), function)(arguments)
-        sys.stdout.flush()
+        arguments.flags = rest
+        with interrupts.interruptible(), heartbeat(), showing_messages(), activity(f"running {arguments.command}"):
+            status = _run(arguments)
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -38,6 +36,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("ifr: error:", spelled_out(str(error)), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("ifr: interrupted", file=sys.stderr)
-        return 130
+        print(interrupts.MESSAGE, file=sys.stderr)
+        if argv is None:  # The process is the command's own.
+            interrupts.limit_exit()
+        return interrupts.STATUS
     return status or 0
+
+
+def _run(arguments: Namespace) -> int | None:
+    module, function = arguments.run
+    with activity("importing libraries"):
+        for path in arguments.imports:
+            import_file(path)
+        command = getattr(importlib.import_module(f"ifr_jax.cli.{module}"), function)
+    status = command(arguments)
+    sys.stdout.flush()
+    return status
