@@ -38,7 +38,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def run_afresh():
-    assert jax.jit(lambda x: 3 * x)(np.float32(2)) == 6
+    assert jax.jit(lambda x: 3 * x)(np.float32(2)).item() == 6
 
 
 @pytest.mark.parametrize("share_left", [0, 0.5])

@@ -2,13 +2,13 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.data.dataset import Dataset, Numbering, spans
-from ifr_jax.data.images import decode
+from ifr_jax.data.images import PLAIN, Decoding, read_pixels
 from ifr_jax.errors import InputError
 from ifr_jax.features.originals import source_in
 
@@ -17,7 +17,7 @@ _CHANNELS = 3
 
 
 class Corpus:
-    """Datasets, by name.
+    """Datasets, by name, and how to read each, in the same order.
 
     Attributes:
         spans: The numbers of each dataset's images.
@@ -25,8 +25,10 @@ class Corpus:
             used are kept.
     """
 
-    def __init__(self, datasets: Mapping[str, Dataset], preprocessing: Preprocessing) -> None:
-        self.datasets, self._preprocessing = datasets, preprocessing
+    def __init__(
+        self, datasets: Mapping[str, Dataset], decodings: Sequence[Decoding], preprocessing: Preprocessing
+    ) -> None:
+        self.datasets, self._decodings, self._preprocessing = datasets, decodings, preprocessing
         self.spans = spans({name: dataset.num_images for name, dataset in datasets.items()})
         self._numbering = Numbering(map(len, self.spans.values()))
         self._ends = {name: np.cumsum(list(dataset.class_sizes.values())) for name, dataset in datasets.items()}
@@ -54,7 +56,7 @@ class Corpus:
         which, image = self._numbering(number)
         dataset = list(self.datasets.values())[which]
         try:
-            return self._preprocessing.resize_compactly(source_in(dataset, image).load())
+            return self._preprocessing.resize_compactly(source_in(dataset, image, self._decodings[which]).load())
         except InputError as error:
             raise InputError(f"{error} The run can be resumed only if it is replaced.") from error
 
@@ -63,6 +65,6 @@ def fingerprint(dataset: Dataset) -> str:
     """Hashes the classes' sizes and eight of the images, which must be readable."""
     hashed = hashlib.sha256(repr([int(size) for size in dataset.class_sizes.values()]).encode())
     for image in range(0, dataset.num_images, 1 + dataset.num_images // 8):
-        decode(data := dataset.read(image), dataset.locate(image))
+        read_pixels(data := dataset.read(image), dataset.locate(image), PLAIN)
         hashed.update(data)
     return hashed.hexdigest()

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from ifr_jax.errors import InputError
+from ifr_jax.features.probing import decoding_for
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.memory import if_exhausted_lower
 from ifr_jax.runtime.progress import activity, progress_bar
@@ -18,6 +19,7 @@ from ifr_jax.runtime.threads import in_threads, num_readers
 from ifr_jax.storage.arrays import fill_leaves
 from ifr_jax.training.best import freeze, keep_best, validation_accuracy
 from ifr_jax.training.corpus import Corpus
+from ifr_jax.training.decodings import describe_decodings, resume_decodings
 from ifr_jax.training.identity import changes_since, describe_run, resume_run
 from ifr_jax.training.monitor import DivergenceError, Monitor
 from ifr_jax.training.objective import Objective
@@ -107,20 +109,24 @@ def _take_steps(start: Start, folder: Path) -> Position:
 
 
 def _start(run: Run, folder: Path) -> Start:
-    corpus = Corpus(run.plan.open_training(), run.backbone.preprocessing)
-    snapshot = read_snapshot(folder)
+    datasets, snapshot = run.plan.open_training(), read_snapshot(folder)
     has_learned = snapshot is not None and snapshot.position.step > 0
     if snapshot is not None and has_learned:
         run = resume_run(run, snapshot.experiment)
+        decodings = resume_decodings(datasets, snapshot.experiment)
+    else:
+        decodings = [decoding_for(name, dataset) for name, dataset in datasets.items()]
     run = run._replace(backbone=run.backbone.with_pooling(run.pooling))
+    corpus = Corpus(datasets, decodings, run.backbone.preprocessing)
 
     objective, plan = run.objective, run.plan
     model = objective.model(run.backbone, corpus, nnx.Rngs(plan.seed + 1))
     stepper = Stepper(objective, model, corpus, plan)
-    fresh = Start(objective, plan, stepper, describe_run(run, corpus), stepper.start, Position())
+    identity = describe_run(run, corpus)
+    fresh = Start(objective, plan, stepper, identity | describe_decodings(decodings), stepper.start, Position())
     if snapshot is None:
         return fresh
-    changed = changes_since(snapshot.experiment, run, fresh.experiment)
+    changed = changes_since(snapshot.experiment, run, identity)
     if not changed:
         return fresh._replace(state=fill_leaves(stepper.start, snapshot.arrays), position=snapshot.position)
     if has_learned:
