@@ -5,11 +5,13 @@ import errno
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from jax._src import compilation_cache, compiler
 
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.training_arguments import training_arguments
 from ifr_jax.runtime.caches import cache_programs
+from ifr_jax.runtime.compilations import draw_weights
 
 
 @pytest.fixture
@@ -77,3 +79,8 @@ def test_a_random_start_is_one_unoptimised_program(folder, compiled, full_compil
     (options,) = compiled
     assert ("xla_backend_optimization_level", 0) in options.env_option_overrides
     assert np.std(backbone.pos_embed[...]) == pytest.approx(0.02, rel=0.1)
+
+
+def test_weights_that_are_tied_stay_so():
+    first, second = draw_weights(lambda: nnx.List(2 * [nnx.Linear(1, 1, rngs=nnx.Rngs(0))]))
+    assert first is second

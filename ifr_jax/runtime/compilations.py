@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+from flax import nnx
 
 from ifr_jax.runtime.progress import activity, end_work, name_work
 
@@ -21,7 +22,9 @@ def draw_weights(make: Callable[[], Model]) -> Model:
     Each layer has its own unrolled copy of the random generator. Optimising them takes far longer than running them.
     """
     with activity("drawing random weights"):
-        return jax.block_until_ready(jax.jit(make, compiler_options=_UNOPTIMISED)())
+        # Returned as a pytree, a model would no longer share the weights that it ties.
+        graph, state = jax.jit(lambda: nnx.split(make()), compiler_options=_UNOPTIMISED)()
+        return nnx.merge(graph, jax.block_until_ready(state))
 
 
 @functools.cache  # So that it listens once.
