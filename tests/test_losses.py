@@ -9,7 +9,7 @@ from scipy.special import log_softmax, softmax
 from ifr_jax import Preprocessing, Support, episode_loss
 from ifr_jax.backbones.models.resnet import ResNet18, ResNetArchitecture
 from ifr_jax.backbones.wrapper import wrap
-from ifr_jax.data.images import PLAIN
+from ifr_jax.data.images import Decoding
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.methods import IFR, NCC, URL, FewTURE, Pyramid
 from ifr_jax.training import crops, self_supervised
@@ -128,7 +128,7 @@ def test_half_the_masks_are_empty_and_none_hides_more_than_half():
 
 def test_the_episodic_loss(shapes):
     objective, backbone = Meta(ways=3, shots=2, queries=2), OneLayer()
-    corpus = Corpus({"shapes": open_dataset(str(shapes))}, [PLAIN], backbone.preprocessing)
+    corpus = Corpus({"shapes": open_dataset(str(shapes))}, [Decoding()], backbone.preprocessing)
     (images,), (labels,) = objective.draw(corpus, np.random.default_rng(0))
     assert (images[2 * labels] // 6).tolist() == (images[6:] // 6).tolist() and len(set(images)) == 12
     assert sorted(labels) == [0, 0, 1, 1, 2, 2] != labels.tolist()
