@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import subprocess
 import sys
 import threading
@@ -10,29 +9,25 @@ import warnings
 
 import jax
 import pytest
+from jax._src import compiler
 from PIL import Image
 
-from ifr_jax.cli import evaluating, heartbeat, pulse
+from ifr_jax.cli import evaluating
+from ifr_jax.cli.heartbeat import WatchedStream
 from ifr_jax.cli.main import main
 from ifr_jax.errors import InputError
 from ifr_jax.runtime.compilations import name_compilations
-from ifr_jax.runtime.progress import activity, following, progress_bar
+from ifr_jax.runtime.progress import activity, innermost_activity, progress_bar
 
 PATIENCE = 60  # Seconds, after which a test that would hang fails.
 
-HOLDS_THE_GIL = """
-import ctypes, sys, types
+WAITS_IN_AN_IMPORT = """
+import sys
 from ifr_jax.cli import heartbeat, main
-from ifr_jax.runtime.progress import activity
 
-def report(arguments):
-    with activity("thinking"):
-        ctypes.PyDLL(None).read(0, ctypes.create_string_buffer(1), 1)
-    print("the result")
-
+assert "jax" not in sys.modules and "numpy" not in sys.modules, "The heartbeat would start too late."
 heartbeat.QUIET_SECONDS = 0.05
-sys.modules["ifr_jax.cli.evaluating"] = types.SimpleNamespace(report=report)
-sys.exit(main.main(["report", "folder"]))
+sys.exit(main.main())
 """
 
 
@@ -47,61 +42,59 @@ def command(monkeypatch):
     return run
 
 
-@pytest.mark.skipif(os.name != "posix", reason="it calls the C library")
-def test_a_command_speaks_even_while_a_library_holds_the_gil():
+def test_a_piped_command_speaks_while_it_imports(tmp_path):
+    (slow := tmp_path / "slow.py").write_text("import sys\nprint(input())\nsys.exit()")
+    arguments = [sys.executable, "-c", WAITS_IN_AN_IMPORT, "report", "folder", "--import", slow]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([sys.executable, "-c", HOLDS_THE_GIL], text=True, **pipes) as process:
+    with subprocess.Popen(arguments, text=True, **pipes) as process:
         (timer := threading.Timer(PATIENCE, process.kill)).start()
-        beats = (line for line in process.stderr if line.startswith("ifr: thinking [00:"))
+        beats = (line for line in process.stderr if line.startswith("ifr: importing libraries [00:"))
         heard = [next(beats, None) for _ in range(3)]
         timer.cancel()
-        output, _ = process.communicate("x")
-    assert all(heard) and (process.returncode, output) == (0, "the result\n")
+        output, _ = process.communicate("the result")
+    assert all(heard) and output == "the result\n"
 
 
 @pytest.mark.parametrize(
-    ("open_line", "is_terminal", "expected"),
+    ("before", "is_terminal", "expected"),
     [
-        ("", True, ("ifr: saving [01:15]\n", "")),
-        ("", False, ("ifr: saving [01:15]\n", "")),
-        ("40%|#", True, ("\r     \rifr: saving [01:15]\n40%|#", "40%|#")),
-        ("40%|#", False, ("\nifr: saving [01:15]\n", "")),
+        ("A note.\n", True, "beat\n"),
+        ("A note.\n", False, "beat\n"),
+        ("\r20%|#\r40%|##", True, "\rbeat  \n\r40%|##"),
+        ("\r20%|#\r40%|##", False, "\nbeat\n"),
     ],
 )
-def test_a_beat_has_a_line_of_its_own(open_line, is_terminal, expected):
-    assert pulse.beat(pulse.State("saving", 100, open_line=open_line), 175.5, is_terminal) == expected
+def test_a_beat_has_a_line_of_its_own(before, is_terminal, expected):
+    text = io.StringIO()
+    text.isatty = lambda: is_terminal
+    stream = WatchedStream(text)
+    stream.write(before)
+    stream.interject("beat")
+    assert text.getvalue() == before + expected
 
 
-def test_the_open_line_is_known_and_no_message_joins_a_bar():
-    told, text = [], io.StringIO()
-    stream = heartbeat._WatchedStream(text, lambda open_line, last_output: told.append(open_line))
-    for piece in (
-        "one",
-        " line",
-        "\n",
-        "\r10%",
-        "\r20%",
-        "A warning.\n",
-        "\r30%",
-        "\r   \r",
-        "A note.\n",
-        "\r40%",
-        "\n",
-    ):
+def test_no_message_joins_a_bar():
+    stream = WatchedStream(text := io.StringIO())
+    for piece in ("one", " line\n", "\r10%", "", "\r20%", "A warning.\n", "\r30%", "\r   \r", "A note.\n"):
         stream.write(piece)
-    assert told == ["one", "one line", "", "10%", "20%", "", "30%", "", "", "40%", ""]
-    assert text.getvalue() == "one line\n\r10%\r20%\nA warning.\n\r30%\r   \rA note.\n\r40%\n"
+    assert text.getvalue() == "one line\n\r10%\r20%\nA warning.\n\r30%\r   \rA note.\n"
 
 
-def test_the_innermost_activity_bar_or_compilation_is_followed():
-    told = []
+def test_bars_and_compilations_are_activities(monkeypatch):
+    def noting(*arguments, **options):
+        told.append(innermost_activity().words)
+        return compile_now(*arguments, **options)
+
+    told, compile_now = [], compiler.compile_or_get_cached
+    monkeypatch.setattr(compiler, "compile_or_get_cached", noting)
     name_compilations()
-    with following(told.append), activity("fitting"), progress_bar("embedding", 1200, "image", delay=99) as bar:
-        bar.update(1000)
-        jax.jit(lambda: 1)()
-    begun, advanced = "embedding, 0 of 1,200 done", "embedding, 1,000 of 1,200 done"
-    assert [words for words, _ in told] == ["fitting", begun, advanced, "compiling", advanced, "fitting"]
-    assert told[1].start == told[2].start
+    with activity("fitting"):
+        with progress_bar("embedding", 1200, "image", delay=99) as bar:
+            bar.update(1000)
+            jax.jit(lambda: 1)()
+            told.append(innermost_activity().words)
+        told.append(innermost_activity().words)
+    assert told == ["compiling", "embedding, 1,000 of 1,200 done", "fitting"]
 
 
 @pytest.mark.parametrize(

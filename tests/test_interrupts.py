@@ -38,9 +38,8 @@ sys.exit(main.main())
 
 
 @pytest.fixture(autouse=True)
-def foreground(monkeypatch):
-    """Tests that run as a background job inherit an ignored SIGINT. Nor may a busy machine have them ended."""
-    monkeypatch.setattr(interrupts, "GRACE_SECONDS", PATIENCE)
+def foreground():
+    """Tests that run as a background job inherit an ignored SIGINT."""
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, usual)

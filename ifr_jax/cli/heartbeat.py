@@ -1,72 +1,85 @@
-"""Keeps standard error from falling silent.
-
-The lines come from a small second process, since no thread of this one can write while a library holds the GIL.
-"""
+"""Keeps standard error from falling silent."""
 
 import contextlib
-import io
-import json
-import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TextIO
 
-from ifr_jax.cli import pulse
-from ifr_jax.runtime.progress import following
+from ifr_jax.runtime.progress import Activity, activity, innermost_activity
 from ifr_jax.text import spelled_out
 
-QUIET_SECONDS = 7.0
-"""The silence after which a line is written. It leaves a busy machine some time before ten seconds are up."""
-
-_MAX_TEXT = 300  # Characters. A message is then short enough for a pipe to keep it apart from another thread's.
+QUIET_SECONDS = 5.0
+"""The silence after which a line is written. A library that holds Python's lock delays it, by a second or so."""
 
 
 @contextlib.contextmanager
-def heartbeat() -> Iterator[None]:
-    """Prints the innermost activity, and how long it has run, whenever the block leaves standard error quiet."""
-    try:
-        descriptor = sys.stderr.fileno()
-    except io.UnsupportedOperation:  # The caller collects the text in memory, where nobody watches it.
-        yield
-        return
+def heartbeat(words: str) -> Iterator[None]:
+    """Prints the innermost activity, and how long it has run, whenever the block leaves standard error quiet.
 
-    encoding = ["-X", "utf8"] if sys.flags.utf8_mode else []
-    command = [sys.executable, "-I", "-S", *encoding, pulse.__file__, str(QUIET_SECONDS)]
-    with subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=descriptor) as speaker:
+    The block is itself an activity, with these words.
+    """
+    stream, is_over = WatchedStream(sys.stderr), threading.Event()
 
-        def tell(**fields: Any) -> None:
-            assert speaker.stdin is not None
-            with contextlib.suppress(OSError, ValueError):  # It has ended, and the work can do without it.
-                speaker.stdin.write(f"{json.dumps(fields)}\n".encode())
+    def beat() -> None:
+        with contextlib.suppress(OSError):  # Nobody is listening any more.
+            while not is_over.wait(QUIET_SECONDS - stream.silence()):
+                if stream.silence() >= QUIET_SECONDS:
+                    stream.interject(_line(innermost_activity()))
 
-        with (
-            following(lambda activity: tell(words=spelled_out(activity.words)[:_MAX_TEXT], start=activity.start)),
-            contextlib.redirect_stderr(_WatchedStream(sys.stderr, tell)),  # type: ignore[type-var]
-        ):
-            try:
-                yield
-            finally:
-                speaker.kill()  # A process that the command forked may hold the pipe open.
+    speaker = threading.Thread(target=beat, daemon=True)
+    with activity(words), contextlib.redirect_stderr(stream):  # type: ignore[type-var]
+        speaker.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            speaker.join()
 
 
-class _WatchedStream:
-    """Passes text on, and tells when it did and what line it left open. No message is appended to a progress bar."""
+class WatchedStream:
+    """Passes text on, and knows when it last did. No message is appended to a progress bar."""
 
-    def __init__(self, stream: TextIO, tell: Callable[..., None]) -> None:
-        self._stream, self._tell, self._line = stream, tell, ""
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._lock = stream, threading.RLock()
+        self._last_write = time.monotonic()
+        self._open_line = ""  # What follows the last line break. A bar begins with a carriage return.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
+    def silence(self) -> float:
+        """Returns the seconds since the last text."""
+        return time.monotonic() - self._last_write
+
     def write(self, text: str) -> int:
         if not text:
             return 0
-        shows_bar = "\r" in self._line and not self._line.endswith("\r")
-        line_break = "\n" if shows_bar and text[0].isprintable() else ""
-        self._stream.write(line_break + text)
-        last_line = (self._line + line_break + text).rpartition("\n")[2]
-        _, carriage_return, visible = last_line.rpartition("\r")
-        self._line = carriage_return + visible
-        self._tell(last_output=time.monotonic(), open_line=visible[:_MAX_TEXT])
+        with self._lock:
+            shows_bar = "\r" in self._open_line and not self._open_line.endswith("\r")
+            self._send(f"\n{text}" if shows_bar and text[0].isprintable() else text)
         return len(text)
+
+    def interject(self, line: str) -> None:
+        """Writes a line of its own. On a terminal, an open line such as a bar moves down to make room."""
+        with self._lock:
+            shown = self._open_line.lstrip("\r")
+            if not shown:
+                self._send(f"{line}\n")
+            elif self._stream.isatty():
+                self._send(f"\r{line:<{len(shown)}}\n{self._open_line}")
+            else:
+                self._send(f"\n{line}\n")
+
+    def _send(self, text: str) -> None:
+        self._stream.write(text)
+        self._stream.flush()
+        last_line = (self._open_line + text).rpartition("\n")[2]
+        self._open_line = "".join(last_line.rpartition("\r")[1:])
+        self._last_write = time.monotonic()
+
+
+def _line(work: Activity) -> str:
+    minutes, seconds = divmod(int(time.monotonic() - work.start), 60)
+    return f"ifr: {spelled_out(work.words)} [{minutes:02}:{seconds:02}]"

@@ -26,14 +26,17 @@ _CTRL_C = bytes([signal.SIGINT])
 
 
 @contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """After Ctrl-C, the block touches no file except to tidy up, and raises `KeyboardInterrupt` however it ends."""
+def interruptible(owns_process: bool) -> Iterator[None]:
+    """After Ctrl-C, the block touches no file except to tidy up, and raises `KeyboardInterrupt` however it ends.
+
+    If the process is the command's own, it ends after `GRACE_SECONDS`, even inside a library or with threads running.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:  # As in a background job.
         yield
         return
 
-    guard = _Guard()
+    guard = _Guard(owns_process)
     try:
         yield
     finally:
@@ -43,18 +46,12 @@ def interruptible() -> Iterator[None]:
             raise KeyboardInterrupt
 
 
-def limit_exit() -> None:
-    """Ends an interrupted process soon, even if Python would wait for its threads or for the other hosts."""
-    timer = threading.Timer(GRACE_SECONDS, os._exit, (STATUS,))
-    timer.daemon = True
-    timer.start()
-
-
 class _Guard:
     """Remembers Ctrl-C, and raises it again until the command is on its way out."""
 
-    def __init__(self) -> None:
+    def __init__(self, owns_process: bool) -> None:
         self.is_interrupted = self.is_over = False
+        self._owns_process = owns_process
         self._signals, self._wakeup = socket.socketpair()
         self._wakeup.setblocking(False)
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -101,15 +98,20 @@ class _Guard:
         while (number := self._signals.recv(1)) != _CTRL_C:
             if not number:
                 return
-        deadline = time.monotonic() + GRACE_SECONDS
+        if self._owns_process:
+            timer = threading.Timer(GRACE_SECONDS, self._end_process)
+            timer.daemon = True
+            timer.start()
         while not self.is_over:
-            if time.monotonic() > deadline:
-                try:
-                    print(MESSAGE, file=sys.stderr, flush=True)
-                finally:
-                    os._exit(STATUS)
             _thread.interrupt_main()
             time.sleep(_REPEAT_SECONDS)
+
+    def _end_process(self) -> None:
+        try:
+            if not self.is_over:  # Otherwise the command has said so itself.
+                print(MESSAGE, file=sys.stderr, flush=True)
+        finally:
+            os._exit(STATUS)
 
 
 def _is_tidying_up() -> bool:

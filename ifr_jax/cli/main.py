@@ -27,7 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if rest and "flags" not in arguments:
             raise InputError(f"unrecognized arguments: {' '.join(rest)}; see `ifr {arguments.command} --help`.")
         arguments.flags = rest
-        with interrupts.interruptible(), heartbeat(), showing_messages(), activity(f"running {arguments.command}"):
+        with (
+            interrupts.interruptible(owns_process=argv is None),
+            heartbeat(f"running {arguments.command}"),
+            showing_messages(),
+        ):
             status = _run(arguments)
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -37,8 +41,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         print(interrupts.MESSAGE, file=sys.stderr)
-        if argv is None:  # The process is the command's own.
-            interrupts.limit_exit()
         return interrupts.STATUS
     return status or 0
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -19,7 +19,6 @@ class Activity(NamedTuple):
 
 
 _under_way: dict[object, Activity] = {}
-_followers: list[Callable[[Activity], None]] = []
 
 
 @contextlib.contextmanager
@@ -36,23 +35,16 @@ def name_work(key: object, words: str) -> None:
     """Begins an activity that is not a block, or gives new words to the one with this key."""
     earlier = _under_way.get(key)
     _under_way[key] = Activity(words, earlier.start if earlier else time.monotonic())
-    _tell_followers()
 
 
 def end_work(key: object) -> None:
     """Ends the activity with this key, if there is one."""
     _under_way.pop(key, None)
-    _tell_followers()
 
 
-@contextlib.contextmanager
-def following(follower: Callable[[Activity], None]) -> Iterator[None]:
-    """Calls a function with the innermost activity, on any thread, whenever that may have changed."""
-    _followers.append(follower)
-    try:
-        yield
-    finally:
-        _followers.remove(follower)
+def innermost_activity() -> Activity:
+    """Returns the one that began last, on any thread. There must be one."""
+    return list(_under_way.values())[-1]
 
 
 def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqdm:
@@ -87,9 +79,3 @@ class _Bar(tqdm):
     def _name_work(self) -> None:
         if not self.disable:
             name_work(id(self), f"{self.desc}, {self.n:,} of {self.total:,} done")
-
-
-def _tell_followers() -> None:
-    for innermost in list(_under_way.values())[-1:]:
-        for follower in _followers:
-            follower(innermost)
