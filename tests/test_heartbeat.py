@@ -8,7 +8,9 @@ import threading
 import warnings
 
 import jax
+import numpy as np
 import pytest
+import tifffile
 from jax._src import compiler
 from PIL import Image
 
@@ -126,10 +128,24 @@ def test_repeated_warnings_are_counted_before_the_last_word(warn, command, capsy
 def test_remarks_on_metadata_are_shown_only_outside_the_command(command, caplog, recwarn):
     def body():
         Image.Exif().load(b"II*\x00\x08\x00\x00\x00\x05\x00")  # It promises five tags, and has none.
+        Image.open(io.BytesIO(b"P5 10000 10000 255 "))  # It has more pixels than Pillow likes.
         logging.getLogger("tifffile").warning("A tag is odd.")
         logging.getLogger("PIL.TiffImagePlugin").error("A tag is odd.")
 
     assert command(body) == 0
     assert (len(recwarn), len(caplog.records)) == (0, 0)
     body()
-    assert (len(recwarn), len(caplog.records)) == (1, 2)
+    assert (len(recwarn), len(caplog.records)) == (2, 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other builds of Pillow may hide libtiff")
+def test_libtiff_prints_only_outside_the_command(command, capfd, tmp_path):
+    def body():
+        with Image.open(path) as image:
+            image.load()
+
+    path, orientation = tmp_path / "odd.tif", ("Orientation", "H", 1, 77, True)
+    tifffile.imwrite(path, np.zeros((4, 4), np.uint8), compression="zlib", extratags=[orientation])
+    assert command(body) == 0 and not capfd.readouterr().err
+    body()
+    assert "Bad value 77" in capfd.readouterr().err

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import logging
 import sys
 import threading
@@ -9,13 +10,15 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from PIL import Image
+
 import ifr_jax
 from ifr_jax.text import spelled_out
 
 MAX_REPEATS = 5
 """How many warnings are shown from one line of code."""
 
-_IMAGE_LIBRARIES = ("PIL", "tifffile")  # They remark on odd metadata. An image that cannot be read raises an error.
+_IMAGE_LIBRARIES = ("PIL", "tifffile")
 
 
 @contextlib.contextmanager
@@ -33,12 +36,23 @@ def showing_messages() -> Iterator[None]:
             stack.callback(each.removeFilter, repeats.filter)
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = repeats.show_warning
-        for name in _IMAGE_LIBRARIES:
-            warnings.filterwarnings("ignore", category=UserWarning, module=rf"{name}(\.|$)")
-            library_log = logging.getLogger(name)
-            stack.callback(library_log.setLevel, library_log.level)
-            library_log.setLevel(logging.CRITICAL)
+        _quieten_image_libraries(stack)
         yield
+
+
+def _quieten_image_libraries(stack: contextlib.ExitStack) -> None:
+    """They remark on odd metadata, and name no file. An image that cannot be read raises an error all the same."""
+    for name in _IMAGE_LIBRARIES:
+        warnings.filterwarnings("ignore", module=rf"{name}(\.|$)")
+        log = logging.getLogger(name)
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
+
+    # Pillow's libtiff prints from C, and Pillow has no setting for that. Some builds, such as Windows', hide libtiff.
+    with contextlib.suppress(AttributeError):
+        set_handler = ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler
+        set_handler.argtypes, set_handler.restype = [ctypes.c_void_p], ctypes.c_void_p
+        stack.callback(set_handler, set_handler(None))
 
 
 class _Repeats:
