@@ -29,7 +29,7 @@ def heartbeat(words: str) -> Iterator[None]:
                     stream.interject(_line(innermost_activity()))
 
     speaker = threading.Thread(target=beat, daemon=True)
-    with activity(words), contextlib.redirect_stderr(stream):  # type: ignore[type-var]
+    with activity(words), contextlib.redirect_stderr(stream):
         speaker.start()
         try:
             yield
