@@ -77,8 +77,9 @@ def test_an_unknown_precision_is_refused(capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["highest", "tf32", "mixed"])
 @pytest.mark.parametrize("objective", OBJECTIVES)
-def test_a_precision_reaches_a_step_and_leaves_its_state_in_float32(objective, precision):
+def test_a_precision_reaches_a_step_and_leaves_its_state_in_float32(objective, precision, change_policy):
     stepper, arguments = first_step(precision=precision, **keys_of(objective))
+    change_policy(uses_cpu_kernels=False)  # Or the last layers, whose maps are small, would be no convolutions.
     with as_on_an_accelerator():
         found = products(stepper.step, *arguments)
         state, metrics = stepper.step.eval_shape(*arguments)
