@@ -6,13 +6,18 @@ import re
 import types
 import unicodedata
 
+import numpy as np
 import pytest
 
+from ifr_jax import Preprocessing
+from ifr_jax.data.images import PLAIN
 from ifr_jax.data.sources import locate, open_dataset, without_options
 from ifr_jax.data.sources.listings import Skipped, images_under
 from ifr_jax.evaluation.provenance import describe_dataset
 from ifr_jax.storage import files
+from ifr_jax.training.corpus import Corpus
 from tests.records import Bucket, write_records
+from tests.samples import write_classes
 from tests.trees import classes_in, write_tree
 
 MEANT = {"box": "ab", "disc": "cd"}
@@ -238,3 +243,11 @@ def test_each_folder_is_listed_once(tmp_path, monkeypatch, lists):
 def test_a_workdir_inside_a_dataset_with_options_is_refused(run, tmp_path):
     with pytest.raises(ValueError, match="is inside dataset"):
         run(datasets=f"{write_tree(tmp_path, BY_DAY)}@class_depth=1", workdir=tmp_path / "out")
+
+
+def test_a_stored_head_keeps_its_output_for_an_empty_folder(tmp_path):
+    root = write_classes(tmp_path / "data", {"ant": 2, "bee": 0, "cat": 1})
+    dataset = open_dataset(str(root))
+    corpus = Corpus({"data": dataset}, [PLAIN], Preprocessing(16))
+    assert (list(dataset.class_sizes), corpus.num_classes("data")) == (["ant", "cat"], 3)
+    assert sorted(corpus.sample("data", 3, np.random.default_rng(0))[1]) == [0, 0, 2]

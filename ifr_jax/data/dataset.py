@@ -26,6 +26,7 @@ class Dataset:
         meta_dataset: The benchmark's name for the dataset, if these are its classes and images exactly.
         nodes: If the classes are the leaves of a graph, the numbers of those under each other node, by name.
         stamp: From an image's number to text that changes whenever its bytes do, without reading them; or to None.
+        folder_sizes: If the classes are the innermost folders, the sizes of those, the empty ones included.
     """
 
     layout: str
@@ -36,6 +37,7 @@ class Dataset:
     meta_dataset: str | None = None
     nodes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     stamp: Callable[[int], str | None] = lambda image: None
+    folder_sizes: Sequence[int] = ()
 
     @property
     def num_images(self) -> int:

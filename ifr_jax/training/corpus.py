@@ -31,7 +31,7 @@ class Corpus:
         self.datasets, self._decodings, self._preprocessing = datasets, decodings, preprocessing
         self.spans = spans({name: dataset.num_images for name, dataset in datasets.items()})
         self._numbering = Numbering(map(len, self.spans.values()))
-        self._ends = {name: np.cumsum(list(dataset.class_sizes.values())) for name, dataset in datasets.items()}
+        self._ends = {name: np.cumsum(_output_sizes(dataset)) for name, dataset in datasets.items()}
         image_bytes = _CHANNELS * preprocessing.image_size**2 * np.dtype(preprocessing.compact_type).itemsize
         self.pixels = functools.lru_cache(_KEPT_BYTES // image_bytes)(self._pixels)
 
@@ -63,8 +63,13 @@ class Corpus:
 
 def fingerprint(dataset: Dataset) -> str:
     """Hashes the classes' sizes and eight of the images, which must be readable."""
-    hashed = hashlib.sha256(repr([int(size) for size in dataset.class_sizes.values()]).encode())
+    hashed = hashlib.sha256(repr(_output_sizes(dataset)).encode())
     for image in range(0, dataset.num_images, 1 + dataset.num_images // 8):
         read_pixels(data := dataset.read(image), dataset.locate(image), PLAIN)
         hashed.update(data)
     return hashed.hexdigest()
+
+
+def _output_sizes(dataset: Dataset) -> list[int]:
+    """Returns the number of images for each output of a head. Stored heads have one for an empty class folder too."""
+    return [int(size) for size in dataset.folder_sizes or dataset.class_sizes.values()]

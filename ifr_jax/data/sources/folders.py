@@ -1,6 +1,7 @@
 """Datasets whose classes are folders of image files."""
 
 import collections
+import dataclasses
 import logging
 import os
 import re
@@ -48,7 +49,10 @@ def open_class_folders(trail: Sequence[Folder], split: str, class_depth: int | N
     groups = {} if class_depth or split_note else groups_of(list(leaves))
     layout = "/".join((*root.parts, pattern)) + split_note + _left_out(trail, below)
     sizes = {label: sum(len(leaf.images) for leaf in own) for label, own in classes.items()}
-    return dataset_of_files(layout, sizes, _locator([leaf for own in classes.values() for leaf in own]), groups)
+    dataset = dataset_of_files(layout, sizes, _locator([leaf for own in classes.values() for leaf in own]), groups)
+    folder_sizes = [len(folder.images) for folder in below if not folder.folders]
+    are_innermost = list(filter(None, folder_sizes)) == list(sizes.values())
+    return dataclasses.replace(dataset, folder_sizes=folder_sizes if are_innermost else ())
 
 
 def dataset_of_files(
