@@ -19,6 +19,7 @@ from ifr_jax.features.originals import Content, Source, source_in
 from ifr_jax.runtime.caches import cache_folder
 from ifr_jax.runtime.progress import activity
 from ifr_jax.storage import files
+from ifr_jax.storage.paths import standard_spelling
 
 _COLOURS = 3
 
@@ -97,8 +98,7 @@ def _read_dataset(source: Any, split: str, limit: int | None) -> Labelled:
 
 def files_at(path: str | os.PathLike[str]) -> Iterator[str | InputError]:
     """Yields a file, or a folder's images at any depth in name order. What cannot be listed is an error among them."""
-    path = os.path.expanduser(path)
-    files.check_scheme(path)
+    path = os.path.expanduser(standard_spelling(path))
     if not files.is_folder(path):
         yield path
         return

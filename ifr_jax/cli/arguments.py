@@ -1,8 +1,9 @@
 """From nested settings to the typed arguments of `evaluate`. Every key is checked."""
 
+import contextlib
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flax import nnx
@@ -14,7 +15,7 @@ from ifr_jax.data.sources import is_path
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.evaluation.evaluator import evaluate
 from ifr_jax.methods.registry import METHODS
-from ifr_jax.storage.paths import as_path, is_remote
+from ifr_jax.storage.paths import as_path, scheme_of
 
 _LISTS = {"steps": tuple[int, ...], "trained_on": tuple[str, ...]}
 _READ_HERE = ("datasets", "methods", "backbone", "preprocessing", "per_dataset")
@@ -60,6 +61,15 @@ def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+@contextlib.contextmanager
+def naming_run(run: str) -> Iterator[None]:
+    """Says which run of a sweep a mistake is in."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"In run {run}: {error}") from error
+
+
 def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: str) -> dict[str, Method]:
     """Returns every method and variant, given one dataset's sections and the start of their keys."""
     methods = {}
@@ -89,7 +99,7 @@ def resolve(settings: Mapping[str, Any], root_key: str, location: Any) -> str:
     """Resolves a relative path under the folder that this key names, if it names one."""
     location = convert(str, "backbone" if root_key == "weights_dir" else "datasets", location)
     root = settings[root_key] and as_path(convert(str, root_key, settings[root_key]))
-    is_relative = is_path(location) and not (os.path.isabs(os.path.expanduser(location)) or is_remote(location))
+    is_relative = is_path(location) and not (os.path.isabs(os.path.expanduser(location)) or scheme_of(location))
     return str(root / location) if root and is_relative else location
 
 

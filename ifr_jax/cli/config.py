@@ -1,6 +1,5 @@
 """From a config's name and `--config.KEY=VALUE` flags to nested settings."""
 
-import os
 import re
 import runpy
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from ml_collections import ConfigDict
 from ifr_jax.cli.user_code import importing_beside
 from ifr_jax.cli.values import convert
 from ifr_jax.errors import InputError, check_choice, first_line
+from ifr_jax.storage.paths import local_path
 from ifr_jax.training.evaluation_config import read_evaluation_config
 
 _PREFIX = "--config."
@@ -61,7 +61,7 @@ def _find(name: str) -> Path:
     shipped = {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
     if name in shipped:
         return shipped[name]
-    path = Path(os.path.expanduser(name))
+    path = local_path(name)
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
             raise InputError(f"Config file {name} does not exist; check the path, or use one of: {', '.join(shipped)}.")

@@ -1,7 +1,6 @@
 """The commands and their flags."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -139,9 +138,12 @@ def _not_empty(text: str) -> str:
 
 
 def _local(text: str) -> Path:
-    if "://" in text:
-        raise argparse.ArgumentTypeError(f"{text} is in a bucket; use a local path, and copy to or from there")
-    return Path(os.path.expanduser(_not_empty(text)))
+    from ifr_jax.storage.paths import local_path
+
+    try:
+        return local_path(_not_empty(text))
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
 
 
 def _picture(text: str) -> Path:

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import jax
-from etils import epath
 
 from ifr_jax.errors import InputError, check_integer
-from ifr_jax.storage.paths import Location, as_path, is_remote
+from ifr_jax.storage import files
+from ifr_jax.storage.paths import AnyPath, Location, as_path, is_remote
 
 _MAX_EPISODES, _MAX_SEEDS = 10**6, 100
 
@@ -29,7 +29,7 @@ def validate_steps(steps: Iterable[int]) -> list[int]:
     return sorted(set(steps))
 
 
-def validate_workdir(workdir: Location | None, sources: Iterable[str]) -> epath.Path | None:
+def validate_workdir(workdir: Location | None, sources: Iterable[str]) -> AnyPath | None:
     """Returns the work folder's path, or refuses one that cannot serve."""
     if workdir is None:
         if jax.process_count() > 1:
@@ -40,8 +40,9 @@ def validate_workdir(workdir: Location | None, sources: Iterable[str]) -> epath.
     for source in sources:
         if _resolve(folder).is_relative_to(_resolve(source)):
             raise InputError(f"Workdir {folder} is inside dataset {source} and would count as a class; choose another.")
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"Workdir {folder} is a file; choose a folder.")
+    with files.explaining_failure(folder):
+        if files.kind(folder) == "file":
+            raise InputError(f"Workdir {folder} is a file; choose a folder.")
     return folder
 
 

@@ -10,12 +10,12 @@ import zlib
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from etils import epath
-
 from ifr_jax.evaluation.experiment import FORMAT, Experiment
 from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.writing import write_whole
+from ifr_jax.storage import files
 from ifr_jax.storage.descriptions import to_json
+from ifr_jax.storage.paths import AnyPath
 
 FOLDER, _SUFFIX = "parts", ".json.gz"
 
@@ -29,12 +29,12 @@ class Part(NamedTuple):
     results: list[EpisodeResult]
 
 
-def part_path(workdir: epath.Path, name: str) -> epath.Path:
+def part_path(workdir: AnyPath, name: str) -> AnyPath:
     """Returns where the part of this name is kept."""
     return workdir / FOLDER / (name + _SUFFIX)
 
 
-def write_part(path: epath.Path, experiment: Mapping[str, Any], results: Sequence[EpisodeResult]) -> None:
+def write_part(path: AnyPath, experiment: Mapping[str, Any], results: Sequence[EpisodeResult]) -> None:
     """Stores results under a path from `part_path`."""
     content = {
         "format_version": FORMAT.version,
@@ -45,10 +45,10 @@ def write_part(path: epath.Path, experiment: Mapping[str, Any], results: Sequenc
     write_whole(path, gzip.compress(to_json(content), compresslevel=6))
 
 
-def read_part(path: epath.Path) -> Part | None:
+def read_part(path: AnyPath) -> Part | None:
     """Returns the part, or None if it is damaged."""
     try:
-        content = json.loads(gzip.decompress(path.read_bytes()))
+        content = json.loads(gzip.decompress(files.read(path)))
         experiment = FORMAT.upgrade(content.get("experiment"), content["format_version"], path)
         rows = [EpisodeResult(**dict(zip(content["columns"], row, strict=True))) for row in content["results"]]
         return Part(experiment, rows)
@@ -57,12 +57,12 @@ def read_part(path: epath.Path) -> Part | None:
         return None
 
 
-def read_parts(workdir: epath.Path, known: Container[epath.Path] = ()) -> dict[epath.Path, Part | None]:
+def read_parts(workdir: AnyPath, known: Container[AnyPath] = ()) -> dict[AnyPath, Part | None]:
     """Returns every part but the known ones, oldest first."""
 
-    def list_parts() -> list[epath.Path]:
-        found = (workdir / FOLDER).iterdir() if (workdir / FOLDER).is_dir() else []
-        return sorted(path for path in found if path.name.endswith(_SUFFIX) and not path.name.startswith("."))
+    def list_parts() -> list[AnyPath]:
+        names = files.list_names(workdir / FOLDER) if files.kind(workdir / FOLDER) == "directory" else {}
+        return [workdir / FOLDER / name for name in sorted(names) if name.endswith(_SUFFIX) and name[0] != "."]
 
     paths = list_parts()
     try:

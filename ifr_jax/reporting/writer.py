@@ -12,6 +12,7 @@ from ifr_jax.reporting.charts import draw
 from ifr_jax.reporting.markup import as_html, as_latex, as_markdown
 from ifr_jax.reporting.sections import merge
 from ifr_jax.reporting.spreadsheet import figures_csv, settings_csv
+from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, as_path
 
 _WIDE_COLUMNS = 4
@@ -32,15 +33,16 @@ def report(folders: Sequence[Location], output: Location | None = None, baseline
     if baseline is not None:
         check_choice("baseline", baseline, dict.fromkeys(name for section in sections for name in section.methods))
     destination = as_path(folders[0]) / "report" if output is None else as_path(output)
-    if destination.exists() and not destination.is_dir():
-        raise InputError(f"{destination} is a file, and the report needs a folder; choose another --output.")
+    with files.explaining_failure(destination):
+        if files.kind(destination) == "file":
+            raise InputError(f"{destination} is a file, and the report needs a folder; choose another --output.")
     chapters = compose(sections, baseline)
 
-    files: dict[str, bytes] = {}
+    plots: dict[str, bytes] = {}
     wide, narrow = {}, {}
     for plot in (plot for chapter in chapters for plot in chapter.plots):
         wide[plot.name], pdf = draw(plot, max_columns=_WIDE_COLUMNS, formats=["png", "pdf"])
-        files |= {f"{plot.name}.png": wide[plot.name], f"{plot.name}.pdf": pdf}
+        plots |= {f"{plot.name}.png": wide[plot.name], f"{plot.name}.pdf": pdf}
         if len(plot.panels) > 1:
             (narrow[plot.name],) = draw(plot, max_columns=1, formats=["png"])
     markdown = as_markdown(chapters)
@@ -51,10 +53,11 @@ def report(folders: Sequence[Location], output: Location | None = None, baseline
         "report.csv": figures_csv(chapters),
         "settings.csv": settings_csv(chapters),
     }
-    for name, content in (files | {name: text.encode() for name, text in texts.items()}).items():
+    for name, content in (plots | {name: text.encode() for name, text in texts.items()}).items():
         write_whole(destination / name, content)
-    for path in destination.iterdir():  # An earlier report's other plots would pass for this one's.
-        if _PLOT_FILE.fullmatch(path.name) and path.name not in files:
-            path.unlink()
+    with files.explaining_failure(destination):
+        for name in files.list_names(destination):  # An earlier report's other plots would pass for this one's.
+            if _PLOT_FILE.fullmatch(name) and name not in plots:
+                files.remove(destination / name)
     _log.info("Wrote the tables, the plots and report.html to %s", destination)
     return markdown

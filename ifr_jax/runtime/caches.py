@@ -9,7 +9,7 @@ import jax
 from ifr_jax.errors import InputError
 from ifr_jax.runtime.compilations import name_compilations
 from ifr_jax.runtime.programs import repair_cache_entries
-from ifr_jax.storage.paths import Location, is_remote
+from ifr_jax.storage.paths import Location, for_epath, is_remote, local_path
 
 
 def cache_folder(chosen: Location | None = None) -> Path:
@@ -27,7 +27,7 @@ def cache_programs(cache_dir: str | None = None) -> None:
     repair_cache_entries()
     name_compilations()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(_top_folder(cache_dir) / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", for_epath(_top_folder(cache_dir) / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
@@ -35,7 +35,7 @@ def _top_folder(chosen: Location | None) -> Path:
     folder = chosen or os.environ.get("IFR_JAX_CACHE") or _users_cache_folder()
     if is_remote(folder):
         raise InputError(f"The cache cannot be in a bucket ({folder}); set cache_dir to a folder on a local disk.")
-    return Path(os.path.expanduser(folder))
+    return local_path(folder)
 
 
 def _users_cache_folder() -> str:

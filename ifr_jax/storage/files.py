@@ -1,4 +1,4 @@
-"""Reads files and lists folders, on a disk or in a bucket. A failure is an `OSError`, unless it says otherwise."""
+"""Files and folders, on a disk or in a bucket. A failure is an `OSError`, unless it says otherwise."""
 
 import contextlib
 import os
@@ -10,11 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from etils import epath
-
 from ifr_jax.errors import InputError, first_line
-from ifr_jax.storage.filesystems import INSTALL_COMMANDS, filesystem_for, scheme_of
-from ifr_jax.storage.paths import Location, is_remote
+from ifr_jax.storage.filesystems import filesystem_for
+from ifr_jax.storage.paths import AnyPath, Location, is_remote, standard_spelling
 
 PARTIAL = ".partial"
 """Ends the name of a file that is being written, or was when its process was killed."""
@@ -32,10 +30,8 @@ class File(NamedTuple):
 
 
 def check_scheme(location: Location) -> None:
-    """Refuses a URI that epath does not know."""
-    if is_remote(location) and scheme_of(location) not in INSTALL_COMMANDS:
-        schemes = ", ".join(f"{scheme}://" for scheme in INSTALL_COMMANDS)
-        raise InputError(f"Cannot open {location}; give a local path, or a URI that starts with one of {schemes}.")
+    """Refuses a URI that cannot be opened."""
+    standard_spelling(location)
 
 
 def cause(error: OSError) -> str:
@@ -48,7 +44,7 @@ def list_names(folder: Location) -> dict[str, bool]:
     if is_remote(folder):
         return {name: entry["type"] == "directory" for name, entry in _list_entries(folder).items()}
     # fsspec would ask the disk about each of what may be a million images, which takes many times as long.
-    with os.scandir(folder) as entries:
+    with os.scandir(standard_spelling(folder)) as entries:
         # For a link to itself, `is_dir` would raise.
         return {entry.name: os.path.isdir(entry) if entry.is_symlink() else entry.is_dir() for entry in entries}
 
@@ -67,8 +63,9 @@ def stamp(path: Location) -> str | None:
     """Returns text that is sure to change when the file does, without reading it; or None if there is none yet."""
     try:
         if is_remote(path):
-            with filesystem_for(path) as filesystem:
-                return f"{path} {_version(filesystem.info(os.fspath(path)))}"
+            with filesystem_for(path) as (filesystem, name):
+                return f"{name} {_version(filesystem.info(name))}"
+        path = standard_spelling(path)
         status = os.stat(path)
     except OSError:
         return None
@@ -78,22 +75,31 @@ def stamp(path: Location) -> str | None:
     return f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+def kind(path: Location) -> str | None:
+    """Returns "file", "directory", or None if there is nothing. Unlike the next two, it hides no failure."""
+    try:
+        with filesystem_for(path) as (filesystem, name):
+            return filesystem.info(name)["type"]
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def is_file(path: Location) -> bool:
-    with filesystem_for(path) as filesystem:
-        return filesystem.isfile(os.fspath(path))
+    with filesystem_for(path) as (filesystem, name):
+        return filesystem.isfile(name)
 
 
 def is_folder(path: Location) -> bool:
-    with filesystem_for(path) as filesystem:
-        return filesystem.isdir(os.fspath(path))
+    with filesystem_for(path) as (filesystem, name):
+        return filesystem.isdir(name)
 
 
 def read(path: Location, start: int = 0, size: int | None = None) -> bytes:
     """Returns a file, or part of it, in one request. Nothing stays open."""
     end = None if size is None else start + size
     part = {"start": start, "end": end} if start or end is not None else {}
-    with filesystem_for(path) as filesystem:
-        return filesystem.cat_file(os.fspath(path), **part)
+    with filesystem_for(path) as (filesystem, name):
+        return filesystem.cat_file(name, **part)
 
 
 def read_or_refuse(path: Location) -> bytes:
@@ -108,8 +114,8 @@ def read_or_refuse(path: Location) -> bytes:
 def stream(path: Location) -> Iterator[IO[bytes]]:
     """Opens a file to go through it from the start. A bucket is asked for large blocks."""
     with (
-        filesystem_for(path) as filesystem,
-        filesystem.open(os.fspath(path), "rb", block_size=_BLOCK_SIZE, cache_type="readahead") as file,
+        filesystem_for(path) as (filesystem, name),
+        filesystem.open(name, "rb", block_size=_BLOCK_SIZE, cache_type="readahead") as file,
     ):
         yield file
 
@@ -127,8 +133,7 @@ def local_copy(uri: Location) -> Iterator[Path]:
             for name in list_names(source):
                 copy(f"{source}/{name}", target / name)
 
-    check_scheme(uri)
-    source = os.fspath(uri).rstrip("/")
+    source = standard_spelling(uri).rstrip("/")
     with tempfile.TemporaryDirectory() as scratch:
         target = Path(scratch, "copy-" + source.rpartition("/")[2])
         try:
@@ -139,7 +144,7 @@ def local_copy(uri: Location) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path | epath.Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Opens a local file that appears under this name only once it is whole, and makes its folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
@@ -153,13 +158,38 @@ def replacing(path: Path | epath.Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def write(path: AnyPath, content: bytes) -> None:
+    """Writes a file that appears whole or not at all, and makes its folder."""
+    if is_remote(path):  # A bucket has no folders, and shows an object only once it is complete.
+        with filesystem_for(path) as (filesystem, name), filesystem.open(name, "wb") as file:
+            file.write(content)
+    else:
+        with replacing(path) as file:
+            file.write(content)
+
+
+def remove(path: Location) -> None:
+    """Removes a file, if it is there."""
+    with contextlib.suppress(FileNotFoundError), filesystem_for(path) as (filesystem, name):
+        filesystem.rm_file(name)
+
+
+@contextlib.contextmanager
+def explaining_failure(location: object) -> Iterator[None]:
+    """Turns a failure of the disk or the bucket into an `InputError`."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot use {location} ({cause(error)}); check the path and your access.") from error
+
+
 def _list_entries(folder: Location) -> dict[str, dict[str, Any]]:
     """Returns what fsspec says of each thing in a folder, by name."""
-    with filesystem_for(folder) as filesystem:
-        filesystem.invalidate_cache(os.fspath(folder))  # A bucket's client would answer as it last did.
-        entries = filesystem.ls(os.fspath(folder), detail=True)
+    with filesystem_for(folder) as (filesystem, name):
+        filesystem.invalidate_cache(name)  # A bucket's client would answer as it last did.
+        entries = filesystem.ls(name, detail=True)
     # A file lists as itself, and so does the placeholder that a bucket's console makes for a folder.
-    own_path = os.fspath(folder).split("://", maxsplit=1)[-1].strip("/")
+    own_path = name.split("://", maxsplit=1)[-1].strip("/")
     children = [entry for entry in entries if entry["name"].strip("/") != own_path]
     return {os.path.basename(entry["name"].rstrip("/")): entry for entry in children}
 

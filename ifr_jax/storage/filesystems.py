@@ -14,15 +14,7 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from ifr_jax.errors import InputError, first_line
-from ifr_jax.storage.paths import Location, is_remote
-
-INSTALL_COMMANDS = {
-    "gs": "pip install 'ifr_jax[gcs]'",
-    "s3": "pip install 'ifr_jax[s3]'",
-    "az": "pip install adlfs",
-    "hf": "pip install huggingface_hub",
-}
-"""The schemes that can be opened, and how to get the package that each needs."""
+from ifr_jax.storage.paths import INSTALL_COMMANDS, Location, is_remote, scheme_of, standard_spelling
 
 
 class _Disk(LocalFileSystem):
@@ -47,12 +39,16 @@ _DISK = _Disk()
 
 
 @contextlib.contextmanager
-def filesystem_for(location: Location) -> Iterator[AbstractFileSystem]:
-    """Yields the filesystem. Whatever then fails is an `OSError`, or an `InputError` if a package is missing."""
+def filesystem_for(location: Location) -> Iterator[tuple[AbstractFileSystem, str]]:
+    """Yields the filesystem, and the path to give it.
+
+    Whatever then fails is an `OSError`, or an `InputError` if the scheme is unknown or a package is missing.
+    """
+    path = standard_spelling(location)
     try:
-        yield fsspec_backend.fs(location) if is_remote(location) else _DISK
+        yield fsspec_backend.fs(path) if is_remote(path) else _DISK, path
     except ImportError as error:
-        if (command := INSTALL_COMMANDS.get(scheme_of(location))) is None:
+        if (command := INSTALL_COMMANDS.get(scheme_of(path) or "")) is None:
             raise
         raise InputError(f"Opening {location} needs a package that is not installed: run `{command}`.") from error
     except FileNotFoundError as error:
@@ -63,8 +59,3 @@ def filesystem_for(location: Location) -> Iterator[AbstractFileSystem]:
         raise
     except Exception as error:  # Each bucket's library has errors of its own, for credentials and for the network.
         raise OSError(first_line(error)) from error
-
-
-def scheme_of(uri: Location) -> str:
-    """Returns the `gs` of `gs://bucket/folder`."""
-    return os.fspath(uri).partition("://")[0]

@@ -9,12 +9,10 @@ import re
 import sys
 from importlib.util import find_spec
 
-from etils import epath
-
 from ifr_jax.data.sources.prepared import INFO
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage import files
-from ifr_jax.storage.paths import as_path
+from ifr_jax.storage.paths import AnyPath, as_path, for_epath
 
 # TFDS's NAMESPACE:NAME is left out on purpose: resolving it would query an index in Google's bucket.
 _NAME = re.compile(r"(?P<dataset>\w+)(/(?P<config>[\w.+-]+))?(:(?P<version>[0-9*]+\.[0-9*]+\.[0-9*]+))?")
@@ -22,7 +20,7 @@ _NAME = re.compile(r"(?P<dataset>\w+)(/(?P<config>[\w.+-]+))?(:(?P<version>[0-9*
 _log = logging.getLogger(__name__)
 
 
-def find(name: str) -> epath.Path:
+def find(name: str) -> AnyPath:
     """Takes `DATASET[/CONFIG][:VERSION]`, and returns the newest version that matches in `$TFDS_DATA_DIR`."""
     if not (match := _NAME.fullmatch(name)):
         raise InputError(f"tfds:{name} is not a dataset's name; write tfds:NAME, tfds:NAME/CONFIG or tfds:NAME:1.0.0.")
@@ -35,7 +33,7 @@ def find(name: str) -> epath.Path:
     return folder or _prepare(name, as_path(root))
 
 
-def _newest(folder: epath.Path, config: str | None, pattern: str) -> epath.Path | None:
+def _newest(folder: AnyPath, config: str | None, pattern: str) -> AnyPath | None:
     if config is None and files.is_file(defaults := folder / ".config" / "metadata.json"):
         with contextlib.suppress(ValueError, KeyError):
             config = json.loads(files.read(defaults))["default_config_name"]
@@ -48,7 +46,7 @@ def _newest(folder: epath.Path, config: str | None, pattern: str) -> epath.Path 
     return folder / max(versions, key=lambda name: [*map(int, name.split("."))]) if versions else None
 
 
-def _prepare(name: str, root: epath.Path) -> epath.Path:
+def _prepare(name: str, root: AnyPath) -> AnyPath:
     if find_spec("tensorflow") is None:
         raise InputError(
             f"tfds:{name} is not prepared in {root}; set TFDS_DATA_DIR to a folder where it is, or run "
@@ -74,7 +72,7 @@ def _prepare(name: str, root: epath.Path) -> epath.Path:
     _log.info("Preparing tfds:%s in %s, once.", name, root)
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            builder = builder_class(data_dir=root, file_format="tfrecord", **options)
+            builder = builder_class(data_dir=for_epath(root), file_format="tfrecord", **options)
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:  # Each builder fails in ways of its own: the network, a checksum, a missing package.
         raise InputError(

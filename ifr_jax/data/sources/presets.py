@@ -5,13 +5,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from etils import epath
 
 from ifr_jax.data.dataset import spans
 from ifr_jax.data.sources import treatments
 from ifr_jax.data.sources.spec import read_spec
 from ifr_jax.errors import InputError
 from ifr_jax.storage import files
+from ifr_jax.storage.paths import AnyPath
 
 IMAGENET_SPEC = "ilsvrc_2012_dataset_spec.json"
 
@@ -32,7 +32,7 @@ class Classes:
     nodes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
 
 
-Chooser = Callable[[Sequence[str], str, epath.Path], Classes]
+Chooser = Callable[[Sequence[str], str, AnyPath], Classes]
 """From TFDS's label names, one of the benchmark's splits and the prepared folder, to that split's classes."""
 
 
@@ -59,7 +59,7 @@ class Preset:
 def _random_split(num_train: int, num_valid: int, spelling: str = "{name}", sort: bool = True) -> Chooser:
     """The benchmark's random split. Its seed, its generator and the order of its draws all matter."""
 
-    def choose(names: Sequence[str], split: str, _: epath.Path) -> Classes:
+    def choose(names: Sequence[str], split: str, _: AnyPath) -> Classes:
         classes = [(spelling.format(name=name, number=label + 1), label) for label, name in enumerate(names)]
         classes = sorted(classes) if sort else classes
         rng = np.random.RandomState(_SPLIT_SEED)
@@ -72,14 +72,14 @@ def _random_split(num_train: int, num_valid: int, spelling: str = "{name}", sort
 
 
 def _all_test(spelling: str = "{name}") -> Chooser:
-    def choose(names: Sequence[str], split: str, _: epath.Path) -> Classes:
+    def choose(names: Sequence[str], split: str, _: AnyPath) -> Classes:
         classes = sorted((spelling.format(name=name), label) for label, name in enumerate(names))
         return Classes(dict(classes) if split == "test" else {})
 
     return choose
 
 
-def _alphabets(names: Sequence[str], split: str, _: epath.Path) -> Classes:
+def _alphabets(names: Sequence[str], split: str, _: AnyPath) -> Classes:
     alphabets: dict[str, dict[str, int]] = collections.defaultdict(dict)
     for label, name in enumerate(names):
         alphabet, _underscore, character = name.rpartition("_")  # TFDS counts characters from 0.
@@ -91,7 +91,7 @@ def _alphabets(names: Sequence[str], split: str, _: epath.Path) -> Classes:
     return Classes(labels, groups=spans({alphabet: len(alphabets[alphabet]) for alphabet in order}))
 
 
-def _wordnet(names: Sequence[str], split: str, folder: epath.Path) -> Classes:
+def _wordnet(names: Sequence[str], split: str, folder: AnyPath) -> Classes:
     if not files.is_file(folder / IMAGENET_SPEC):
         raise InputError(
             f"ImageNet's split and sampling need the WordNet graph, which TFDS lacks; copy {IMAGENET_SPEC} from "
