@@ -13,6 +13,7 @@ from ifr_jax.storage.arrays import Tensors, named_leaves, section
 from ifr_jax.storage.formats import Format
 from ifr_jax.storage.orbax_folders import METADATA, write_folder
 from ifr_jax.storage.series import read_last, write_next
+from ifr_jax.storage.vacancy import reserving
 
 FORMAT = Format("backbone", "Give a weights file, or a folder written by `ifr convert`.")
 
@@ -22,16 +23,10 @@ TRAINED = "backbone"
 _HEAD = "head"  # The section of the arrays that holds a classifier that was trained with the backbone.
 
 
-def check_destination(folder: Path) -> None:
-    """Refuses a destination that holds anything."""
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise InputError(f"{folder} already exists; choose a new folder, or remove it first.")
-
-
 def write_converted(backbone: Backbone, folder: Path) -> None:
     """Saves the backbone in a new folder, which appears whole or not at all."""
-    check_destination(folder)
-    write_folder(FORMAT, folder, to_tensors(backbone.network), describe_backbone(backbone))
+    with reserving(folder):
+        write_folder(FORMAT, folder, to_tensors(backbone.network), describe_backbone(backbone))
 
 
 def read_converted(folder: Path) -> Checkpoint:

@@ -120,7 +120,7 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
         return model, Report(**ast.literal_eval(metadata["report"])), settings
     except InputError as error:
         raise InputError(f"Cannot load {folder}. {error}") from error
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, SyntaxError, TypeError, ValueError) as error:
         raise InputError(
             f"{folder} does not fit this version of its method or of ifr_jax ({first_line(error)}); "
             "use the version that saved it, or a later one."

@@ -49,7 +49,10 @@ class FeatureCache:
         except _DamageError:
             _log.warning("The feature cache %s is damaged; its features will be computed again.", self._path)
         with self._guarded(), contextlib.suppress(FileNotFoundError):
-            if self._path.stat().st_ino == self._inode:  # Otherwise another process has replaced it already.
+            # Once it is closed, a file that another process has put in its place could be given the same number.
+            is_replaced = self._path.stat().st_ino != self._inode
+            self._database.close()  # Windows removes no file that is open.
+            if not is_replaced:
                 self._path.unlink()
         self.close()
         self._open()

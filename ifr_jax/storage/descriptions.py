@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ifr_jax.errors import InputError
-from ifr_jax.fields import field_type, former_value, setting_fields, settings_of
+from ifr_jax.fields import field_type, former_value, main_type, setting_fields, settings_of
 
 Described = TypeVar("Described")
 
@@ -51,7 +51,8 @@ def restore(cls: type[Described], description: Mapping[str, Any]) -> Described:
     if unknown := [name for name in description if name not in known]:
         raise InputError(f"{cls.__name__} has no setting {unknown[0]!r} here; upgrade ifr_jax, or your own code.")
     completed = complete(cls, description)
-    return cls(**{name: _restore_value(field_type(cls, name), value) for name, value in completed.items()})
+    kinds = {name: main_type(field_type(cls, name)) for name in completed}
+    return cls(**{name: _restore_value(kinds[name], value) for name, value in completed.items()})
 
 
 def keep_former_defaults(current: Described, stored: Mapping[str, Any]) -> Described:
@@ -75,6 +76,8 @@ def differences(current: Mapping[str, Any], stored: Mapping[str, Any]) -> list[s
 
 
 def _restore_value(kind: Any, value: Any) -> Any:
+    if value is None:
+        return None
     if isinstance(kind, enum.EnumType):
         return kind(value)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):

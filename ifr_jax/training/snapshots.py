@@ -8,6 +8,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.storage.arrays import Tensors, named_leaves
 from ifr_jax.storage.formats import Format
 from ifr_jax.storage.series import check_series, read_last, write_next
+from ifr_jax.storage.vacancy import is_incidental
 
 _SERIES = "checkpoint"
 
@@ -44,7 +45,7 @@ def read_snapshot(folder: Path) -> Snapshot | None:
     if check_series(FORMAT, folder / _SERIES):
         arrays, metadata = read_last(FORMAT, folder / _SERIES)
         return Snapshot(arrays, Position(**metadata["position"]), metadata["experiment"])
-    if folder.exists() and not (folder.is_dir() and all(path.name.startswith(".") for path in folder.iterdir())):
+    if folder.exists() and not (folder.is_dir() and all(map(_may_precede_a_run, folder.iterdir()))):
         raise InputError(f"Workdir {folder} exists and holds no training run; choose a new folder.")
     return None
 
@@ -53,3 +54,8 @@ def write_snapshot(folder: Path, state: Any, position: Position, experiment: Map
     """Replaces the last checkpoint."""
     metadata = {"position": position._asdict(), "experiment": experiment}
     write_next(FORMAT, folder / _SERIES, named_leaves(state), metadata)
+
+
+def _may_precede_a_run(path: Path) -> bool:
+    """A run that is killed during its first checkpoint leaves an empty series."""
+    return path.name == _SERIES or path.name.startswith(".") or is_incidental(path)
