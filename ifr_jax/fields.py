@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 import typing
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -73,6 +74,20 @@ def field_type(cls: Any, name: str) -> Any:
     return _annotations(cls)[name]
 
 
+def main_type(annotation: Any) -> Any:
+    """Returns the annotation, or of a union its first type that is not None."""
+    if typing.get_origin(annotation) not in (typing.Union, types.UnionType):
+        return annotation
+    return next(kind for kind in typing.get_args(annotation) if kind is not types.NoneType)
+
+
+def is_unset(instance: Any, field: dataclasses.Field) -> bool:
+    """Tells whether a field is None, and may be so because of its default or its annotation."""
+    if getattr(instance, field.name) is not None:
+        return False
+    return field.default is None or types.NoneType in typing.get_args(field_type(type(instance), field.name))
+
+
 @functools.cache
 def _annotations(cls: Any) -> dict[str, Any]:
     """Annotations that are text, and name something out of reach, stay text."""
@@ -85,9 +100,15 @@ def _annotations(cls: Any) -> dict[str, Any]:
 def check_limits(instance: Any) -> None:
     """Refuses a value that its field's type and declared limits rule out."""
     for field in dataclasses.fields(instance):
-        if "limits" in field.metadata:
-            kind = field_type(type(instance), field.name)
+        if "limits" in field.metadata and not is_unset(instance, field):
+            kind = _only_type(field_type(type(instance), field.name))
             _check(field.name, getattr(instance, field.name), kind, field.metadata["limits"])
+
+
+def _only_type(annotation: Any) -> Any:
+    """Returns the `int` of `int | None`. Any other union stays, since a value may be of any of its types."""
+    kind = main_type(annotation)
+    return kind if set(typing.get_args(annotation)) == {kind, types.NoneType} else annotation
 
 
 def _check(name: str, value: Any, kind: Any, limits: Limits) -> None:

@@ -7,7 +7,7 @@ import typing
 from typing import Any
 
 from ifr_jax.errors import InputError, check_choice
-from ifr_jax.fields import field_type, settings_of
+from ifr_jax.fields import field_type, main_type, settings_of
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _EXPECTED = {
@@ -24,7 +24,7 @@ def convert(annotation: Any, key: str, value: Any) -> Any:
     """Converts a flag's text, or checks a config file's value. Of a union, the first type counts, and None."""
     kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if kind in (typing.Union, types.UnionType):
-        return None if value is None and types.NoneType in arguments else convert(arguments[0], key, value)
+        return None if value is None and types.NoneType in arguments else convert(main_type(annotation), key, value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if kind is tuple and isinstance(value, str | list | tuple | range):
@@ -55,8 +55,8 @@ def convert_section(original: Any, key: str, section: Any) -> dict[str, Any]:
 
 def _usable(annotation: Any, example: Any) -> Any:
     """Returns the annotation; or, where a user's class has one that says too little, the type of the field's value."""
-    first = typing.get_args(annotation)[0] if isinstance(annotation, types.UnionType) else annotation
-    if first in (bool, int, float, str) or typing.get_origin(first) in (tuple, typing.Union):
+    kind = main_type(annotation)
+    if kind in (bool, int, float, str) or typing.get_origin(kind) is tuple:
         return annotation
     if isinstance(example, tuple) and example:
         return types.GenericAlias(tuple, (type(example[0]), ...))

@@ -12,13 +12,14 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ifr_jax.core.masking import zero_padding
 from ifr_jax.core.outputs import Outputs
+from ifr_jax.core.pytrees import make_distinct_pytree
 from ifr_jax.core.queries import Queries, check_channels, no_queries, validate_queries
 from ifr_jax.core.readouts import POOLED, Readout, num_channels
 from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support, validate_support, without_padding
 from ifr_jax.core.validation import is_concrete, validate_features
 from ifr_jax.errors import InputError
-from ifr_jax.fields import check_limits, setting_fields, settings_of
+from ifr_jax.fields import check_limits, is_unset, setting_fields, settings_of
 from ifr_jax.runtime.precision import callers_precision, cast_floats
 
 AUGMENTATIONS = ("crop", "color_jitter", "grayscale", "flip")
@@ -53,6 +54,10 @@ class Method(struct.PyTreeNode, abc.ABC):
     switches are `static`. A subclass writes `_fit` and `_predict`, and receives floating-point arrays whose
     padding is zero; it must still keep padded images out of every mean and softmax.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super(struct.PyTreeNode, cls).__init_subclass__()
+        make_distinct_pytree(cls, **options)
 
     def __post_init__(self) -> None:
         check_limits(self)
@@ -157,7 +162,7 @@ def check_hyperparameters(method: Method) -> None:
     """
     for field in setting_fields(method):
         value = getattr(method, field.name)
-        if field.metadata.get("pytree_node", True) and is_concrete(value):
+        if field.metadata.get("pytree_node", True) and is_concrete(value) and not is_unset(method, field):
             is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu"
             if not (is_number and 0 <= float(value) < math.inf):
                 raise InputError(f"{field.name} must be a finite number of at least 0, not {value!r}.")
