@@ -92,6 +92,58 @@ def test_a_method_with_a_random_key_and_a_setting_from_the_backbone_loads_as_it_
     np.testing.assert_array_equal(loaded.predict_proba(TWO[0]), fitted.predict_proba(TWO[0]))
 
 
+@pytest.mark.parametrize("is_evaluating", [True, False])
+def test_a_method_may_hold_a_backbone_with_dropout(run, caplog, is_evaluating):
+    class Embedding(NCC):
+        backbone: object = methods.weights()
+        needs = methods.Needs(Representation.IMAGES)
+
+        def for_backbone(self, backbone):
+            return self.replace(backbone=backbone)
+
+        def _fit(self, support, key):
+            return super()._fit(support.replace(features=self.backbone.outputs(support.features).pooled), key)
+
+        def _predict(self, learned, features):
+            return super()._predict(learned, self.backbone.outputs(features).pooled)
+
+    network = Plain()
+    network.dropout.deterministic = is_evaluating
+    expected = [episode.accuracy for episode in run(backbone=Plain()).episodes]
+    for method in (NCC(), Embedding()):
+        assert [episode.accuracy for episode in run({"mine": method}, backbone=network).episodes] == expected
+    assert network.dropout.deterministic == is_evaluating == ("in training mode" not in caplog.text)
+
+
+def test_a_field_may_default_to_none(run, vit, tmp_path):
+    @methods.register("mine")
+    class Mine(NCC):
+        gain: float | None = None
+        rank: None | int = static(None, maximum=9)  # noqa: RUF036
+        count: int = static(None)
+        kind: str | None = static(None, choices=("a", "b"))
+        form: Representation | None = static(None)
+
+        def _predict(self, learned, features):
+            return super()._predict(learned, features) * (1 if self.gain is None else self.gain)
+
+    def configured(*flags):
+        settings = load_config("default", ["--config.methods=mine", *(f"--config.mine.{flag}" for flag in flags)])
+        return evaluation_arguments(settings[""])["methods"]["mine"]
+
+    assert configured() == Mine()
+    assert configured("gain=0.5", "rank=3", "count=2", "kind=b") == Mine(0.5, 3, 2, "b")
+    for flag, message in (("gain=-1", "at least 0"), ("rank=10", "from 0 to 9"), ("kind=c", "Choose from: a, b")):
+        with pytest.raises(ValueError, match=message):
+            configured(flag)
+    for method in (Mine(), Mine(form=Representation.MAPS)):
+        assert restore(Mine, describe(method)) == method
+    for _ in range(2):
+        assert run({"ncc": Mine()}, workdir=tmp_path / "out").episodes == run().episodes
+    Classifier("mine", vit).fit(*TWO).save(tmp_path / "model")
+    assert Classifier.load(tmp_path / "model").predict(TWO[0]).tolist() == TWO[1]
+
+
 def test_indices_among_a_methods_weights_stay_integers():
     class Reordered(NCC):
         order: jax.Array = methods.weights()

@@ -5,7 +5,6 @@ import functools
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from flax import nnx
@@ -17,10 +16,10 @@ from ifr_jax.backbones.family import check_config, read_checkpoint, supported
 from ifr_jax.backbones.networks import build
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.tensors import TensorMismatchError
-from ifr_jax.backbones.wrapper import wrap
+from ifr_jax.backbones.wrapper import in_evaluation_mode, wrap
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.storage import files
-from ifr_jax.storage.paths import Location, is_remote
+from ifr_jax.storage.paths import Location, is_remote, local_path
 
 DEFAULT_BACKBONE = "timm/resnet18.a1_in1k"
 
@@ -79,7 +78,7 @@ def as_backbone(
         return load_backbone(backbone, image_size=image_size, preprocessing=preprocessing, pooling=pooling)
     if image_size is not None or preprocessing:
         raise InputError("A loaded backbone has its own image_size and preprocessing; pass them to load_backbone.")
-    return wrap(backbone).with_pooling(pooling)
+    return in_evaluation_mode(wrap(backbone)).with_pooling(pooling)
 
 
 def _find(name: Location) -> Checkpoint:
@@ -91,7 +90,7 @@ def _find(name: Location) -> Checkpoint:
                 return _find(copy)
             except InputError as error:
                 raise InputError(str(error).replace(str(copy), str(name))) from error
-    path = Path(os.path.expanduser(name))
+    path = local_path(name)
     if path.is_dir():
         weights = [path / file for file in hub.WEIGHTS if (path / file).is_file()]
         return read_checkpoint(weights[0]) if weights else read_converted(path)

@@ -1,6 +1,7 @@
 """Makes a backbone of a user's plain Flax module."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import jax
@@ -12,6 +13,10 @@ from ifr_jax.core.outputs import Outputs
 from ifr_jax.core.readouts import is_maps, is_vectors
 from ifr_jax.errors import InputError
 from ifr_jax.runtime.precision import callers_precision
+
+_MODE_SWITCHES = ("deterministic", "use_running_average")  # What Flax's `eval` sets.
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,3 +77,14 @@ def wrap(module: Any) -> Backbone:
             "`preprocessing` is an ifr_jax.Preprocessing."
         )
     return Wrapper(module)
+
+
+def in_evaluation_mode(backbone: Backbone) -> Backbone:
+    """Returns the backbone, or if it would drop activations or use a batch's statistics, a copy that does not."""
+    layers = [layer for _, layer in nnx.iter_modules(backbone)]
+    if not any(vars(layer).get(switch) is False for layer in layers for switch in _MODE_SWITCHES):
+        return backbone
+    _log.warning("The backbone is in training mode, so a copy in evaluation mode is used; call its eval() first.")
+    copy = nnx.clone(backbone)
+    copy.eval()
+    return copy
