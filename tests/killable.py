@@ -14,6 +14,7 @@ from jax._src import compiler
 
 from ifr_jax.cli.main import main
 from ifr_jax.evaluation import journal
+from ifr_jax.evaluation.depth import _SHALLOW
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.storage import files
@@ -52,7 +53,7 @@ class HalfWriting:
 def open_cache(cache, original=FeatureCache._open):
     original(cache)
     cache._database.execute("PRAGMA cache_size = 1")  # So that uncommitted pages reach the file.
-    cache._database.set_trace_callback(lambda statement: statement.startswith("INSERT") and reach("cache"))
+    cache._database.set_trace_callback(lambda sql: sql.startswith("INSERT") and _SHALLOW not in sql and reach("cache"))
 
 
 def embed(embedder, pixels, *rest, original=Embedder.__call__):

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from ifr_jax.data.sampler import Sampler
-from ifr_jax.features import decoding, originals
+from ifr_jax.features import decoding, originals, probing
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import IFR, NCC
 from ifr_jax.storage import files
@@ -21,6 +21,12 @@ def settled_files(monkeypatch):
     """A file that has only just been written gets no stamp."""
     monkeypatch.setattr(files, "_FINE_TICK", 0)
     monkeypatch.setattr(files, "_COARSE_TICK", 0)
+
+
+@pytest.fixture(autouse=True)
+def one_probed_image(monkeypatch):
+    """The few images that are probed for their depth are read once more."""
+    monkeypatch.setattr(probing, "_MAX_PROBED", 1)
 
 
 def counted(monkeypatch, owner, name, key):
@@ -39,7 +45,7 @@ def test_an_image_is_read_and_decoded_once_for_itself_and_its_views(run, read, e
     monkeypatch.setattr(IFR, "specialize", NCC.specialize)
     run({"ncc": NCC(), "ifr": IFR(num_steps=0, num_views=2, augmentations=("flip",))}, **EVERY_IMAGE)
     assert len(read) == len(decoded) == 36 and len({view for _, view in embedded}) == 3
-    assert set(read.values()) == set(decoded.values()) == set(embedded.values()) == {1}
+    assert read.total() == 36 + 1 and set(decoded.values()) == set(embedded.values()) == {1}
 
 
 def test_pixels_travel_as_bytes(run, monkeypatch):
@@ -57,7 +63,7 @@ def test_an_episode_is_drawn_once(run, monkeypatch):
 @pytest.mark.parametrize("workdir", ["first", "second"])
 def test_a_later_run_reads_no_image(run, read, tmp_path, workdir):
     first = run(num_episodes=1, workdir=tmp_path / "first")
-    assert read.total() == 36  # Half of them only to check that they are images.
+    assert read.total() == 36 + 1  # Half of them only to check that they are images.
     read.clear()
     assert run(num_episodes=1, workdir=tmp_path / workdir) == first
     assert not read

@@ -176,7 +176,8 @@ def test_a_full_cache_disk_keeps_its_features(run, embedded, monkeypatch):
 
 def change_a_value(path):
     with sqlite3.connect(path) as database:
-        database.execute("UPDATE features SET data = zeroblob(length(data)) WHERE rowid = 3")
+        third = "SELECT rowid FROM features WHERE length(data) > 0 ORDER BY rowid LIMIT 1 OFFSET 2"
+        database.execute(f"UPDATE features SET data = zeroblob(length(data)) WHERE rowid = ({third})")
     database.close()
 
 

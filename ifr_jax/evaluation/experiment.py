@@ -7,6 +7,8 @@ from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.saved_form import complete_network, describe_network
 from ifr_jax.core.method import Method
 from ifr_jax.data.dataset import Dataset
+from ifr_jax.data.images import Decoding
+from ifr_jax.evaluation.depth import LEVELS
 from ifr_jax.evaluation.provenance import describe_dataset
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods.stored import complete_method
@@ -29,7 +31,9 @@ FORMAT = Format("results", "Give the --workdir of `ifr evaluate`.", upgrades=(_r
 """Of a whole work folder. Its upgrades take an experiment."""
 
 
-def describe_experiment(config: Mapping[str, Any], embedder: Embedder, datasets: Mapping[str, Dataset]) -> Experiment:
+def describe_experiment(
+    config: Mapping[str, Any], embedder: Embedder, datasets: Mapping[str, Dataset], decodings: Mapping[str, Decoding]
+) -> Experiment:
     """Adds what identifies the backbone and the data to a run's settings."""
     backbone = embedder.backbone
     experiment = {
@@ -39,7 +43,7 @@ def describe_experiment(config: Mapping[str, Any], embedder: Embedder, datasets:
         "preprocessing": backbone.preprocessing,
         # A backbone with no embedding of its own gives the same results with either pooling.
         "pooled": "mean" if embedder.output_shapes.embedding is None else "embedding",
-        "datasets": {name: describe_dataset(dataset, backbone.facts) for name, dataset in datasets.items()},
+        "datasets": {name: describe_dataset(datasets[name], decodings[name], backbone.facts) for name in datasets},
     }
     return descriptions.describe(experiment)
 
@@ -72,6 +76,7 @@ def differences(experiment: Experiment, other: Experiment) -> list[str]:
             "preprocessing": entries["preprocessing"],
             "pooling": entries["pooled"],
             "datasets": {name: dataset["classes_sha256"] for name, dataset in entries["datasets"].items()},
+            LEVELS: {name: dataset[LEVELS] for name, dataset in entries["datasets"].items() if dataset.get(LEVELS)},
             "trained_on": None,  # It only sorts the results into seen and unseen.
         }
 

@@ -5,16 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-from etils import epath
 
 from ifr_jax.core.method import Method
 from ifr_jax.errors import InputError
+from ifr_jax.evaluation.edits import CODE, check_unedited
 from ifr_jax.evaluation.experiment import Experiment, complete_experiment, differences
 from ifr_jax.evaluation.parts import FOLDER, distinct_results, part_path, read_part, read_parts, write_part
 from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.workdir import EPISODES, SUMMARY, read_summary
 from ifr_jax.runtime import hosts
-from ifr_jax.storage.files import PARTIAL
+from ifr_jax.storage import files
+from ifr_jax.storage.paths import AnyPath
 
 _MAX_SECONDS_UNSTORED, _MAX_SHARE_UNSTORED = 60, 0.05
 
@@ -28,34 +29,41 @@ class Journal:
         results: Those that this process knows of, by their keys.
     """
 
-    def __init__(self, folder: epath.Path | None) -> None:
+    def __init__(self, folder: AnyPath | None) -> None:
         """Reads what is stored. Call `claim` next."""
         self._folder = folder
         self._experiment: Experiment = {}
         self._methods: Sequence[Method] = ()
-        self._found: list[Experiment] = []
+        self._in_parts: list[Experiment] = []
+        self._summarised: list[Experiment] = []
         self._unstored: list[EpisodeResult] = []
-        self._read: set[epath.Path] = set()
+        self._read: set[AnyPath] = set()
         self._attempt = self._num_parts = 0
         self._began = self._stored = time.monotonic()
         self.results: dict[tuple, EpisodeResult] = {}
         if folder is None:
             return
-        self._load(folder)
-        if summarised := read_summary(folder):
-            self._found.append(summarised)
-        elif not self._read and ((folder / SUMMARY).exists() or (folder / EPISODES).exists()):
-            raise InputError(f"Workdir {folder} holds results that this version cannot read; {REMEDY}.")
+        with files.explaining_failure(folder):
+            self._load(folder)
+            if summarised := read_summary(folder):
+                self._summarised.append(summarised)
+            elif not self._read and (files.kind(folder / SUMMARY) or files.kind(folder / EPISODES)):
+                raise InputError(f"Workdir {folder} holds results that this version cannot read; {REMEDY}.")
 
     @property
-    def stored_config(self) -> Mapping[str, Any] | None:
-        """The settings that the folder's results were computed with, if it has any."""
-        return self._found[0]["config"] if self._found else None
+    def stored_experiment(self) -> Experiment | None:
+        """The experiment that the folder's results belong to, if it has any."""
+        return self._found[0] if self._found else None
 
     def claim(self, experiment: Experiment, methods: Sequence[Method]) -> None:
         """Refuses a folder that holds anything but this experiment, which runs these methods. Nothing is written."""
         self._experiment, self._methods = experiment, methods
         self._check_found()
+
+    def claim_code(self, code: Mapping[str, Any]) -> None:
+        """After `claim`, refuses results of other code than this, which is stored with the new ones."""
+        self._experiment = self._experiment | {CODE: code}
+        check_unedited(self._experiment, self._in_parts, self._folder)
 
     def begin(self) -> None:
         """Checks, on every process at once, that all can write to the same folder for the same experiment."""
@@ -64,9 +72,9 @@ class Journal:
             return
         with hosts.together():
             self._write(self._folder)
-        with hosts.together():
+        with hosts.together(), files.explaining_failure(self._folder):
             first = self._path(self._folder, process=0, number=0)
-            if not (first.exists() and (part := read_part(first))):
+            if not (files.kind(first) and (part := read_part(first))):
                 raise InputError(f"Not every host sees workdir {self._folder}; use a bucket or a shared filesystem.")
             if changed := differences(self._experiment, part.experiment):
                 raise InputError(f"Process 0 has different {', '.join(changed)}; give every host the same ones.")
@@ -90,7 +98,8 @@ class Journal:
         if self._folder is not None:
             with hosts.together():  # Or a part written after the first process has looked would outlive the merge.
                 self._write(self._folder)  # A write makes a bucket's client forget its listing of the folder.
-            self._load(self._folder)
+            with files.explaining_failure(self._folder):
+                self._load(self._folder)
             self._check_found()
 
     def merge(self) -> None:
@@ -99,16 +108,20 @@ class Journal:
             return
         self._unstored = list(self.results.values())
         self._write(self._folder)
-        leftovers = [p for folder in (self._folder, self._folder / FOLDER) for p in folder.iterdir()]
-        for path in (*self._read, *(p for p in leftovers if p.name.startswith(".") and p.name.endswith(PARTIAL))):
-            path.unlink(missing_ok=True)
+        with files.explaining_failure(self._folder):
+            for path in (*self._read, *_unfinished_files(self._folder), *_unfinished_files(self._folder / FOLDER)):
+                files.remove(path)
 
-    def _load(self, folder: epath.Path) -> None:
+    @property
+    def _found(self) -> list[Experiment]:
+        return self._in_parts + self._summarised
+
+    def _load(self, folder: AnyPath) -> None:
         parts = read_parts(folder, self._read)
         filled = [part for part in parts.values() if part and part.results]
         for part in filled:
-            if part.experiment not in self._found:
-                self._found.append(part.experiment)
+            if part.experiment not in self._in_parts:
+                self._in_parts.append(part.experiment)
         self._read.update(parts)
         self.results |= {result.key: result for result in distinct_results(filled)}
 
@@ -117,9 +130,13 @@ class Journal:
             if changed := differences(self._experiment, complete_experiment(stored, self._methods)):
                 raise InputError(f"Workdir {self._folder} holds results with different {', '.join(changed)}; {REMEDY}.")
 
-    def _path(self, folder: epath.Path, process: int, number: int) -> epath.Path:
+    def _path(self, folder: AnyPath, process: int, number: int) -> AnyPath:
         return part_path(folder, f"{self._attempt}-{process}-{number:06}")
 
-    def _write(self, folder: epath.Path) -> None:
+    def _write(self, folder: AnyPath) -> None:
         write_part(self._path(folder, jax.process_index(), self._num_parts), self._experiment, self._unstored)
         self._unstored, self._num_parts, self._stored = [], self._num_parts + 1, time.monotonic()
+
+
+def _unfinished_files(folder: AnyPath) -> list[AnyPath]:
+    return [folder / name for name in files.list_names(folder) if name.startswith(".") and name.endswith(files.PARTIAL)]

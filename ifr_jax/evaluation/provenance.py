@@ -11,13 +11,15 @@ import jax
 import ifr_jax
 from ifr_jax.backbones.contract import Facts
 from ifr_jax.data.dataset import Dataset
+from ifr_jax.data.images import Decoding
+from ifr_jax.evaluation.depth import LEVELS, describe_levels
 from ifr_jax.runtime.threads import num_cores
 
 _WORDNET_ID = re.compile(r"\bn[0-9]{8}(?![0-9])")
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
 
 
-def describe_dataset(dataset: Dataset, facts: Facts) -> dict[str, Any]:
+def describe_dataset(dataset: Dataset, decoding: Decoding, facts: Facts) -> dict[str, Any]:
     """Returns how the dataset was read, what identifies its classes, and any warning about results on it."""
     is_leak = facts.saw_imagenet and any(map(_WORDNET_ID.search, dataset.class_sizes))
     warning = "The backbone was trained on all of ImageNet, so these classes are not new to it."
@@ -27,6 +29,7 @@ def describe_dataset(dataset: Dataset, facts: Facts) -> dict[str, Any]:
         "description": dataset.description,
         "classes_sha256": hashlib.sha256(repr(structure).encode()).hexdigest(),
         "meta_dataset": dataset.meta_dataset,
+        LEVELS: describe_levels(decoding),
         "warning": warning if is_leak else None,
     }
 

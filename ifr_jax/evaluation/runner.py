@@ -53,11 +53,19 @@ class Runner:
         digests = {number: found for number in self.numbers if (found := self._stored_digests(number))}
         is_checked = self._are_used(digests)
         if self.store.num_images <= _MAX_CHECKED_WHOLE:
-            share = slice(jax.process_index(), None, jax.process_count())
-            is_checked[share] |= ~self._are_used(self.numbers)[share]
+            is_checked[_own_share()] |= ~self._are_used(self.numbers)[_own_share()]
         self.store.identify(np.flatnonzero(is_checked))
         if any(found != {self._digest(self.schedule[number])} for number, found in digests.items()):
             raise InputError(f"The workdir holds results with different images of {self.dataset}; {REMEDY}.")
+
+    def check_every_image(self) -> None:
+        """Refuses a file that is no image without waiting for embedding to find it, unless the dataset is large."""
+        if self.store.num_images <= _MAX_CHECKED_WHOLE:
+            self.store.identify(np.arange(self.store.num_images)[_own_share()])
+
+    def all_keys(self) -> Iterator[tuple]:
+        """Yields the key of each result of the dataset, whichever process computes it."""
+        return ((self.dataset, *variant, number) for variant in self.methods for number in range(len(self.schedule)))
 
     def prepare(self) -> list[Group]:
         """Embeds the images of the results that the journal lacks, and returns the work that is left."""
@@ -144,3 +152,7 @@ class Runner:
         images = self.store.hashes.joined(np.concatenate([episode.support, episode.query]))
         labels = np.concatenate([episode.support_labels, episode.query_labels]).astype("<i4")
         return hashlib.sha256(images + labels.tobytes()).hexdigest()[:_DIGEST_LENGTH]
+
+
+def _own_share() -> slice:
+    return slice(jax.process_index(), None, jax.process_count())

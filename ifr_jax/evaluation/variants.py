@@ -65,10 +65,14 @@ class Lineup:
         """Returns every method, on whichever dataset it runs."""
         return [method for methods in (self.methods, *self.per_dataset.values()) for method in methods.values()]
 
+    def on(self, dataset: str) -> dict[str, Method]:
+        """Returns the methods that run on a dataset, by name."""
+        return {**self.methods, **self.per_dataset.get(dataset, {})}
+
     def variants(self, dataset: str, steps: Sequence[int]) -> dict[Variant, Method]:
         """Returns each method of a dataset, then copies that stop at those of the steps that come before its last."""
         variants = {}
-        for name, method in {**self.methods, **self.per_dataset.get(dataset, {})}.items():
+        for name, method in self.on(dataset).items():
             variants[Variant(name, None)] = method
             for step in steps:
                 if (stopped := method.stopped_after(step)) is not None:

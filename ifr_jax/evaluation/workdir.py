@@ -1,18 +1,23 @@
-"""The files of a finished work folder: `episodes.csv` and `summary.json`."""
+"""A work folder: who may write to it, and the files of a finished one, `episodes.csv` and `summary.json`."""
 
+import contextlib
 import csv
 import io
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from etils import epath
+import jax
 
 from ifr_jax.errors import InputError
 from ifr_jax.evaluation.experiment import FORMAT, KEYS, Experiment
 from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.writing import write_whole
+from ifr_jax.storage import files
 from ifr_jax.storage.descriptions import to_json
+from ifr_jax.storage.locks import sole_writer
+from ifr_jax.storage.paths import AnyPath, is_remote
 from ifr_jax.text import as_text
 
 EPISODES, SUMMARY = "episodes.csv", "summary.json"
@@ -20,7 +25,14 @@ EPISODES, SUMMARY = "episodes.csv", "summary.json"
 _COLUMNS = ("dataset", "method", "episode", "num_classes", "num_support", "num_query", "accuracy")
 
 
-def write_results(folder: epath.Path, episodes: Sequence[EpisodeResult], summary: Mapping[str, Any]) -> None:
+def hold_workdir(folder: AnyPath | None) -> contextlib.AbstractContextManager[None]:
+    """Keeps other commands out. The first process holds the lock for all of a run's, and a bucket has no locks."""
+    if folder is None or is_remote(folder) or jax.process_index() != 0:
+        return contextlib.nullcontext()
+    return sole_writer(Path(folder))
+
+
+def write_results(folder: AnyPath, episodes: Sequence[EpisodeResult], summary: Mapping[str, Any]) -> None:
     """Writes both files, each whole or not at all."""
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
@@ -30,24 +42,24 @@ def write_results(folder: epath.Path, episodes: Sequence[EpisodeResult], summary
     write_whole(folder / EPISODES, table.getvalue().encode(errors="backslashreplace"))
 
 
-def read_summary(folder: epath.Path) -> Experiment | None:
+def read_summary(folder: AnyPath) -> Experiment | None:
     """Returns the experiment in `summary.json`, or None if there is no such file or it is damaged."""
     try:
-        summary = json.loads((folder / SUMMARY).read_bytes())
+        summary = json.loads(files.read(folder / SUMMARY))
         summary = FORMAT.upgrade(summary, summary["format_version"], folder / SUMMARY)
         return {key: summary[key] for key in KEYS}
     except (FileNotFoundError, NotADirectoryError, UnicodeError, json.JSONDecodeError, KeyError, TypeError):
         return None
 
 
-def read_episodes(path: epath.Path, experiment: Mapping[str, Any]) -> list[EpisodeResult]:
+def read_episodes(path: AnyPath, experiment: Mapping[str, Any]) -> list[EpisodeResult]:
     """Reads the table of a folder that was copied without its parts."""
     config = experiment["config"]
     names = {as_text(name): name for name in (*experiment["datasets"], *config["methods"])}
     expected = len(experiment["datasets"]) * len(config["methods"]) * config["num_episodes"] * config["num_seeds"]
     remedy = "restore it, or run the same evaluation again"
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        text = files.read(path).decode("utf-8-sig")
         header, *rows = filter(None, csv.reader(io.StringIO(text, newline="")))
         if tuple(header) != _COLUMNS or len(rows) != expected or not text.endswith("\n"):
             raise ValueError

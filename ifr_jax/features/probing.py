@@ -28,13 +28,18 @@ def decoding_for(name: str, dataset: Dataset) -> Decoding:
 
 def measure_levels(name: str, source: Callable[[int], Source], num_images: int) -> tuple[Levels, ...]:
     """Returns the levels of each kind of deep image among some that are spread evenly over the collection."""
-    probed = np.linspace(0, num_images - 1, min(num_images, _MAX_PROBED)).round().astype(int).tolist()
+    probed = probed_images(num_images)
     with activity(f"measuring the levels of {name}"):
         own = list(filter(None, in_threads(_own_levels, map(source, probed), num_readers())))
     shared = shared_levels(own)
     for levels in shared:
         _log.info("%s: reading %s.", name, levels)
     return shared
+
+
+def probed_images(num_images: int) -> list[int]:
+    """Returns the numbers of the images that are measured."""
+    return np.linspace(0, num_images - 1, min(num_images, _MAX_PROBED)).round().astype(int).tolist()
 
 
 def _own_levels(source: Source) -> Levels | None:

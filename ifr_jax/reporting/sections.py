@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ifr_jax.evaluation.depth import LEVELS
 from ifr_jax.evaluation.runs import Run
+
+_DATASET_IDENTITY = ("classes_sha256", "meta_dataset", LEVELS)
 
 # A seed's number and the episode's index under that seed, which do not depend on a run's length.
 _Episode = tuple[int, int]
@@ -110,7 +113,7 @@ class Section:
         namesakes = [dataset for dataset in self.datasets if dataset.given_name == name]
         for dataset in namesakes:
             same_images = all(dataset.digests.get(episode, own) == own for episode, own in digests.items())
-            if same_images and all(dataset.record[key] == record[key] for key in ("classes_sha256", "meta_dataset")):
+            if same_images and all(dataset.record.get(key) == record.get(key) for key in _DATASET_IDENTITY):
                 dataset.record = record if record["warning"] else dataset.record
                 break
         else:

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
+from ifr_jax.evaluation.depth import LEVELS
 from ifr_jax.reporting.sections import Section
 
 
@@ -22,7 +23,9 @@ def list_settings(section: Section) -> list[tuple[str, str]]:
     for run in section.runs:
         sizes = {key: run.experiment["config"][key] for key in ("num_episodes", "num_seeds", "steps")}
         listed.append((f"run {run.name}", f"{run.folder}: {_fields(sizes)}"))
-    listed += [(f"dataset {dataset.name}", dataset.record["description"]) for dataset in section.datasets]
+    for dataset in section.datasets:
+        listed.append((f"dataset {dataset.name}", dataset.record["description"]))
+        listed += [(f"levels of {dataset.name}", _fields(levels)) for levels in dataset.record.get(LEVELS) or ()]
 
     for method, general in section.methods.items():
         listed.append((f"method {method}", _fields(general)))
