@@ -6,6 +6,7 @@ import io
 import logging
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -13,6 +14,7 @@ import jax
 from ifr_jax.backbones.converted import write_trained
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.evaluation.evaluator import evaluate
+from ifr_jax.features.probing import decoding_for
 from ifr_jax.methods.registry import kind_of
 from ifr_jax.runtime import hosts
 from ifr_jax.training.evaluation_config import write_evaluation_config
@@ -41,23 +43,29 @@ def validation_accuracy(outcome: Outcome, plan: Plan, shared: Path) -> float:
     with hosts.together():
         if jax.process_index() == 0:
             shutil.rmtree(shared, ignore_errors=True)
-    log = logging.getLogger(evaluate.__module__)
-    level = log.level
-    log.setLevel(logging.WARNING)
-    try:
-        with tempfile.TemporaryDirectory() as cache, contextlib.redirect_stderr(io.StringIO()):
-            summary = evaluate(
-                plan.validation_datasets,
-                {kind_of(outcome.method): outcome.method},
-                backbone=outcome.backbone,
-                protocol=plan.validation_protocol,
-                split="valid",
-                num_episodes=plan.validation_episodes,
-                device_memory_gb=plan.device_memory_gb,
-                host_memory_gb=plan.host_memory_gb,
-                cache_dir=cache,
-                workdir=shared if jax.process_count() > 1 else None,
-            ).summary
-    finally:
-        log.setLevel(level)
+    with tempfile.TemporaryDirectory() as cache, _quietly():
+        summary = evaluate(
+            plan.validation_datasets,
+            {kind_of(outcome.method): outcome.method},
+            backbone=outcome.backbone,
+            protocol=plan.validation_protocol,
+            split="valid",
+            num_episodes=plan.validation_episodes,
+            device_memory_gb=plan.device_memory_gb,
+            host_memory_gb=plan.host_memory_gb,
+            cache_dir=cache,
+            workdir=shared if jax.process_count() > 1 else None,
+        ).summary
     return summary["average"]["accuracy"][kind_of(outcome.method)]["mean"]
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Hides an evaluation's progress, and what it says of its datasets, which would come again at every checkpoint."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        for function in (evaluate, decoding_for):
+            log = logging.getLogger(function.__module__)
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.WARNING)
+        yield
