@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ifr_jax.data.images import PLAIN
 from ifr_jax.evaluation import depth
 from ifr_jax.evaluation.runs import read_runs
 from ifr_jax.features import originals
@@ -41,7 +42,7 @@ def test_a_narrow_band_gives_the_results_of_its_pictures(run, greys, tmp_path, c
     shallow, deep = (run(datasets=folder, workdir=tmp_path / "out" / folder.name) for folder in greys)
     assert accuracies(deep) == accuracies(shallow)
     assert deep.summary["datasets"]["deep"]["levels"] == BAND
-    assert shallow.summary["datasets"]["shallow"]["levels"] is None
+    assert shallow.summary["datasets"]["shallow"]["levels"] == []
     assert "deep: reading 3000 as black and 3255 as white" in caplog.text
     (section,) = merge(read_runs(tmp_path / "out"))
     assert ("levels of deep", "kind=integer black=3000.0 white=3255.0") in list_settings(section)
@@ -67,7 +68,7 @@ def test_a_run_resumes_with_its_stored_levels(run, greys, tmp_path, monkeypatch)
 
 def test_a_run_that_recorded_no_levels_keeps_the_plain_decoding(run, greys, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(depth, "_may_hold_deep_images", lambda dataset, cache: False)
+        patch.setattr(depth, "decoding_for", lambda name, dataset: PLAIN)
         plain = run(datasets=greys[1], workdir=tmp_path / "out")
     (part,) = (tmp_path / "out/parts").iterdir()
     content = json.loads(gzip.decompress(part.read_bytes()))

@@ -54,7 +54,7 @@ def test_a_large_jpeg_is_decoded_whole(tmp_path):
 @pytest.mark.parametrize(("has_levels", "expected"), [(True, RAMP), (False, np.rint(TWELVE_BITS / 257))])
 def test_a_run_goes_on_with_the_levels_that_it_began_with(has_levels, expected, tmp_path):
     begun = start(tmp_path / "run", camera := write(tmp_path / "camera", TWELVE_BITS))
-    experiment = {key: value for key, value in begun.experiment.items() if has_levels or key != "levels"}
+    experiment = {key: value for key, value in begun.experiment.items() if has_levels or key != "decodings"}
     write_snapshot(tmp_path / "run", begun.state, Position(1, 1), experiment)
     Image.fromarray(TWELVE_BITS + 500).save(tmp_path / "camera/u/1.png")  # The run's identity does not read this one.
 

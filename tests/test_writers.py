@@ -107,6 +107,13 @@ def test_a_second_training_is_refused_before_it_opens_anything(tmp_path, capsys)
     assert main(command) == 2 and "nowhere.pth does not exist" in capsys.readouterr().err
 
 
+def test_a_second_fit_is_refused_before_it_opens_anything(tmp_path, capsys):
+    command = ["fit", str(tmp_path / "nowhere"), f"--output={tmp_path / 'out'}"]
+    with held_until_killed(tmp_path / "out"):
+        assert main(command) == 2 and REFUSAL in capsys.readouterr().err
+    assert main(command) == 2 and "nowhere does not exist" in capsys.readouterr().err
+
+
 def test_a_conversion_is_kept_for_its_writer_to_the_end(vit, tmp_path, monkeypatch):
     def write_despite_another(*arguments, original=converted.write_folder):
         with ThreadPoolExecutor() as other, pytest.raises(ValueError, match=f"{REFUSAL} {tmp_path / 'out'};"):

@@ -18,7 +18,6 @@ from ifr_jax.core.queries import Queries
 from ifr_jax.core.readouts import MAPS
 from ifr_jax.core.support import Support
 from ifr_jax.data.images import PLAIN, Decoding
-from ifr_jax.data.levels import Levels
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.fields import settings_of
@@ -40,15 +39,7 @@ def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
 
 def _record_decoding(metadata: dict[str, Any]) -> dict[str, Any]:
     """Version 2 read 16 bits over their whole range, decoded every JPEG in full, and did not pad the support."""
-    return metadata | {"decoding": _describe_decoding(PLAIN), "num_support": None}
-
-
-def _describe_decoding(decoding: Decoding) -> dict[str, Any]:
-    return decoding._asdict() | {"levels": [levels._asdict() for levels in decoding.levels]}
-
-
-def _restore_decoding(described: dict[str, Any]) -> Decoding:
-    return Decoding(**described)._replace(levels=tuple(Levels(**levels) for levels in described["levels"]))
+    return metadata | {"decoding": PLAIN.describe(), "num_support": None}
 
 
 FORMAT = Format(
@@ -73,7 +64,7 @@ def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -
         "scale": model.scale,
         "num_support": model.num_support,
         "num_unlabelled": model.num_unlabelled,
-        "decoding": _describe_decoding(model.decoding),
+        "decoding": model.decoding.describe(),
         "report": _literal(dataclasses.asdict(report)),
     }
     trees = {
@@ -112,7 +103,7 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
             labels=labels,
             num_support=num_support,
             num_unlabelled=metadata["num_unlabelled"],
-            decoding=_restore_decoding(metadata["decoding"]),
+            decoding=Decoding.restore(metadata["decoding"]),
         )
         settings = metadata["settings"]
         if not isinstance(settings["method"], str):

@@ -16,6 +16,8 @@ from ifr_jax.data.sources.source_options import SourceOptions, split_options
 from ifr_jax.errors import InputError, check_integer
 from ifr_jax.runtime.caches import cache_programs
 from ifr_jax.runtime.progress import activity, progress_bar
+from ifr_jax.storage.locks import sole_writer
+from ifr_jax.storage.paths import standard_spelling
 from ifr_jax.storage.series import check_series
 from ifr_jax.text import spelled_out
 
@@ -23,7 +25,7 @@ from ifr_jax.text import spelled_out
 def fit(arguments: Namespace) -> None:
     folder, given = split_options(arguments.folder)
     flags = SourceOptions(*(getattr(arguments, name) for name in SourceOptions._fields))
-    if arguments.output.resolve().is_relative_to(Path(folder).expanduser().resolve()):
+    if arguments.output.resolve().is_relative_to(Path(standard_spelling(folder)).expanduser().resolve()):
         raise InputError(f"{arguments.output} is inside {folder} and would count as a class; choose another.")
     check_series(FORMAT, arguments.output)
     cache_programs()
@@ -34,7 +36,8 @@ def fit(arguments: Namespace) -> None:
         pooling=arguments.pooling,
         seed=arguments.seed,
     )
-    classifier.fit(folder + given.suffix + flags.suffix, unlabelled=arguments.unlabelled).save(arguments.output)
+    with sole_writer(arguments.output):
+        classifier.fit(folder + given.suffix + flags.suffix, unlabelled=arguments.unlabelled).save(arguments.output)
     print(f"{classifier.report_}\n\nWrote {arguments.output}.")
 
 

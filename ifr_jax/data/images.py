@@ -4,8 +4,8 @@ import contextlib
 import io
 import logging
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -44,6 +44,15 @@ class Decoding(NamedTuple):
     levels: tuple[Levels, ...] = ()
     min_side: int | None = None
     trusts_pillow: bool = False
+
+    def describe(self) -> dict[str, Any]:
+        """Returns what can be stored as JSON."""
+        return self._asdict() | {"levels": [levels._asdict() for levels in self.levels]}
+
+    @classmethod
+    def restore(cls, described: Mapping[str, Any]) -> Self:
+        """Undoes `describe`."""
+        return cls(**described)._replace(levels=tuple(Levels(**levels) for levels in described["levels"]))
 
 
 UNMEASURED = Decoding()

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.images import PLAIN, Decoding, may_be_deep
-from ifr_jax.data.levels import Levels
+from ifr_jax.data.images import PLAIN, UNMEASURED, Decoding, may_be_deep
 from ifr_jax.errors import InputError
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.probing import decoding_for, probed_images
@@ -24,19 +23,21 @@ _log = logging.getLogger(__name__)
 def choose_decoding(name: str, dataset: Dataset, stored: Mapping[str, Any] | None, cache: FeatureCache) -> Decoding:
     """Returns the decoding that the stored experiment began with, or else one that suits the dataset."""
     if stored is not None and name in stored["datasets"]:
-        levels = tuple(Levels(**described) for described in stored["datasets"][name].get(LEVELS) or ())
-        for kept in levels:
-            _log.info("%s: reading %s, as the stored results did.", name, kept)
-    elif dataset.meta_dataset is None and cache.repairing(lambda: _may_hold_deep_images(dataset, cache)):
-        levels = decoding_for(name, dataset).levels
-    else:
-        levels = ()
-    return Decoding(levels) if levels else PLAIN
+        described = stored["datasets"][name].get(LEVELS)
+        if described is None:
+            return PLAIN
+        decoding = Decoding.restore({LEVELS: described})
+        for levels in decoding.levels:
+            _log.info("%s: reading %s, as the stored results did.", name, levels)
+        return decoding
+    if dataset.meta_dataset is None and not cache.repairing(lambda: _may_hold_deep_images(dataset, cache)):
+        return UNMEASURED
+    return decoding_for(name, dataset)
 
 
 def describe_levels(decoding: Decoding) -> list[dict[str, Any]] | None:
     """Returns what a dataset's entry holds under `LEVELS`."""
-    return None if decoding == PLAIN else [levels._asdict() for levels in decoding.levels]
+    return None if decoding == PLAIN else decoding.describe()[LEVELS]
 
 
 def _may_hold_deep_images(dataset: Dataset, cache: FeatureCache) -> bool:

@@ -113,7 +113,7 @@ class Section:
         namesakes = [dataset for dataset in self.datasets if dataset.given_name == name]
         for dataset in namesakes:
             same_images = all(dataset.digests.get(episode, own) == own for episode, own in digests.items())
-            if same_images and all(dataset.record.get(key) == record.get(key) for key in _DATASET_IDENTITY):
+            if same_images and _identity(dataset.record) == _identity(record):
                 dataset.record = record if record["warning"] else dataset.record
                 break
         else:
@@ -165,3 +165,8 @@ def _is_unfinished(run: Run) -> bool:
 def _free_name(name: str, run: Run, taken: Container[str]) -> str:
     numbered = (f"{name} ({run.name}, {number})" for number in itertools.count(2))
     return next(n for n in itertools.chain([name, f"{name} ({run.name})"], numbered) if n not in taken)
+
+
+def _identity(record: dict[str, Any]) -> list[Any]:
+    """A dataset of 8-bit images has no levels, whether or not they were looked for."""
+    return [record.get(key) or None for key in _DATASET_IDENTITY]

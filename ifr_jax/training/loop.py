@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from ifr_jax.data.images import PLAIN, Decoding
 from ifr_jax.errors import InputError
 from ifr_jax.features.probing import decoding_for
 from ifr_jax.runtime import hosts
@@ -19,7 +20,6 @@ from ifr_jax.runtime.threads import in_threads, num_readers
 from ifr_jax.storage.arrays import fill_leaves
 from ifr_jax.training.best import freeze, keep_best, validation_accuracy
 from ifr_jax.training.corpus import Corpus
-from ifr_jax.training.decodings import describe_decodings, resume_decodings
 from ifr_jax.training.identity import changes_since, describe_run, resume_run
 from ifr_jax.training.monitor import DivergenceError, Monitor
 from ifr_jax.training.objective import Objective
@@ -29,6 +29,7 @@ from ifr_jax.training.snapshots import Position, read_snapshot, write_snapshot
 from ifr_jax.training.steps import State, Stepper, copy_to_host
 
 _BATCHES_AHEAD = 2
+_DECODINGS = "decodings"  # In a checkpoint, so that they never change in mid-run. The first release has none.
 _MODEL_SIZE = "the size of the backbone, or of the objective's own layers"
 
 _log = logging.getLogger(__name__)
@@ -113,7 +114,8 @@ def _start(run: Run, folder: Path) -> Start:
     has_learned = snapshot is not None and snapshot.position.step > 0
     if snapshot is not None and has_learned:
         run = resume_run(run, snapshot.experiment)
-        decodings = resume_decodings(datasets, snapshot.experiment)
+        stored = snapshot.experiment.get(_DECODINGS)
+        decodings = list(map(Decoding.restore, stored)) if stored else [PLAIN] * len(datasets)
     else:
         decodings = [decoding_for(name, dataset) for name, dataset in datasets.items()]
     run = run._replace(backbone=run.backbone.with_pooling(run.pooling))
@@ -123,7 +125,8 @@ def _start(run: Run, folder: Path) -> Start:
     model = objective.model(run.backbone, corpus, nnx.Rngs(plan.seed + 1))
     stepper = Stepper(objective, model, corpus, plan)
     identity = describe_run(run, corpus)
-    fresh = Start(objective, plan, stepper, identity | describe_decodings(decodings), stepper.start, Position())
+    experiment = identity | {_DECODINGS: [decoding.describe() for decoding in decodings]}
+    fresh = Start(objective, plan, stepper, experiment, stepper.start, Position())
     if snapshot is None:
         return fresh
     changed = changes_since(snapshot.experiment, run, identity)
