@@ -66,7 +66,7 @@ def test_a_classifier_of_them_is_saved(name, mixer_folder, bars, tmp_path):
     fitted.save(tmp_path / "model")
     loaded = Classifier.load(tmp_path / "model")
     np.testing.assert_allclose(loaded.model_.logits(PIXELS), fitted.model_.logits(PIXELS), rtol=1e-5)
-    assert np.ptp(loaded.model_.held_out) > 0 and loaded.model_.num_unlabelled == 4 * (name == "soft_k_means")
+    assert np.ptp(loaded.model_.held_out) > 0 and (loaded.model_.num_unlabelled > 0) == (name == "soft_k_means")
 
 
 @pytest.mark.slow

@@ -167,6 +167,6 @@ def _free_name(name: str, run: Run, taken: Container[str]) -> str:
     return next(n for n in itertools.chain([name, f"{name} ({run.name})"], numbered) if n not in taken)
 
 
-def _identity(record: dict[str, Any]) -> list[Any]:
+def _identity(record: Mapping[str, Any]) -> list[Any]:
     """A dataset of 8-bit images has no levels, whether or not they were looked for."""
     return [record.get(key) or None for key in _DATASET_IDENTITY]
