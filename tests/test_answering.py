@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image, ImageSequence
 
 from ifr_jax import Classifier
@@ -33,6 +34,13 @@ def test_an_iterator_may_reuse_its_object(classifier, vit):
     for stream in (frames, camera):
         assert classifier.predict(stream()).tolist() == KINDS
         assert Classifier("ncc", vit).fit(stream(), KINDS).predict([bar("flat"), bar("upright")]).tolist() == KINDS[:2]
+
+
+def test_an_image_whose_file_was_closed_is_named(classifier, bars):
+    with Image.open(bars / "flat/0.png") as image:
+        pass
+    with pytest.raises(ValueError, match=r"number 0 .its file was closed"):
+        classifier.predict([image])
 
 
 def test_each_file_that_vanishes_in_mid_run_is_counted(saved, bars, tmp_path, monkeypatch, capsys):

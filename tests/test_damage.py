@@ -69,11 +69,14 @@ def test_a_training_checkpoints_checksum_covers_its_metadata(tmp_path):
         read_snapshot(tmp_path)
 
 
-def test_metadata_without_a_checksum_opens_or_is_refused_in_one_line(saved, tmp_path):
+def test_only_an_earlier_version_may_lack_the_checksum_of_its_metadata(saved, tmp_path):
     (path,) = shutil.copytree(saved, tmp_path / "model").rglob(METADATA)
     content = json.loads(path.read_text())
     del content["custom_metadata"]["metadata_sha256"]
     path.write_text(json.dumps(content, indent=1))
+    with pytest.raises(ValueError, match="its checksum differs"):
+        Classifier.load(tmp_path / "model")
+    edit(tmp_path / "model", '"version": 3', '"version": 2')
     assert Classifier.load(tmp_path / "model").classes_.tolist() == ["flat", "upright"]
     edit(tmp_path / "model", "'flat'", "'flat")
     with pytest.raises(ValueError, match="does not fit this version"):

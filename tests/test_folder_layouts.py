@@ -11,7 +11,7 @@ import pytest
 
 from ifr_jax import Preprocessing
 from ifr_jax.data.images import PLAIN
-from ifr_jax.data.sources import locate, open_dataset, without_options
+from ifr_jax.data.sources import locate, name_sources, open_dataset, without_options
 from ifr_jax.data.sources.listings import Skipped, images_under
 from ifr_jax.evaluation.provenance import describe_dataset
 from ifr_jax.storage import files
@@ -67,6 +67,17 @@ READ = {
     "splits with a suffix": (under("TrainingSet", CLEAN) + " TestSet/box/e.png", {}),
     "splits within classes": (BY_DAY.replace("day0", "train").replace("day1", "train") + " box/test/e.png", {}),
     "empty folders": ([*CLEAN.split(), "New folder/", "box/old/", "out/.DS_Store"], {}),
+    **{
+        f"a column {heading}": (
+            LOOSE + " e.png",
+            {"labels.csv": listing(LOOSE, f"path,label,{heading}\n", "{},{}," + used + "\n") + f"e.png,box,{held}\n"},
+        )
+        for heading, used, held in [
+            ("is_valid", "False", "True"),
+            ("is_training_image", "1", "0"),
+            ("Set", "train", "val"),
+        ]
+    },
     "other tables": (CLEAN, {"sales.csv": "id,label\n7,x\n", "train.txt": CLEAN.replace(" ", "\n")}),
 }
 
@@ -102,6 +113,38 @@ def test_a_bucket_is_read_as_a_disk_is(tmp_path, monkeypatch, layout):
             {"box": "a", "disc": "bcd"},
             "another label than their folders do: .*b.png",
         ),
+        (CLEAN, {"metadata.csv": "file_name,licence\nbox/a.png,x\nbox/b.png,x"}, MEANT, "not from .*metadata.csv"),
+        (CLEAN, {"metadata.jsonl": '{"file_name": "box/a.png", "text": "a box"}'}, MEANT, "not from .*metadata.jsonl"),
+        (CLEAN, {"labels.xlsx": "PK\x03\x04"}, MEANT, "not from .*labels.xlsx"),
+        (CLEAN, {"out.csv": "path,label,probability\nbox/a.png,disc,0.6"}, MEANT, "not from .*out.csv"),
+        (CLEAN, {"project-1.json": '[{"image": "box/a.png", "choice": "x"}]'}, MEANT, "not from .*project-1.json"),
+        (
+            "x/a.png y/b.png x/c.png y/d.png",
+            {"meta.csv": listing("x/a.png y/b.png x/c.png y/d.png", "file,category\n")},
+            MEANT,
+            "taken from .*meta.csv, and not from the folders x, y",
+        ),
+        (
+            under("train", CLEAN) + " car/suv/e.png",
+            {},
+            MEANT,
+            "left out: car. If they are all classes, add @class_depth=1",
+        ),
+        ("JPEGImages/a.png SegmentationClass/b.png", {}, {"JPEGImages": "a", "SegmentationClass": "b"}, "parts of a"),
+        (LOOSE, {"labels.csv": listing(LOOSE, "path,label\n", "{},{};;\n")}, {"box;;": "ab", "disc;;": "cd"}, "stray"),
+        (
+            "a.png b.png c.png",
+            {"labels.csv": "a.png,0.1\nb.png,0.2\nc.png,3"},
+            {"0.1": "a", "0.2": "b", "3": "c"},
+            "look like measurements",
+        ),
+        ("a.png b.png", {"labels.csv": "a.png,N/a\nb.png,none"}, {"N/a": "a", "none": "b"}, r"line 1 \('N/a'\), which"),
+        (
+            "a.png b.png c.png",
+            {"labels.csv": "a.png,x\nb.png,y\nc.png,x y"},
+            {"x": "a", "y": "b", "x y": "c"},
+            "several",
+        ),
         ("1/a.png 1.0/b.png", {}, {"1": "a", "1.0": "b"}, "spelled alike .* '1' and '1.0'"),
     ],
 )
@@ -134,6 +177,18 @@ def test_ordinary_classes_draw_no_warning(tmp_path, caplog, names):
         (LOOSE + " ../e.png", {"labels.csv": listing(LOOSE) + "../e.png,box"}, "", "which is outside"),
         ("test/x/a.png y/b.png", {"labels.csv": "test/x/a.png,x\ny/b.png,y"}, "", "in the split test and outside any"),
         (LOOSE, {"test.csv": listing(LOOSE)}, "", "has no train split, only test"),
+        (
+            LOOSE,
+            {"labels.csv": "path,label,set\na.png,x,train\nb.png,y,dev"},
+            "",
+            r"no known split on line 3 \('dev'\)",
+        ),
+        (
+            CLEAN,
+            {"labels.csv": listing(CLEAN, "file,a,b\n")},
+            "",
+            "has the labels.* Or else take the classes from the folders",
+        ),
         (CLEAN, {}, "@class_depth=2", "above class_depth 2"),
         (CLEAN, {}, "@class_depth=0", "class_depth must be a whole number of at least 1"),
         (CLEAN, {}, "@class_depth=one", "class_depth must be a whole number"),
@@ -157,6 +212,7 @@ def test_an_ambiguous_layout_is_refused_with_the_cause(tmp_path, names, lists, o
         (BY_DAY, 2, {"day0": "ac", "day1": "bd"}),
         (under("photos/train", BY_DAY) + " photos/test/box/day0/e.png", 1, MEANT),
         (CLEAN.replace("box/b", "box/more/b"), 1, MEANT),
+        ("car/suv/a.png train/metro/b.png", 1, {"car": "a", "train": "b"}),
         ("test/a.png train/b.png", 1, {"test": "a", "train": "b"}),
     ],
 )
@@ -180,6 +236,20 @@ def test_options_are_parted_from_a_path_unless_it_exists_with_them(tmp_path, mon
     assert (
         locate(".@label_column=a/../b@class_depth=2@class_depth=1") == f"{tmp_path}@label_column=a/../b@class_depth=1"
     )
+
+
+def test_options_name_a_dataset_only_where_nothing_else_does():
+    assert list(name_sources(["/x/a@class_depth=1", "/x/b", "/x/b@class_depth=2"])) == ["a", "b", "b@class_depth=2"]
+
+
+def test_the_layout_names_an_unusual_column_of_images(tmp_path):
+    write_tree(tmp_path, "a.png m.png", {"x.csv": "img,mask,label\na,m.png,box"})
+    assert open_dataset(str(tmp_path / "x.csv")).layout == "the files in x.csv, under mask"
+
+
+def test_a_pipe_is_no_image(tmp_path):
+    os.mkfifo(write_tree(tmp_path, CLEAN) / "box/e.png")
+    assert classes_in(tmp_path) == MEANT
 
 
 def test_records_are_found_in_a_wrapper(tmp_path):

@@ -107,6 +107,24 @@ def test_values_that_are_not_finite_are_left_out():
     assert np.asarray(decode(tiff(samples), "", Decoding((Levels(FLOAT, 0, 255),))))[0, :3, 0].tolist() == [0, 255, 2]
 
 
+@pytest.mark.parametrize(
+    ("fill", "dtype"), [(0, np.uint16), (65535, np.uint16), (-9999, np.int16), (-3e38, np.float32)]
+)
+@pytest.mark.parametrize("border", [1, 20])
+def test_a_fill_value_does_not_decide_the_levels(fill, dtype, border, caplog):
+    samples = np.pad(in_band(np.tile(RAMP, (1, 2)), 30000, 30255, dtype), border, constant_values=fill)
+    levels = levels_of(samples[..., None])
+    assert levels[1:] == (30000, 30255)
+    shown = np.asarray(decode(tiff(samples), "", Decoding((levels,))))[..., 0]
+    np.testing.assert_array_equal(shown, np.pad(np.tile(RAMP, (1, 2)), border, constant_values=255 * (fill > 0)))
+    assert not caplog.messages
+
+
+def test_a_12_bit_cameras_opaque_is_opaque():
+    samples = in_band(np.dstack([COLOUR, np.full_like(RAMP, 255)]), 0, 4095)
+    assert_shows(decode(samples, "", Decoding((Levels(INTEGER, 0, 4095),))), COLOUR)
+
+
 def write_all(folder, write, images):
     folder.mkdir()
     for index, image in enumerate(images):
@@ -132,6 +150,9 @@ def test_any_band_gives_the_8_bit_probabilities_also_after_saving(black, white, 
     np.testing.assert_allclose(
         loaded.predict_proba(write_all(tmp_path / "queries", write, queries)), expected, atol=1e-5
     )
+    as_arrays = [in_band(query, black, white, dtype) for query in queries]
+    wider = [array.astype(int if array.dtype.kind in "iu" else float) for array in as_arrays]
+    np.testing.assert_allclose(loaded.predict_proba(as_arrays + wider), np.tile(expected, (2, 1)), atol=1e-5)
     assert all(f"{black} as black and {white} as white" in text for text in (caplog.text, str(loaded.report_)))
 
 

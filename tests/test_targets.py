@@ -36,6 +36,13 @@ def test_only_fractions_that_do_not_recur_are_continuous():
         encode_labels(np.random.default_rng(0).random(12).tolist())
 
 
+def test_what_may_be_a_missing_label_is_named_or_refused(caplog):
+    assert as_list(["a", "", "#N/A", "none"]) == ["a", "", "#N/A", "none"]
+    assert "class: number 1 (''), number 2 ('#N/A')." in caplog.text
+    with pytest.raises(ValueError, match="missing"):
+        as_list(np.ma.array([0, 1], mask=[False, True]))
+
+
 def test_three_grey_images_in_one_array_are_three_images(vit):
     scores = cross_val_score(Classifier("ncc", vit), np.stack(SIX), [0, 1] * 3, cv=[([0, 1, 2], [3, 4, 5])])
     assert scores.tolist() == [1]

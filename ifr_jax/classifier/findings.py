@@ -70,5 +70,10 @@ class Report:
             "Separate classes, though spelled alike": alike,
             "Most often confused": [f"{given} taken for {other}: {count}" for given, other, count in self.confusions],
             "May be mislabelled": [f"{name}: {given}, but {p:.0%} {other}" for name, given, other, p in self.suspects],
-            "Duplicates": [" = ".join(group) for group in self.duplicates],
+            "Duplicates": [_equation(group) for group in self.duplicates],
         }
+
+
+def _equation(group: list[str]) -> str:
+    more = [f"{len(group) - _MAX_LINES:,} more"] if len(group) > _MAX_LINES else []
+    return " = ".join([*group[:_MAX_LINES], *more])

@@ -46,6 +46,7 @@ FORMAT = Format(
     "classifier",
     "Give a folder written by `ifr fit` or `Classifier.save`.",
     upgrades=(_record_pooling, _record_decoding),
+    checked_from=3,
 )
 
 

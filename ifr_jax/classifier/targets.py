@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
-from ifr_jax.data.labels import comparable
+from ifr_jax.data.labels import comparable, first_few, is_continuous, may_be_missing
 from ifr_jax.errors import InputError
 
 UNKNOWN = -1
@@ -28,7 +28,7 @@ def as_list(labels: Any) -> list[Any]:
     is_sequence = isinstance(labels, Iterable) and not isinstance(labels, str | bytes | Mapping | Set)
     if not is_sequence or getattr(labels, "ndim", 1) not in (1, 2):
         raise InputError(_NOT_A_LIST)
-    if hasattr(labels, "isna") and np.any(labels.isna()):
+    if np.ma.is_masked(labels) or (hasattr(labels, "isna") and np.any(labels.isna())):
         raise InputError(_MISSING)
     if hasattr(labels, "columns"):
         labels = labels.to_numpy()
@@ -40,6 +40,8 @@ def as_list(labels: Any) -> list[Any]:
     plain = [_plain(row) for row in rows]
     if any(not isinstance(label, str) and str(label) in ("nan", "<NA>", "NaT") for label in plain):
         raise InputError(_MISSING)
+    if marked := [f"number {index} ({label!r})" for index, label in enumerate(plain) if may_be_missing(label)]:
+        _log.warning("These labels may stand for a missing one, but count as a class: %s.", first_few(marked))
     return plain
 
 
@@ -60,7 +62,7 @@ def encode_labels(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         counts = collections.Counter(labels)
     except TypeError as error:
         raise InputError(f"Labels must be hashable ({error}); use text, numbers or tuples.") from error
-    if _is_continuous(counts):
+    if all(isinstance(label, numbers.Real) for label in counts) and is_continuous(counts):
         raise InputError(
             "Unknown label type: continuous. The labels are fractions, most of them on one image alone, as for a "
             "regression; give classes, or give these as text if they are classes."
@@ -71,14 +73,6 @@ def encode_labels(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         distinct = sorted(counts, key=repr)
     places = {label: place for place, label in enumerate(distinct)}
     return as_classes(distinct), np.array([places[label] for label in labels], np.int32)
-
-
-def _is_continuous(counts: collections.Counter[Any]) -> bool:
-    """Fractions that recur, such as sizes of 0.5 and 1.5, are classes."""
-    if len(counts) <= 2 or not all(isinstance(label, numbers.Real) for label in counts):
-        return False
-    num_alone = sum(count == 1 for count in counts.values())
-    return any(label % 1 for label in counts) and 2 * num_alone > len(counts)
 
 
 def as_classes(labels: list[Any]) -> np.ndarray:

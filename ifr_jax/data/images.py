@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ifr_jax.data import samples
 from ifr_jax.data.jpeg_endings import with_ending
-from ifr_jax.data.levels import WHOLE_RANGE, Levels, to_bytes
+from ifr_jax.data.levels import WHOLE_RANGE, Levels, Numbers, to_bytes
 from ifr_jax.data.metadata import JPEG_START, without_metadata
 from ifr_jax.data.samples import MAX_PIXELS
 from ifr_jax.errors import InputError, first_line
@@ -87,13 +87,17 @@ def may_be_drafted(data: bytes) -> bool:
     return True
 
 
-def decode(content: bytes | Pixels, location: str, decoding: Decoding = UNMEASURED) -> Image.Image:
+def decode(content: bytes | Pixels | Numbers, location: str, decoding: Decoding = UNMEASURED) -> Image.Image:
     """Returns the image as a viewer shows it: upright, in 8-bit RGB, on a plain background if transparent."""
     pixels = read_pixels(content, location, decoding) if isinstance(content, bytes) else content
     if isinstance(pixels, Image.Image):
         return pixels
+    if isinstance(pixels, Numbers):
+        values = pixels.to_bytes(() if decoding.trusts_pillow else decoding.levels, location)
+    else:
+        values = to_bytes(pixels, decoding.levels, location)
     with explain_failure(location):
-        return as_image(to_bytes(pixels, decoding.levels, location))
+        return as_image(values)
 
 
 def read_pixels(data: bytes, location: str, decoding: Decoding) -> Pixels:

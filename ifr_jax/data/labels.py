@@ -5,7 +5,7 @@ import decimal
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ifr_jax.text import from_text
@@ -13,6 +13,7 @@ from ifr_jax.text import from_text
 _NUMBER = re.compile(r"[+-]?[0-9]{1,30}([.,][0-9]{0,30})?(e[+-]?[0-9]{1,3})?")
 _UNSEEN = "Cf"  # Unicode's category of zero-width spaces, soft hyphens and marks of direction.
 _MAX_NAMED = 5
+_MISSING_MARKS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "-"})
 
 _log = logging.getLogger(__name__)
 
@@ -26,6 +27,17 @@ def comparable(label: Any) -> str:
     if _NUMBER.fullmatch(text):
         return str(decimal.Decimal(text.replace(",", ".")).normalize(decimal.Context(decimal.MAX_PREC)))
     return text
+
+
+def may_be_missing(label: Any) -> bool:
+    """Tells whether this is how some program spells a value that it lacks. In lower case, `none` is often a class."""
+    return str(label) == "None" or str(label).strip().casefold() in _MISSING_MARKS
+
+
+def is_continuous(counts: Mapping[float, int]) -> bool:
+    """Tells measurements from classes, given each number's images. Fractions that recur, such as sizes, are classes."""
+    num_alone = sum(count == 1 for count in counts.values())
+    return len(counts) > 2 and 2 * num_alone > len(counts) and any(number % 1 for number in counts)
 
 
 def alike_labels(labels: Iterable[Any]) -> list[list[Any]]:

@@ -11,15 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ifr_jax.errors import InputError
+
 WHITE, WHITE_16_BIT = 255, 65535
 INTEGER, FLOAT = "integer", "floating-point"
 
 _MAX_MEASURED = 2**18  # Of one image's pixels.
 _STRAY_PIXELS = 0.001  # The share at each end that may be dead or hot.
 _STRAY_IMAGES = 0.1  # The share at each end that may be blank or dazzled.
+_FILL_GAP = 16  # A fill value lies this many spans away from the picture's values.
 _FAINT = 1 / 8  # An image that spans less of the levels than this has lost its detail.
 _WELL_USED = 1 / 4  # One that spans more of its type's range was meant for all of it.
 _MARGIN = 0.1  # Clipping by less than this share of the span is not worth a warning.
+_WHITE_TOLERANCE = 1.001  # Resizing can leave floats just above white.
 
 _log = logging.getLogger(__name__)
 
@@ -43,15 +47,47 @@ WHOLE_RANGE = Levels(INTEGER, 0, WHITE_16_BIT)
 FRACTIONS = Levels(FLOAT, 0, 1)
 
 
+class Numbers(NamedTuple):
+    """A user's array [H, W, channels] whose type does not tell a sensor's values from a picture's."""
+
+    values: np.ndarray
+
+    def to_bytes(self, chosen: Sequence[Levels], location: str) -> np.ndarray:
+        """Maps them by the levels chosen for their kind. Without any, white is 255 or, for floats, 1."""
+        values, kind = self.values, _kind(self.values)
+        if any(levels.kind == kind for levels in chosen):
+            return to_bytes(values, chosen, location)
+        white = FRACTIONS.white if kind == FLOAT else WHITE
+        if not (values.min() >= 0 and values.max() <= white * _WHITE_TOLERANCE):
+            raise InputError(
+                f"Image {location} has {values.dtype} values from {values.min():g} to {values.max():g}; "
+                f"scale them to run from 0 to {white}, or give a sensor's counts as uint16."
+            )
+        return to_bytes(values, [FRACTIONS], location) if kind == FLOAT else values.astype(np.uint8)
+
+
 def levels_of(samples: np.ndarray) -> Levels:
     """Returns the range of one image [H, W, channels], without a few stray pixels."""
-    values = np.sort(_some_values(samples))
+    return Levels(_kind(samples), *_range_of(_without_fill(_some_values(samples))))
+
+
+def _range_of(values: np.ndarray) -> tuple[float, float]:
     if not len(values):
-        return Levels(_kind(samples), 0, 0)
+        return 0, 0
+    values = np.sort(values)
     strays = min(math.ceil(_STRAY_PIXELS * len(values)), (len(values) - 1) // 2)
     if values[strays] == values[-1 - strays]:  # The few pixels that differ are the picture.
         strays = 0
-    return Levels(_kind(samples), values[strays].item(), values[-1 - strays].item())
+    return values[strays].item(), values[-1 - strays].item()
+
+
+def _without_fill(values: np.ndarray) -> np.ndarray:
+    """Drops a value such as 0, -9999 or 65535 that lies far from all others, and so stands for a border or a gap."""
+    may_be_fill = (values == values.min(initial=0)) | (values == values.max(initial=WHITE_16_BIT))
+    low, high = _range_of(values[~may_be_fill])
+    reach = _FILL_GAP * (high - low) or math.inf
+    is_far = (values < low - reach) | (values > high + reach)
+    return values[~(may_be_fill & is_far)]
 
 
 def shared_levels(own: Sequence[Levels]) -> tuple[Levels, ...]:
@@ -77,7 +113,15 @@ def to_bytes(samples: np.ndarray, chosen: Sequence[Levels], location: str) -> np
         _warn_of_loss(samples, levels, location)
     num_colours = _num_colours(samples)
     colours, opacity = samples[..., :num_colours], samples[..., num_colours:]
-    return np.concatenate([_scale(colours, levels), _scale(opacity, _nominal(samples))], axis=-1)
+    return np.concatenate([_scale(colours, levels), _scale(opacity, _opacity_levels(opacity))], axis=-1)
+
+
+def _opacity_levels(opacity: np.ndarray) -> Levels:
+    """A 12-bit camera's opaque is 4095."""
+    if _kind(opacity) == FLOAT:
+        return FRACTIONS
+    bits = int(opacity.max(initial=WHITE)).bit_length()
+    return Levels(INTEGER, 0, 2**bits - 1)
 
 
 def _levels_alone(samples: np.ndarray, location: str) -> Levels:
@@ -94,7 +138,8 @@ def _levels_alone(samples: np.ndarray, location: str) -> Levels:
 
 
 def _warn_of_loss(samples: np.ndarray, levels: Levels, location: str) -> None:
-    own, values, margin = levels_of(samples), _some_values(samples), _MARGIN * levels.span
+    values, margin = _without_fill(_some_values(samples)), _MARGIN * levels.span
+    own = Levels(levels.kind, *_range_of(values))
     is_clipped = (values < levels.black - margin) | (values > levels.white + margin)
     is_faint = 0 < own.span < _FAINT * levels.span and not _is_widened(samples)
     if is_faint or 2 * is_clipped.sum() > len(values):
@@ -107,8 +152,8 @@ def _warn_of_loss(samples: np.ndarray, levels: Levels, location: str) -> None:
 
 def _scale(samples: np.ndarray, levels: Levels) -> np.ndarray:
     precise = samples.astype(np.promote_types(samples.dtype, np.float32))
-    scaled = (precise - levels.black) * (WHITE / levels.span)
-    return np.rint(np.clip(np.nan_to_num(scaled), 0, WHITE)).astype(np.uint8)
+    clipped = np.nan_to_num(precise, nan=levels.black).clip(levels.black, levels.white)
+    return np.rint((clipped - levels.black) * (WHITE / levels.span)).astype(np.uint8)
 
 
 def _is_widened(samples: np.ndarray) -> bool:

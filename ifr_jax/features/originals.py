@@ -10,10 +10,11 @@ from PIL import Image
 
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.images import PLAIN, Decoding, Pixels, decode, may_be_deep, may_be_drafted
+from ifr_jax.data.levels import Numbers
 
 HASH_BYTES = 16
 
-Content = bytes | Pixels
+Content = bytes | Pixels | Numbers
 
 
 class Original(NamedTuple):
@@ -76,10 +77,12 @@ def content_hash(content: Content, decoding: Decoding = PLAIN) -> bytes:
 
 
 def _as_bytes(content: Content) -> bytes:
+    if isinstance(content, Numbers):
+        return b"numbers " + _as_bytes(content.values)
     if isinstance(content, np.ndarray):
         return f"samples {content.shape} {content.dtype.str} ".encode() + content.tobytes()
     return content if isinstance(content, bytes) else f"pixels {content.size} ".encode() + content.tobytes()
 
 
 def _may_be_deep(content: Content) -> bool:
-    return may_be_deep(content) if isinstance(content, bytes) else isinstance(content, np.ndarray)
+    return may_be_deep(content) if isinstance(content, bytes) else not isinstance(content, Image.Image)

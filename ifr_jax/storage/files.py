@@ -40,13 +40,14 @@ def cause(error: OSError) -> str:
 
 
 def list_names(folder: Location) -> dict[str, bool]:
-    """Tells for each name in a folder whether it is itself a folder."""
+    """Tells for each name in a folder whether it is a folder. Pipes, on which a reader would wait, are left out."""
     if is_remote(folder):
         return {name: entry["type"] == "directory" for name, entry in _list_entries(folder).items()}
     # fsspec would ask the disk about each of what may be a million images, which takes many times as long.
     with os.scandir(standard_spelling(folder)) as entries:
+        kept = (entry for entry in entries if entry.is_symlink() or entry.is_file() or entry.is_dir())
         # For a link to itself, `is_dir` would raise.
-        return {entry.name: os.path.isdir(entry) if entry.is_symlink() else entry.is_dir() for entry in entries}
+        return {entry.name: os.path.isdir(entry) if entry.is_symlink() else entry.is_dir() for entry in kept}
 
 
 def list_files(folder: Location) -> dict[str, File]:

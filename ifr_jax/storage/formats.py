@@ -16,11 +16,13 @@ class Format:
     Attributes:
         remedy: What to tell a user who gave something of another kind.
         upgrades: The first turns the JSON of version 1 into that of version 2, and so on. Only ever add to them.
+        checked_from: The first version whose metadata was never written without a checksum, if there is one.
     """
 
     kind: str
     remedy: str
     upgrades: tuple[Upgrade, ...] = ()
+    checked_from: int | None = None
 
     @property
     def version(self) -> int:

@@ -74,7 +74,10 @@ def read_folder(form: Format, folder: Path) -> tuple[dict[str, np.ndarray], dict
         checksums = {"sha256": digest(arrays), _METADATA_CHECKSUM: _metadata_digest(stored, arrays)}
     except Exception as error:  # A damaged folder raises whatever Orbax or TensorStore trips on.
         raise _damaged(folder, first_line(error)) from error
-    if "sha256" not in stored or any(stored.get(key, found) != found for key, found in checksums.items()):
+    is_always_checked = form.checked_from is not None and stored["version"] >= form.checked_from
+    if not is_always_checked and _METADATA_CHECKSUM not in stored:
+        del checksums[_METADATA_CHECKSUM]
+    if any(stored.get(key) != found for key, found in checksums.items()):
         raise _damaged(folder, "its checksum differs")
     return arrays, metadata
 

@@ -1,10 +1,12 @@
 """Chooses the reader for a source."""
 
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
+from ifr_jax.data.labels import first_few
 from ifr_jax.data.sources import catalog
 from ifr_jax.data.sources.benchmark_lists import benchmark_lists, open_benchmark
 from ifr_jax.data.sources.digits import DIGITS, open_digits
@@ -15,7 +17,7 @@ from ifr_jax.data.sources.lists import open_found_list, open_list
 from ifr_jax.data.sources.locations import TFDS_PREFIX, is_path
 from ifr_jax.data.sources.prepared import FEATURES, INFO, PreparedDataset
 from ifr_jax.data.sources.records import SPEC, open_records
-from ifr_jax.data.sources.source_options import LIST_OPTIONS, SourceOptions, split_options
+from ifr_jax.data.sources.source_options import LIST_OPTIONS, SourceOptions, option_hint, split_options
 from ifr_jax.data.sources.split_names import SPLITS, splits_among
 from ifr_jax.data.sources.tfds import open_tfds
 from ifr_jax.errors import InputError, check_choice
@@ -23,6 +25,8 @@ from ifr_jax.storage import files
 from ifr_jax.storage.paths import as_path
 
 _TFDS_SPLITS = re.compile(r"(.+)@([\w+-]+)")
+
+_log = logging.getLogger(__name__)
 
 
 def open_dataset(location: str, split: str = "test", cache_dir: Path | None = None) -> Dataset:
@@ -99,7 +103,9 @@ def _split_folder(folder: Folder, split: str, options: SourceOptions) -> Folder 
         return None
     is_all_splits = len(splits) == len(inner) and options.class_depth is None
     found = [below for below in inner if below.name in splits and (is_all_splits or below.image_folders)]
-    if not found:
+    peers = [below.name for below in inner if below.name not in splits and below.image_folders]
+    may_be_a_class = len(splits) == 1 and peers
+    if not found or (may_be_a_class and options.class_depth):
         return None
     own = [below for below in found if splits[below.name] == split]
     own = [below for below in own if below.name.lower() in SPLITS][:1] or own
@@ -108,6 +114,9 @@ def _split_folder(folder: Folder, split: str, options: SourceOptions) -> Folder 
             f"{folder} holds splits but {'several' if own else 'none'} named {split}; give one, such as "
             f"{(own or found)[-1]} (or rename it, if it is not a split)."
         )
+    if peers:
+        remedy = f" If they are all classes, add {option_hint('class_depth', 1)}." if may_be_a_class else ""
+        _log.warning("%s is a split, so these folders are left out: %s.%s", own[0], first_few(peers), remedy)
     return own[0]
 
 

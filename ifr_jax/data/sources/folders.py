@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import os
 import re
@@ -20,7 +21,8 @@ ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 
 _OMNIGLOT_CLASS = re.compile(r"character[0-9]+")
 _UNLIKELY_CLASS = re.compile(
-    r"images|imgs|masks|labels|annotations|thumbnails|unlabell?ed|unsorted|(batch|part|shard|fold)[ _-]?[0-9]+",
+    r"(jpeg|raw[ _-]?)?(image|img)s?|masks|labels|annotations|thumbnails|segmentation\w*|ground[ _-]?truth"
+    r"|unlabell?ed|unsorted|(.*[ _-])?(batch|part|shard|fold)[ _-]?[0-9]+",
     re.IGNORECASE,
 )
 
@@ -78,6 +80,14 @@ def groups_of(classes: Sequence[Folder]) -> dict[str, range]:
     is_even = len(set(map(len, parents))) == 1
     is_flat = all(not parts or (len(parts) == 1 and parts[0].lower() in SPLITS) for parts in parents)
     return spans({"/".join(parts): size for parts, size in parents.items()}) if is_even and not is_flat else {}
+
+
+def may_have_classes(folder: Folder) -> bool:
+    """Tells whether images lie in several folders that are not named as splits or parts of a dataset are."""
+    leaves = [below for below in folder.walk() if below is not folder and len(below.images)]
+    splits = splits_among({name for leaf in leaves for name in leaf.parts})
+    paths = ([name for name in leaf.parts[len(folder.parts) :] if name not in splits] for leaf in leaves)
+    return len({tuple(itertools.filterfalse(_UNLIKELY_CLASS.fullmatch, path)) for path in paths}) > 1
 
 
 def _check_for_classes(root: Folder) -> None:

@@ -14,6 +14,16 @@ LABEL_HEADINGS = ("label", "class", "classname", "wnid", "category", "labels")
 KIND_HEADINGS = ("labelname", "classlabel", "classid", "categoryid", "target", "species", "breed", "diagnosis")
 """These head the labels if there is none of the above, and only one of these."""
 
+SPLIT_HEADINGS = ("set", "subset", "dataset", "usage", "partition", "phase", "stage", "mode", "fold")
+"""These head the splits if any cell under them names one. `split` always does."""
+
+SPLIT_FLAGS = {
+    **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("test", "train")),
+    **dict.fromkeys(("isval", "isvalid", "isvalidation"), ("train", "valid")),
+    "istest": ("train", "test"),
+}
+"""For a column of 0 and 1, the split that each stands for."""
+
 _SPACING = re.compile(r"[\s_\ufeff-]")
 
 

@@ -7,12 +7,14 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ifr_jax.data.labels import first_few
+from ifr_jax.data.labels import first_few, is_continuous, may_be_missing
 from ifr_jax.data.sources.headings import (
     FILE_HEADINGS,
     ID_HEADINGS,
     KIND_HEADINGS,
     LABEL_HEADINGS,
+    SPLIT_FLAGS,
+    SPLIT_HEADINGS,
     columns_named,
     normalise_heading,
 )
@@ -28,7 +30,9 @@ _ONE_HOT_LIST = "_classes.csv"  # Roboflow's, in which a class may be called any
 _MAX_SPLIT_NAMES = 10
 _ONES, _ZEROS = frozenset({"1", "1.0", "true"}), frozenset({"0", "0.0", "false", ""})
 _SPREADSHEET_ERROR = re.compile(r"#N/[ABD]|#NV|#[¡¿]?[^\W\d_]{3,}(/0)?[!?]|#{3,}|Err:[0-9]{3}")
-_MISSING_MARKS = frozenset({"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N", "?", "-"})
+_STRAY_END = re.compile(r"[,;|\x00-\x1f]$")  # As when a list is saved again with another delimiter.
+_JOINT = re.compile(r"\s*[,;|]\s*|\s+")  # Between several labels of one image.
+_DECIMAL = re.compile(r"-?[0-9]+([.,][0-9]+)?")
 
 _log = logging.getLogger(__name__)
 
@@ -67,18 +71,19 @@ def read_label_list(path: str, split: str, options: SourceOptions) -> LabelList:
     parsed = [parse_table(table, path, options) for table in tables]
     rows, chosen = _of_split([row for own, _ in parsed for row in own], split, path)
     _check_cells(rows, path)
-    heading = parsed[0][1]
-    note = "" if normalise_heading(heading) == LABEL_HEADINGS[0] else f", labelled by {heading}"
-    return LabelList(path, rows, chosen, note + (f", in its {chosen} rows" if chosen else ""))
+    _warn_of_odd_labels(rows, path)
+    return LabelList(path, rows, chosen, parsed[0][1] + (f", in its {chosen} rows" if chosen else ""))
 
 
 def parse_table(table: Table, path: str, options: SourceOptions) -> tuple[list[LabelRow], str]:
-    """Returns the rows of a table that has some, and says in a word or two where their labels are."""
+    """Returns the rows of a table that has some, and a note on any column whose heading is unusual."""
     columns = list(zip(*table.rows.values(), strict=True))
     file = _file_column(table, path, options.path_column)
     named = _named_column(table, options.label_column, path) if options.label_column else None
     others = [column for column, heading in enumerate(table.headings) if heading and column not in (file, named)]
-    split = next((column for column in others if _gives_splits(table.headings[column], columns[column])), None)
+    found = {column: own for column in others if (own := _as_splits(table.headings[column], columns[column]))}
+    has_labels = named is not None or len(others) > 1  # Otherwise a column such as `is_valid` is the labels.
+    split = next((column for column in found if has_labels or not _is_binary(columns[column])), None)
     others = [column for column in others if column != split]
 
     is_binary = len(others) > 1 and all(_is_binary(columns[column]) for column in others)
@@ -91,9 +96,12 @@ def parse_table(table: Table, path: str, options: SourceOptions) -> tuple[list[L
         label = _only_label_column(table, others, path) if named is None else named
         _check_choice_of_columns(table, file, label, path)
         labels, heading = columns[label], table.headings[label]
-    splits = [None] * len(labels) if split is None else columns[split]
+    splits = [None] * len(labels) if split is None else found[split]
     cells = zip(table.rows, map(from_text, columns[file]), map(from_text, labels), splits, strict=True)
-    return [LabelRow(*row) for row in cells], heading
+    is_usual = normalise_heading(table.headings[file]) in (*FILE_HEADINGS, *ID_HEADINGS)
+    file_note = "" if is_usual else f", under {table.headings[file]}"
+    label_note = "" if normalise_heading(heading) == LABEL_HEADINGS[0] else f", labelled by {heading}"
+    return [LabelRow(*row) for row in cells], file_note + label_note
 
 
 def _named_column(table: Table, name: str, path: str) -> int:
@@ -162,15 +170,18 @@ def _one_hot_labels(table: Table, classes: Sequence[int], path: str) -> Sequence
     return labels
 
 
-def _gives_splits(heading: str, cells: Sequence[str]) -> bool:
-    """Tells whether a column is called `split`, or is mostly the names of several splits and is not the labels."""
-    if normalise_heading(heading) == "split":
-        return True
-    if normalise_heading(heading) in (*LABEL_HEADINGS, *KIND_HEADINGS):
-        return False
+def _as_splits(heading: str, cells: Sequence[str]) -> Sequence[str] | None:
+    """Returns each row's split, if the column is headed as splits are, or is mostly the names of several."""
+    heading = normalise_heading(heading)
+    if heading in SPLIT_FLAGS and _is_binary(cells):
+        return [SPLIT_FLAGS[heading][cell.lower() in _ONES] for cell in cells]
+    if heading in (*LABEL_HEADINGS, *KIND_HEADINGS):
+        return None
     counts = collections.Counter(cells)
     splits = splits_among(counts) if len(counts) <= _MAX_SPLIT_NAMES else {}
-    return len(set(splits.values())) > 1 and 2 * sum(counts[name] for name in splits) > len(cells)
+    is_headed = heading == "split" or (heading in SPLIT_HEADINGS and splits and len(counts) > 1)
+    is_mostly_splits = len(set(splits.values())) > 1 and 2 * sum(counts[name] for name in splits) > len(cells)
+    return cells if is_headed or is_mostly_splits else None
 
 
 def _of_split(rows: list[LabelRow], wanted: str, path: str) -> tuple[list[LabelRow], str | None]:
@@ -196,17 +207,29 @@ def _check_cells(rows: Sequence[LabelRow], path: str) -> None:
                 f"Line {row.line} of {path} has several lines or values for one name or label; "
                 "give one, or look for an unclosed quote."
             )
-    if marked := [row for row in rows if row.label in _MISSING_MARKS]:
-        _log.warning(
-            "%s has what may be a missing label on %s, which counts as a class. If it is none, remove those rows.",
-            path,
-            _lines(marked, "label"),
-        )
     if failed := [row for row in rows if _SPREADSHEET_ERROR.fullmatch(row.label)]:
         raise InputError(
             f"{path} has a spreadsheet's error in place of a label on {_lines(failed, 'label')}; "
             "complete or remove those rows."
         )
+
+
+def _warn_of_odd_labels(rows: Sequence[LabelRow], path: str) -> None:
+    if marked := [row for row in rows if may_be_missing(row.label)]:
+        _log.warning(
+            "%s has what may be a missing label on %s, which counts as a class. If it is none, remove those rows.",
+            path,
+            _lines(marked, "label"),
+        )
+    if stray := [row for row in rows if _STRAY_END.search(row.label)]:
+        _log.warning("%s has a stray character after the label on %s, which is kept.", path, _lines(stray, "label"))
+    labels = {row.label for row in rows}
+    joined = {label for label in labels if _JOINT.search(label) and labels.issuperset(_JOINT.split(label))}
+    if several := [row for row in rows if row.label in joined]:
+        _log.warning("%s may give several labels on %s, which count as one class.", path, _lines(several, "label"))
+    is_numeric = all(_DECIMAL.fullmatch(row.label) for row in rows)
+    if is_numeric and is_continuous(collections.Counter(float(row.label.replace(",", ".")) for row in rows)):
+        _log.warning("The labels in %s look like measurements, and each value counts as a class.", path)
 
 
 def _lines(rows: Sequence[LabelRow], field: str) -> str:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from ifr_jax.data.labels import first_few
+from ifr_jax.data.sources.folders import may_have_classes
 from ifr_jax.data.sources.headings import KIND_HEADINGS, LABEL_HEADINGS, columns_named
 from ifr_jax.data.sources.image_files import has_image_extension
 from ifr_jax.data.sources.label_rows import parse_table
@@ -28,6 +29,8 @@ WORKBOOKS = (".xlsx", ".xls", ".ods")
 
 _OTHER_FORMATS = (".txt", ".json", ".parquet")  # Most such files list nothing, so only the name draws a look.
 _LIST_NAME = re.compile(r"label|annotation|metadata|classes|truth", re.IGNORECASE)
+_VAGUE_NAME = re.compile(r"metadata", re.IGNORECASE)  # It is as often of captions or licences.
+_PREDICTIONS = ["path", "label", "probability"]  # The first columns that `ifr predict` writes.
 _KAGGLE_EXAMPLE = re.compile(r"submission", re.IGNORECASE)  # It has the form of a list, with made-up labels.
 _CELL_END = re.compile(r"""[,;\t|"\r\n]""")
 _WORD_END = re.compile(r"""[,;|"\s]""")
@@ -50,10 +53,11 @@ def find_list(folder: Folder, split: str, options: SourceOptions) -> str | None:
     places = [folder, *(below for below in folder.folders if not below.has_images)]
     ids = functools.cache(lambda: _image_ids(folder))
     paths = [place.prefix + name for place in places for name in place.files if _may_be_list(name)]
+    paths += [folder.prefix + name for name in folder.files if _is_export(name)]
     verdicts = {path: _judge(path, options, ids) for path in paths}
     lists = [path for path in paths if verdicts[path] is _Verdict.LABELS]
     unsure = [path for path in paths if verdicts[path] is _Verdict.UNSURE]
-    if lists or (unsure and not _may_have_classes(folder)):
+    if lists or (unsure and not may_have_classes(folder)):
         return _choose(folder, lists or unsure, split)
     if unsure:
         _log.warning(
@@ -84,6 +88,11 @@ def _may_be_list(name: str) -> bool:
     return is_table or (name.lower().endswith(_OTHER_FORMATS) and _is_named_as_list(name))
 
 
+def _is_export(name: str) -> bool:
+    """Labelling tools give their JSON any name."""
+    return name.lower().endswith(".json") and not _may_be_list(name)
+
+
 def _is_named_as_list(path: str) -> bool:
     return bool(_LIST_NAME.search(os.path.basename(path)) or split_in_name(path))
 
@@ -96,19 +105,24 @@ def _judge(path: str, options: SourceOptions, ids: Callable[[], set[str]]) -> _V
     """A list of labels names images and more, and has the name of one or a heading for labels."""
     if not files.is_file(path):
         return _Verdict.OTHER
-    is_expected = _is_declared(path) or options.path_column or options.label_column
-    by_name = _Verdict.LABELS if is_expected else _Verdict.UNSURE
+    is_asked_for = options.path_column or options.label_column
+    is_expected = is_asked_for or (_is_declared(path) and not _VAGUE_NAME.search(os.path.basename(path)))
     try:
         text = read_text(path, options.encoding, quiet=True)
     except InputError:
-        return by_name
+        return _Verdict.UNSURE
     sample = text[:_SAMPLE_LENGTH]
     if _has_one_column(sample) or not _names_images(sample, ids):
         return _Verdict.OTHER
+    if path.lower().endswith(".json"):
+        return _Verdict.UNSURE
     with contextlib.suppress(InputError):
-        if columns_named(read_tables(text, path, options)[0].headings, (*LABEL_HEADINGS, *KIND_HEADINGS)):
+        headings = read_tables(text, path, options)[0].headings
+        if headings[: len(_PREDICTIONS)] == _PREDICTIONS and not is_asked_for:
+            return _Verdict.UNSURE
+        if columns_named(headings, (*LABEL_HEADINGS, *KIND_HEADINGS)):
             return _Verdict.LABELS
-    return by_name
+    return _Verdict.LABELS if is_expected else _Verdict.UNSURE
 
 
 def _has_one_column(sample: str) -> bool:
@@ -130,13 +144,6 @@ def _image_ids(folder: Folder) -> set[str]:
         stems = (os.path.splitext(os.fsdecode(name))[0] for below in scope.walk() for name in below.images.tolist())
         ids |= {compose_accents(stem) for stem, count in collections.Counter(stems).items() if count == 1}
     return ids
-
-
-def _may_have_classes(folder: Folder) -> bool:
-    """Tells whether the images lie in several folders that are not themselves splits."""
-    names = [below.name for below in folder.walk() if below is not folder and len(below.images)]
-    splits = splits_among(names)
-    return sum(name not in splits for name in names) > 1
 
 
 def _choose(folder: Folder, lists: Sequence[str], split: str) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.labels import first_few, warn_of_alike
-from ifr_jax.data.sources.folders import dataset_of_files, groups_of
+from ifr_jax.data.sources.folders import dataset_of_files, groups_of, may_have_classes
 from ifr_jax.data.sources.label_rows import read_label_list
 from ifr_jax.data.sources.listed_files import find_listed, split_in_name
 from ifr_jax.data.sources.listings import Folder
@@ -36,8 +36,13 @@ def open_list(path: str, split: str, options: SourceOptions) -> Dataset:
 
 def open_found_list(folder: Folder, path: str, split: str, options: SourceOptions) -> Dataset:
     """Reads a list that lies in a folder and may name nothing outside it, and compares it with the subfolders."""
-    listed = read_label_list(path, split, options)
-    paths = find_listed(listed, folder, may_leave=False)
+    try:
+        listed = read_label_list(path, split, options)
+        paths = find_listed(listed, folder, may_leave=False)
+    except InputError as error:
+        if may_have_classes(folder):
+            raise InputError(f"{error} Or else {USE_FOLDERS}.") from error
+        raise
     labels = {file: row.label for file, row in zip(paths, listed.rows, strict=True)}
     layout = f"the files in {'/'.join((*folder.parts, path.removeprefix(folder.prefix)))}{listed.note}"
 
@@ -50,7 +55,7 @@ def open_found_list(folder: Folder, path: str, split: str, options: SourceOption
     unlisted = [file for leaf in leaves for file in leaf.image_paths if file not in labels]
     if is_whole and unlisted:
         _explain_unlisted(path, unlisted, may_be_classes=len(folder_labels) > 1)
-    _warn_of_misplaced(path, leaves, labels)
+    _warn_of_overruled(path, leaves, labels, is_regrouped=not folder_labels and may_have_classes(folder))
     if unlisted:
         return listed_dataset(f"{layout} (other images ignored: {len(unlisted):,})", labels, folder, path)
     # If the list only names the class folders, the episodes must be those that the folders give without it.
@@ -122,7 +127,7 @@ def _explain_unlisted(path: str, unlisted: Sequence[str], may_be_classes: bool) 
     _log.warning("%s. Those are not used.", problem)
 
 
-def _warn_of_misplaced(path: str, leaves: Sequence[Folder], labels: _Labels) -> None:
+def _warn_of_overruled(path: str, leaves: Sequence[Folder], labels: _Labels, is_regrouped: bool) -> None:
     names = set(labels.values())
     named = [(leaf, name) for leaf in leaves if (name := compose_accents(leaf.name)) in names]
     if misplaced := [file for leaf, name in named for file in leaf.image_paths if labels.get(file, name) != name]:
@@ -131,4 +136,9 @@ def _warn_of_misplaced(path: str, leaves: Sequence[Folder], labels: _Labels) -> 
             path,
             first_few(misplaced),
             USE_FOLDERS,
+        )
+    elif is_regrouped and len(leaves) > 1 and not named:
+        folders = first_few([leaf.name for leaf in leaves])
+        _log.warning(
+            "The classes are taken from %s, and not from the folders %s. Otherwise, %s.", path, folders, USE_FOLDERS
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ifr_jax.data.sources.digits import DIGITS
 from ifr_jax.data.sources.presets import PRESETS
-from ifr_jax.data.sources.source_options import split_options
+from ifr_jax.data.sources.source_options import split_options, without_options
 from ifr_jax.data.sources.split_names import SPLITS
 from ifr_jax.errors import InputError
 from ifr_jax.storage import files
@@ -39,12 +39,15 @@ def name_sources(locations: Sequence[str]) -> dict[str, str]:
     """Gives each location the shortest name that tells it from the others."""
     if not locations:
         raise InputError("No dataset was given; set datasets to one or more image folders.")
-    paths = [Path(location).parts for location in locations if is_path(location)]
+    # Options are part of a name only where nothing else differs.
+    stems = [without_options(location) for location in locations]
+    spellings = [stem if stems.count(stem) == 1 else location for stem, location in zip(stems, locations, strict=True)]
+    paths = [Path(spelling).parts for spelling in spellings if is_path(spelling)]
     names = []
-    for location in locations:
+    for location, spelling in zip(locations, spellings, strict=True):
         if locations.count(location) > 1:
             raise InputError(f"Dataset {location} is listed twice; list it once.")
-        names.append(_path_name(Path(location).parts, paths) if is_path(location) else _short_name(location))
+        names.append(_path_name(Path(spelling).parts, paths) if is_path(location) else _short_name(location))
     counts = collections.Counter(names)
     return {n if counts[n] == 1 or is_path(place) else place: place for n, place in zip(names, locations, strict=True)}
 
