@@ -6,11 +6,10 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from PIL import Image
 
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.data.sources.spec import read_spec
-from ifr_jax.evaluation import batching, compiling, evaluator, planning
+from ifr_jax.evaluation import batching, compiling, planning, preparation
 from ifr_jax.evaluation.table import Table
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
@@ -149,8 +148,7 @@ def test_slabs_of_moments_cover_each_episode_once(run, monkeypatch):
 
 @pytest.mark.slow
 def test_the_ten_real_specs_share_twelve_programs(run, real_specs, as_accelerator, compiled, tmp_path, monkeypatch):
-    pictures = [Image.open(path) for path in write_classes(tmp_path / "pictures", {"all": 97}).glob("*/*")]
-    pictures = [picture.convert("RGB") for picture in pictures]
+    pictures = [path.read_bytes() for path in write_classes(tmp_path / "pictures", {"all": 97}).glob("*/*")]
     folders = []
     for path in sorted(real_specs.glob("*_dataset_spec.json")):
         folders.append(tmp_path / path.name.removesuffix("_dataset_spec.json"))
@@ -163,7 +161,7 @@ def test_the_ten_real_specs_share_twelve_programs(run, real_specs, as_accelerato
         made_up = {"read": lambda image: pictures[image % 97], "stamp": lambda image: None}
         return dataclasses.replace(open_dataset(*given), **made_up)
 
-    monkeypatch.setattr(evaluator, "open_dataset", with_pictures)
+    monkeypatch.setattr(preparation, "open_dataset", with_pictures)
     methods, options = {"url": URL(num_steps=3)}, {"datasets": folders, "protocol": "standard", "num_episodes": 14}
     on_cpu = run(methods, **options)
     as_accelerator()

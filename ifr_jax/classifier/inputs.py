@@ -50,6 +50,8 @@ def sources(images: Any) -> Iterator[Source]:
             yield from map(file_source, files_at(image))
             continue
         name = f"number {index}"
+        if is_lasting and index and image is images[index - 1] and getattr(image, "is_animated", False):
+            _log.warning("Image %s is the same object as the one before. Give a film's frames as an iterator.", name)
         read = functools.partial(from_pil if isinstance(image, Image.Image) else from_array, image, name)
         yield Source(name, read if is_lasting else functools.partial(_given, read()))
 
