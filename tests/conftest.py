@@ -66,6 +66,7 @@ def own_log(monkeypatch):
     log = logging.getLogger("ifr_jax")
     monkeypatch.setattr(log, "handlers", [])
     monkeypatch.setattr(log, "propagate", True)
+    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True)
