@@ -64,10 +64,9 @@ class Report:
 
     def _sections(self) -> dict[str, list[str]]:
         alone = [str(label) for label, size in self.class_sizes.items() if size == 1]
-        alike = [" and ".join(map(ascii, group)) for group in alike_labels(self.class_sizes)]
         return {
             "Not tested, with only one image": alone if self.num_held_out else [],
-            "Separate classes, though spelled alike": alike,
+            "Separate classes, though spelled alike": alike_labels(self.class_sizes),
             "Most often confused": [f"{given} taken for {other}: {count}" for given, other, count in self.confusions],
             "May be mislabelled": [f"{name}: {given}, but {p:.0%} {other}" for name, given, other, p in self.suspects],
             "Duplicates": [_equation(group) for group in self.duplicates],

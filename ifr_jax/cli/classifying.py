@@ -12,7 +12,7 @@ from ifr_jax.classifier.inputs import file_source, files_at
 from ifr_jax.classifier.labelling import label_stream
 from ifr_jax.classifier.saving import FORMAT
 from ifr_jax.cli.predictions import start_csv, write_json
-from ifr_jax.data.sources.source_options import SourceOptions, split_options
+from ifr_jax.data.sources.source_options import SourceOptions, without_options
 from ifr_jax.errors import InputError, check_integer
 from ifr_jax.runtime.caches import cache_programs
 from ifr_jax.runtime.progress import activity, progress_bar
@@ -23,7 +23,7 @@ from ifr_jax.text import spelled_out
 
 
 def fit(arguments: Namespace) -> None:
-    folder, given = split_options(arguments.folder)
+    folder = without_options(arguments.folder)
     flags = SourceOptions(*(getattr(arguments, name) for name in SourceOptions._fields))
     if arguments.output.resolve().is_relative_to(Path(standard_spelling(folder)).expanduser().resolve()):
         raise InputError(f"{arguments.output} is inside {folder} and would count as a class; choose another.")
@@ -37,7 +37,7 @@ def fit(arguments: Namespace) -> None:
         seed=arguments.seed,
     )
     with sole_writer(arguments.output):
-        classifier.fit(folder + given.suffix + flags.suffix, unlabelled=arguments.unlabelled).save(arguments.output)
+        classifier.fit(arguments.folder + flags.suffix, unlabelled=arguments.unlabelled).save(arguments.output)
     print(f"{classifier.report_}\n\nWrote {arguments.output}.")
 
 

@@ -40,21 +40,21 @@ def is_continuous(counts: Mapping[float, int]) -> bool:
     return len(counts) > 2 and 2 * num_alone > len(counts) and any(number % 1 for number in counts)
 
 
-def alike_labels(labels: Iterable[Any]) -> list[list[Any]]:
-    """Returns the groups of distinct labels that are comparable."""
+def alike_labels(labels: Iterable[Any]) -> list[str]:
+    """Spells out each group of distinct labels that are comparable, with escapes for what the eye would miss."""
     groups = collections.defaultdict(list)
     for label in labels:
         groups[comparable(label)].append(label)
-    return [group for group in groups.values() if len(group) > 1]
+    return [" and ".join(map(ascii, group)) for group in groups.values() if len(group) > 1]
 
 
 def warn_of_alike(labels: Iterable[Any], source: str) -> None:
-    """Names distinct labels that are probably meant as one, with escapes for what the eye would miss."""
+    """Names distinct labels that are probably meant as one."""
     if groups := alike_labels(labels):
         _log.warning(
             "In %s, labels that are spelled alike count as separate classes: %s. If they are one, spell them the same.",
             source,
-            first_few([" and ".join(map(ascii, group)) for group in groups], "; "),
+            first_few(groups, "; "),
         )
 
 

@@ -84,6 +84,8 @@ def _range_of(values: np.ndarray) -> tuple[float, float]:
 def _without_fill(values: np.ndarray) -> np.ndarray:
     """Drops a value such as 0, -9999 or 65535 that lies far from all others, and so stands for a border or a gap."""
     may_be_fill = (values == values.min(initial=0)) | (values == values.max(initial=WHITE_16_BIT))
+    if not may_be_fill.any():
+        return values
     low, high = _range_of(values[~may_be_fill])
     reach = _FILL_GAP * (high - low) or math.inf
     is_far = (values < low - reach) | (values > high + reach)

@@ -29,11 +29,6 @@ class File(NamedTuple):
     version: str
 
 
-def check_scheme(location: Location) -> None:
-    """Refuses a URI that cannot be opened."""
-    standard_spelling(location)
-
-
 def cause(error: OSError) -> str:
     """Returns what went wrong, to quote in a message."""
     return error.strerror or first_line(error)

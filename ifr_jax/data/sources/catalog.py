@@ -25,7 +25,6 @@ def find(name: str) -> AnyPath:
     if not (match := _NAME.fullmatch(name)):
         raise InputError(f"tfds:{name} is not a dataset's name; write tfds:NAME, tfds:NAME/CONFIG or tfds:NAME:1.0.0.")
     root = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    files.check_scheme(root)
     try:
         folder = _newest(as_path(root) / match["dataset"], match["config"], match["version"] or "*")
     except OSError as error:

@@ -46,7 +46,6 @@ def open_dataset(location: str, split: str = "test", cache_dir: Path | None = No
         if location == DIGITS:
             return open_digits()
         return open_tfds(PreparedDataset(catalog.find(stem.removeprefix(TFDS_PREFIX))), own_splits, split, cache_dir)
-    files.check_scheme(location)
     path = str(as_path(location))
     try:
         if own_splits and all(files.is_file(as_path(stem) / name) for name in (INFO, FEATURES)):

@@ -11,7 +11,6 @@ from ifr_jax.data.sources.presets import PRESETS
 from ifr_jax.data.sources.source_options import split_options, without_options
 from ifr_jax.data.sources.split_names import SPLITS
 from ifr_jax.errors import InputError
-from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, as_path
 
 TFDS_PREFIX = "tfds:"
@@ -29,7 +28,6 @@ def locate(source: Location) -> str:
         raise InputError("A dataset is an empty string; give the path of an image folder.")
     if not is_path(source):
         return source
-    files.check_scheme(source)
     path, options = split_options(source)
     # Links are not followed, so that a dataset keeps the name its user knows it by.
     return str(as_path(path)) + options.suffix
