@@ -19,8 +19,8 @@ _HEADS = ("fc.", "cls_fn.", "head.", "classifier.", "pooler.")
 _UNUSED = ("num_batches_tracked", "relative_position_index", "mask_token", "masked_embed")
 
 
-def read_weights(path: Path) -> tuple[Tensors, Mapping[str, Any]]:
-    """Returns the backbone's tensors, without any head, and all that a PyTorch checkpoint holds.
+def read_weights(path: Path) -> tuple[Tensors, Tensors, Mapping[str, Any]]:
+    """Returns the backbone's tensors, those of any head, and all that a PyTorch checkpoint holds.
 
     The two formats are told apart by content.
     """
@@ -34,12 +34,9 @@ def read_weights(path: Path) -> tuple[Tensors, Mapping[str, Any]]:
         raise InputError(f"{path} is neither a safetensors file nor a PyTorch checkpoint; download it again.")
 
     named = {name.removeprefix("module.").removeprefix("backbone."): tensor for name, tensor in tensors.items()}
-    backbone = {
-        name: tensor.astype(np.float32, copy=False)
-        for name, tensor in named.items()
-        if not name.startswith(_HEADS) and not name.endswith(_UNUSED)
-    }
-    return backbone, content
+    used = {name: tensor.astype(np.float32, copy=False) for name, tensor in named.items() if not name.endswith(_UNUSED)}
+    heads = {name: tensor for name, tensor in used.items() if name.startswith(_HEADS)}
+    return {name: tensor for name, tensor in used.items() if name not in heads}, heads, content
 
 
 def _read_safetensors(path: Path) -> Tensors:

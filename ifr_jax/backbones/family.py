@@ -23,12 +23,14 @@ class Weights(NamedTuple):
         tensors: In float32, without any classifier, and without the prefixes `module.` and `backbone.`.
         config: The content of the `config.json` beside it; empty if there is none.
         extras: All that a PyTorch checkpoint holds; empty for safetensors.
+        heads: The tensors that were taken for a classifier's, for a family that keeps a pooling layer there.
     """
 
     path: Path
     tensors: Tensors
     config: Mapping[str, Any]
     extras: Mapping[str, Any]
+    heads: Tensors
 
 
 Reader = Callable[[Weights], Checkpoint]
@@ -82,15 +84,20 @@ def check_config(config: Mapping[str, Any], source: object) -> None:
         raise InputError(f"{source} is a model of type {config['model_type']!r}, which cannot load. {supported()}")
 
 
+def open_weights(path: Path) -> Weights:
+    """Returns a file's tensors, with the config that describes them."""
+    tensors, heads, extras = read_weights(path)
+    return Weights(path, tensors, _config_of(path, tensors), extras, heads)
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
     """Reads a weights file by the family that its config names, or else by the one that its tensors suggest."""
-    tensors, extras = read_weights(path)
-    weights = Weights(path, tensors, _config_of(path, tensors), extras)
+    weights = open_weights(path)
     for family in reversed(FAMILIES.values()):
         if family.matches_config(weights.config):
             return family.read(weights)
     for family in reversed(FAMILIES.values()):
-        if family.matches_tensors(tensors):
+        if family.matches_tensors(weights.tensors):
             checkpoint = family.read(weights)
             assumed = checkpoint.architecture, checkpoint.facts.preprocessing
             _log.info(

@@ -1,18 +1,15 @@
 """ViT and DINOv2 as the `transformers` library saves them."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from ifr_jax.backbones.contract import Checkpoint, Facts
-from ifr_jax.backbones.family import Weights, check_config, register_family, supported
-from ifr_jax.backbones.hub import CONFIG, PREPROCESSOR_CONFIG, read_json
+from ifr_jax.backbones.contract import Checkpoint
+from ifr_jax.backbones.family import Weights, register_family, supported
 from ifr_jax.backbones.models.vit import ViTArchitecture
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.errors import InputError, check_integer, first_line
-from ifr_jax.storage.arrays import Tensors
+from ifr_jax.backbones.pretrained import following_config, pretrained_facts
+from ifr_jax.backbones.renaming import join, rename
+from ifr_jax.errors import InputError, check_integer
 
 _TIMM_NAMES = {
     r"^(vit|dinov2)\.": "",
@@ -29,7 +26,6 @@ _TIMM_NAMES = {
     r"output\.dense": "mlp.fc2",
     r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
 }
-_FILTERS = {2: "bilinear", 3: "bicubic"}
 
 # What each model's image processor does where its config is silent.
 _PROCESSORS: dict[str, dict[str, Any]] = {
@@ -50,32 +46,11 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
 )
 def read_transformers_vit(weights: Weights) -> Checkpoint:
     """Describes the tensors by the configs in their folder."""
-    config, folder = weights.config, weights.path.parent
-    check_config(config, folder)
-    if config.get("model_type") not in _PROCESSORS:
-        raise InputError(f"Weights from `transformers` need their {CONFIG}; put it in {folder}.")
-    if config.get("hidden_act", "gelu") != "gelu" or config.get("use_swiglu_ffn"):
-        raise InputError(f"The model in {folder} has an activation other than GELU, so it cannot load. {supported()}")
-    processor = _PROCESSORS[config["model_type"]] | read_json(folder / PREPROCESSOR_CONFIG)
-    try:
-        facts = Facts(_preprocessing(processor), saw_imagenet=True)
-        return Checkpoint(_rename(weights.tensors), _architecture(config), facts)
-    except (KeyError, TypeError, ValueError) as error:
-        cause = f"no {error}" if isinstance(error, KeyError) else first_line(error)
-        raise InputError(f"Cannot use the model in {folder} ({cause}); download or save it again.") from error
-
-
-def _rename(tensors: Tensors) -> Tensors:
-    """Gives the tensors timm's names, and joins each block's query, key and value."""
-    renamed = {}
-    for name, tensor in tensors.items():
-        for pattern, replacement in _TIMM_NAMES.items():
-            name = re.sub(pattern, replacement, name)
-        renamed[name] = tensor
-    for query in [name for name in renamed if ".query." in name]:
-        parts = [renamed.pop(query.replace("query", part)) for part in ("query", "key", "value")]
-        renamed[query.replace("query", "qkv")] = np.concatenate(parts)
-    return renamed
+    with following_config(weights) as config:
+        if config.get("hidden_act", "gelu") != "gelu" or config.get("use_swiglu_ffn"):
+            raise InputError(f"it has an activation other than GELU. {supported()}")
+        tensors = join(rename(weights.tensors, _TIMM_NAMES), ("query", "key", "value"), "qkv")
+        return Checkpoint(tensors, _architecture(config), pretrained_facts(weights, _PROCESSORS[config["model_type"]]))
 
 
 def _architecture(config: Mapping[str, Any]) -> ViTArchitecture:
@@ -95,27 +70,3 @@ def _architecture(config: Mapping[str, Any]) -> ViTArchitecture:
         eps=float(config["layer_norm_eps"]),
         grid_offset=0.0,
     )
-
-
-def _preprocessing(processor: dict[str, Any]) -> Preprocessing:
-    size = processor["size"]
-    keep_aspect_ratio = isinstance(size, dict) and "shortest_edge" in size
-    resized = size["shortest_edge"] if keep_aspect_ratio else _side(size)
-    cropped = _side(processor["crop_size"]) if processor.get("do_center_crop") else resized
-    normalises = processor.get("do_normalize", True)
-    return Preprocessing(
-        image_size=cropped,
-        mean=processor["image_mean"] if normalises else (0, 0, 0),
-        std=processor["image_std"] if normalises else (1, 1, 1),
-        interpolation=_FILTERS.get(processor["resample"], processor["resample"]),
-        crop_fraction=cropped / resized,
-        keep_aspect_ratio=keep_aspect_ratio,
-    )
-
-
-def _side(size: int | dict[str, int]) -> int:
-    height, width = (size["height"], size["width"]) if isinstance(size, dict) else (size, size)
-    check_integer("size", height, minimum=1)
-    if height != width:
-        raise InputError(f"its images are {height} x {width}, not square")
-    return height
