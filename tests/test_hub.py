@@ -4,11 +4,11 @@ import huggingface_hub
 import pytest
 
 from ifr_jax import load_backbone
-from ifr_jax.backbones import hub
+from ifr_jax.backbones import hub, model_folder
 
 MODEL, REVISION = "someone/model", "a" * 40
 TIMM = {"config.json": "{}", "model.safetensors": "", "pytorch_model.bin": ""}
-VIT = TIMM | {"config.json": '{"model_type": "vit"}', "preprocessor_config.json": "{}"}
+VIT = TIMM | {"config.json": '{"model_type": "vit"}', "preprocessor_config.json": '{"size": 224}'}
 
 
 class Hub:
@@ -50,12 +50,12 @@ def without(files, *names):
 def test_one_format_is_fetched_once_at_the_revision_of_the_config(remote, files, weights):
     remote.files, configs = files, []
     assert hub.download(MODEL, configs.append) == remote.snapshot / weights
-    assert remote.fetched() == {weights, *without(files, *hub.WEIGHTS)}
+    assert remote.fetched() == {weights, *without(files, *model_folder.WEIGHTS)}
     assert set(remote.requests[1:]) == {REVISION}
     remote.requests.clear()
     assert hub.download(MODEL, configs.append) == remote.snapshot / weights
     assert not remote.requests
-    assert configs == [hub.read_json(remote.snapshot / hub.CONFIG)] * 2
+    assert configs == [model_folder.read_json(remote.snapshot / model_folder.CONFIG)] * 2
 
 
 def test_a_cached_model_that_lacks_its_preprocessing_is_completed(remote):
@@ -72,7 +72,7 @@ def test_an_unknown_model_is_refused_before_its_weights_download(remote):
     assert remote.fetched() == {"config.json"}
 
 
-@pytest.mark.parametrize("missing", [[hub.CONFIG], [hub.PREPROCESSOR_CONFIG], hub.WEIGHTS])
+@pytest.mark.parametrize("missing", [[model_folder.CONFIG], model_folder.WEIGHTS])
 def test_a_missing_file_is_named(remote, missing):
     remote.files = without(VIT, *missing)
     with pytest.raises(ValueError, match=rf"did not supply it \(no {missing[0]}"):

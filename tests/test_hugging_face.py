@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from ifr_jax import load_backbone
-from ifr_jax.backbones import hub
+from ifr_jax.backbones import hub, model_folder
 from ifr_jax.backbones.family import read_checkpoint
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.main import main
@@ -99,6 +99,6 @@ def test_a_config_that_cannot_be_followed_is_refused(small, file, changes, messa
     if changes is None:
         path.unlink()
     else:
-        path.write_text(json.dumps(hub.read_json(path) | changes))
+        path.write_text(json.dumps(model_folder.read_json(path) | changes))
     with pytest.raises(ValueError, match=message):
         load_backbone(small[1])

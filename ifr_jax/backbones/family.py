@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ifr_jax.backbones import hub
 from ifr_jax.backbones.checkpoints import read_weights
 from ifr_jax.backbones.contract import Checkpoint
+from ifr_jax.backbones.model_folder import CONFIG, WEIGHTS, read_json
 from ifr_jax.errors import InputError
 from ifr_jax.storage.arrays import Tensors
 
@@ -20,7 +20,8 @@ class Weights(NamedTuple):
     """A weights file from another library.
 
     Attributes:
-        tensors: In float32, without any classifier, and without the prefixes `module.` and `backbone.`.
+        tensors: In float32, each read when it is looked up. They are without any classifier,
+            and without the prefixes `module.` and `backbone.`.
         config: The content of the `config.json` beside it; empty if there is none.
         extras: All that a PyTorch checkpoint holds; empty for safetensors.
         heads: The tensors that were taken for a classifier's, for a family that keeps a pooling layer there.
@@ -100,9 +101,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if family.matches_tensors(weights.tensors):
             checkpoint = family.read(weights)
             assumed = checkpoint.architecture, checkpoint.facts.preprocessing
-            _log.info(
-                "No %s says what %s is. From its tensors it is taken for a %s, with %s.", hub.CONFIG, path, *assumed
-            )
+            _log.info("No %s says what %s is. From its tensors it is taken for a %s, with %s.", CONFIG, path, *assumed)
             return checkpoint
     check_config(weights.config, path.parent)
     raise InputError(f"{path} holds no known architecture. {supported()}")
@@ -110,10 +109,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def _config_of(path: Path, tensors: Tensors) -> dict[str, Any]:
     """Returns the config beside a file. Under a name that the Hub does not use, the tensors must bear it out."""
-    if path.name in hub.WEIGHTS:
-        return hub.read_json(path.with_name(hub.CONFIG))
+    if path.name in WEIGHTS:
+        return read_json(path.with_name(CONFIG))
     with contextlib.suppress(InputError):  # It may be another program's.
-        config = hub.read_json(path.with_name(hub.CONFIG))
+        config = read_json(path.with_name(CONFIG))
         for family in FAMILIES.values():
             if family.matches_config(config) and (family.tensor is None or family.matches_tensors(tensors)):
                 return config

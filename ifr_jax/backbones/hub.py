@@ -1,93 +1,125 @@
-"""Model folders as the Hugging Face Hub keeps them: weights, beside JSON files that describe them."""
+"""Fetches a model's files from the Hugging Face Hub, all from one commit."""
 
 import contextlib
-import json
-from collections.abc import Callable, Iterator
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ifr_jax.backbones.model_folder import (
+    CONFIG,
+    DESCRIPTIONS,
+    WEIGHTS,
+    read_image_processor,
+    read_json,
+    shards_of,
+    weights_in,
+)
+from ifr_jax.backbones.names import PINNED_REVISIONS
 from ifr_jax.errors import InputError, first_line
 
-WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-CONFIG, PREPROCESSOR_CONFIG = "config.json", "preprocessor_config.json"
+_log = logging.getLogger(__name__)
+
+CheckConfig = Callable[[dict[str, Any]], None]
 
 
-def download(hub_id: str, check_config: Callable[[dict[str, Any]], None]) -> Path:
-    """Returns a model's weights file, with the configs of the same revision beside it.
+class _NotSuppliedError(InputError):
+    """The Hub did not give a file, and its cache does not hold it."""
+
+
+def download(name: str, check_config: CheckConfig, also: Sequence[str] = ()) -> Path:
+    """Returns a model's weights file, with the files that describe it beside it.
 
     A model that is whole in the Hub's cache needs no request.
 
     Args:
-        hub_id: Such as `timm/resnet18.a1_in1k`.
+        name: Such as `timm/resnet18.a1_in1k`, perhaps followed by `@` and a branch, a tag or a commit.
         check_config: Is given the content of `config.json`, and may raise before any weights are fetched.
+        also: More files to put beside the weights, if the model has them.
     """
-    folder = _find_whole_snapshot(hub_id) or _fetch_snapshot(hub_id, [CONFIG, PREPROCESSOR_CONFIG])
-    if not (folder / CONFIG).is_file():
-        raise _not_supplied(hub_id, f"no {CONFIG}")
-    check_config(read_json(folder / CONFIG))
-    if _lacks_preprocessor_config(folder):
-        raise _not_supplied(hub_id, f"no {PREPROCESSOR_CONFIG}")
-    return _find_weights(folder) or _fetch_weights(hub_id, revision=folder.name)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Returns the settings in a config file, or none if there is no such file."""
+    hub_id, _, revision = name.partition("@")
+    if revision or hub_id not in PINNED_REVISIONS:
+        return _Model(hub_id, revision or None).download(check_config, also)
+    pinned = PINNED_REVISIONS[hub_id]
     try:
-        return {**json.loads(path.read_bytes())} if path.is_file() else {}
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Cannot read {path} ({first_line(error)}); download it again.") from error
+        return _Model(hub_id, pinned).download(check_config, also)
+    except _NotSuppliedError:  # A mirror, or a cache that is used offline, may hold only the main branch.
+        weights = _Model(hub_id, None).download(check_config, also)
+    if (commit := weights.parent.name) != pinned:
+        _log.warning("The Hub did not supply the tested commit of %s, %s, so %s is used.", hub_id, pinned, commit)
+    return weights
 
 
-def _find_whole_snapshot(hub_id: str) -> Path | None:
-    """Returns the model's folder in the cache, if it holds all that loading reads."""
-    from huggingface_hub import try_to_load_from_cache
+@dataclasses.dataclass(frozen=True)
+class _Model:
+    hub_id: str
+    revision: str | None
 
-    with _explain_failure(hub_id):
-        config = try_to_load_from_cache(hub_id, CONFIG)
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    return folder if _find_weights(folder) and not _lacks_preprocessor_config(folder) else None
+    def download(self, check_config: CheckConfig, also: Sequence[str]) -> Path:
+        folder = self._find_whole_snapshot() or self._fetch(DESCRIPTIONS, self.revision)
+        commit = folder.name
+        if not (folder / CONFIG).is_file():
+            raise self._not_supplied(f"no {CONFIG}", "Download its weights file, and give the path of that.")
+        check_config(read_json(folder / CONFIG))
+        if not all((folder / name).is_file() for name in also):
+            self._fetch(also, commit)
+        return _find_whole_weights(folder) or self._fetch_weights(commit)
+
+    def _find_whole_snapshot(self) -> Path | None:
+        """Returns the model's folder in the cache, if it holds all that loading needs."""
+        from huggingface_hub import try_to_load_from_cache
+
+        with self._explaining_failure():
+            config = try_to_load_from_cache(self.hub_id, CONFIG, revision=self.revision)
+        if not isinstance(config, str):
+            return None
+        folder = Path(config).parent
+        is_from_transformers = "model_type" in read_json(folder / CONFIG)  # timm's preprocessing is in its config.
+        lacks_processor = is_from_transformers and not read_image_processor(folder)
+        return folder if _find_whole_weights(folder) and not lacks_processor else None
+
+    def _fetch_weights(self, commit: str) -> Path:
+        """Downloads the first format that this commit has, and no other."""
+        for name in WEIGHTS:
+            weights = self._fetch([name], commit) / name
+            if weights.is_file():
+                if missing := [shard.name for shard in shards_of(weights) if not shard.is_file()]:
+                    self._fetch(missing, commit)
+                return weights
+        raise self._not_supplied(f"no {' or '.join(WEIGHTS)}", "Check the connection, or give a weights file's path.")
+
+    def _fetch(self, names: Sequence[str], revision: str | None) -> Path:
+        """Downloads those of the files that exist, and returns their folder, which is named after its commit."""
+        from huggingface_hub import snapshot_download
+
+        with self._explaining_failure():
+            # Naming the config each time keeps the client from warning that nothing matched.
+            return Path(snapshot_download(self.hub_id, revision=revision, allow_patterns=[CONFIG, *names]))
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            remedy = f"Accept its terms at https://huggingface.co/{self.hub_id}, then run `hf auth login`."
+            raise self._not_supplied("it is gated", remedy) from error
+        except errors.RepositoryNotFoundError as error:
+            remedy = "Check the name; for a private model, run `hf auth login`."
+            raise self._not_supplied("it has no public model of this name", remedy) from error
+        except errors.RevisionNotFoundError as error:
+            raise self._not_supplied(f"it has no revision {self.revision!r}", "Check what follows the @.") from error
+        except Exception as error:  # The client raises its own errors, its HTTP library's and OSError.
+            raise self._not_supplied(first_line(error), "Check the name and the connection.") from error
+
+    def _not_supplied(self, cause: str, remedy: str) -> InputError:
+        return _NotSuppliedError(
+            f"Backbone {self.hub_id!r} is not a local path, and the Hugging Face Hub did not supply it "
+            f"({cause}). {remedy}"
+        )
 
 
-def _find_weights(folder: Path) -> Path | None:
-    return next((folder / name for name in WEIGHTS if (folder / name).is_file()), None)
-
-
-def _lacks_preprocessor_config(folder: Path) -> bool:
-    """Only a model from `transformers` needs one; timm's keep their preprocessing in `config.json`."""
-    is_from_transformers = "model_type" in read_json(folder / CONFIG)
-    return is_from_transformers and not (folder / PREPROCESSOR_CONFIG).is_file()
-
-
-def _fetch_weights(hub_id: str, revision: str) -> Path:
-    """Downloads the first format that this revision has, and no other."""
-    for name in WEIGHTS:
-        # The config is there already. Naming it keeps the client from warning that nothing matched.
-        folder = _fetch_snapshot(hub_id, [CONFIG, name], revision)
-        if (folder / name).is_file():
-            return folder / name
-    raise _not_supplied(hub_id, f"no {' or '.join(WEIGHTS)}")
-
-
-def _fetch_snapshot(hub_id: str, names: list[str], revision: str | None = None) -> Path:
-    """Downloads those of the files that exist, and returns their folder, which is named after its revision."""
-    from huggingface_hub import snapshot_download
-
-    with _explain_failure(hub_id):
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
-
-
-@contextlib.contextmanager
-def _explain_failure(hub_id: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The client raises its own errors, its HTTP library's and OSError.
-        raise _not_supplied(hub_id, first_line(error)) from error
-
-
-def _not_supplied(hub_id: str, cause: str) -> InputError:
-    return InputError(
-        f"Backbone {hub_id!r} is not a local path, and the Hugging Face Hub did not supply it "
-        f"({cause}). Check the name and the connection."
-    )
+def _find_whole_weights(folder: Path) -> Path | None:
+    return next((path for path in weights_in(folder) if all(map(Path.is_file, shards_of(path)))), None)

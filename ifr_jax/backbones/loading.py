@@ -1,10 +1,12 @@
 """From a name or a path to a backbone."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from flax import nnx
@@ -13,6 +15,8 @@ from ifr_jax.backbones import hub
 from ifr_jax.backbones.contract import Backbone, Checkpoint
 from ifr_jax.backbones.converted import read_converted
 from ifr_jax.backbones.family import check_config, read_checkpoint, supported
+from ifr_jax.backbones.model_folder import weights_in
+from ifr_jax.backbones.names import SHORT_NAMES, WHOLE_FRAME
 from ifr_jax.backbones.networks import build
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.tensors import TensorMismatchError
@@ -21,10 +25,11 @@ from ifr_jax.errors import InputError, check_choice
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import Location, is_remote, local_path
 
-DEFAULT_BACKBONE = "timm/resnet18.a1_in1k"
+DEFAULT_BACKBONE = SHORT_NAMES["fast"]
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".tar", ".bin", ".ckpt")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
+_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".tar", ".bin", ".ckpt", ".json")
+_EXAMPLES = f"one of {', '.join(SHORT_NAMES)}, or a Hub id such as {DEFAULT_BACKBONE}"
 
 
 def load_backbone(
@@ -37,8 +42,9 @@ def load_backbone(
     """Loads a frozen network of any registered family, with the preprocessing that its weights expect.
 
     Args:
-        name: A Hub id, a safetensors file, a PyTorch checkpoint, a model folder as the Hub keeps them, or a
-            folder written by `ifr convert`. A path may be in a bucket. A local one takes precedence over a Hub id.
+        name: "fast", "accurate" or "best"; a Hub id, which may end in `@revision`; a safetensors file, a PyTorch
+            checkpoint, a model folder as the Hub keeps them, or a folder written by `ifr convert`. A path may be in a
+            bucket. A local one takes precedence over a name or a Hub id.
         image_size: Replaces the backbone's own. A ViT takes multiples of its patch size, and Swin of 32.
         preprocessing: Other fields of `Preprocessing` to replace, by name.
         pooling: What methods that pool will read: the network's own "embedding", or the "mean" of its maps. By
@@ -55,7 +61,9 @@ def load_backbone(
     changes: dict[str, Any] = dict(preprocessing or {}) | ({} if image_size is None else {"image_size": image_size})
     for field in changes:
         check_choice("field of preprocessing", field, (known.name for known in dataclasses.fields(Preprocessing)))
-    tensors, architecture, facts = _find(name)
+    if is_short_name(name):
+        changes = WHOLE_FRAME | changes
+    tensors, architecture, facts = _read(name)
     facts = dataclasses.replace(
         facts,
         preprocessing=dataclasses.replace(facts.preprocessing, **changes),
@@ -81,21 +89,43 @@ def as_backbone(
     return in_evaluation_mode(wrap(backbone)).with_pooling(pooling)
 
 
-def _find(name: Location) -> Checkpoint:
+def is_short_name(name: Location) -> bool:
+    """Tells whether this is one of the short names, and no local path hides it."""
+    return isinstance(name, str) and name in SHORT_NAMES and not os.path.exists(name)
+
+
+@contextlib.contextmanager
+def find_weights(name: Location, also: Sequence[str] = ()) -> Iterator[Path]:
+    """Yields the weights file of any name, or the folder of a backbone that this library wrote.
+
+    Read it within the block, since the copy of what is in a bucket is then removed.
+
+    Args:
+        name: As for `load_backbone`.
+        also: More files to fetch beside a Hub model's weights, from the same commit, if it has them.
+    """
+    if not is_remote(name):
+        yield _find_local_or_download(SHORT_NAMES[str(name)] if is_short_name(name) else name, also)
+        return
+    with files.local_copy(name) as copy:
+        try:
+            yield _find_local_or_download(copy, also)
+        except InputError as error:
+            raise InputError(str(error).replace(str(copy), str(name))) from error
+
+
+def _read(name: Location) -> Checkpoint:
+    with find_weights(name) as path:
+        checkpoint = read_converted(path) if path.is_dir() else read_checkpoint(path)
+        return checkpoint._replace(tensors=dict(checkpoint.tensors))
+
+
+def _find_local_or_download(name: Location, also: Sequence[str]) -> Path:
     if not str(name):
-        raise InputError(f"No backbone was given; use a path or a Hub id such as {DEFAULT_BACKBONE}.")
-    if is_remote(name):
-        with files.local_copy(name) as copy:
-            try:
-                return _find(copy)
-            except InputError as error:
-                raise InputError(str(error).replace(str(copy), str(name))) from error
+        raise InputError(f"No backbone was given; use a path, {_EXAMPLES}.")
     path = local_path(name)
-    if path.is_dir():
-        weights = [path / file for file in hub.WEIGHTS if (path / file).is_file()]
-        return read_checkpoint(weights[0]) if weights else read_converted(path)
-    if path.is_file():
-        return read_checkpoint(path)
+    if path.exists():
+        return next(iter(weights_in(path)), path)
     if isinstance(name, str) and _HUB_ID.fullmatch(name) and not name.endswith(_WEIGHT_SUFFIXES):
-        return read_checkpoint(hub.download(name, functools.partial(check_config, source=name)))
-    raise InputError(f"Backbone {name} does not exist; check the path, or use a Hub id such as {DEFAULT_BACKBONE}.")
+        return hub.download(name, functools.partial(check_config, source=name), also)
+    raise InputError(f"Backbone {name} does not exist; check the path, or use {_EXAMPLES}.")

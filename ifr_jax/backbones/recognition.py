@@ -5,9 +5,9 @@ import math
 import numbers
 from typing import Any
 
-from ifr_jax.backbones import hub
 from ifr_jax.backbones.contract import Facts
 from ifr_jax.backbones.family import Weights
+from ifr_jax.backbones.model_folder import CONFIG
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.errors import InputError, first_line
 
@@ -46,7 +46,7 @@ def apply_timm_config(facts: Facts, weights: Weights, with_resizing: bool) -> Fa
         preprocessing = dataclasses.replace(facts.preprocessing, **fields)
         licence = str(settings["license"]) if "license" in settings else None
     except (LookupError, TypeError, ValueError) as error:
-        config = weights.path.with_name(hub.CONFIG)
+        config = weights.path.with_name(CONFIG)
         raise InputError(f"Cannot read {config} ({first_line(error)}); download it again.") from error
     return dataclasses.replace(facts, preprocessing=preprocessing, licence=licence)
 

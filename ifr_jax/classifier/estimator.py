@@ -11,7 +11,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from ifr_jax.backbones.contract import Backbone
-from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
+from ifr_jax.backbones.loading import as_backbone
+from ifr_jax.backbones.names import SHORT_NAMES, WHOLE_FRAME
 from ifr_jax.classifier import saving
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import Task, fit_model
@@ -29,8 +30,7 @@ from ifr_jax.storage.paths import Location, local_path
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_BACKBONES = {"accurate": "facebook/dinov2-small", "fast": DEFAULT_BACKBONE}
-_WHOLE_FRAME = {"crop_fraction": 1.0, "keep_aspect_ratio": False}  # DINOv2's own crop sees half of a wide photo.
+_NEVER_PATHS = ("accurate", "fast")  # Elsewhere a local path takes precedence over a name.
 _MAX_IMAGES = 50_000
 
 alias_moved_classes()  # Unpickling a classifier imports this module before any other.
@@ -43,7 +43,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     Args:
         method: A method's name, or an instance with your own hyperparameters.
-        backbone: "accurate" (DINOv2-small), "fast" (ResNet-18), what `load_backbone` takes, or a loaded backbone.
+        backbone: "fast" (ResNet-18), "accurate" (DINOv2-small), "best" (SigLIP), anything else that `load_backbone`
+            takes, or a loaded backbone.
         image_size: Replaces that of a backbone given by name.
         pooling: What a method that pools reads: the backbone's own "embedding", or the "mean" of its maps. By
             default, what `load_backbone` chooses.
@@ -167,6 +168,6 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return np.reshape(rows, (-1, len(self.classes_)))
 
     def _load_backbone(self) -> Backbone:
-        if isinstance(self.backbone, str) and self.backbone in _BACKBONES:
-            return as_backbone(_BACKBONES[self.backbone], self.image_size, _WHOLE_FRAME, self.pooling)
+        if isinstance(self.backbone, str) and self.backbone in _NEVER_PATHS:
+            return as_backbone(SHORT_NAMES[self.backbone], self.image_size, WHOLE_FRAME, self.pooling)
         return as_backbone(self.backbone, self.image_size, None, self.pooling)

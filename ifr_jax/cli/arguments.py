@@ -8,6 +8,7 @@ from typing import Any
 
 from flax import nnx
 
+from ifr_jax.backbones.names import SHORT_NAMES
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.cli.values import convert, convert_section
 from ifr_jax.core.method import Method, check_hyperparameters
@@ -15,6 +16,7 @@ from ifr_jax.data.sources import is_path
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.evaluation.evaluator import evaluate
 from ifr_jax.methods.registry import METHODS
+from ifr_jax.storage import files
 from ifr_jax.storage.paths import as_path, scheme_of
 
 _LISTS = {"steps": tuple[int, ...], "trained_on": tuple[str, ...]}
@@ -100,7 +102,10 @@ def resolve(settings: Mapping[str, Any], root_key: str, location: Any) -> str:
     location = convert(str, "backbone" if root_key == "weights_dir" else "datasets", location)
     root = settings[root_key] and as_path(convert(str, root_key, settings[root_key]))
     is_relative = is_path(location) and not (os.path.isabs(os.path.expanduser(location)) or scheme_of(location))
-    return str(root / location) if root and is_relative else location
+    if not (root and is_relative):
+        return location
+    is_name = root_key == "weights_dir" and location in SHORT_NAMES and files.kind(root / location) is None
+    return location if is_name else str(root / location)
 
 
 def with_fields(method: Method, key: str, section: Any) -> Method:

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 import ifr_jax
 from ifr_jax.errors import InputError
 
+_BACKBONES = "fast, accurate, best, a Hub id or a path"
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -56,7 +58,7 @@ def _fit(fit: argparse.ArgumentParser) -> None:
     fit.add_argument("folder", metavar="FOLDER", help="with a subfolder for each class; or a CSV of paths and labels")
     fit.add_argument("--output", type=_local, required=True, metavar="MODEL", help="a new folder, or an old classifier")
     fit.add_argument("--method", default="pyramid", metavar="NAME", help="ncc, url, ifr and so on (%(default)s)")
-    fit.add_argument("--backbone", default="accurate", metavar="NAME", help="accurate (default), fast, Hub id or path")
+    fit.add_argument("--backbone", default="accurate", metavar="NAME", help=f"{_BACKBONES}; accurate by default")
     _image_size(fit)
     pooling = "what a method that pools reads: the backbone's own embedding (default), or the mean of its maps"
     fit.add_argument("--pooling", choices=("embedding", "mean"), help=pooling)
@@ -108,7 +110,7 @@ def _report(report: argparse.ArgumentParser) -> None:
 
 
 def _convert(convert: argparse.ArgumentParser) -> None:
-    convert.add_argument("checkpoint", metavar="CHECKPOINT", help="a PyTorch checkpoint, safetensors file or Hub id")
+    convert.add_argument("checkpoint", metavar="CHECKPOINT", help=_BACKBONES)
     convert.add_argument("--output", type=_local, required=True, metavar="DIR", help="a new folder")
     _image_size(convert)
 
@@ -116,7 +118,7 @@ def _convert(convert: argparse.ArgumentParser) -> None:
 def _tokens(tokens: argparse.ArgumentParser) -> None:
     tokens.add_argument("folder", metavar="FOLDER", help="with a subfolder of images for each class")
     _picture_output(tokens)
-    tokens.add_argument("--backbone", metavar="NAME", help="a Hub id or a path, such as facebook/dinov2-small")
+    tokens.add_argument("--backbone", metavar="NAME", help=f"{_BACKBONES}; fast by default")
     _image_size(tokens)
     tokens.add_argument("--ways", type=int, default=5, metavar="N", help="the most classes (%(default)s)")
     tokens.add_argument("--shots", type=int, default=3, metavar="N", help="the most images of each (%(default)s)")

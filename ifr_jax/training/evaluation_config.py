@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ifr_jax.backbones.hub import read_json
+from ifr_jax.backbones.model_folder import read_json
 from ifr_jax.core.method import Method
 from ifr_jax.errors import InputError
 from ifr_jax.evaluation.writing import write_whole
