@@ -24,6 +24,13 @@ from tests.samples import OneLayer, logits_of
 ARCHITECTURES = {
     "ResNet18": ResNetArchitecture("imagenet", 2),
     "ViT": ViTArchitecture(8, 2, 2, 8, 8, 2, layer_scale=True),
+    "ViT as DINOv3": ViTArchitecture(
+        8, 2, 2, 8, 8, positions="rotary", num_registers=2, activation="silu", gated=True, layer_scale=True
+    ),
+    "ViT as CLIP": ViTArchitecture(8, 2, 2, 8, 8, 4, activation="quick_gelu", pre_norm=True, projection_width=6),
+    "ViT as SigLIP": ViTArchitecture(
+        8, 2, 2, 8, 8, 3, activation="gelu_tanh", class_token=False, positions="antialiased"
+    ),
     "Swin": SwinArchitecture(),
 }
 SLOW = ("Swin",)
@@ -109,7 +116,7 @@ def network(request):
 
 def test_the_suite_covers_every_network():
     assert {name: network.architecture for name, network in NETWORKS.items()} == {
-        name: type(architecture) for name, architecture in ARCHITECTURES.items()
+        name.split()[0]: type(architecture) for name, architecture in ARCHITECTURES.items()
     }
 
 

@@ -86,7 +86,7 @@ def test_every_block_of_a_converted_model_matches(small, tmp_path, size):
     ("file", "changes", "message"),
     [
         ("config.json", {"model_type": "beit"}, "type 'beit'.* Supported: "),
-        ("config.json", {"use_swiglu_ffn": True}, "other than GELU"),
+        ("config.json", {"hidden_act": "relu"}, "hidden_act 'relu'.* Choose from: gelu"),
         ("config.json", {"num_attention_heads": 5}, "does not divide"),
         ("config.json", {"num_hidden_layers": 1}, "unexpected: blocks.1"),
         ("config.json", None, "need their config.json"),

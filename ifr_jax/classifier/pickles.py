@@ -3,6 +3,7 @@
 import importlib
 import sys
 
+from ifr_jax.backbones.models import encoder, vit
 from ifr_jax.core import readouts
 from ifr_jax.methods import Representation
 
@@ -21,6 +22,7 @@ def alias_moved_classes() -> None:
     """Makes each old path lead to the present class."""
     for old, new in _MOVED_MODULES.items():
         sys.modules[f"ifr_jax.{old}"] = importlib.import_module(f"ifr_jax.{new}")
+    vars(vit).update(_Block=encoder.Block, _LayerScale=encoder.LayerScale)
     vars(readouts)["Representation"] = Representation
     for method, state in _RENAMED_STATES.items():
         names = vars(importlib.import_module(f"ifr_jax.methods.{method}"))

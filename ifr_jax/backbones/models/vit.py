@@ -1,4 +1,4 @@
-"""The Vision Transformer, as in FewTURE, DINO, iBOT, timm, Hugging Face's ViT and DINOv2."""
+"""The Vision Transformer, as in FewTURE, DINO, iBOT, timm, DINOv2, DINOv3, CLIP and SigLIP."""
 
 import dataclasses
 
@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from ifr_jax.backbones.contract import Architecture, Backbone, OnPatches
-from ifr_jax.backbones.models.layers import MLP, Attention, PatchEmbedding, layer_norm, run_block
+from ifr_jax.backbones.models.encoder import INIT_DEVIATION, AttentionPool, Block, BlockDesign
+from ifr_jax.backbones.models.layers import ACTIVATIONS, PatchEmbedding, layer_norm, run_block
+from ifr_jax.backbones.models.positions import resize_bicubic, rotary_angles
 from ifr_jax.backbones.networks import register_network
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs, Stage
@@ -16,8 +19,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
 from ifr_jax.runtime.precision import callers_precision
 
-_INIT_DEVIATION = 0.02  # Of the class token and the position embeddings.
-_BICUBIC_A = -0.75
+_ROTARY_STEP = 4  # A head turns pairs of channels, as many by the row as by the column.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,14 @@ class ViTArchitecture(Architecture):
         eps: Of every LayerNorm.
         grid_offset: Position embeddings are resized to a side g by a factor of (g + grid_offset) / grid_size.
             DINO and its descendants use 0.1, and Hugging Face's models 0.
+        positions: Stored ones that are resized by the "bicubic" or the "antialiased" filter; or "rotary" ones.
+        rotary_base: The slowest rotation is about this many times as slow as the quickest.
+        num_registers: Learned tokens that follow the class token, and that nothing reads.
+        activation, gated: Of the MLPs. SwiGLU is "silu", gated.
+        pre_norm: Whether a norm comes before the first block, as in CLIP.
+        class_token: Whether there is one. Otherwise attention pools the last tokens, as in SigLIP.
+        projection_width: Of a last linear map to the embedding; 0 for none.
+        margin: The pixels beyond the last whole patch in the images that it was trained on.
     """
 
     section = "vit"
@@ -43,6 +53,15 @@ class ViTArchitecture(Architecture):
     layer_scale: bool = False
     eps: float = 1e-6
     grid_offset: float = 0.1
+    positions: str = setting("bicubic", choices=("bicubic", "antialiased", "rotary"))
+    rotary_base: float = 100.0
+    num_registers: int = setting(0)
+    activation: str = setting("gelu", choices=ACTIVATIONS)
+    gated: bool = setting(False)
+    pre_norm: bool = setting(False)
+    class_token: bool = setting(True)
+    projection_width: int = setting(0)
+    margin: int = setting(0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,6 +69,10 @@ class ViTArchitecture(Architecture):
             raise InputError(f"A ViT's eps must be above 0, not {self.eps}.")
         if self.width % self.num_heads:
             raise InputError(f"A ViT's width, {self.width}, must be a multiple of its num_heads, {self.num_heads}.")
+        if self.positions == "rotary" and (self.width % (_ROTARY_STEP * self.num_heads) or not self.rotary_base > 0):
+            raise InputError(
+                f"Rotary positions need a rotary_base above 0, and heads a multiple of {_ROTARY_STEP} wide."
+            )
 
     @property
     def channels(self) -> int:
@@ -59,6 +82,25 @@ class ViTArchitecture(Architecture):
     def size_step(self) -> int:
         return self.patch_size
 
+    @property
+    def num_leading(self) -> int:
+        """The tokens before the patches'."""
+        return self.class_token + self.num_registers
+
+    @property
+    def block_design(self) -> BlockDesign:
+        return BlockDesign(*(getattr(self, name) for name in BlockDesign._fields))
+
+    def angles(self, height: int, width: int) -> np.ndarray | None:
+        """Returns what attention turns the tokens of so many patches by, if it does."""
+        if self.positions != "rotary":
+            return None
+        return rotary_angles(height, width, self.width // self.num_heads, self.rotary_base, self.num_leading)
+
+    def check_image_size(self, size: int) -> None:
+        if size != self.grid_size * self.patch_size + self.margin:
+            super().check_image_size(size)
+
     def __str__(self) -> str:
         return f"ViT/{self.patch_size} of width {self.width}"
 
@@ -67,27 +109,46 @@ class ViTArchitecture(Architecture):
 class ViT(Backbone):
     """A frozen ViT without its classifier. Layers have timm's names.
 
-    Each block is a stage, seen through the final norm. The embedding is the class token.
+    Each block is a stage, seen through the final norm. Its summary is the class token; without one, only the last stage
+    has a summary, which is pooled by attention. The embedding is the last summary, after any projection.
     """
 
     architecture: ViTArchitecture
 
     def __init__(self, architecture: ViTArchitecture, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
         super().__init__(architecture, preprocessing)
-        width = architecture.width
+        width, design = architecture.width, architecture.block_design
+
+        def learned(count: int) -> nnx.Param:
+            return nnx.Param(INIT_DEVIATION * rngs.params.normal((1, count, width)))
+
         self.patch_embed = PatchEmbedding(architecture.patch_size, width, rngs)
-        self.cls_token = nnx.Param(_INIT_DEVIATION * rngs.params.normal((1, 1, width)))
-        self.pos_embed = nnx.Param(_INIT_DEVIATION * rngs.params.normal((1, 1 + architecture.grid_size**2, width)))
-        self.blocks = nnx.List([_Block(architecture, rngs) for _ in range(architecture.depth)])
+        if architecture.class_token:
+            self.cls_token = learned(1)
+        if architecture.positions != "rotary":
+            self.pos_embed = learned(architecture.class_token + architecture.grid_size**2)
+        if architecture.num_registers:
+            self.reg_token = learned(architecture.num_registers)
+        if architecture.pre_norm:
+            self.norm_pre = layer_norm(width, architecture.eps, rngs)
+        self.blocks = nnx.List([Block(design, rngs) for _ in range(architecture.depth)])
         self.norm = layer_norm(width, architecture.eps, rngs)
+        if not architecture.class_token:
+            self.attn_pool = AttentionPool(design, rngs)
+        if architecture.projection_width:
+            self.projection = nnx.Linear(width, architecture.projection_width, use_bias=False, rngs=rngs)
 
     def _outputs(self, images: jax.Array) -> Outputs:
-        side = images.shape[1] // self.architecture.patch_size
-        stages = []
-        for tokens in map(self.norm, self.block_outputs(images)):
-            maps = tokens[:, 1:].reshape(len(images), side, -1, self.architecture.channels)
-            stages.append(Stage(maps, summary=tokens[:, 0]))
-        return Outputs(stages[-1].maps, stages[-1].summary, tuple(stages))
+        architecture = self.architecture
+        side = images.shape[1] // architecture.patch_size
+        normalised = [self.norm(tokens) for tokens in self.block_outputs(images)]
+        summaries = [tokens[:, 0] if architecture.class_token else None for tokens in normalised[:-1]]
+        last = self._summarise(normalised[-1])
+        stages = tuple(
+            Stage(self._patches(tokens).reshape(len(images), side, -1, architecture.width), summary)
+            for tokens, summary in zip(normalised, [*summaries, last], strict=True)
+        )
+        return Outputs(stages[-1].maps, self.projection(last) if architecture.projection_width else last, stages)
 
     @property
     def patch_width(self) -> int:
@@ -95,63 +156,48 @@ class ViT(Backbone):
 
     @callers_precision()
     def tokens(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> jax.Array:
-        """Returns the class token and then the patch tokens [N, 1 + P, C], after the final norm."""
-        return self.norm(self.block_outputs(images, on_patches)[-1])
+        """Returns the summary and then the patch tokens [N, 1 + P, C], after the final norm."""
+        tokens = self.norm(self.block_outputs(images, on_patches)[-1])
+        return jnp.concatenate([self._summarise(tokens)[:, None], self._patches(tokens)], axis=1)
 
     @callers_precision()
     def block_outputs(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> list[jax.Array]:
-        """Returns every block's tokens [N, 1 + P, C]. Under `jit`, those left unused cost nothing."""
-        x = self._add_positions(on_patches(self.patch_embed(images)))
+        """Returns every block's class token, registers and patch tokens. Under `jit`, those unused cost nothing."""
+        patches = on_patches(self.patch_embed(images))
+        x, angles = self._first_tokens(patches), self.architecture.angles(*patches.shape[1:3])
         outputs = []
         for block in self.blocks:
-            x = run_block(block, x)
+            x = run_block(block, x, angles=angles)
             outputs.append(x)
         return outputs
 
-    def _add_positions(self, patches: jax.Array) -> jax.Array:
-        n, height, width, channels = patches.shape
-        stored, offset = self.architecture.grid_size, self.architecture.grid_offset
-        positions = self.pos_embed[0, 1:].reshape(stored, stored, channels)
-        if (height, width) != (stored, stored):
-            rows, columns = (_bicubic(stored, side, offset).astype(patches.dtype) for side in (height, width))
-            positions = jnp.einsum("hi,wj,ijc->hwc", rows, columns, positions)
-        first = jnp.broadcast_to(self.cls_token[...].astype(patches.dtype) + self.pos_embed[:, :1], (n, 1, channels))
-        return jnp.concatenate([first, (patches + positions).reshape(n, -1, channels)], axis=1)
+    def _summarise(self, tokens: jax.Array) -> jax.Array:
+        return tokens[:, 0] if self.architecture.class_token else self.attn_pool(tokens)
 
+    def _patches(self, tokens: jax.Array) -> jax.Array:
+        return tokens[:, self.architecture.num_leading :]
 
-class _Block(nnx.Module):
-    def __init__(self, architecture: ViTArchitecture, rngs: nnx.Rngs) -> None:
-        width = architecture.width
-        self.norm1 = layer_norm(width, architecture.eps, rngs)
-        self.attn = Attention(width, architecture.num_heads, rngs)
-        self.ls1 = _LayerScale(width) if architecture.layer_scale else nnx.Sequential()
-        self.norm2 = layer_norm(width, architecture.eps, rngs)
-        self.mlp = MLP(width, architecture.mlp_width, rngs)
-        self.ls2 = _LayerScale(width) if architecture.layer_scale else nnx.Sequential()
+    def _first_tokens(self, patches: jax.Array) -> jax.Array:
+        """Puts the class token and the registers before the patches, and adds any stored positions."""
+        architecture, (n, height, width, channels) = self.architecture, patches.shape
+        has_positions, leading = architecture.positions != "rotary", []
+        if has_positions:
+            patches += self._positions(height, width, patches.dtype)
+        if architecture.class_token:
+            token = self.cls_token[...].astype(patches.dtype)
+            leading.append(token + self.pos_embed[:, :1] if has_positions else token)
+        if architecture.num_registers:
+            leading.append(self.reg_token[...])
+        repeated = [jnp.broadcast_to(tokens, (n, *tokens.shape[1:])) for tokens in leading]
+        x = jnp.concatenate([*repeated, patches.reshape(n, -1, channels)], axis=1)
+        return self.norm_pre(x) if architecture.pre_norm else x
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        _, length, width = tokens.shape
-        x = tokens.reshape(-1, width)
-        x += self.ls1(self.attn(self.norm1(x), length))
-        x += self.ls2(self.mlp(self.norm2(x)))
-        return x.reshape(tokens.shape)
-
-
-class _LayerScale(nnx.Module):
-    def __init__(self, width: int) -> None:
-        self.gamma = nnx.Param(jnp.ones(width))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x * self.gamma[...]
-
-
-def _bicubic(old: int, new: int, offset: float) -> np.ndarray:
-    """Returns PyTorch's bicubic resizing of one axis as a matrix [new, old].
-
-    Its kernel has a = -0.75 and its edges are clamped; `jax.image.resize` differs in both.
-    """
-    centres = (np.arange(new)[:, None] + 0.5) * old / (new + offset) - 0.5
-    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
-    d, a = np.abs(taps - centres), _BICUBIC_A
-    weights = np.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4))
-    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)])
+    def _positions(self, height: int, width: int, dtype: DTypeLike) -> jax.Array:
+        """Returns the patches' position embeddings [height, width, C]."""
+        stored, channels = self.architecture.grid_size, self.architecture.width
+        positions = self.pos_embed[0, -(stored**2) :].reshape(stored, stored, channels).astype(dtype)
+        if (height, width) == (stored, stored):
+            return positions
+        if self.architecture.positions == "antialiased":
+            return jax.image.resize(positions, (height, width, channels), "cubic")
+        return resize_bicubic(positions, height, width, self.architecture.grid_offset)

@@ -1,0 +1,54 @@
+"""Accuracy of backbones on the five tuning domains, on the same tasks, each with all of a domain's classes."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from ifr_jax import evaluate, load_backbone
+from ifr_jax.backbones.contract import Backbone
+from ifr_jax.evaluation.results import estimate
+
+DOMAINS = ("rsscn7", "coffee_leaf", "trashnet", "pacs_sketch", "mstar_radar")
+BACKBONES = (
+    "fast",
+    "timm/resnet50.a1_in1k",
+    "microsoft/resnet-50",
+    "google/vit-base-patch16-224",
+    "accurate",
+    "facebook/dinov2-with-registers-small",
+    "facebook/dinov2-base",
+    "best",
+)
+METHODS = ("pyramid", "ncc")
+SHOTS = (1, 5)
+NUM_EPISODES = 200
+WHOLE_FRAME = {"crop_fraction": 1.0, "keep_aspect_ratio": False}
+
+
+def accuracies(backbone: Backbone, domain: Path, shots: int) -> dict[str, np.ndarray]:
+    """Returns each method's accuracy on each episode."""
+    num_classes = sum(path.is_dir() for path in domain.iterdir())
+    protocol = f"{num_classes}way{shots}shot"
+    results = evaluate(domain, METHODS, backbone=backbone, protocol=protocol, num_episodes=NUM_EPISODES).episodes
+    return {method: np.array([result.accuracy for result in results if result.method == method]) for method in METHODS}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder that holds the domains")
+    parser.add_argument("--backbones", nargs="+", default=BACKBONES)
+    flags = parser.parse_args()
+    for name in flags.backbones:
+        backbone = load_backbone(name, preprocessing=WHOLE_FRAME)
+        for shots in SHOTS:
+            by_domain = [accuracies(backbone, flags.data / domain, shots) for domain in DOMAINS]
+            for method in METHODS:
+                samples = [100 * domain[method] for domain in by_domain]
+                overall = "{mean:.1f} ± {ci95:.1f}".format(**estimate(samples))
+                each = ", ".join(f"{sample.mean():.1f}" for sample in samples)
+                print(f"{name}, {method}, {shots}-shot: {overall} ({each})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
