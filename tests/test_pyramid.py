@@ -6,11 +6,12 @@ import pytest
 from flax import nnx
 
 from ifr_jax import Preprocessing, Support
+from ifr_jax.backbones import Outputs, Stage
 from ifr_jax.backbones.models.resnet import ResNet18, ResNetArchitecture
 from ifr_jax.backbones.models.swin import Swin, SwinArchitecture
 from ifr_jax.backbones.models.vit import ViT, ViTArchitecture
 from ifr_jax.methods import NCC, Pyramid, pyramid, pyramid_groups
-from ifr_jax.methods.pyramid_groups import RECIPES, Stages
+from ifr_jax.methods.pyramid_groups import RECIPES, STAGES, Stages
 from tests.samples import OneLayer, logits_of
 
 
@@ -131,3 +132,25 @@ def test_queries_in_another_form_are_refused():
 def test_stages_are_refused_by_a_method_that_needs_maps():
     with pytest.raises(ValueError, match="cannot use stages features"):
         NCC().fit(episode((2, 2))[0])
+
+
+@pytest.mark.parametrize(
+    ("summaries", "has_midway", "family"),
+    [
+        ((0, 1, 2, 3), False, "tokens"),
+        ((0, 1, 2, 3), True, "tokens"),
+        ((3,), False, "tokens"),
+        ((3,), True, "four stages"),
+        ((0, 1, 2), False, "four stages"),
+        ((), False, "four stages"),
+    ],
+)
+def test_the_stages_parts_choose_the_recipe(summaries, has_midway, family):
+    rng = np.random.default_rng(0)
+    maps, vectors = jax.device_put((rng.random((4, 2, 3, 3, 6), np.float32), rng.random((4, 2, 5), np.float32)))
+    stages = [Stage(maps[n], vectors[n] if n in summaries else None, maps[n] if has_midway else None) for n in range(4)]
+    found = STAGES.of(Outputs(maps[3], stages=tuple(stages)))
+    assert found.family == family
+    if family == "tokens":
+        np.testing.assert_array_equal(found.groups[0], vectors[3])
+        np.testing.assert_array_equal(found.groups[2], vectors[2] if 2 in summaries else maps[2].mean(axis=(1, 2)))

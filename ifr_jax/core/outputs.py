@@ -14,7 +14,7 @@ class Stage(struct.PyTreeNode):
     """
 
     maps: Float[Array, "N h w c"]
-    summary: Float[Array, "N c"] | None = None
+    summary: Float[Array, "N e"] | None = None
     midway: Float[Array, "N h w c"] | None = None
 
 

@@ -115,7 +115,7 @@ class Group(NamedTuple):
 
     Attributes:
         quarter: From 1 to 4: the stage that ends this quarter of the backbone's stages.
-        part: A field of `Stage`.
+        part: A field of `Stage`. The maps stand in for an absent `midway`, and their mean for an absent `summary`.
     """
 
     quarter: int
@@ -127,7 +127,9 @@ class Group(NamedTuple):
     def read(self, stages: tuple[Stage, ...]) -> Float[Array, "N D"]:
         stage = stages[(len(stages) * self.quarter - 1) // _NUM_QUARTERS]
         part = getattr(stage, self.part)
-        return _POOLINGS[self.pooling](stage.maps if part is None else part)
+        if part is None:
+            part = mean(stage.maps) if self.part == "summary" else stage.maps
+        return _POOLINGS[self.pooling](part)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,14 +189,17 @@ RECIPES = {
 }
 
 
+def _family(stages: tuple[Stage, ...]) -> str:
+    """Names the recipe. A transformer without a class token, such as SigLIP, has a summary only at its end."""
+    if not stages:
+        return "output"
+    has_class_token = all(stage.summary is not None for stage in stages)
+    pools_its_tokens = stages[-1].summary is not None and all(stage.midway is None for stage in stages)
+    return "tokens" if has_class_token or pools_its_tokens else "four stages"
+
+
 def _read_groups(outputs: Outputs) -> Stages:
-    stages = outputs.stages or (Stage(outputs.maps),)
-    if not outputs.stages:
-        family = "output"
-    elif all(stage.summary is not None for stage in stages):
-        family = "tokens"
-    else:
-        family = "four stages"
+    family, stages = _family(outputs.stages), outputs.stages or (Stage(outputs.maps),)
     return Stages(tuple(group.read(stages) for group in RECIPES[family].groups), family)
 
 
