@@ -97,5 +97,4 @@ def test_the_hubs_weights_match_transformers_from_a_file(name, processor, tmp_pa
     embedder.batch_size = jax.local_device_count()
     pixels = embedder.preprocessing.resize_compactly(decode(path.read_bytes(), path.name))
     found = errors(*embedder([pixels], [Representation.MAPS, Representation.POOLED]), expected)
-    print(found)
     assert max(found) < 1e-4

@@ -1,5 +1,7 @@
 """Tiny models from the `transformers` library, in which every weight is random."""
 
+import string
+
 import pytest
 
 from tests.reference.synthetic_weights import synthetic_tensor
@@ -9,7 +11,13 @@ transformers = pytest.importorskip("transformers", reason="transformers is in th
 
 BLOCKS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
 VISION = BLOCKS | {"image_size": 32, "patch_size": 8}
-TEXT = BLOCKS | {"hidden_size": 12, "vocab_size": 40, "max_position_embeddings": 12, "bos_token_id": 0}
+TEXT = BLOCKS | {
+    "hidden_size": 12,
+    "vocab_size": 40,
+    "max_position_embeddings": 32,
+    "bos_token_id": 0,
+    "eos_token_id": 33,
+}
 
 
 def saved_model(folder, class_name, **config):
@@ -23,3 +31,13 @@ def saved_model(folder, class_name, **config):
 
 def channels_first(images):
     return torch.tensor(images).permute(0, 3, 1, 2)
+
+
+def save_tokenizer(folder):
+    """Saves and returns a tokenizer of CLIP's kind that knows only letters. Its padding is not its last token."""
+    letters = [*string.ascii_lowercase, *"aeost"]
+    tokens = ["<|startoftext|>", "<pad>", *letters[:26], *(f"{letter}</w>" for letter in letters[26:]), "<|endoftext|>"]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    tokenizer = transformers.CLIPTokenizer(vocabulary, merges=[], pad_token="<pad>", unk_token="z")
+    tokenizer.save_pretrained(folder)
+    return tokenizer

@@ -8,6 +8,7 @@ from ifr_jax.backbones.models.text_encoder import TextArchitecture
 from ifr_jax.backbones.transformer_configs import Config, block_design
 from ifr_jax.storage.arrays import Tensors
 
+VISION_TENSOR = r"(vision_model\.)?embeddings\.patch_embedding\.weight"
 TEXT_NAMES = {r"^text_model\.": "", r"^embeddings\.token_embedding\.weight": "token_embed"}
 
 _TEXT = ("text_model.", "text_projection.")

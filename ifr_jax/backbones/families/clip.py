@@ -2,9 +2,11 @@
 
 from ifr_jax.backbones.contract import Checkpoint
 from ifr_jax.backbones.family import Weights, register_family
+from ifr_jax.backbones.image_processor import CLASS_DEFAULTS
 from ifr_jax.backbones.pretrained import following_config, pretrained_facts
 from ifr_jax.backbones.towers import (
     TEXT_NAMES,
+    VISION_TENSOR,
     TextCheckpoint,
     register_text_tower,
     text_architecture,
@@ -13,7 +15,7 @@ from ifr_jax.backbones.towers import (
 )
 from ifr_jax.backbones.transformer_configs import BASE_SIZES, in_our_names, vit_architecture
 
-# What the library assumes where the configs are silent.
+# What the library assumes where the config is silent.
 _SHARED = BASE_SIZES | {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 _VISION = _SHARED | {"image_size": 224, "patch_size": 32}
 _TEXT = _SHARED | {
@@ -24,19 +26,11 @@ _TEXT = _SHARED | {
     "max_position_embeddings": 77,
 }
 _PROJECTION_WIDTH = 512
-_PROCESSOR = {
-    "size": {"shortest_edge": 224},
-    "do_center_crop": True,
-    "crop_size": 224,
-    "resample": 3,
-    "image_mean": (0.48145466, 0.4578275, 0.40821073),
-    "image_std": (0.26862954, 0.26130258, 0.27577711),
-}
 
 _VISION_NAMES = {r"^vision_model\.": "", r"^pre_layrnorm": "norm_pre", r"^visual_projection": "projection"}
 
 
-@register_family("CLIP ViT (transformers)", config={"model_type": "clip(_vision_model)?"})
+@register_family("CLIP ViT (transformers)", config={"model_type": "clip(_vision_model)?"}, tensor=VISION_TENSOR)
 def read_clip(weights: Weights) -> Checkpoint:
     """An image tower that was saved without its projection gives the class token as its embedding."""
     with following_config(weights) as stated:
@@ -44,7 +38,7 @@ def read_clip(weights: Weights) -> Checkpoint:
         tensors |= {"pos_embed": tensors["pos_embed"][None], "cls_token": tensors["cls_token"][None, None]}
         width = stated.get("projection_dim", _PROJECTION_WIDTH) if "projection.weight" in tensors else 0
         architecture = vit_architecture(tower_config(stated, "vision", _VISION), pre_norm=True, projection_width=width)
-        return Checkpoint(tensors, architecture, pretrained_facts(weights, _PROCESSOR))
+        return Checkpoint(tensors, architecture, pretrained_facts(weights, CLASS_DEFAULTS["CLIP"]))
 
 
 @register_text_tower("clip")

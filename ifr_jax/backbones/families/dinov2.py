@@ -28,7 +28,7 @@ _SWIGLU_STEP = 8
 @register_family(
     "DINOv2, with or without registers (transformers)",
     config={"model_type": "|".join(_CONFIGS)},
-    tensor=r".*encoder\.layer\.0\.layer_scale1\.lambda1",
+    tensor=r"(dinov2(_with_registers)?\.)?encoder\.layer\.0\.layer_scale1\.lambda1",
 )
 def read_dinov2(weights: Weights) -> Checkpoint:
     with following_config(weights) as stated:

@@ -2,11 +2,11 @@
 
 from ifr_jax.backbones.contract import Checkpoint
 from ifr_jax.backbones.family import Weights, register_family
-from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.image_processor import CLASS_DEFAULTS
 from ifr_jax.backbones.pretrained import following_config, pretrained_facts
 from ifr_jax.backbones.transformer_configs import in_our_names, vit_architecture
 
-# What the library assumes where the configs are silent.
+# What the library assumes where the config is silent.
 _CONFIG = {
     "hidden_size": 384,
     "num_hidden_layers": 12,
@@ -21,12 +21,6 @@ _CONFIG = {
     "use_gated_mlp": False,
     "key_bias": False,
 }
-_PROCESSOR = {
-    "size": {"height": 224, "width": 224},
-    "resample": 2,
-    "image_mean": Preprocessing.mean,
-    "image_std": Preprocessing.std,
-}
 _BIASED_LAYERS = {
     "query_bias": (".q",),
     "key_bias": (".k",),
@@ -37,7 +31,7 @@ _BIASED_LAYERS = {
 
 
 @register_family(
-    "DINOv3 ViT (transformers)", config={"model_type": "dinov3_vit"}, tensor=r".*layer\.0\.mlp\.up_proj\..*"
+    "DINOv3 ViT (transformers)", config={"model_type": "dinov3_vit"}, tensor=r"(model\.)?layer\.0\.mlp\.up_proj\..*"
 )
 def read_dinov3(weights: Weights) -> Checkpoint:
     with following_config(weights) as stated:
@@ -52,4 +46,4 @@ def read_dinov3(weights: Weights) -> Checkpoint:
         )
         unbiased = [layer for key, layers in _BIASED_LAYERS.items() if not config.get(key, True) for layer in layers]
         tensors = in_our_names(weights.tensors, {} if architecture.gated else {"up_proj": "fc1"}, unbiased)
-        return Checkpoint(tensors, architecture, pretrained_facts(weights, _PROCESSOR))
+        return Checkpoint(tensors, architecture, pretrained_facts(weights, CLASS_DEFAULTS["DINOv3ViT"]))
