@@ -17,6 +17,7 @@ with epy.lazy_api_imports(globals()):
     from ifr_jax.core.queries import Queries
     from ifr_jax.core.support import Support
     from ifr_jax.evaluation.evaluator import evaluate
+    from ifr_jax.extraction import embed
     from ifr_jax.pictures.tokens import draw_token_weights
     from ifr_jax.training.episodes import episode_loss
 
@@ -28,6 +29,7 @@ __all__ = [
     "Support",
     "backbones",
     "draw_token_weights",
+    "embed",
     "episode_loss",
     "evaluate",
     "load_backbone",

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import types
 import unicodedata
 
 import numpy as np
@@ -283,7 +282,7 @@ def test_a_wrapper_or_a_list_that_only_renames_keeps_the_released_episodes(tmp_p
     dataset = open_dataset(str(write_tree(tmp_path, labels, lists)))
     assert list(dataset.class_sizes) == (["9", "10"] if listed else ["x", "y"])
     assert [dataset.locate(image) for image in range(7)] == [f"{tmp_path}/{path}" for path in labels]
-    stored = describe_dataset(dataset, PLAIN, types.SimpleNamespace(saw_imagenet=False))["classes_sha256"]
+    stored = describe_dataset(dataset, PLAIN, saw_imagenet=False)["classes_sha256"]
     assert stored == hashlib.sha256(repr(([3, 4], groups)).encode()).hexdigest()
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.data.sources.spec import read_spec
-from ifr_jax.evaluation import batching, compiling, planning, preparation
+from ifr_jax.evaluation import batching, compiling, from_images, planning
 from ifr_jax.evaluation.table import Table
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
@@ -161,7 +161,7 @@ def test_the_ten_real_specs_share_twelve_programs(run, real_specs, as_accelerato
         made_up = {"read": lambda image: pictures[image % 97], "stamp": lambda image: None}
         return dataclasses.replace(open_dataset(*given), **made_up)
 
-    monkeypatch.setattr(preparation, "open_dataset", with_pictures)
+    monkeypatch.setattr(from_images, "open_dataset", with_pictures)
     methods, options = {"url": URL(num_steps=3)}, {"datasets": folders, "protocol": "standard", "num_episodes": 14}
     on_cpu = run(methods, **options)
     as_accelerator()

@@ -92,9 +92,9 @@ def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: s
 
 
 def _datasets(value: Any) -> tuple[str, ...]:
-    """Splits at commas, unless they are part of one folder's name."""
-    is_one_folder = isinstance(value, str) and os.path.isdir(os.path.expanduser(value))
-    return (value,) if is_one_folder else convert(tuple, "datasets", value)
+    """Splits at commas, unless they are part of the name of one folder or file."""
+    is_one_path = isinstance(value, str) and os.path.exists(os.path.expanduser(value))
+    return (value,) if is_one_path else convert(tuple, "datasets", value)
 
 
 def resolve(settings: Mapping[str, Any], root_key: str, location: Any) -> str:

@@ -24,7 +24,7 @@ from ifr_jax.text import spelled_out
 
 def fit(arguments: Namespace) -> None:
     folder = without_options(arguments.folder)
-    flags = SourceOptions(*(getattr(arguments, name) for name in SourceOptions._fields))
+    flags = SourceOptions.among(arguments)
     if arguments.output.resolve().is_relative_to(Path(standard_spelling(folder)).expanduser().resolve()):
         raise InputError(f"{arguments.output} is inside {folder} and would count as a class; choose another.")
     check_series(FORMAT, arguments.output)

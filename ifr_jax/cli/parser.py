@@ -36,6 +36,7 @@ def parser() -> argparse.ArgumentParser:
     _fit(command("fit", "classifying", "make a classifier from a few labelled images"))
     _predict(command("predict", "classifying", "label images, as CSV", epilog="Status 1 means some were unreadable."))
     _explain(command("explain", "drawing", "draw where the evidence for a label lies in an image"))
+    _embed(command("embed", "extracting", "write each image's features to a file, for `evaluate` or other programs"))
     keys = (
         "Keys: datasets and methods (comma-separated), data_dir, backbone, weights_dir, image_size, "
         "preprocessing.FIELD, pooling, protocol, split, num_episodes, seed, num_seeds, steps, trained_on, runs, "
@@ -60,17 +61,23 @@ def _fit(fit: argparse.ArgumentParser) -> None:
     fit.add_argument("--method", default="pyramid", metavar="NAME", help="ncc, url, ifr and so on (%(default)s)")
     fit.add_argument("--backbone", default="accurate", metavar="NAME", help=f"{_BACKBONES}; accurate by default")
     _image_size(fit)
-    pooling = "what a method that pools reads: the backbone's own embedding (default), or the mean of its maps"
-    fit.add_argument("--pooling", choices=("embedding", "mean"), help=pooling)
+    _pooling(fit)
     fit.add_argument(
         "--unlabelled", type=_not_empty, metavar="FOLDER", help="more images, for a method that reads such"
     )
     fit.add_argument("--seed", type=int, default=0, metavar="N", help="decides folds and augmented views (0)")
-    reading = fit.add_argument_group("where FOLDER can be read in several ways")
-    reading.add_argument("--class-depth", type=int, metavar="N", help="the classes are the folders N levels down")
-    reading.add_argument("--path-column", type=_not_empty, metavar="NAME", help="the heading of a list's images")
-    reading.add_argument("--label-column", type=_not_empty, metavar="NAME", help="the heading of its labels")
-    reading.add_argument("--encoding", type=_not_empty, metavar="NAME", help="its encoding, such as shift_jis")
+    _source_options(fit, "FOLDER")
+
+
+def _embed(embed: argparse.ArgumentParser) -> None:
+    embed.add_argument("source", type=_not_empty, metavar="SOURCE", help="a dataset, or a folder of images")
+    embed.add_argument("--output", type=_local, required=True, metavar="FILE.npz", help="new, or from `ifr embed`")
+    embed.add_argument("--backbone", metavar="NAME", help="a name, Hub id or path; by default, that of `evaluate`")
+    _image_size(embed)
+    _pooling(embed)
+    embed.add_argument("--split", choices=("test", "valid", "train"), help="of a source that has splits (test)")
+    embed.add_argument("--no-labels", action="store_true", help="read every image of a folder, at any depth")
+    _source_options(embed, "SOURCE")
 
 
 def _predict(predict: argparse.ArgumentParser) -> None:
@@ -127,6 +134,19 @@ def _tokens(tokens: argparse.ArgumentParser) -> None:
 
 def _image_size(command: argparse.ArgumentParser) -> None:
     command.add_argument("--image-size", type=int, metavar="PIXELS", help="replaces the backbone's own")
+
+
+def _pooling(command: argparse.ArgumentParser) -> None:
+    pooling = "what a method that pools reads: the backbone's own embedding (default), or the mean of its maps"
+    command.add_argument("--pooling", choices=("embedding", "mean"), help=pooling)
+
+
+def _source_options(command: argparse.ArgumentParser, source: str) -> None:
+    reading = command.add_argument_group(f"where {source} can be read in several ways")
+    reading.add_argument("--class-depth", type=int, metavar="N", help="the classes are the folders N levels down")
+    reading.add_argument("--path-column", type=_not_empty, metavar="NAME", help="the heading of a list's images")
+    reading.add_argument("--label-column", type=_not_empty, metavar="NAME", help="the heading of its labels")
+    reading.add_argument("--encoding", type=_not_empty, metavar="NAME", help="its encoding, such as shift_jis")
 
 
 def _picture_output(command: argparse.ArgumentParser) -> None:

@@ -24,7 +24,7 @@ from ifr_jax.core.support import Support
 from ifr_jax.data.sampler import Sizes
 from ifr_jax.errors import InputError
 from ifr_jax.evaluation.experiment import Experiment
-from ifr_jax.features.embedder import Embedder
+from ifr_jax.evaluation.supply import Supply
 from ifr_jax.runtime.policy import device_policy
 
 CODE = "code"
@@ -39,13 +39,17 @@ _log = logging.getLogger(__name__)
 
 
 def describe_code(
-    methods: Mapping[str, Mapping[str, Method]], sizes: Mapping[str, Sizes], embedder: Embedder
+    methods: Mapping[str, Mapping[str, Method]], sizes: Mapping[str, Sizes], supplies: Mapping[str, Supply]
 ) -> dict[str, Any]:
     """Returns what identifies the code, given each dataset's methods and the sizes of one of its episodes."""
     versions = [importlib.metadata.version(package) for package in _COMPILERS]
     settings = (jax.default_backend(), device_policy(), jax.enable_x64.value, jax.default_matmul_precision.value)
     programs = {
-        dataset: {name: _program(method, sizes[dataset], embedder) for name, method in own.items() if _is_users(method)}
+        dataset: {
+            name: _program(method, sizes[dataset], supplies[dataset])
+            for name, method in own.items()
+            if _is_users(method)
+        }
         for dataset, own in methods.items()
     }
     return {"library": _library_hash(), "compiler": _hash(repr((versions, settings)).encode()), "programs": programs}
@@ -83,11 +87,11 @@ def _verdicts(experiment: Experiment, stored: Experiment) -> Iterable[tuple[str,
                 yield name, False if is_comparable else None
 
 
-def _program(method: Method, sizes: Sizes, embedder: Embedder) -> str | None:
+def _program(method: Method, sizes: Sizes, supply: Supply) -> str | None:
     """Returns a hash of all that the method computes on an episode, or None if it cannot be traced as it is."""
     needs, count = method.needs, sizes.num_support
-    layout = embedder.layout(needs.representation)
-    views = embedder.layout(MAPS).for_images(needs.num_views, count) if needs.num_views else None
+    layout = supply.layout(needs.representation)
+    views = supply.layout(MAPS).for_images(needs.num_views, count) if needs.num_views else None
     labels, mask = jax.ShapeDtypeStruct((count,), jnp.int32), jax.ShapeDtypeStruct((count,), bool)
     support = Support(layout.for_images(count), labels, sizes.num_classes, views, mask)
     try:

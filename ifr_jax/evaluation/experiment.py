@@ -4,13 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.backbones.saved_form import complete_network, describe_network
+from ifr_jax.backbones.saved_form import complete_network
 from ifr_jax.core.method import Method
-from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.images import Decoding
 from ifr_jax.evaluation.depth import LEVELS
-from ifr_jax.evaluation.provenance import describe_dataset
-from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods.stored import complete_method
 from ifr_jax.runtime.precision import PRECISION
 from ifr_jax.storage import descriptions
@@ -19,6 +15,9 @@ from ifr_jax.storage.formats import Format
 Experiment = dict[str, Any]
 
 KEYS = ("config", "weights_sha256", "network", "preprocessing", "pooled", "datasets")
+
+FEATURES_HASH = "features_sha256"
+"""A key of a dataset's entry, if its features were given. All that describes a backbone is then None."""
 
 
 def _record_pooling(experiment: Experiment) -> Experiment:
@@ -31,21 +30,9 @@ FORMAT = Format("results", "Give the --workdir of `ifr evaluate`.", upgrades=(_r
 """Of a whole work folder. Its upgrades take an experiment."""
 
 
-def describe_experiment(
-    config: Mapping[str, Any], embedder: Embedder, datasets: Mapping[str, Dataset], decodings: Mapping[str, Decoding]
-) -> Experiment:
-    """Adds what identifies the backbone and the data to a run's settings."""
-    backbone = embedder.backbone
-    experiment = {
-        "config": config,
-        "weights_sha256": embedder.weights_hash,
-        "network": describe_network(backbone),
-        "preprocessing": backbone.preprocessing,
-        # A backbone with no embedding of its own gives the same results with either pooling.
-        "pooled": "mean" if embedder.output_shapes.embedding is None else "embedding",
-        "datasets": {name: describe_dataset(datasets[name], decodings[name], backbone.facts) for name in datasets},
-    }
-    return descriptions.describe(experiment)
+def given_hashes(experiment: Mapping[str, Any]) -> dict[str, str]:
+    """Returns what identifies any given features, by dataset."""
+    return {name: own[FEATURES_HASH] for name, own in experiment["datasets"].items() if FEATURES_HASH in own}
 
 
 def complete_experiment(stored: Experiment, in_use: Iterable[Method] = ()) -> Experiment:
@@ -60,7 +47,7 @@ def complete_experiment(stored: Experiment, in_use: Iterable[Method] = ()) -> Ex
         "per_dataset": {name: complete_methods(own) for name, own in stored["config"]["per_dataset"].items()},
     }
     network = stored["network"] and complete_network(stored["network"])
-    preprocessing = descriptions.complete(Preprocessing, stored["preprocessing"])
+    preprocessing = stored["preprocessing"] and descriptions.complete(Preprocessing, stored["preprocessing"])
     return stored | {"config": config, "network": network, "preprocessing": preprocessing}
 
 
@@ -76,6 +63,7 @@ def differences(experiment: Experiment, other: Experiment) -> list[str]:
             "preprocessing": entries["preprocessing"],
             "pooling": entries["pooled"],
             "datasets": {name: dataset["classes_sha256"] for name, dataset in entries["datasets"].items()},
+            "features": given_hashes(entries),
             LEVELS: {name: dataset[LEVELS] for name, dataset in entries["datasets"].items() if dataset.get(LEVELS)},
             "trained_on": None,  # It only sorts the results into seen and unseen.
         }

@@ -13,11 +13,10 @@ from ifr_jax.core.support import Support
 from ifr_jax.data.sampler import Sizes
 from ifr_jax.evaluation.schedule import Schedule
 from ifr_jax.evaluation.slabs import slabs
+from ifr_jax.evaluation.supply import Supply
 from ifr_jax.evaluation.variants import Variant
 from ifr_jax.features.columns import Column, Request, requests_for
 from ifr_jax.features.layout import STORED_TYPE
-from ifr_jax.features.sharing import embed_together
-from ifr_jax.features.store import FeatureStore
 
 _COPIES_OF_MOMENTS = 3  # The last slab's, and the next one's as it is read and joined.
 
@@ -49,10 +48,10 @@ def plan_groups(
     pending: Mapping[int, Sequence[Variant]],
     methods: Mapping[Variant, Method],
     schedule: Schedule,
-    store: FeatureStore,
+    supply: Supply,
     host_bytes: int,
 ) -> list[Group]:
-    """Returns the groups for the variants that each episode lacks, and leaves all that they read in the store.
+    """Returns the groups for the variants that each episode lacks, and leaves all that they read in the supply.
 
     What a method that specialises needs is known only once it has seen a support's moments. So that images pass
     through the backbone once, the first episode serves as a forecast for all; only an episode that turns out to need
@@ -63,16 +62,16 @@ def plan_groups(
     if any(map(can_specialize, methods.values())):
         first = list(pending)[:1]
         possible = {MOMENTS, *(needs.representation for needs in likely)}
-        embed_together(store, (Request(one, schedule[n].support) for n in first for one in possible), host_bytes)
-        for _, support in _moments(first, schedule, store, host_bytes):
+        supply.provide(Request(one, schedule[n].support) for n in first for one in possible)
+        for _, support in _moments(first, schedule, supply, host_bytes):
             likely = {Needs(MOMENTS), *(method.specialize(support).needs for method in methods.values())}
-        supports = _moments(pending, schedule, store, host_bytes)
-    embed_together(store, _requests(likely, pending, schedule), host_bytes)
+        supports = _moments(pending, schedule, supply, host_bytes)
+    supply.provide(_requests(likely, pending, schedule))
 
     groups = _groups(supports, pending, methods, schedule)
     unforeseen = [group for group in groups if group.method.needs not in likely]
     requests = (request for g in unforeseen for request in _requests([g.method.needs], g.variants, schedule))
-    embed_together(store, requests, host_bytes)
+    supply.provide(requests)
     return groups
 
 
@@ -107,14 +106,14 @@ def _requests(all_needs: Iterable[Needs], numbers: Iterable[int], schedule: Sche
 
 
 def _moments(
-    numbers: Iterable[int], schedule: Schedule, store: FeatureStore, host_bytes: int
+    numbers: Iterable[int], schedule: Schedule, supply: Supply, host_bytes: int
 ) -> Iterator[tuple[int, Support]]:
     """Yields each episode's number, and the moments of its support."""
-    layout = store.embedder.layout(MOMENTS)
+    layout = supply.layout(MOMENTS)
     max_images = host_bytes // (_COPIES_OF_MOMENTS * layout.width * STORED_TYPE.itemsize)
-    for slab in slabs(numbers, schedule, store.num_images, max_images):
+    for slab in slabs(numbers, schedule, supply.num_images, max_images):
         images = slab.images[slab.is_support]
-        rows = store.rows(images, Column(MOMENTS))
+        rows = supply.rows(images, Column(MOMENTS))
         for number in slab.numbers:
             episode = schedule[number]
             moments = layout.unpack(rows[np.searchsorted(images, episode.support)])

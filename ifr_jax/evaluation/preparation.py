@@ -1,7 +1,6 @@
 """Opens and checks all that an evaluation needs, before any episode runs."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,29 +8,27 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from ifr_jax.backbones.contract import pooling_to_resume
-from ifr_jax.backbones.loading import as_backbone
 from ifr_jax.core.method import Method
 from ifr_jax.data.sampler import Protocol, Sampler
-from ifr_jax.data.sources import locate, name_sources, open_dataset, without_options
-from ifr_jax.errors import check_choice
+from ifr_jax.data.sources import locate, name_sources, without_options
+from ifr_jax.data.sources.feature_files import is_feature_file
+from ifr_jax.errors import InputError, check_choice
 from ifr_jax.evaluation.checks import check_counts, validate_steps, validate_workdir
 from ifr_jax.evaluation.compiling import Options
-from ifr_jax.evaluation.depth import choose_decoding
 from ifr_jax.evaluation.edits import describe_code
-from ifr_jax.evaluation.experiment import Experiment, describe_experiment
+from ifr_jax.evaluation.experiment import Experiment
+from ifr_jax.evaluation.from_files import FileSupplier
+from ifr_jax.evaluation.from_images import ImageSupplier
 from ifr_jax.evaluation.journal import Journal
 from ifr_jax.evaluation.runner import Runner
 from ifr_jax.evaluation.schedule import Schedule
+from ifr_jax.evaluation.supply import BackboneChoice, Supplier
 from ifr_jax.evaluation.variants import Lineup
 from ifr_jax.evaluation.workdir import hold_workdir
-from ifr_jax.features.cache import FeatureCache
-from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.originals import source_in
-from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.caches import cache_folder
 from ifr_jax.runtime.memory import Budget
 from ifr_jax.runtime.precision import PRECISIONS
+from ifr_jax.storage.descriptions import describe
 from ifr_jax.storage.paths import AnyPath, Location
 
 
@@ -87,24 +84,18 @@ def prepare(
     folder = validate_workdir(workdir, map(without_options, sources.values()))
     stack.enter_context(hold_workdir(folder))
     lineup = Lineup.of(methods, per_dataset or {}, list(sources))
-    cache_dir = cache_folder(cache_dir)
-    opened = {name: open_dataset(location, split, cache_dir) for name, location in sources.items()}
-    samplers = {name: {s: Sampler(name, opened[name], rules, s) for s in seeds} for name in sources}
+    supplier = _open(sources, split, cache_dir, options.budget)
+    samplers = {name: {s: Sampler(name, supplier.datasets[name], rules, s) for s in seeds} for name in sources}
 
     journal = Journal(folder)
     if (stored := journal.stored_experiment) is not None:  # Defaults may have changed since the run began.
-        pooling = pooling_to_resume(pooling, stored["config"]["pooling"])
         lineup = lineup.resume(stored["config"])
-    embedder = Embedder(as_backbone(backbone, image_size, preprocessing, pooling), precision, options.budget)
-    lineup = lineup.for_backbone(embedder.backbone)
-    cache = stack.enter_context(contextlib.closing(FeatureCache(cache_dir, embedder.fingerprint)))
-    decodings = {name: choose_decoding(name, dataset, stored, cache) for name, dataset in opened.items()}
+    choice = BackboneChoice(backbone, image_size, preprocessing, pooling, precision)
+    supplies, lineup, backbone_config, record = supplier.supply(stack, choice, lineup, stored)
     config = {
         "datasets": list(sources.values()),
         **lineup.describe(),
-        "backbone": str(backbone) if isinstance(backbone, str | os.PathLike) else type(backbone).__name__,
-        "image_size": embedder.preprocessing.image_size,
-        "pooling": embedder.backbone.facts.pooling,
+        **backbone_config,
         "precision": precision,
         "head_precision": head_precision,
         "protocol": protocol,
@@ -115,26 +106,37 @@ def prepare(
         "steps": steps,
         "trained_on": [trained_on] if isinstance(trained_on, str) else list(trained_on),
     }
-    experiment = describe_experiment(config, embedder, opened, decodings)
+    experiment = describe({"config": config, **record})
     journal.claim(experiment, lineup.in_use())
     if folder is not None:
         sizes = {name: samplers[name][seed](0).sizes for name in sources}
-        journal.claim_code(describe_code({name: lineup.on(name) for name in sources}, sizes, embedder))
+        journal.claim_code(describe_code({name: lineup.on(name) for name in sources}, sizes, supplies))
 
     numbers = range(num_seeds * num_episodes)
-    readers = {name: functools.partial(source_in, opened[name], decoding=decodings[name]) for name in sources}
     runners = [
         Runner(
             dataset=name,
             schedule=Schedule(samplers[name], num_episodes),
             numbers=numbers[jax.process_index() :: jax.process_count()],
-            store=FeatureStore(name, readers[name], dataset.num_images, embedder, cache),
+            supply=supplies[name],
             methods=lineup.variants(name, steps),
             journal=journal,
             options=options,
         )
-        for name, dataset in opened.items()
+        for name in sources
     ]
     for runner in runners:
         runner.check()
     return Prepared(runners, journal, options, experiment, folder)
+
+
+def _open(sources: Mapping[str, str], split: str, cache_dir: Location | None, budget: Budget) -> Supplier:
+    """A run has one backbone or none, so its datasets are all images or all features."""
+    given = [name for name, location in sources.items() if is_feature_file(location)]
+    if not given:
+        return ImageSupplier(sources, split, cache_folder(cache_dir), budget)
+    if others := [name for name in sources if name not in given]:
+        raise InputError(
+            f"{given[0]} holds features, and {others[0]} does not; evaluate them apart, or `ifr embed` the images."
+        )
+    return FileSupplier(sources, split)

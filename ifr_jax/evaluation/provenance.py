@@ -9,7 +9,6 @@ from typing import Any
 import jax
 
 import ifr_jax
-from ifr_jax.backbones.contract import Facts
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.images import Decoding
 from ifr_jax.evaluation.depth import LEVELS, describe_levels
@@ -19,9 +18,9 @@ _WORDNET_ID = re.compile(r"\bn[0-9]{8}(?![0-9])")
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
 
 
-def describe_dataset(dataset: Dataset, decoding: Decoding, facts: Facts) -> dict[str, Any]:
+def describe_dataset(dataset: Dataset, decoding: Decoding, saw_imagenet: bool) -> dict[str, Any]:
     """Returns how the dataset was read, what identifies its classes, and any warning about results on it."""
-    is_leak = facts.saw_imagenet and any(map(_WORDNET_ID.search, dataset.class_sizes))
+    is_leak = saw_imagenet and any(map(_WORDNET_ID.search, dataset.class_sizes))
     warning = "The backbone was trained on all of ImageNet, so these classes are not new to it."
     sampled = [list(map(int, classes)) for classes in (*dataset.groups.values(), *dataset.nodes.values())]
     structure = ([int(n) for n in dataset.class_sizes.values()], sorted(sampled))

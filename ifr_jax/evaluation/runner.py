@@ -19,9 +19,9 @@ from ifr_jax.evaluation.planning import Group, plan_groups
 from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.schedule import Schedule
 from ifr_jax.evaluation.slabs import Slab, slabs
+from ifr_jax.evaluation.supply import Supply
 from ifr_jax.evaluation.table import Table
 from ifr_jax.evaluation.variants import Variant
-from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.progress import progress_bar
 from ifr_jax.runtime.threads import chunks, in_threads, num_threads
 
@@ -43,7 +43,7 @@ class Runner:
     dataset: str
     schedule: Schedule
     numbers: range
-    store: FeatureStore
+    supply: Supply
     methods: Mapping[Variant, Method]
     journal: Journal
     options: Options
@@ -52,16 +52,16 @@ class Runner:
         """Refuses a file that is no image, unless embedding will find it, and an image that a result did not see."""
         digests = {number: found for number in self.numbers if (found := self._stored_digests(number))}
         is_checked = self._are_used(digests)
-        if self.store.num_images <= _MAX_CHECKED_WHOLE:
+        if self.supply.num_images <= _MAX_CHECKED_WHOLE:
             is_checked[_own_share()] |= ~self._are_used(self.numbers)[_own_share()]
-        self.store.identify(np.flatnonzero(is_checked))
+        self.supply.identify(np.flatnonzero(is_checked))
         if any(found != {self._digest(self.schedule[number])} for number, found in digests.items()):
             raise InputError(f"The workdir holds results with different images of {self.dataset}; {REMEDY}.")
 
     def check_every_image(self) -> None:
         """Refuses a file that is no image without waiting for embedding to find it, unless the dataset is large."""
-        if self.store.num_images <= _MAX_CHECKED_WHOLE:
-            self.store.identify(np.arange(self.store.num_images)[_own_share()])
+        if self.supply.num_images <= _MAX_CHECKED_WHOLE:
+            self.supply.identify(np.arange(self.supply.num_images)[_own_share()])
 
     def all_keys(self) -> Iterator[tuple]:
         """Yields the key of each result of the dataset, whichever process computes it."""
@@ -70,12 +70,12 @@ class Runner:
     def prepare(self) -> list[Group]:
         """Embeds the images of the results that the journal lacks, and returns the work that is left."""
         pending = {number: lacking for number in self.numbers if (lacking := self._lacking(number))}
-        return plan_groups(pending, self.methods, self.schedule, self.store, self.options.budget.host)
+        return plan_groups(pending, self.methods, self.schedule, self.supply, self.options.budget.host)
 
     def run(self, groups: Sequence[Group]) -> None:
         """Adds the groups' results to the journal."""
         all_needs = dict.fromkeys(group.table_needs for group in groups)
-        tables = {needs: Table.planned(needs, self.store, self.schedule, self.options.budget) for needs in all_needs}
+        tables = {needs: Table.planned(needs, self.supply, self.schedule, self.options.budget) for needs in all_needs}
         programs = compile_groups(self.dataset, groups, tables, self.schedule, self.options)
 
         with progress_bar(f"{self.dataset}: adapting", sum(len(g.variants) for g in groups), "episode") as bar:
@@ -95,13 +95,13 @@ class Runner:
         buckets = {number: group.bucket for group, _ in work for number in group.variants}
         in_order = sorted(buckets, key=lambda number: (seed_of(number), buckets[number], number))
         for seed, numbers in itertools.groupby(in_order, seed_of):
-            for slab in slabs(numbers, self.schedule, self.store.num_images, len(table.matrix)):
+            for slab in slabs(numbers, self.schedule, self.supply.num_images, len(table.matrix)):
                 yield seed, slab
 
     def _run_slab(self, work: Work, table: Table, needs: Needs, seed: int, slab: Slab) -> Iterator[list[EpisodeResult]]:
         budget = self.options.budget
         budget.check(f"An episode of {self.dataset}", len(slab.images) * table.row_bytes, budget.table)
-        table = table.filled(slab, needs, seed, self.store, budget)
+        table = table.filled(slab, needs, seed, self.supply, budget)
         calls = (
             functools.partial(self._score, group, program, table, slab, numbers)
             for group, program in work
@@ -136,7 +136,7 @@ class Runner:
         return Episode(support, episode.support_labels, query[order], episode.query_labels[order])
 
     def _are_used(self, numbers: Iterable[int]) -> np.ndarray:
-        is_used = np.zeros(self.store.num_images, bool)
+        is_used = np.zeros(self.supply.num_images, bool)
         for episode in map(self.schedule.__getitem__, numbers):
             is_used[episode.support] = is_used[episode.query] = True
         return is_used
@@ -149,7 +149,7 @@ class Runner:
         return [variant for variant in self.methods if (self.dataset, *variant, number) not in self.journal.results]
 
     def _digest(self, episode: Episode) -> str:
-        images = self.store.hashes.joined(np.concatenate([episode.support, episode.query]))
+        images = self.supply.hashes(np.concatenate([episode.support, episode.query]))
         labels = np.concatenate([episode.support_labels, episode.query_labels]).astype("<i4")
         return hashlib.sha256(images + labels.tobytes()).hexdigest()[:_DIGEST_LENGTH]
 

@@ -15,9 +15,9 @@ from ifr_jax.core.readouts import MAPS
 from ifr_jax.core.shapes import Features
 from ifr_jax.evaluation.schedule import Schedule
 from ifr_jax.evaluation.slabs import Slab
+from ifr_jax.evaluation.supply import Supply
 from ifr_jax.features.columns import Column
 from ifr_jax.features.layout import STORED_TYPE, Layout
-from ifr_jax.features.store import FeatureStore
 from ifr_jax.features.views import views_of
 from ifr_jax.runtime.devices import local_mesh, replicate
 from ifr_jax.runtime.memory import Budget
@@ -45,12 +45,12 @@ class Table(struct.PyTreeNode):
     num_views: int = struct.field(pytree_node=False)
 
     @classmethod
-    def planned(cls, needs: Needs, store: FeatureStore, schedule: Schedule, budget: Budget) -> "Table":
+    def planned(cls, needs: Needs, supply: Supply, schedule: Schedule, budget: Budget) -> "Table":
         """Chooses the number of rows, in a way that does not depend on which episodes remain."""
-        layout, view_layout = store.embedder.layout(needs.representation), store.embedder.layout(MAPS)
+        layout, view_layout = supply.layout(needs.representation), supply.layout(MAPS)
         width = layout.width + needs.num_views * view_layout.width
         in_one_episode = schedule.largest.num_support + schedule.largest.num_query
-        in_use, choices = min(store.num_images, len(schedule) * in_one_episode), device_policy().table_rows
+        in_use, choices = min(supply.num_images, len(schedule) * in_one_episode), device_policy().table_rows
         wanted = min((size for size in choices if size >= in_use), default=max(choices))
         allowed = budget.table // (width * STORED_TYPE.itemsize)
         num_rows = max(min(wanted, allowed), min(in_one_episode, allowed) if budget.is_strict else in_one_episode)
@@ -61,7 +61,7 @@ class Table(struct.PyTreeNode):
     def row_bytes(self) -> int:
         return self.matrix.shape[1] * STORED_TYPE.itemsize
 
-    def filled(self, slab: Slab, needs: Needs, seed: int, store: FeatureStore, budget: Budget) -> "Table":
+    def filled(self, slab: Slab, needs: Needs, seed: int, supply: Supply, budget: Budget) -> "Table":
         """Returns the table with a slab's images, on every local device. The host holds one piece at a time."""
         mesh, (num_rows, width) = local_mesh(), self.matrix.shape
         piece_bytes = min(_MAX_PIECE_BYTES, budget.host // _COPIES_OF_A_PIECE, budget.calls)
@@ -71,10 +71,10 @@ class Table(struct.PyTreeNode):
             images, is_support = slab.images[start : start + size], slab.is_support[start : start + size]
             piece = np.zeros((size, width), np.float32)
             plain, viewed = np.split(piece[: len(images)], [self.layout.width], axis=1)
-            plain[:] = store.rows(images, Column(needs.representation))
+            plain[:] = supply.rows(images, Column(needs.representation))
             for number, view in enumerate(views_of(needs, seed)):
                 columns = slice(number * self.view_layout.width, (number + 1) * self.view_layout.width)
-                viewed[is_support, columns] = store.rows(images[is_support], Column(MAPS, view))
+                viewed[is_support, columns] = supply.rows(images[is_support], Column(MAPS, view))
             matrix = _with_rows(matrix.block_until_ready(), *replicate((piece, np.int32(start)), mesh))
         return self.replace(matrix=matrix)
 

@@ -22,7 +22,7 @@ def format_summary(summary: Mapping[str, Any]) -> str:
 
     blocks = [
         f"Accuracy (%) with 95% intervals: {config['num_episodes']} {config['protocol']} episodes{seeds}, "
-        f"{config['backbone']} at {config['image_size']} px",
+        f"{format_backbone(config)}",
         _format_results(
             methods, [[name, *(_format_cell(row["accuracy"][m]) for m in methods)] for name, row in rows], are_many
         ),
@@ -41,6 +41,11 @@ def format_summary(summary: Mapping[str, Any]) -> str:
                 counts = ", ".join(f"{path} ({count} episodes)" for path, count in entry["paths"].items())
                 notes.append(f"  {method} path: {counts}")
     return "\n\n".join([*blocks, "\n".join(notes)])
+
+
+def format_backbone(config: Mapping[str, Any]) -> str:
+    """Says where a run's features came from. Given ones have no image size."""
+    return config["backbone"] + (f" at {config['image_size']} px" if config["image_size"] else "")
 
 
 def format_estimate(mean: float, ci95: float | None, sign: str = "", decimals: int = 2) -> str:

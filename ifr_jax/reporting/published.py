@@ -32,8 +32,8 @@ def quote(section: Section, dataset: DatasetResults, method: str) -> Quote | Non
     directory = dataset.record["meta_dataset"]
     if (
         (section.config["protocol"], section.config["split"]) != ("standard", "test")
-        or any(section.experiment["preprocessing"][key] != value for key, value in _PREPROCESSING.items())
         or directory not in paper()["datasets"]
+        or any(section.experiment["preprocessing"][key] != value for key, value in _PREPROCESSING.items())
         or dataset.record["warning"]
         or method not in dataset.settings
     ):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ifr_jax.evaluation.depth import LEVELS
+from ifr_jax.evaluation.experiment import given_hashes
 from ifr_jax.evaluation.runs import Run
 
 _DATASET_IDENTITY = ("classes_sha256", "meta_dataset", LEVELS)
@@ -50,7 +51,7 @@ class DatasetResults:
 
 
 class Section:
-    """Runs of one protocol, split, seed, set of weights, preprocessing, pooling and precision.
+    """Runs of one protocol, split, seed, set of weights or of given features, preprocessing, pooling and precision.
 
     Attributes:
         methods: Each one's kind and hyperparameters, before any that a dataset replaces.
@@ -150,7 +151,8 @@ def merge(runs: Sequence[Run]) -> list[Section]:
     for run in {run.folder: run for run in runs}.values():
         config, experiment = run.experiment["config"], run.experiment
         backbone = experiment["weights_sha256"], json.dumps(experiment["preprocessing"], sort_keys=True)
-        features = backbone, experiment["pooled"], config["precision"], config["head_precision"]
+        given = frozenset(given_hashes(experiment).values())
+        features = backbone, given, experiment["pooled"], config["precision"], config["head_precision"]
         groups[config["protocol"], config["split"], config["seed"], features].append(run)
     return [Section(number, group) for number, group in enumerate(groups.values(), start=1)]
 

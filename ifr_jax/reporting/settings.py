@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ifr_jax.evaluation.depth import LEVELS
+from ifr_jax.evaluation.experiment import FEATURES_HASH, given_hashes
 from ifr_jax.reporting.sections import Section
 
 
@@ -13,11 +14,8 @@ def list_settings(section: Section) -> list[tuple[str, str]]:
     config, experiment = section.config, section.experiment
     listed = [
         *((key, str(config[key])) for key in ("protocol", "split", "seed", "backbone")),
-        ("weights_sha256", experiment["weights_sha256"]),
-        ("precision", config["precision"]),
+        *_of_features(experiment),
         ("head precision", config["head_precision"]),
-        ("pooling", experiment["pooled"]),
-        ("preprocessing", _fields(experiment["preprocessing"])),
         ("trained_on", ", ".join(sorted(section.trained_on)) or "unknown"),
     ]
     for run in section.runs:
@@ -36,6 +34,17 @@ def list_settings(section: Section) -> list[tuple[str, str]]:
                 exceptions[_fields(changed)].append(dataset.name)
         listed += [(f"method {method}", f"on {', '.join(names)}: {fields}") for fields, names in exceptions.items()]
     return listed
+
+
+def _of_features(experiment: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if hashes := given_hashes(experiment):
+        return [(f"{FEATURES_HASH} of {name}", value) for name, value in hashes.items()]
+    return [
+        ("weights_sha256", experiment["weights_sha256"]),
+        ("pooling", experiment["pooled"]),
+        ("preprocessing", _fields(experiment["preprocessing"])),
+        ("precision", experiment["config"]["precision"]),
+    ]
 
 
 def _fields(settings: Mapping[str, Any]) -> str:

@@ -22,6 +22,7 @@ from ifr_jax.data.sources.split_names import SPLITS, splits_among
 from ifr_jax.data.sources.tfds import open_tfds
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.storage import files
+from ifr_jax.storage.array_files import is_array_file
 from ifr_jax.storage.paths import as_path
 
 _TFDS_SPLITS = re.compile(r"(.+)@([\w+-]+)")
@@ -61,6 +62,10 @@ def open_dataset(location: str, split: str = "test", cache_dir: Path | None = No
 def _open_file(path: str, split: str, options: SourceOptions) -> Dataset:
     if path.lower().endswith(ARCHIVES):
         raise InputError(f"Dataset {path} is an archive; unpack it, and give the folder.")
+    if is_array_file(path):
+        raise InputError(f"{path} is a file of arrays, which only `evaluate` reads. This needs images; give those.")
+    if path.lower().endswith(".npy"):
+        raise InputError(f"{path} is a single array; to evaluate features, use np.savez(features=..., labels=...).")
     if not path.lower().endswith((*TABLES, *WORKBOOKS, ".txt")):
         raise InputError(
             f"Dataset {path} is not a folder; give a folder with one subfolder of images for each class, or a CSV."

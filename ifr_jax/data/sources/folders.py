@@ -32,6 +32,14 @@ _Leaves = Mapping[Folder, tuple[str, ...]]
 _log = logging.getLogger(__name__)
 
 
+class NoClassesError(InputError):
+    """A folder holds images, but nothing gives them labels."""
+
+    def __init__(self, message: str, folder: str = "") -> None:
+        super().__init__(message)
+        self.folder = folder
+
+
 def open_class_folders(trail: Sequence[Folder], split: str, class_depth: int | None) -> Dataset:
     """Reads the classes under the last folder of a trail, which leads from the source through wrappers and a split."""
     root = trail[-1]
@@ -97,11 +105,12 @@ def _check_for_classes(root: Folder) -> None:
     archives = [path for path in others if path.lower().endswith(ARCHIVES)]
     if archives and not root.has_images:
         raise InputError(f"{root} holds no images, but {archives[0]} is an archive; unpack it.")
-    raise InputError(
+    message = (
         f"{root} has 0 class folders and {len(root.images)} loose images"
         + (f" (other files: {count_by_extension(others)})" if others else "")
         + "; put the images of each class in a subfolder of their own, or list them in a labels.csv."
     )
+    raise NoClassesError(message, root.path) if root.has_images else InputError(message)
 
 
 def _of_split(root: Folder, leaves: _Leaves, split: str) -> tuple[_Leaves, str]:

@@ -19,6 +19,11 @@ class SourceOptions(NamedTuple):
     label_column: str | None = None
     class_depth: int | None = None
 
+    @classmethod
+    def among(cls, flags: object) -> "SourceOptions":
+        """Takes each option from the attribute of its name."""
+        return cls(*(getattr(flags, name) for name in cls._fields))
+
     @property
     def suffix(self) -> str:
         return "".join(f"@{name}={value}" for name, value in self._asdict().items() if value is not None)
