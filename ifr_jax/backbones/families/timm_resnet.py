@@ -1,16 +1,81 @@
-"""ResNet-18 with the tensor names of timm, torchvision and URL."""
+"""ResNets, Wide ResNets and ResNeXts with the tensor names of timm, torchvision and URL."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
 
 from ifr_jax.backbones.contract import Checkpoint, Facts
-from ifr_jax.backbones.family import Weights, register_family
-from ifr_jax.backbones.models.resnet import STEMS, ResNetArchitecture
+from ifr_jax.backbones.family import Weights, register_family, supported
+from ifr_jax.backbones.models.resnet import NUM_STAGES, STEMS, ResNetArchitecture
+from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.recognition import apply_timm_config
+from ifr_jax.errors import InputError
+from ifr_jax.storage.arrays import Tensors
+
+TORCHVISION = Preprocessing(crop_fraction=224 / 256, keep_aspect_ratio=True)
+
+# Others, such as resnetaa50 and resnetblur18, have the very same tensors but compute something else.
+_PLAIN_NAME = re.compile(r"(?:tv_|ssl_|swsl_|ig_|gluon_|wide_)?(?:resnet|resnext)(\d+)(?:_2|_v1b|_\d+x\d+d)?")
+
+# Of timm's `model_args`: those that show in the tensors or leave the maps alone, and the values that others may have.
+_HARMLESS_ARGUMENTS = re.compile(
+    r"layers|channels|cardinality|base_width|in_chans|num_classes|global_pool|zero_init_last|drop_\w*rate"
+)
+_USUAL_ARGUMENTS = {"output_stride": 32, "act_layer": "relu", "aa_layer": None, "avg_down": False, "stem_type": ""}
 
 
-@register_family("ResNet-18 (URL, timm, torchvision)", config={"architecture": "resnet18"}, tensor=r"layer1\..*")
+@register_family(
+    "ResNet, Wide ResNet and ResNeXt (timm, torchvision, URL)",
+    config={"architecture": r"(?!vit_).*resne[xs]?t.*"},
+    tensor=r"bn1\..*",
+)
 def read_resnet(weights: Weights) -> Checkpoint:
-    """The first kernel's size tells URL's network, which was trained on a benchmark's classes, from ImageNet's."""
-    first_kernel = weights.tensors.get("conv1.weight")
-    is_urls = first_kernel is not None and first_kernel.shape[-1:] == (STEMS["url"].kernel_size,)
-    architecture = ResNetArchitecture("url" if is_urls else "imagenet")
-    facts = Facts(architecture.default_preprocessing(), saw_imagenet=not is_urls)
-    return Checkpoint(weights.tensors, architecture, apply_timm_config(facts, weights, with_resizing=False))
+    """URL's network was trained on a benchmark's classes, and all others on ImageNet."""
+    try:
+        num_layers = _stated_layers(weights.config)
+        architecture = _architecture(weights.tensors)
+        if num_layers not in (None, architecture.num_layers):
+            raise InputError(f"Its config names {weights.config['architecture']}, but it holds a {architecture}.")
+    except InputError as error:
+        raise InputError(f"Cannot use {weights.path}. {error} {supported()}") from None
+
+    is_urls = architecture.stem == "url"
+    has_own_resizing = is_urls or architecture == ResNetArchitecture("imagenet")
+    facts = Facts(architecture.default_preprocessing() if has_own_resizing else TORCHVISION, saw_imagenet=not is_urls)
+    facts = apply_timm_config(facts, weights, with_resizing=not has_own_resizing)
+    return Checkpoint(weights.tensors, architecture, facts)
+
+
+def _stated_layers(config: Mapping[str, Any]) -> int | None:
+    """Returns the depth in timm's name for the model, if that holds. Refuses a variant that computes something else."""
+    arguments = dict(config.get("model_args") or {})
+    for key, value in arguments.items():
+        if not (_HARMLESS_ARGUMENTS.fullmatch(key) or (key, value) in _USUAL_ARGUMENTS.items()):
+            raise InputError(f"Its config sets {key} to {value!r}, which cannot be followed.")
+    if "architecture" not in config:
+        return None
+    name = _PLAIN_NAME.fullmatch(str(config["architecture"]))
+    if name is None:
+        raise InputError(f"It is timm's {config['architecture']}, which is not a plain ResNet.")
+    return None if "layers" in arguments else int(name[1])
+
+
+def _architecture(tensors: Tensors) -> ResNetArchitecture:
+    """The first kernel's size tells URL's stem from ImageNet's."""
+    width, _, _, kernel_size = _kernel_shape(tensors, "conv1")
+    stem = "url" if kernel_size == STEMS["url"].kernel_size else "imagenet"
+    depths = tuple(
+        sum(bool(re.fullmatch(rf"layer{stage + 1}\.\d+\.conv2\.weight", name)) for name in tensors)
+        for stage in range(NUM_STAGES)
+    )
+    if "layer1.0.conv3.weight" not in tensors:
+        return ResNetArchitecture(stem, width, "basic", depths)
+    inner, per_group, _, _ = _kernel_shape(tensors, "layer1.0.conv2")
+    return ResNetArchitecture(stem, width, "bottleneck", depths, widening=inner // width, groups=inner // per_group)
+
+
+def _kernel_shape(tensors: Tensors, layer: str) -> tuple[int, ...]:
+    kernel = tensors.get(f"{layer}.weight")
+    if kernel is None or kernel.ndim != 4 or not kernel.size:
+        raise InputError(f"It has no convolution {layer}.weight, so it is not a plain ResNet.")
+    return kernel.shape

@@ -1,8 +1,9 @@
-"""ResNet-18, with URL's stem or that of timm and torchvision."""
+"""ResNets of any depth, with URL's stem or that of timm, torchvision and `transformers`."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 from flax import nnx
@@ -11,12 +12,17 @@ from ifr_jax.backbones.contract import Architecture, Backbone
 from ifr_jax.backbones.networks import register_network
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs, Stage
+from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
 from ifr_jax.runtime import convolutions
 from ifr_jax.runtime.kernels import apply_in_cache
 from ifr_jax.runtime.precision import callers_precision
 
+NUM_STAGES = 4
+BOTTLENECK_EXPANSION = 4
+
 _USUAL_WIDTH = 64
+_CONVOLUTIONS_PER_BLOCK = {"basic": 2, "bottleneck": 3}
 
 
 class Stem(NamedTuple):
@@ -38,55 +44,93 @@ STEMS = {
 
 @dataclasses.dataclass(frozen=True)
 class ResNetArchitecture(Architecture):
-    """A ResNet-18 with one of `STEMS`, and `width` channels in its first stage."""
+    """A ResNet (He et al., 2016), by default ResNet-18.
+
+    Attributes:
+        stem: One of `STEMS`.
+        width: The stem's channels. The first stage has as many, or with bottlenecks four times as many.
+        depths: The blocks in each of the four stages.
+        widening: Multiplies the channels inside a bottleneck, as in a Wide ResNet or a ResNeXt.
+        groups: Of a bottleneck's 3 x 3 convolution, as in a ResNeXt.
+        strides_early: Whether a bottleneck shrinks the maps in its first convolution, as in the paper, or its second.
+    """
 
     section = "resnet"
 
     stem: str = setting("url", choices=STEMS)
     width: int = setting(_USUAL_WIDTH, minimum=1)
+    block: str = setting("basic", choices=_CONVOLUTIONS_PER_BLOCK)
+    depths: tuple[int, ...] = setting((2, 2, 2, 2), minimum=1)
+    widening: int = setting(1, minimum=1)
+    groups: int = setting(1, minimum=1)
+    strides_early: bool = setting(False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.depths) != NUM_STAGES:
+            raise InputError(f"A ResNet needs {NUM_STAGES} depths, not {self.depths}.")
+        if self.block == "basic" and (self.widening > 1 or self.groups > 1 or self.strides_early):
+            raise InputError("A ResNet's widening, groups and strides_early need the block 'bottleneck'.")
+        if self.width * self.widening % self.groups:
+            raise InputError(f"A ResNet's groups must divide its width times its widening, which {self.groups} do not.")
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The channels of each stage's maps."""
+        expansion = BOTTLENECK_EXPANSION if self.block == "bottleneck" else 1
+        return tuple(expansion * self.width * 2**stage for stage in range(NUM_STAGES))
 
     @property
     def channels(self) -> int:
-        return 8 * self.width
+        return self.widths[-1]
+
+    @property
+    def num_layers(self) -> int:
+        """The number in its name, which counts the stem and a classifier."""
+        return _CONVOLUTIONS_PER_BLOCK[self.block] * sum(self.depths) + 2
 
     def default_preprocessing(self) -> Preprocessing:
         return STEMS[self.stem].preprocessing
 
     def __str__(self) -> str:
-        usual = f"ResNet-18 with the {self.stem} stem"
+        kind = "ResNeXt" if self.groups > 1 else "Wide ResNet" if self.widening > 1 else "ResNet"
+        usual = f"{kind}-{self.num_layers} with the {self.stem} stem"
         return usual if self.width == _USUAL_WIDTH else f"{usual} and width {self.width}"
 
 
 @register_network(ResNetArchitecture)
 class ResNet18(Backbone):
-    """A frozen ResNet-18 without its classifier. Layers have their PyTorch names."""
+    """A frozen ResNet of any depth, without its classifier. Layers have torchvision's names.
+
+    Stored backbones, results and pickles know the class by this name.
+    """
 
     architecture: ResNetArchitecture
     _is_for_device = False
 
     def __init__(self, architecture: ResNetArchitecture, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
         super().__init__(architecture, preprocessing)
-        stem, width = STEMS[architecture.stem], architecture.width
-        self.conv1 = _conv(3, width, stem.kernel_size, 2, stem.padding, rngs)
-        self.bn1 = _norm(width, rngs)
-        self.layer1 = _stage(width, width, 1, rngs)
-        self.layer2 = _stage(width, 2 * width, 2, rngs)
-        self.layer3 = _stage(2 * width, 4 * width, 2, rngs)
-        self.layer4 = _stage(4 * width, architecture.channels, 2, rngs)
+        stem = STEMS[architecture.stem]
+        self.conv1 = _conv(3, architecture.width, stem.kernel_size, 2, stem.padding, rngs)
+        self.bn1 = _norm(architecture.width, rngs)
+        self.layer1, self.layer2, self.layer3, self.layer4 = (
+            _stage(architecture, index, rngs) for index in range(NUM_STAGES)
+        )
 
     def _outputs(self, images: jax.Array) -> Outputs:
         blocks = self.block_outputs(images)
-        stages = tuple(Stage(second, midway=first) for first, second in zip(blocks[::2], blocks[1::2], strict=True))
-        return Outputs(blocks[-1], stages=stages)
+        return Outputs(blocks[-1], stages=stages_of(blocks, self.architecture.depths))
 
     @callers_precision()
     def block_outputs(self, images: jax.Array) -> list[jax.Array]:
-        """Returns the maps of each of the eight blocks. Under `jit`, those left unused cost nothing."""
+        """Returns the maps of each block. Under `jit`, those left unused cost nothing."""
         early = apply_in_cache(self._large_maps, images) if self._is_for_device else self._large_maps(images)
         return early + _run_blocks([*self.layer3, *self.layer4], early[-1])
 
-    def for_device(self, image_size: int) -> "ResNet18":
+    def for_device(self, image_size: int) -> Self:
         if not (convolutions.are_quicker(image_size) and self.bn1.use_running_average):
+            return self
+        if self.architecture.block == "bottleneck":
             return self
         quick = nnx.clone(self)
         quick._is_for_device = True
@@ -108,10 +152,7 @@ class _Block(nnx.Module):
         self.bn1 = _norm(outputs, rngs)
         self.conv2: Any = _conv(outputs, outputs, 3, 1, 1, rngs)
         self.bn2 = _norm(outputs, rngs)
-        shrinks = stride > 1
-        self.downsample = nnx.List(
-            [_conv(inputs, outputs, 1, stride, 0, rngs), _norm(outputs, rngs)] if shrinks else []
-        )
+        self.downsample = _shortcut(inputs, outputs, stride, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         hidden = nnx.relu(self.bn1(self.conv1(x)))
@@ -121,7 +162,39 @@ class _Block(nnx.Module):
         return nnx.relu(x + residual)
 
 
-def _run_blocks(blocks: Sequence[_Block], x: jax.Array) -> list[jax.Array]:
+class _Bottleneck(nnx.Module):
+    def __init__(
+        self, architecture: ResNetArchitecture, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs
+    ) -> None:
+        inner = outputs // BOTTLENECK_EXPANSION * architecture.widening
+        first_stride, second_stride = (stride, 1) if architecture.strides_early else (1, stride)
+        self.conv1 = _conv(inputs, inner, 1, first_stride, 0, rngs)
+        self.bn1 = _norm(inner, rngs)
+        self.conv2 = _conv(inner, inner, 3, second_stride, 1, rngs, architecture.groups)
+        self.bn2 = _norm(inner, rngs)
+        self.conv3 = _conv(inner, outputs, 1, 1, 0, rngs)
+        self.bn3 = _norm(outputs, rngs)
+        self.downsample = _shortcut(inputs, outputs, stride, rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        hidden = nnx.relu(self.bn1(self.conv1(x)))
+        hidden = nnx.relu(self.bn2(self.conv2(hidden)))
+        residual = self.bn3(self.conv3(hidden))
+        for layer in self.downsample:
+            x = layer(x)
+        return nnx.relu(x + residual)
+
+
+def stages_of(blocks: Sequence[jax.Array], depths: Sequence[int]) -> tuple[Stage, ...]:
+    """Groups the outputs of all blocks into stages of these depths."""
+    stages, start = [], 0
+    for depth in depths:
+        own, start = blocks[start : start + depth], start + depth
+        stages.append(Stage(own[-1], midway=own[depth // 2 - 1] if depth > 1 else None))
+    return tuple(stages)
+
+
+def _run_blocks(blocks: Sequence[Any], x: jax.Array) -> list[jax.Array]:
     outputs = []
     for block in blocks:
         x = block(x)
@@ -129,14 +202,24 @@ def _run_blocks(blocks: Sequence[_Block], x: jax.Array) -> list[jax.Array]:
     return outputs
 
 
-def _stage(inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> nnx.List:
-    return nnx.List([_Block(inputs, outputs, stride, rngs), _Block(outputs, outputs, 1, rngs)])
+def _stage(architecture: ResNetArchitecture, index: int, rngs: nnx.Rngs) -> nnx.List:
+    make: Any = _Block if architecture.block == "basic" else functools.partial(_Bottleneck, architecture)
+    inputs, outputs = (architecture.width, *architecture.widths)[index : index + 2]
+    first = make(inputs, outputs, 2 if index else 1, rngs)
+    return nnx.List([first, *(make(outputs, outputs, 1, rngs) for _ in range(architecture.depths[index] - 1))])
 
 
-def _conv(inputs: int, outputs: int, size: int, stride: int, padding: int, rngs: nnx.Rngs) -> nnx.Conv:
+def _shortcut(inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> nnx.List:
+    keeps_shape = stride == 1 and inputs == outputs
+    return nnx.List([] if keeps_shape else [_conv(inputs, outputs, 1, stride, 0, rngs), _norm(outputs, rngs)])
+
+
+def _conv(inputs: int, outputs: int, size: int, stride: int, padding: int, rngs: nnx.Rngs, groups: int = 1) -> nnx.Conv:
     # "SAME" would pad a strided convolution on one side only, unlike PyTorch.
-    layer = convolutions.WindowConv if size == 3 else nnx.Conv
-    return layer(inputs, outputs, (size, size), stride, padding=padding, use_bias=False, rngs=rngs)
+    layer = convolutions.WindowConv if size == 3 and groups == 1 else nnx.Conv
+    return layer(
+        inputs, outputs, (size, size), stride, padding=padding, feature_group_count=groups, use_bias=False, rngs=rngs
+    )
 
 
 def _norm(channels: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
