@@ -201,7 +201,7 @@ def test_the_evidence_lies_on_what_tells_the_classes_apart(vit):
         return pixels
 
     model = Classifier(backbone=vit).fit([marked(k % 2, k) for k in range(6)], [0, 1] * 3).model_
-    found = evidence(model, np.dstack([marked(True, 9)] * 3).astype(np.float32) / 255, label=1)
+    found = evidence(model, Image.fromarray(marked(True, 9)).convert("RGB"), label=1)
     row, column = np.unravel_index(found.argmax(), found.shape)
     assert 20 <= row < 28 and 4 <= column < 12
 

@@ -1,7 +1,7 @@
 """What the rest of the library asks of a backbone."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from ifr_jax.backbones.joint_preprocessing import Inputs, input_shapes
 from ifr_jax.backbones.preprocessing import MAX_IMAGE_SIZE, MIN_IMAGE_SIZE, Preprocessing
 from ifr_jax.core.outputs import Outputs
 from ifr_jax.core.shapes import Features
@@ -43,6 +44,11 @@ class Architecture:
     def size_step(self) -> int:
         """What an image's side must be a multiple of."""
         return 1
+
+    @property
+    def holds_only_weights(self) -> bool:
+        """Whether a checkpoint replaces every array of the network, so that none need be made before it is read."""
+        return True
 
     def default_preprocessing(self) -> Preprocessing:
         """Returns the preprocessing that a network starts with when it is trained from random weights."""
@@ -81,6 +87,11 @@ class Facts:
     def __post_init__(self) -> None:
         check_limits(self)
 
+    def with_choices(self, preprocessing: Mapping[str, Any], pooling: str | None) -> Self:
+        """Returns the facts with these fields of the preprocessing, and with this pooling unless it is None."""
+        changed = dataclasses.replace(self.preprocessing, **preprocessing)
+        return dataclasses.replace(self, preprocessing=changed, pooling=self.pooling if pooling is None else pooling)
+
 
 def pooling_to_resume(chosen: str | None, stored: str) -> str | None:
     """Returns the pooling with which to go on with stored work. Only the former default stands in for no choice."""
@@ -118,21 +129,25 @@ class Backbone(nnx.Module):
         self.facts = Facts(preprocessing)
 
     @callers_precision()
-    def outputs(self, images: Float[Array, "N size size 3"]) -> Outputs:
+    def outputs(self, images: Inputs) -> Outputs:
         """Returns all that anyone reads, for normalised images. Under `jit`, what is left unread costs nothing."""
-        check_images(images)
+        self._check_images(images)
         outputs = self._outputs(images).replace(images=images)
         return outputs if self.facts.pooling == "embedding" else outputs.replace(embedding=None)
 
     def _outputs(self, images: Float[Array, "N size size 3"]) -> Outputs:
         raise NotImplementedError
 
-    def __call__(self, images: Float[Array, "N size size 3"]) -> Float[Array, "N H W C"]:
+    def _check_images(self, images: Inputs) -> None:
+        if jnp.ndim(images) != 4 or images.shape[-1] != 3:
+            raise InputError(f"A backbone takes normalised images [N, size, size, 3], not shape {jnp.shape(images)}.")
+
+    def __call__(self, images: Inputs) -> Float[Array, "N H W C"]:
         """Returns the maps alone."""
         return self.outputs(images).maps
 
     @callers_precision()
-    def stages(self, images: Float[Array, "N size size 3"]) -> Features:
+    def stages(self, images: Inputs) -> Features:
         """Returns what Pyramid keeps of the outputs."""
         from ifr_jax.methods import Representation
 
@@ -140,8 +155,7 @@ class Backbone(nnx.Module):
 
     def output_shapes(self) -> Outputs:
         """Returns the shapes of one image's outputs, without computing them."""
-        size = self.preprocessing.image_size
-        return jax.eval_shape(Backbone.outputs, self, jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32))
+        return jax.eval_shape(Backbone.outputs, self, input_shapes(self.preprocessing, 1, jnp.float32))
 
     def pooled_width(self) -> int:
         """Returns the channels of what a method that pools reads."""
@@ -153,11 +167,15 @@ class Backbone(nnx.Module):
 
     def with_pooling(self, pooling: str | None) -> Self:
         """Returns a backbone with this pooling, which shares the weights' memory. None changes nothing."""
-        if pooling in (None, self.facts.pooling):
+        if pooling is None or (facts := self.facts.with_choices({}, pooling)) == self.facts:
             return self
         copy = nnx.clone(self)
-        copy.facts = dataclasses.replace(self.facts, pooling=pooling)
+        copy._adopt(facts)
         return copy
+
+    def _adopt(self, facts: Facts) -> None:
+        """Takes these facts. A joint backbone also hands each member its own."""
+        self.facts = facts
 
     @property
     def network(self) -> nnx.Module:
@@ -177,9 +195,3 @@ class Backbone(nnx.Module):
             }
             state["facts"] = Facts(**apart, pooling="mean")
         super().__setstate__(state)
-
-
-def check_images(images: Array) -> None:
-    """Refuses what is not a batch of images with three channels."""
-    if jnp.ndim(images) != 4 or images.shape[-1] != 3:
-        raise InputError(f"A backbone takes normalised images [N, size, size, 3], not shape {jnp.shape(images)}.")

@@ -69,10 +69,10 @@ def create(architecture: Architecture, preprocessing: Preprocessing, seed: int =
 def build(checkpoint: Checkpoint) -> Backbone:
     """Returns the checkpoint's network, or refuses an image size or tensors that do not fit it."""
     tensors, architecture, facts = checkpoint
-    if isinstance(architecture, PlainModule):  # It may hold arrays that are not weights, such as random keys.
-        backbone = create(architecture, facts.preprocessing)
-    else:
+    if architecture.holds_only_weights:
         backbone = nnx.eval_shape(lambda: create(architecture, facts.preprocessing))
+    else:
+        backbone = create(architecture, facts.preprocessing)
     fill(backbone.network, tensors)
-    backbone.facts = facts
+    backbone._adopt(facts)
     return backbone

@@ -1,12 +1,14 @@
 """A backbone as every format stores it: its tensors, and a description of the rest."""
 
+import dataclasses
 import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 
-from ifr_jax.backbones.contract import Backbone, Checkpoint, Facts
+from ifr_jax.backbones.contract import Architecture, Backbone, Checkpoint, Facts
+from ifr_jax.backbones.models.joint import Joint, JointArchitecture, JointFacts, Member
 from ifr_jax.backbones.networks import NETWORKS, build
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.errors import InputError, first_line
@@ -27,6 +29,8 @@ def complete_network(description: Mapping[str, Any]) -> dict[str, Any]:
     if description["module"] not in NETWORKS:
         return dict(description)
     architecture = complete(NETWORKS[description["module"]].architecture, description["architecture"])
+    if description["module"] == Joint.__name__:
+        architecture["members"] = [complete_network(member) for member in architecture["members"]]
     return {**description, "architecture": architecture}
 
 
@@ -37,19 +41,33 @@ def describe_backbone(backbone: Backbone) -> dict[str, Any]:
 
 def restore_checkpoint(tensors: Tensors, description: Mapping[str, Any]) -> Checkpoint:
     """Undoes `describe_backbone`."""
+    try:
+        return Checkpoint(tensors, _restore_architecture(description), _restore_facts(description))
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"The description of a {description['module']} is incomplete ({first_line(error)})."
+        ) from error
+
+
+def _restore_architecture(description: Mapping[str, Any]) -> Architecture:
     if description.get("module") not in NETWORKS:
         raise InputError(
             f"No network {description.get('module')!r} is registered; import the file that defines it (on the "
             "command line, with --import), or upgrade ifr_jax."
         )
+    architecture = restore(NETWORKS[description["module"]].architecture, description["architecture"])
+    if not isinstance(architecture, JointArchitecture):
+        return architecture
+    members = (Member(own["module"], _restore_architecture(own)) for own in description["architecture"]["members"])
+    return dataclasses.replace(architecture, members=tuple(members))
+
+
+def _restore_facts(description: Mapping[str, Any]) -> Facts:
     facts = {field.name: description[field.name] for field in setting_fields(Facts) if field.name in description}
-    try:
-        architecture = restore(NETWORKS[description["module"]].architecture, description["architecture"])
-        return Checkpoint(tensors, architecture, restore(Facts, facts))
-    except (KeyError, TypeError) as error:
-        raise InputError(
-            f"The description of a {description['module']} is incomplete ({first_line(error)})."
-        ) from error
+    if "members" not in description:
+        return restore(Facts, facts)
+    whole = restore(JointFacts, facts | {"preprocessing": None})  # It follows from the members'.
+    return whole.with_members([_restore_facts(member) for member in description["members"]])
 
 
 def weights_hash(backbone: Backbone) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ifr_jax.backbones.contract import Architecture, Backbone, Facts, check_images
+from ifr_jax.backbones.contract import Architecture, Backbone, Facts
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs
 from ifr_jax.core.readouts import is_maps, is_vectors
@@ -24,6 +24,11 @@ class PlainModule(Architecture):
     """All that is known of such a module's architecture is its class's name."""
 
     name: str
+
+    @property
+    def holds_only_weights(self) -> bool:
+        """The module may also hold others, such as random keys."""
+        return False
 
     def __str__(self) -> str:
         return self.name
@@ -50,7 +55,7 @@ class Wrapper(Backbone):
     @callers_precision()
     def __call__(self, images: jax.Array) -> jax.Array:
         """Returns what the module does, which may be vectors."""
-        check_images(images)
+        self._check_images(images)
         return self.module(images)
 
     @property

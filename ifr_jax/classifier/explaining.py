@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 import scipy.special
+from PIL import Image
 
-from ifr_jax.backbones.preprocessing import as_fractions
+from ifr_jax.backbones.joint_preprocessing import Inputs, per_input, shown_input
+from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.classifier.model import Model
 from ifr_jax.classifier.targets import as_list, class_numbers
 from ifr_jax.features.originals import Source
@@ -21,17 +24,47 @@ _STEPS = 8  # A cover is two of these steps wide, and moves by one.
 _NUM_NEAREST = 4
 
 
-def evidence(model: Model, pixels: np.ndarray, label: int) -> np.ndarray:
-    """Returns for each pixel [H, W] how far the label's log-odds fall, on average, when a cover includes it."""
-    size, fill = len(pixels), np.median(pixels, axis=(0, 1))
-    distances = np.abs((np.arange(size) + 0.5) * _STEPS / size - np.arange(1, _STEPS)[:, None])
-    covers = [np.outer(row < 1, column < 1) for row in distances for column in distances]
-    images = [pixels, *(np.where(cover[..., None], fill, pixels).astype(pixels.dtype) for cover in covers)]
+def evidence(model: Model, image: Image.Image, label: int) -> np.ndarray:
+    """Returns for each shown pixel [H, W] how far the label's log-odds fall, on average, when a cover includes it."""
+    preprocessing = model.backbone.preprocessing
+    pixels = preprocessing.resize(image)
+    images = [pixels, *covered_copies(pixels, per_input(preprocessing), image.size)]
     logits = np.concatenate(list(pipeline(model.logits, chunks(images, model.embedder.batch_size))))
     odds = logits[:, label] - scipy.special.logsumexp(np.delete(logits, label, axis=1), axis=1)
-    nearness = np.exp(-2 * distances**2)
+    nearness = np.exp(-2 * _distances(len(shown_input(pixels))) ** 2)
     nearness /= nearness.sum(axis=0)
     return nearness.T @ (odds[0] - odds[1:]).reshape(_STEPS - 1, -1) @ nearness
+
+
+def covered_copies(pixels: Inputs, preprocessings: Any, image_size: tuple[int, int]) -> list[Inputs]:
+    """Returns the pixels under each cover, row by row.
+
+    The covers tile the square that is shown. Any other member's square loses the same parts of the image.
+    """
+    squares, structure = jax.tree.flatten(pixels)
+    frames = [_frame(own, image_size) for own in jax.tree.leaves(preprocessings)]
+    copies = [_cover_in_turn(square, frame / frames[0]) for square, frame in zip(squares, frames, strict=True)]
+    return [jax.tree.unflatten(structure, together) for together in zip(*copies, strict=True)]
+
+
+def _frame(preprocessing: Preprocessing, image_size: tuple[int, int]) -> np.ndarray:
+    """Returns the shares of an image's width and height that the central square takes in."""
+    kept = min(image_size) / np.array(image_size) if preprocessing.keep_aspect_ratio else np.ones(2)
+    return preprocessing.crop_fraction * kept
+
+
+def _cover_in_turn(square: np.ndarray, spans: np.ndarray) -> list[np.ndarray]:
+    columns, rows = (_distances(len(square), span) < 1 for span in spans)
+    fill = np.median(square, axis=(0, 1))
+    covers = [np.outer(row, column) for row in rows for column in columns]
+    return [np.where(cover[..., None], fill, square).astype(square.dtype) for cover in covers]
+
+
+def _distances(size: int, span: float = 1) -> np.ndarray:
+    """Returns the steps from each cover's middle to each pixel, along a side that spans so many of the shown one."""
+    own_steps = (np.arange(size) + 0.5) * _STEPS / size
+    shown_steps = span * own_steps + (1 - span) * _STEPS / 2
+    return np.abs(shown_steps - np.arange(1, _STEPS)[:, None])
 
 
 def draw_explanation(image: Source, models: Sequence[Model], label: Any) -> "Figure":
@@ -42,14 +75,15 @@ def draw_explanation(image: Source, models: Sequence[Model], label: Any) -> "Fig
     columns = 2 + min(_NUM_NEAREST, max(len(model.gallery.labels) for model in models))
     figure = Figure(figsize=(PANEL_INCHES * columns, (PANEL_INCHES + 0.45) * len(models)), layout="constrained")
     for row, model, number in zip(figure.subplots(len(models), columns, squeeze=False), models, wanted, strict=True):
-        pixels = as_fractions(model.pixels(image))
+        decoded = image.decoded_by(model.decoding).load()
+        pixels = model.backbone.preprocessing.resize(decoded)
         probabilities = scipy.special.softmax(model.logits([pixels])[0])
         number = int(probabilities.argmax()) if number is None else number
         for axes in row:
             axes.set_axis_off()
-        row[0].imshow(pixels)
+        row[0].imshow(shown_input(pixels))
         title(row[0], kind_of(model.method), str(model.backbone.architecture).partition(" with ")[0])
-        overlay(row[1], pixels, evidence(model, pixels, number), percentile=100)
+        overlay(row[1], shown_input(pixels), evidence(model, decoded, number), percentile=100)
         title(row[1], "evidence for", f"{model.classes[number]} ({probabilities[number]:.0%})")
         thumbnails, vectors, labels = model.gallery
         nearest = np.argsort(-(vectors @ model.pooled(pixels)) / (np.linalg.norm(vectors, axis=1) + 1e-12))

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ifr_jax.backbones.contract import Backbone
-from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.joint_preprocessing import AnyPreprocessing, per_input
 from ifr_jax.classifier.assessment import assess, folds
 from ifr_jax.classifier.copies import first_copies
 from ifr_jax.classifier.findings import Report
@@ -80,9 +80,9 @@ def fit_model(task: Task, method: Method, backbone: Backbone, seed: int) -> tupl
     return model, dataclasses.replace(report, levels=tuple(map(tuple, decoding.levels)))
 
 
-def _choose_decoding(images: Sequence[Source], preprocessing: Preprocessing) -> Decoding:
+def _choose_decoding(images: Sequence[Source], preprocessing: AnyPreprocessing) -> Decoding:
     levels = measure_levels("images", images.__getitem__, len(images))
-    is_smoothed = preprocessing.interpolation != "aligned"
+    is_smoothed = all(own.interpolation != "aligned" for own in jax.tree.leaves(per_input(preprocessing)))
     return Decoding(levels, _DRAFT_MARGIN * preprocessing.resized_side if is_smoothed else None)
 
 

@@ -27,7 +27,7 @@ def label_stream(model: Model, sources: Iterable[Source]) -> Iterator[Outcome]:
         loaded = list(readers.map(load, batch))
         readable = [place for place, image in enumerate(loaded) if not isinstance(image, InputError)]
         if readable:
-            logits = model.logits([np.asarray(loaded[place]) for place in readable])
+            logits = model.logits([loaded[place] for place in readable])
             for place, probabilities in zip(readable, scipy.special.softmax(logits, axis=1), strict=True):
                 loaded[place] = probabilities
         return [(source.name, outcome) for source, outcome in zip(batch, loaded, strict=True)]

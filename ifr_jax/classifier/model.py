@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 
 from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.joint_preprocessing import Inputs
 from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.classifier.targets import as_classes
 from ifr_jax.core.method import Fitted, Method
@@ -60,22 +61,22 @@ class Model(struct.PyTreeNode):
     num_unlabelled: int = struct.field(pytree_node=False)
     decoding: Decoding = struct.field(pytree_node=False)
 
-    def pixels(self, source: Source) -> np.ndarray:
+    def pixels(self, source: Source) -> Inputs:
         """Reads and resizes an image as the support's were, in the preprocessing's compact type."""
         return self.backbone.preprocessing.resize_compactly(source.decoded_by(self.decoding).load())
 
-    def __call__(self, pixels: jax.Array) -> jax.Array:
+    def __call__(self, pixels: Inputs) -> jax.Array:
         """Returns calibrated logits [Q, K] for resized pixels [Q, size, size, 3] from 0 to 1."""
         with callers_precision():
             (features,) = features_of(self.backbone, pixels, [self.method.needs.representation])
             return self.scale * self.method.predict(self.state, features)
 
-    def logits(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
+    def logits(self, pixels: Sequence[Inputs]) -> np.ndarray:
         """Returns the same in NumPy, for any number of images, by the programs that fitting compiled."""
         (features,) = self.embedder(pixels, [self.method.needs.representation])
         return self.scale * predict_on_host(self.method, self.state, features)
 
-    def pooled(self, pixels: np.ndarray) -> np.ndarray:
+    def pooled(self, pixels: Inputs) -> np.ndarray:
         """Returns the vector [C] of one resized image, as the gallery has them."""
         (vectors,) = self.embedder([pixels], [POOLED])
         return vectors[0]

@@ -8,6 +8,7 @@ from typing import Any
 
 from ifr_jax.backbones.contract import POOLINGS, Backbone
 from ifr_jax.backbones.loading import load_backbone
+from ifr_jax.backbones.models.joint import check_trainable
 from ifr_jax.backbones.networks import create, trainable_architectures
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.cli.arguments import resolve, with_fields
@@ -46,6 +47,7 @@ def training_arguments(settings: Mapping[str, Any]) -> Run:
     if settings["pooling"] is not None:
         check_choice("pooling", settings["pooling"], POOLINGS)
     objective, backbone = _objective(settings), _backbone(settings, plan.seed)
+    check_trainable(backbone)
     return Run(objective, backbone, plan, is_random=not settings["backbone"], pooling=settings["pooling"])
 
 

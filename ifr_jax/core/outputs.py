@@ -1,7 +1,11 @@
 """What one pass through a backbone gives."""
 
+import jax.numpy as jnp
+import optax
 from flax import struct
 from jaxtyping import Array, Float
+
+_MIN_LENGTH = 1e-12
 
 
 class Stage(struct.PyTreeNode):
@@ -24,17 +28,32 @@ class Outputs(struct.PyTreeNode):
     Attributes:
         maps: The last features that keep their positions.
         embedding: The backbone's own vector for an image, such as a class token or a projection. It is None if
-            that is the mean of the maps, or if the run's `pooling` is "mean".
+            that is the mean of the maps, if the run's `pooling` is "mean", or if there are `members`.
         stages: From the first to the last. There may be any number, or none.
-        images: The normalised input.
+        images: The normalised input, or a tuple of the members'.
+        members: Of a joint backbone, each member's own outputs, in the order named.
     """
 
     maps: Float[Array, "N H W C"]
     embedding: Float[Array, "N E"] | None = None
     stages: tuple[Stage, ...] = ()
-    images: Float[Array, "N size size 3"] | None = None
+    images: Float[Array, "N size size 3"] | tuple[Array, ...] | None = None
+    members: tuple["Outputs", ...] = ()
 
     @property
     def pooled(self) -> Float[Array, "N E"]:
-        """One vector for each image: the embedding, or else the mean of the maps."""
+        """One vector for each image: the embedding, or else the mean of the maps.
+
+        With members, it is theirs side by side, each of unit length.
+        """
+        if self.members:
+            vectors = [member.pooled for member in self.members]
+            return jnp.hstack([x / optax.safe_norm(x, _MIN_LENGTH, axis=1, keepdims=True) for x in vectors])
         return self.maps.mean(axis=(1, 2)) if self.embedding is None else self.embedding
+
+    @property
+    def pooling(self) -> str:
+        """What `pooled` is: "embedding" or "mean"; or with members each one's, as in "mean+embedding"."""
+        if self.members:
+            return "+".join(member.pooling for member in self.members)
+        return "mean" if self.embedding is None else "embedding"

@@ -120,6 +120,8 @@ def _read_maps(outputs: Outputs) -> Features:
 
 
 def _read_images(outputs: Outputs) -> Features:
+    if outputs.members:
+        raise InputError("A method that tunes the backbone, such as TSA, cannot use a joint one; name one backbone.")
     return outputs.images
 
 

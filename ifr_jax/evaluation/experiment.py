@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.joint_preprocessing import complete_preprocessing
 from ifr_jax.backbones.saved_form import complete_network
 from ifr_jax.core.method import Method
 from ifr_jax.evaluation.depth import LEVELS
@@ -47,7 +47,7 @@ def complete_experiment(stored: Experiment, in_use: Iterable[Method] = ()) -> Ex
         "per_dataset": {name: complete_methods(own) for name, own in stored["config"]["per_dataset"].items()},
     }
     network = stored["network"] and complete_network(stored["network"])
-    preprocessing = stored["preprocessing"] and descriptions.complete(Preprocessing, stored["preprocessing"])
+    preprocessing = stored["preprocessing"] and complete_preprocessing(stored["preprocessing"])
     return stored | {"config": config, "network": network, "preprocessing": preprocessing}
 
 

@@ -51,7 +51,7 @@ class ImageSupplier:
             decoding = choose_decoding(name, dataset, stored, cache)
             source = functools.partial(source_in, dataset, decoding=decoding)
             supplies[name] = _Embedded(FeatureStore(name, source, dataset.num_images, embedder, cache), self._budget)
-            described[name] = describe_dataset(dataset, decoding, backbone.facts.saw_imagenet)
+            described[name] = describe_dataset(dataset, decoding, backbone.facts)
         config = {
             "backbone": str(given) if isinstance(given, str | os.PathLike) else type(given).__name__,
             "image_size": embedder.preprocessing.image_size,
@@ -62,7 +62,7 @@ class ImageSupplier:
             "network": describe_network(backbone),
             "preprocessing": backbone.preprocessing,
             # A backbone with no embedding of its own gives the same results with either pooling.
-            "pooled": "mean" if embedder.output_shapes.embedding is None else "embedding",
+            "pooled": embedder.output_shapes.pooling,
             "datasets": described,
         }
         return Supplied(supplies, lineup, config, record)

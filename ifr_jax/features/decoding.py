@@ -5,9 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 
-import numpy as np
-
-from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.joint_preprocessing import AnyPreprocessing, Inputs
 from ifr_jax.errors import InputError
 from ifr_jax.features.originals import Original
 from ifr_jax.runtime.policy import device_policy
@@ -16,11 +14,11 @@ from ifr_jax.runtime.threads import num_readers
 _MIN_IMAGES_FOR_WORKERS = 4096  # Fewer do not repay their start.
 _WORKER_BYTES = 2 * 10**8
 
-Decoder = Callable[[Sequence[Original]], list[np.ndarray]]
+Decoder = Callable[[Sequence[Original]], list[Inputs]]
 
 
 @contextlib.contextmanager
-def decoder(preprocessing: Preprocessing, num_images: int, host_bytes: int) -> Iterator[Decoder]:
+def decoder(preprocessing: AnyPreprocessing, num_images: int, host_bytes: int) -> Iterator[Decoder]:
     """Yields a function that threads may share. Much of a small image's work holds Python's lock, hence workers."""
     work = functools.partial(_resized, preprocessing)
     num_workers = min(num_readers(), host_bytes // _WORKER_BYTES)
@@ -37,5 +35,5 @@ def decoder(preprocessing: Preprocessing, num_images: int, host_bytes: int) -> I
         raise InputError("A process that decodes images died, perhaps out of memory; lower host_memory_gb.") from error
 
 
-def _resized(preprocessing: Preprocessing, images: Sequence[Original]) -> list[np.ndarray]:
+def _resized(preprocessing: AnyPreprocessing, images: Sequence[Original]) -> list[Inputs]:
     return [preprocessing.resize_compactly(image.decoded()) for image in images]

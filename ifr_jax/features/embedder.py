@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.joint_preprocessing import Inputs, input_shapes, stack_inputs
 from ifr_jax.backbones.saved_form import outputs_program, weights_hash
 from ifr_jax.core.readouts import IMAGES, MAPS, MOMENTS, POOLED, Readout
 from ifr_jax.core.shapes import Features
@@ -70,7 +71,7 @@ class Embedder:
     def batch_size(self) -> int:
         """The images in one call, over all devices: as many as the policy and both budgets allow."""
         size, policy = self.preprocessing.image_size, device_policy()
-        pixels = jax.ShapeDtypeStruct((self._mesh.size * _TRIAL_IMAGES, size, size, 3), self.preprocessing.compact_type)
+        pixels = input_shapes(self.preprocessing, self._mesh.size * _TRIAL_IMAGES)
         on_host = bytes_of(pixels) // _TRIAL_IMAGES + self._mesh.size * bytes_of(self.output_shapes.maps)
         most: float = policy.images_per_batch * min(1, _USUAL_SIZE / size) ** 2
         most = min(most, self.budget.host / (_BATCHES_ON_HOST * on_host))
@@ -90,7 +91,7 @@ class Embedder:
 
     def __call__(
         self,
-        pixels: Sequence[np.ndarray],
+        pixels: Sequence[Inputs],
         readouts: Sequence[Readout],
         view: View | None = None,
         hashes: Sequence[bytes] = (),
@@ -100,7 +101,7 @@ class Embedder:
         computed = (IMAGES,) if set(readouts) == {IMAGES} else (*_ALWAYS, *extra)
         step = embedding_step(self._mesh, computed, self.precision)
 
-        def embed(batch: tuple[np.ndarray | None, np.ndarray]) -> list[Features]:
+        def embed(batch: tuple[np.ndarray | None, Inputs]) -> list[Features]:
             seeds, images = spread(batch, self._mesh)
             if view is not None:
                 images = augmentation_step(self._mesh, view.augmentations)(None, (seeds, images))
@@ -108,7 +109,7 @@ class Embedder:
             return [features[readout] for readout in readouts]
 
         seeds = None if view is None else view.seeds(hashes)
-        return at_fixed_size(embed, (seeds, np.stack(pixels)), self.batch_size)
+        return at_fixed_size(embed, (seeds, stack_inputs(pixels)), self.batch_size)
 
 
 @functools.cache

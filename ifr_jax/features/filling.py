@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from ifr_jax.backbones.joint_preprocessing import Inputs, shown_input
 from ifr_jax.backbones.preprocessing import as_fractions
 from ifr_jax.core.readouts import MOMENTS, POOLED, Readout
 from ifr_jax.data.images import check_header
@@ -34,7 +35,7 @@ class _Loaded(NamedTuple):
 
     image: int
     columns: list[Column]
-    pixels: np.ndarray | None
+    pixels: Inputs | None
 
 
 class _Batch(NamedTuple):
@@ -118,7 +119,7 @@ class Filler(NamedTuple):
         return len(batch.counted)
 
     def _embed(self, batch: _Batch, hashes: list[bytes]) -> Iterator[tuple[str, Iterable[np.ndarray]]]:
-        pixels = [np.asarray(member.pixels) for member in batch.members]
+        pixels = [member.pixels for member in batch.members]
         results = self.embedder(pixels, batch.readouts, batch.view, hashes)
         for readout, features in zip(batch.readouts, results, strict=True):
             yield self.kind(Column(readout, batch.view)), self.embedder.layout(readout).pack(features)
@@ -134,6 +135,6 @@ def _jobs(columns: list[Column]) -> list[tuple[View | None, tuple[Readout, ...]]
     return [(view, tuple(dict.fromkeys(readouts))) for view, readouts in by_view.items()] or [(None, ())]
 
 
-def _thumbnail(pixels: np.ndarray) -> np.ndarray:
-    image = Image.fromarray(np.rint(255 * as_fractions(pixels)).astype(np.uint8))
+def _thumbnail(pixels: Inputs) -> np.ndarray:
+    image = Image.fromarray(np.rint(255 * as_fractions(shown_input(pixels))).astype(np.uint8))
     return np.asarray(image.resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE), Image.Resampling.BILINEAR))

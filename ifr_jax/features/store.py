@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
+from ifr_jax.backbones.joint_preprocessing import Inputs
 from ifr_jax.core.method import Needs
 from ifr_jax.core.readouts import IMAGES, MAPS, POOLED, Readout
 from ifr_jax.core.shapes import Features
@@ -117,7 +118,7 @@ class FeatureStore:
         joined = self._entries(images, Column(POOLED), THUMBNAIL)
         return np.frombuffer(joined, np.uint8).reshape(-1, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3)
 
-    def pixels(self, image: int) -> np.ndarray:
+    def pixels(self, image: int) -> Inputs:
         """Decodes and resizes an image."""
         return self.embedder.preprocessing.resize(self._filler.source(image).load())
 

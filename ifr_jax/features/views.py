@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from ifr_jax.backbones.joint_preprocessing import Inputs
 from ifr_jax.backbones.preprocessing import as_fractions
 from ifr_jax.core.method import AUGMENTATIONS, Needs
 from ifr_jax.data.augmentation import augment
@@ -42,11 +43,16 @@ def views_of(needs: Needs, seed: int) -> list[View]:
 
 @functools.cache
 def augmentation_step(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> jax.stages.Wrapped:
-    """Returns the function from (None, (seeds [N, 2], pixels)) to augmented pixels."""
+    """Returns the function from (None, (seeds [N, 2], pixels)) to augmented pixels.
 
-    def step(_: None, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+    The members of a joint backbone share an image's key, so each has the same flip and colours, and the same part of
+    its own square.
+    """
+
+    def step(_: None, batch: tuple[jax.Array, Inputs]) -> Inputs:
         seeds, pixels = batch
         keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-        return jax.vmap(functools.partial(augment, names=names))(keys, as_fractions(pixels))
+        augment_each = jax.vmap(functools.partial(augment, names=names))
+        return jax.tree.map(lambda own: augment_each(keys, as_fractions(own)), pixels)
 
     return over_devices(step, mesh)

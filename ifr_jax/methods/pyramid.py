@@ -16,7 +16,7 @@ from ifr_jax.core.shapes import Features, Scalar
 from ifr_jax.core.support import Support
 from ifr_jax.errors import InputError
 from ifr_jax.fields import static
-from ifr_jax.methods.pyramid_groups import RECIPES, STAGES, Prior
+from ifr_jax.methods.pyramid_groups import STAGES, JointPrior, Prior, prior_of
 from ifr_jax.methods.registry import register
 from ifr_jax.runtime.precision import full_precision
 
@@ -100,7 +100,7 @@ class Pyramid(Method):
 
     def _fit(self, support: Support, key: PRNGKeyArray) -> Discriminant:
         stages = support.features
-        return fit_discriminant(self, RECIPES[stages.family].prior, compress(stages.groups), support)
+        return fit_discriminant(self, prior_of(stages.family), compress(stages.groups), support)
 
     def _predict(self, learned: Discriminant, features: Features) -> Float[Array, "Q K"]:
         groups = STAGES.of(features).groups
@@ -121,7 +121,7 @@ def compress(groups: Groups) -> Groups:
 
 
 def fit_discriminant(
-    method: Pyramid, prior: Prior, groups: Groups, support: Support, standardising: float = _STANDARDISING
+    method: Pyramid, prior: Prior | JointPrior, groups: Groups, support: Support, standardising: float = _STANDARDISING
 ) -> Discriminant:
     """Fits to the support's compressed groups."""
     members = support.members.astype(groups[0].dtype)

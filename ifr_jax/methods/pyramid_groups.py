@@ -23,13 +23,15 @@ _SLOPE = 8.0  # Left free, it doubles; but a sharp switch would be brittle on do
 _MARGIN = 0.1  # So that a doubtful domain is taken for photographs, on which the backbone was trained.
 _MIN_SPREAD = 1e-4  # Under the logarithm.
 _MIN_VARIANCE = 1e-12  # Under the root.
+_BETWEEN_FAMILIES = "+"
 
 
 class Stages(struct.PyTreeNode):
     """Groups of features, each with its own number of channels.
 
     Attributes:
-        family: The key of their recipe. Saved classifiers rely on that, so other groups need a new name.
+        family: The key of their recipe, or for a joint backbone each member's, as in "tokens+four stages". Saved
+            classifiers rely on that, so other groups need a new name.
     """
 
     groups: tuple[Float[Array, "N _D"], ...]
@@ -56,6 +58,16 @@ class Prior(NamedTuple):
         variety = jax.nn.sigmoid(_SLOPE * (log_spread - self.midpoint))
         varied, alike = jnp.asarray(self.varied, spreads.dtype), jnp.asarray(self.alike, spreads.dtype)
         return variety * varied + (1 - variety) * alike
+
+
+class JointPrior(NamedTuple):
+    """The priors of a joint backbone's members. Each judges its own groups, and all have the same total weight."""
+
+    members: tuple[Prior, ...]
+
+    def logits(self, spreads: Float[Array, " G"]) -> Float[Array, " G"]:
+        parts = zip(self.members, jax.lax.split(spreads, [len(prior.varied) for prior in self.members]), strict=True)
+        return jnp.concatenate([jax.nn.log_softmax(prior.logits(own)) for prior, own in parts])
 
 
 def mean(maps: Maps) -> Float[Array, "N C"]:
@@ -189,6 +201,12 @@ RECIPES = {
 }
 
 
+def prior_of(family: str) -> Prior | JointPrior:
+    """Returns the prior for the groups of a `Stages.family`."""
+    priors = tuple(RECIPES[name].prior for name in family.split(_BETWEEN_FAMILIES))
+    return priors[0] if len(priors) == 1 else JointPrior(priors)
+
+
 def _family(stages: tuple[Stage, ...]) -> str:
     """Names the recipe. A transformer without a class token, such as SigLIP, has a summary only at its end."""
     if not stages:
@@ -199,6 +217,10 @@ def _family(stages: tuple[Stage, ...]) -> str:
 
 
 def _read_groups(outputs: Outputs) -> Stages:
+    if outputs.members:
+        members = [_read_groups(member) for member in outputs.members]
+        groups = tuple(group for member in members for group in member.groups)
+        return Stages(groups, _BETWEEN_FAMILIES.join(member.family for member in members))
     family, stages = _family(outputs.stages), outputs.stages or (Stage(outputs.maps),)
     return Stages(tuple(group.read(stages) for group in RECIPES[family].groups), family)
 

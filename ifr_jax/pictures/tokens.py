@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from flax import nnx
 
+from ifr_jax.backbones.joint_preprocessing import shown_input
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.core.method import check_hyperparameters
 from ifr_jax.core.support import Support
@@ -75,7 +76,8 @@ def draw_token_weights(
         store = FeatureStore("tokens", chosen.__getitem__, len(chosen), embedder, cache)
         numbers = np.arange(len(chosen))
         store.embed([Request(method.needs.representation, numbers)])
-        return store.read_support(numbers, labels, method.needs), list(map(store.pixels, range(len(chosen))))
+        shown = [shown_input(store.pixels(number)) for number in range(len(chosen))]
+        return store.read_support(numbers, labels, method.needs), shown
 
     support, pixels = with_any_cache(embedder.fingerprint, read)
     with full_precision():

@@ -33,7 +33,7 @@ def quote(section: Section, dataset: DatasetResults, method: str) -> Quote | Non
     if (
         (section.config["protocol"], section.config["split"]) != ("standard", "test")
         or directory not in paper()["datasets"]
-        or any(section.experiment["preprocessing"][key] != value for key, value in _PREPROCESSING.items())
+        or any(section.experiment["preprocessing"].get(key) != value for key, value in _PREPROCESSING.items())
         or dataset.record["warning"]
         or method not in dataset.settings
     ):

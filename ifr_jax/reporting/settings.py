@@ -39,10 +39,11 @@ def list_settings(section: Section) -> list[tuple[str, str]]:
 def _of_features(experiment: Mapping[str, Any]) -> list[tuple[str, str]]:
     if hashes := given_hashes(experiment):
         return [(f"{FEATURES_HASH} of {name}", value) for name, value in hashes.items()]
+    preprocessings = experiment["preprocessing"].get("members", [experiment["preprocessing"]])
     return [
         ("weights_sha256", experiment["weights_sha256"]),
         ("pooling", experiment["pooled"]),
-        ("preprocessing", _fields(experiment["preprocessing"])),
+        *(("preprocessing", _fields(own)) for own in preprocessings),
         ("precision", experiment["config"]["precision"]),
     ]
 

@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 
 from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.models.joint import check_trainable
 from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.core.masking import masked_mean, zero_padding
 from ifr_jax.core.method import Method, Needs, fit_with_pool
@@ -78,6 +79,7 @@ def _draw_views(key: jax.Array, pixels: jax.Array, needs: Needs) -> jax.Array:
 
 
 def _check(backbone: Backbone, support: Support, query: jax.Array, labels: jax.Array) -> None:
+    check_trainable(backbone)
     is_unknown = is_concrete(labels) and np.any(np.asarray(labels) >= support.num_classes)
     if labels.ndim != 1 or labels.dtype.kind not in "iu" or is_unknown:
         raise InputError(f"query_labels must be a list of whole numbers below num_classes, {support.num_classes}.")
