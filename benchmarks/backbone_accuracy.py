@@ -7,6 +7,7 @@ import numpy as np
 
 from ifr_jax import evaluate, load_backbone
 from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.names import WHOLE_FRAME
 from ifr_jax.evaluation.results import estimate
 
 DOMAINS = ("rsscn7", "coffee_leaf", "trashnet", "pacs_sketch", "mstar_radar")
@@ -23,7 +24,6 @@ BACKBONES = (
 METHODS = ("pyramid", "ncc")
 SHOTS = (1, 5)
 NUM_EPISODES = 200
-WHOLE_FRAME = {"crop_fraction": 1.0, "keep_aspect_ratio": False}
 
 
 def accuracies(backbone: Backbone, domain: Path, shots: int) -> dict[str, np.ndarray]:

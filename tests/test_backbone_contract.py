@@ -10,6 +10,8 @@ from flax import nnx
 from ifr_jax import Preprocessing, Support, load_backbone
 from ifr_jax.backbones import Backbone
 from ifr_jax.backbones.converted import write_converted
+from ifr_jax.backbones.joint_preprocessing import JointPreprocessing, input_shapes
+from ifr_jax.backbones.models.joint import JointArchitecture, Member
 from ifr_jax.backbones.models.resnet import ResNetArchitecture
 from ifr_jax.backbones.models.swin import SwinArchitecture
 from ifr_jax.backbones.models.vit import ViTArchitecture
@@ -35,6 +37,9 @@ ARCHITECTURES = {
 }
 SLOW = ("Swin",)
 
+ARCHITECTURES["Joint"] = JointArchitecture(tuple(Member(name, ARCHITECTURES[name]) for name in ("ResNet18", "ViT")))
+PREPROCESSINGS = {"Joint": JointPreprocessing((Preprocessing(32), Preprocessing(24)))}
+
 outputs_of = jax.jit(Backbone.outputs)
 
 
@@ -48,12 +53,16 @@ def small(name):
         deviation = 0.1 if is_vector else np.prod(leaf.shape[:-1]) ** -0.5
         return is_vector * np.float32(0.5) + np.float32(deviation) * rng.standard_normal(leaf.shape, np.float32)
 
-    return jax.tree.map(draw, nnx.eval_shape(lambda: create(ARCHITECTURES[name], Preprocessing(32))))
+    preprocessing = PREPROCESSINGS.get(name, Preprocessing(32))
+    return jax.tree.map(draw, nnx.eval_shape(lambda: create(ARCHITECTURES[name], preprocessing)))
 
 
-def some_images(backbone):
-    size = backbone.preprocessing.image_size
-    return np.random.default_rng(0).normal(size=(3, size, size, 3)).astype(np.float32)
+def some_images(backbone, count=3, size=None):
+    def draw(usual):
+        shape = usual.shape if size is None else (count, size, size, 3)
+        return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+    return jax.tree.map(draw, input_shapes(backbone.preprocessing, count))
 
 
 def assert_close(found, expected):
@@ -68,20 +77,20 @@ def check_outputs(backbone, tmp_path):
     for leaf, shape in zip(jax.tree.leaves(outputs), jax.tree.leaves(backbone.output_shapes()), strict=True):
         assert (leaf.shape, leaf.dtype) == ((3, *shape.shape[1:]), np.float32)
         assert np.isfinite(leaf).all() and np.ptp(np.asarray(leaf), axis=0).max() > 0
-    np.testing.assert_array_equal(outputs.images, images)
+    jax.tree.map(np.testing.assert_array_equal, outputs.images, images)
     with pytest.raises(ValueError, match=r"normalised images \[N, size, size, 3\]"):
-        backbone(images[0])
+        backbone(jax.tree.map(lambda x: x[0], images))
 
 
 def check_images_are_independent(backbone, tmp_path):
     images = some_images(backbone)
-    spoiled = np.stack([np.nan * images[0], images[2], images[0]])
+    spoiled = jax.tree.map(lambda x: np.stack([np.nan * x[0], x[2], x[0]]), images)
     first = jax.tree.map(lambda x: x[0], jax.device_get(outputs_of(backbone, images)))
     assert_close(jax.tree.map(lambda x: x[2], jax.device_get(outputs_of(backbone, spoiled))), first)
 
 
 def check_mean_pooling(backbone, tmp_path):
-    assert backbone.with_pooling("mean").output_shapes().embedding is None
+    assert "embedding" not in backbone.with_pooling("mean").output_shapes().pooling
     assert backbone.facts.pooling == "embedding"
 
 
@@ -138,7 +147,7 @@ def test_an_accelerators_kernels_give_a_cpus_outputs(network, monkeypatch):
         function = jax.jit(lambda backbone, images: backbone.for_device(96).outputs(images))
         return function(network, images), str(function.trace(network, images).jaxpr)
 
-    images, usual = np.random.default_rng(0).normal(size=(2, 96, 96, 3)).astype(np.float32), policy.CPU
+    images, usual = some_images(network, 2, 96), policy.CPU
     (plain, program), (quick, cpu_program) = under(policy.ACCELERATOR), under(usual)
     assert_close(plain, quick)
     assert "scan" not in program and program != cpu_program

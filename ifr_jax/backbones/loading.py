@@ -15,6 +15,7 @@ from ifr_jax.backbones import hub
 from ifr_jax.backbones.contract import Backbone, Checkpoint
 from ifr_jax.backbones.converted import read_converted
 from ifr_jax.backbones.family import check_config, read_checkpoint, supported
+from ifr_jax.backbones.joint_names import load_joint, split_name
 from ifr_jax.backbones.model_folder import weights_in
 from ifr_jax.backbones.names import SHORT_NAMES, WHOLE_FRAME
 from ifr_jax.backbones.networks import build
@@ -53,22 +54,22 @@ def load_backbone(
     Returns:
         A Flax NNX module from normalised images [N, size, size, 3] to maps [N, H, W, C]. Its
         `preprocessing` has `resize` and `normalise`, which make that input from a PIL image.
+        Names joined by `+` give a joint backbone, whose input is a tuple. The other arguments apply to each member.
 
     Raises:
         ValueError: If the weights cannot be found or read, are not exactly those of a supported architecture, or
             cannot take this image size.
     """
+    if len(parts := split_name(name)) > 1:
+        load = functools.partial(load_backbone, image_size=image_size, preprocessing=preprocessing, pooling=pooling)
+        return load_joint(parts, load)
     changes: dict[str, Any] = dict(preprocessing or {}) | ({} if image_size is None else {"image_size": image_size})
     for field in changes:
         check_choice("field of preprocessing", field, (known.name for known in dataclasses.fields(Preprocessing)))
     if is_short_name(name):
         changes = WHOLE_FRAME | changes
     tensors, architecture, facts = _read(name)
-    facts = dataclasses.replace(
-        facts,
-        preprocessing=dataclasses.replace(facts.preprocessing, **changes),
-        pooling=facts.pooling if pooling is None else pooling,
-    )
+    facts = facts.with_choices(changes, pooling)
     try:
         return build(Checkpoint(tensors, architecture, facts))
     except TensorMismatchError as error:

@@ -1,6 +1,7 @@
 """From nested settings to the typed arguments of `evaluate`. Every key is checked."""
 
 import contextlib
+import functools
 import os
 import typing
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,7 @@ from typing import Any
 
 from flax import nnx
 
+from ifr_jax.backbones.joint_names import PLUS, split_name
 from ifr_jax.backbones.names import SHORT_NAMES
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.cli.values import convert, convert_section
@@ -52,7 +54,7 @@ def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     backbone = settings["backbone"]
     return {
         "datasets": [resolve(settings, "data_dir", dataset) for dataset in _datasets(settings["datasets"])],
-        "backbone": backbone if isinstance(backbone, nnx.Module) else resolve(settings, "weights_dir", backbone),
+        "backbone": backbone if isinstance(backbone, nnx.Module) else resolve_backbone(settings),
         "preprocessing": convert_section(Preprocessing(), "preprocessing", settings["preprocessing"]),
         "methods": {name: known[name] for name in names},
         "per_dataset": per_dataset,
@@ -106,6 +108,12 @@ def resolve(settings: Mapping[str, Any], root_key: str, location: Any) -> str:
         return location
     is_name = root_key == "weights_dir" and location in SHORT_NAMES and files.kind(root / location) is None
     return location if is_name else str(root / location)
+
+
+def resolve_backbone(settings: Mapping[str, Any]) -> str:
+    """Resolves the backbone under `weights_dir`, or each member of a joint one."""
+    locate = functools.partial(resolve, settings, "weights_dir")
+    return PLUS.join(map(locate, split_name(convert(str, "backbone", settings["backbone"]), locate)))
 
 
 def with_fields(method: Method, key: str, section: Any) -> Method:

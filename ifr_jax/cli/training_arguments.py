@@ -11,7 +11,7 @@ from ifr_jax.backbones.loading import load_backbone
 from ifr_jax.backbones.models.joint import check_trainable
 from ifr_jax.backbones.networks import create, trainable_architectures
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.cli.arguments import resolve, with_fields
+from ifr_jax.cli.arguments import resolve, resolve_backbone, with_fields
 from ifr_jax.cli.values import convert, convert_section
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.methods.registry import METHODS
@@ -81,7 +81,7 @@ def _backbone(settings: Mapping[str, Any], seed: int) -> Backbone:
     if settings["image_size"] is not None:
         fields["image_size"] = convert(int, "image_size", settings["image_size"])
     if settings["backbone"]:
-        return load_backbone(resolve(settings, "weights_dir", settings["backbone"]), preprocessing=fields)
+        return load_backbone(resolve_backbone(settings), preprocessing=fields)
 
     architectures, name = trainable_architectures(), settings["architecture"]
     check_choice("architecture", name, architectures)

@@ -51,7 +51,7 @@ class ImageSupplier:
             decoding = choose_decoding(name, dataset, stored, cache)
             source = functools.partial(source_in, dataset, decoding=decoding)
             supplies[name] = _Embedded(FeatureStore(name, source, dataset.num_images, embedder, cache), self._budget)
-            described[name] = describe_dataset(dataset, decoding, backbone.facts)
+            described[name] = describe_dataset(dataset, decoding, backbone.facts.saw_imagenet)
         config = {
             "backbone": str(given) if isinstance(given, str | os.PathLike) else type(given).__name__,
             "image_size": embedder.preprocessing.image_size,
