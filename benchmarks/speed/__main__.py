@@ -50,7 +50,7 @@ def main() -> None:
             table.append((row.work, row.baseline, row.ours, row.baseline / row.ours, row.note))
     print(f"{flags.dataset} on {num_cores()} CPU cores, JAX {jax.__version__}, PyTorch {torch.__version__}.")
     print(f"A large matrix product reaches {peak[0]:.0f} GFLOP/s in PyTorch and {peak[1]:.0f} in JAX.\n")
-    headers = ("Work", "PyTorch (s)", "ifr_jax (s)", "Ratio", "")
+    headers = ("Work", "Baseline (s)", "ifr_jax (s)", "Ratio", "")
     print(tabulate(table, headers, tablefmt="pipe", floatfmt=("", ".3g", ".3g", ",.2f", "")))
 
 
