@@ -41,7 +41,9 @@ class FoldedResNet:
     def blocks(self, x: Tensor, adapters: Mapping[str, Tensor]) -> Tensor:
         def layer(x: Tensor, name: str, stride: int = 1) -> Tensor:
             kernel, bias, scale = self.layers[name]
-            y = functional.conv2d(x, kernel, bias, stride, padding=kernel.shape[-1] // 2, groups=x.shape[1] // kernel.shape[1])
+            y = functional.conv2d(
+                x, kernel, bias, stride, padding=kernel.shape[-1] // 2, groups=x.shape[1] // kernel.shape[1]
+            )
             if name in adapters:
                 y += functional.conv2d(x, scale[:, None, None, None] * adapters[name], stride=stride)
             return y

@@ -1,4 +1,4 @@
-"""Operations on 3 x 3 windows in forms that XLA runs faster on a CPU, forwards and backwards."""
+"""Convolutions and pooling in forms that XLA runs faster on a CPU, forwards and backwards."""
 
 import functools
 import math
@@ -14,7 +14,6 @@ from ifr_jax.runtime.policy import device_policy
 from ifr_jax.runtime.precision import current_setting, is_mixed
 
 _WINDOW = 3
-_MIN_IMAGE_SIZE = 80  # Below this a ResNet's last maps are smaller than Winograd's tiles.
 
 _B = ((2, -1, -2, 1, 0), (0, 2, 1, -1, 0), (0, -2, 3, -1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1))
 _G = ((1 / 2, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 6, -1 / 6, 1 / 6), (1 / 6, 1 / 3, 2 / 3), (0, 0, 1))
@@ -24,16 +23,19 @@ Grid = Sequence[Sequence[jax.Array]]
 """Rows of separate arrays. Stacked into one, they would halve the speed of XLA's CPU kernels."""
 
 
-def are_quicker(image_size: int) -> bool:
-    """Tells whether these forms repay the seconds that they take to compile, on this device.
+def are_quicker(smallest_side: int) -> bool:
+    """Tells whether products repay the seconds that they take to compile, given the side of a network's last maps.
 
-    Mixed precision keeps the plain convolutions, whose inputs it rounds.
+    Maps narrower than a window would leave Winograd's tiles mostly empty. Mixed precision keeps the plain convolutions,
+    whose inputs it rounds.
     """
-    return device_policy().uses_cpu_kernels and image_size >= _MIN_IMAGE_SIZE and not is_mixed()
+    return device_policy().uses_cpu_kernels and smallest_side >= _WINDOW and not is_mixed()
 
 
 def as_products(conv: nnx.Conv) -> nnx.Module:
-    """Returns the form of a bias-free 3 x 3 convolution with padding 1, and a stride of 1 or 2."""
+    """Returns the quickest form of a bias-free convolution that is 1 x 1, or 3 x 3 with padding 1."""
+    if conv.kernel_size == (1, 1):
+        return Pointwise(conv)
     return Winograd(conv) if conv.strides == Winograd.strides else Strided(conv)
 
 
@@ -84,6 +86,17 @@ class Strided(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return _multiply_windows(x, self.kernel, self.strides)
+
+
+class Pointwise(nnx.Module):
+    """A bias-free 1 x 1 `nnx.Conv`, as one product with the positions in rows."""
+
+    def __init__(self, conv: nnx.Conv) -> None:
+        self.kernel, self.strides = nnx.data(conv.kernel[0, 0]), cast(int, conv.strides)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kept = x[:, :: self.strides, :: self.strides]
+        return project(jax.lax.collapse(kept, 0, 3), self.kernel).reshape(*kept.shape[:3], -1)
 
 
 def tiles(x: jax.Array, size: int, stride: int) -> Grid:

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ifr_jax.runtime.blocks import for_one_image
 from ifr_jax.runtime.policy import device_policy
 from ifr_jax.runtime.precision import cast_floats, current_setting, is_mixed
 
@@ -40,12 +39,13 @@ def _project_jvp(
         return rows @ weight, rows_dot @ weight + jax.lax.dot_general(columns, weight_dot, (((0,), (0,)), ((), ())))
 
 
-def apply_in_cache(layers: Callable[[jax.Array], Any], batch: jax.Array) -> Any:
-    """Applies layers that treat each image alone. A CPU takes large images singly, so they stay in its cache."""
+def apply_in_cache(layers: Callable[[jax.Array], Any], batch: jax.Array, at_most: int = 1) -> Any:
+    """Applies layers that treat each image alone. A CPU takes a few large images at a time, to stay in its cache."""
     is_large = math.prod(batch.shape[1:]) >= _MIN_LARGE_IMAGE
-    if device_policy().uses_cpu_kernels and is_large:
-        return jax.lax.map(for_one_image(layers), batch)
-    return layers(batch)
+    if not (device_policy().uses_cpu_kernels and is_large):
+        return layers(batch)
+    groups = batch.reshape(-1, math.gcd(len(batch), at_most), *batch.shape[1:])
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.lax.map(layers, groups))
 
 
 def gelu(x: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -9,9 +10,10 @@ import jax
 from flax import nnx
 
 from ifr_jax.backbones.contract import Architecture, Backbone
+from ifr_jax.backbones.models.convolutional import batch_norm, conv, stages_of, with_products
 from ifr_jax.backbones.networks import register_network
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.core.outputs import Outputs, Stage
+from ifr_jax.core.outputs import Outputs
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
 from ifr_jax.runtime import convolutions
@@ -32,6 +34,11 @@ class Stem(NamedTuple):
     padding: int
     max_pool: bool
     preprocessing: Preprocessing
+
+    def side(self, image_size: int) -> int:
+        """Returns that of its maps."""
+        convolved = (image_size + 2 * self.padding - self.kernel_size) // 2 + 1
+        return math.ceil(convolved / 2) if self.max_pool else convolved
 
 
 # Both give 6 x 6 maps at their default size. URL trains its multi-domain network with padding 2, but its
@@ -111,8 +118,8 @@ class ResNet18(Backbone):
     def __init__(self, architecture: ResNetArchitecture, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
         super().__init__(architecture, preprocessing)
         stem = STEMS[architecture.stem]
-        self.conv1 = _conv(3, architecture.width, stem.kernel_size, 2, stem.padding, rngs)
-        self.bn1 = _norm(architecture.width, rngs)
+        self.conv1 = conv(3, architecture.width, stem.kernel_size, 2, stem.padding, rngs)
+        self.bn1 = batch_norm(architecture.width, rngs)
         self.layer1, self.layer2, self.layer3, self.layer4 = (
             _stage(architecture, index, rngs) for index in range(NUM_STAGES)
         )
@@ -128,14 +135,11 @@ class ResNet18(Backbone):
         return early + _run_blocks([*self.layer3, *self.layer4], early[-1])
 
     def for_device(self, image_size: int) -> Self:
-        if not (convolutions.are_quicker(image_size) and self.bn1.use_running_average):
+        last_side = math.ceil(STEMS[self.architecture.stem].side(image_size) / 2 ** (NUM_STAGES - 1))
+        if not (convolutions.are_quicker(last_side) and self.bn1.use_running_average):
             return self
-        if self.architecture.block == "bottleneck":
-            return self
-        quick = nnx.clone(self)
+        quick = with_products(self)
         quick._is_for_device = True
-        for block in (*quick.layer1, *quick.layer2, *quick.layer3, *quick.layer4):
-            block.conv1, block.conv2 = convolutions.as_products(block.conv1), convolutions.as_products(block.conv2)
         return quick
 
     def _large_maps(self, images: jax.Array) -> list[jax.Array]:
@@ -148,10 +152,10 @@ class ResNet18(Backbone):
 
 class _Block(nnx.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
-        self.conv1: Any = _conv(inputs, outputs, 3, stride, 1, rngs)
-        self.bn1 = _norm(outputs, rngs)
-        self.conv2: Any = _conv(outputs, outputs, 3, 1, 1, rngs)
-        self.bn2 = _norm(outputs, rngs)
+        self.conv1 = conv(inputs, outputs, 3, stride, 1, rngs)
+        self.bn1 = batch_norm(outputs, rngs)
+        self.conv2 = conv(outputs, outputs, 3, 1, 1, rngs)
+        self.bn2 = batch_norm(outputs, rngs)
         self.downsample = _shortcut(inputs, outputs, stride, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -168,12 +172,12 @@ class _Bottleneck(nnx.Module):
     ) -> None:
         inner = outputs // BOTTLENECK_EXPANSION * architecture.widening
         first_stride, second_stride = (stride, 1) if architecture.strides_early else (1, stride)
-        self.conv1 = _conv(inputs, inner, 1, first_stride, 0, rngs)
-        self.bn1 = _norm(inner, rngs)
-        self.conv2 = _conv(inner, inner, 3, second_stride, 1, rngs, architecture.groups)
-        self.bn2 = _norm(inner, rngs)
-        self.conv3 = _conv(inner, outputs, 1, 1, 0, rngs)
-        self.bn3 = _norm(outputs, rngs)
+        self.conv1 = conv(inputs, inner, 1, first_stride, 0, rngs)
+        self.bn1 = batch_norm(inner, rngs)
+        self.conv2 = conv(inner, inner, 3, second_stride, 1, rngs, architecture.groups)
+        self.bn2 = batch_norm(inner, rngs)
+        self.conv3 = conv(inner, outputs, 1, 1, 0, rngs)
+        self.bn3 = batch_norm(outputs, rngs)
         self.downsample = _shortcut(inputs, outputs, stride, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -183,15 +187,6 @@ class _Bottleneck(nnx.Module):
         for layer in self.downsample:
             x = layer(x)
         return nnx.relu(x + residual)
-
-
-def stages_of(blocks: Sequence[jax.Array], depths: Sequence[int]) -> tuple[Stage, ...]:
-    """Groups the outputs of all blocks into stages of these depths."""
-    stages, start = [], 0
-    for depth in depths:
-        own, start = blocks[start : start + depth], start + depth
-        stages.append(Stage(own[-1], midway=own[depth // 2 - 1] if depth > 1 else None))
-    return tuple(stages)
 
 
 def _run_blocks(blocks: Sequence[Any], x: jax.Array) -> list[jax.Array]:
@@ -211,16 +206,4 @@ def _stage(architecture: ResNetArchitecture, index: int, rngs: nnx.Rngs) -> nnx.
 
 def _shortcut(inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> nnx.List:
     keeps_shape = stride == 1 and inputs == outputs
-    return nnx.List([] if keeps_shape else [_conv(inputs, outputs, 1, stride, 0, rngs), _norm(outputs, rngs)])
-
-
-def _conv(inputs: int, outputs: int, size: int, stride: int, padding: int, rngs: nnx.Rngs, groups: int = 1) -> nnx.Conv:
-    # "SAME" would pad a strided convolution on one side only, unlike PyTorch.
-    layer = convolutions.WindowConv if size == 3 and groups == 1 else nnx.Conv
-    return layer(
-        inputs, outputs, (size, size), stride, padding=padding, feature_group_count=groups, use_bias=False, rngs=rngs
-    )
-
-
-def _norm(channels: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
-    return nnx.BatchNorm(channels, use_running_average=True, momentum=0.9, epsilon=1e-5, rngs=rngs)
+    return nnx.List([] if keeps_shape else [conv(inputs, outputs, 1, stride, 0, rngs), batch_norm(outputs, rngs)])
