@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
 
 import jax
@@ -74,6 +75,7 @@ class Embedder:
         pixels = input_shapes(self.preprocessing, self._mesh.size * _TRIAL_IMAGES)
         on_host = bytes_of(pixels) // _TRIAL_IMAGES + self._mesh.size * bytes_of(self.output_shapes.maps)
         most: float = policy.images_per_batch * min(1, _USUAL_SIZE / size) ** 2
+        most = min(most, policy.positions_per_batch / math.prod(self.output_shapes.maps.shape[1:3]))
         most = min(most, self.budget.host / (_BATCHES_ON_HOST * on_host))
         if policy.measures_backbone or self.budget.is_strict:
             trial = embedding_step(self._mesh, _ALWAYS, self.precision).lower(self._on_devices, pixels).compile()

@@ -11,11 +11,11 @@ def in_blocks(function: Callable[[Any], Any], images: jax.Array, size: int) -> A
     """Applies a function of a batch to `size` images at a time. The backward pass recomputes each block."""
     if len(images) <= size:
         return function(images)
-    of_one_image = jax.checkpoint(for_one_image(function), prevent_cse=False)
+    of_one_image = jax.checkpoint(_for_one_image(function), prevent_cse=False)
     return jax.lax.map(of_one_image, images, batch_size=size)
 
 
-def for_one_image(function: Callable[[Any], Any]) -> Callable[[jax.Array], Any]:
+def _for_one_image(function: Callable[[Any], Any]) -> Callable[[jax.Array], Any]:
     """Turns a function of a batch into one whose argument and results lack the first axis."""
     return lambda image: jax.tree.map(lambda result: result[0], function(image[None]))
 

@@ -42,7 +42,7 @@ def _project_jvp(
 def apply_in_cache(layers: Callable[[jax.Array], Any], batch: jax.Array, at_most: int = 1) -> Any:
     """Applies layers that treat each image alone. A CPU takes a few large images at a time, to stay in its cache."""
     is_large = math.prod(batch.shape[1:]) >= _MIN_LARGE_IMAGE
-    if not (device_policy().uses_cpu_kernels and is_large):
+    if not (device_policy().uses_cpu_kernels and is_large and len(batch) > at_most):
         return layers(batch)
     groups = batch.reshape(-1, math.gcd(len(batch), at_most), *batch.shape[1:])
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.lax.map(layers, groups))

@@ -1,6 +1,7 @@
 """The one place that says how a CPU and an accelerator are used differently."""
 
 import dataclasses
+import math
 import os
 
 import jax
@@ -20,6 +21,7 @@ class Policy:
         measures_backbone: Whether a trial compilation finds the memory that an image takes.
         decodes_in_workers: Whether many images are decoded in other processes.
         images_per_batch: The most that one device embeds in one call, at up to 224 px. Memory may allow fewer.
+        positions_per_batch: The most positions of the last maps in one such call.
         episodes_per_batch: The most that one device adapts in one call. Memory may allow fewer.
         batches_in_flight: The most calls that run at once, each on its own thread.
         attention_rows: The positions that attend at a time.
@@ -38,6 +40,7 @@ class Policy:
     measures_backbone: bool
     decodes_in_workers: bool
     images_per_batch: int
+    positions_per_batch: float
     episodes_per_batch: int
     batches_in_flight: int
     attention_rows: int
@@ -52,7 +55,8 @@ _RESNET_MAP = 42 * 42 * 64  # The values in the largest map of either ResNet-18,
 _ACCELERATOR_BUCKETS = (32, 64, 128, 192, 256, 384)  # So few that a short run needs no coarser ones.
 
 # Blocks are small enough to stay in the cache, as does the optimiser state of one episode to a thread. XLA keeps
-# the cores busier with several small programs than with one.
+# the cores busier with several small programs than with one. A thousand rows repay the packing of a layer's weights;
+# with more, a program's working memory is so large that the allocator maps it afresh for each call.
 CPU = Policy(
     uses_cpu_kernels=True,
     fits_shapes_to_data=True,
@@ -62,6 +66,7 @@ CPU = Policy(
     measures_backbone=False,
     decodes_in_workers=False,
     images_per_batch=16,
+    positions_per_batch=1024,
     episodes_per_batch=1,
     batches_in_flight=8,
     attention_rows=384,
@@ -82,6 +87,7 @@ ACCELERATOR = Policy(
     measures_backbone=True,
     decodes_in_workers=True,
     images_per_batch=512,
+    positions_per_batch=math.inf,
     episodes_per_batch=32,
     batches_in_flight=2,
     attention_rows=4096,

@@ -24,6 +24,7 @@ NUM_STAGES = 4
 BOTTLENECK_EXPANSION = 4
 
 _USUAL_WIDTH = 64
+_MIN_LARGE_SIDE = 14  # From here up, one image's maps are enough rows for a quick product.
 _CONVOLUTIONS_PER_BLOCK = {"basic": 2, "bottleneck": 3}
 
 
@@ -96,6 +97,10 @@ class ResNetArchitecture(Architecture):
         """The number in its name, which counts the stem and a classifier."""
         return _CONVOLUTIONS_PER_BLOCK[self.block] * sum(self.depths) + 2
 
+    def sides(self, image_size: int) -> list[int]:
+        """Returns the side of each stage's maps."""
+        return [math.ceil(STEMS[self.stem].side(image_size) / 2**stage) for stage in range(NUM_STAGES)]
+
     def default_preprocessing(self) -> Preprocessing:
         return STEMS[self.stem].preprocessing
 
@@ -131,23 +136,25 @@ class ResNet18(Backbone):
     @callers_precision()
     def block_outputs(self, images: jax.Array) -> list[jax.Array]:
         """Returns the maps of each block. Under `jit`, those left unused cost nothing."""
-        early = apply_in_cache(self._large_maps, images) if self._is_for_device else self._large_maps(images)
-        return early + _run_blocks([*self.layer3, *self.layer4], early[-1])
+        blocks = [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
+        if not self._is_for_device:
+            return _run_blocks(blocks, self._stem(images))
+        stages = zip(self.architecture.depths, self.architecture.sides(images.shape[1]), strict=True)
+        num_large = sum(depth for depth, side in stages if side >= _MIN_LARGE_SIDE) or 1
+        early = apply_in_cache(lambda x: _run_blocks(blocks[:num_large], self._stem(x)), images)
+        return early + _run_blocks(blocks[num_large:], early[-1])
 
     def for_device(self, image_size: int) -> Self:
-        last_side = math.ceil(STEMS[self.architecture.stem].side(image_size) / 2 ** (NUM_STAGES - 1))
+        last_side = self.architecture.sides(image_size)[-1]
         if not (convolutions.are_quicker(last_side) and self.bn1.use_running_average):
             return self
         quick = with_products(self)
         quick._is_for_device = True
         return quick
 
-    def _large_maps(self, images: jax.Array) -> list[jax.Array]:
-        """Returns the outputs of the first two stages' blocks."""
+    def _stem(self, images: jax.Array) -> jax.Array:
         x = nnx.relu(self.bn1(self.conv1(images)))
-        if STEMS[self.architecture.stem].max_pool:
-            x = convolutions.max_pool(x)
-        return _run_blocks([*self.layer1, *self.layer2], x)
+        return convolutions.max_pool(x) if STEMS[self.architecture.stem].max_pool else x
 
 
 class _Block(nnx.Module):
