@@ -1,8 +1,11 @@
 """The error for a user's mistake, and checks that raise it."""
 
 import difflib
+import itertools
 import numbers
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+
+_MAX_NAMED = 5
 
 
 class InputError(ValueError):
@@ -25,6 +28,12 @@ def check_integer(name: str, value: object, minimum: int, maximum: int | None = 
     if number is None or number < minimum or (maximum is not None and number > maximum):
         bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
         raise InputError(f"{name} must be a whole number {bounds}, not {value!r}.")
+
+
+def first_few(items: Collection[object], separator: str = ", ") -> str:
+    """Lists some items for a message, and counts the rest."""
+    more = [f"and {len(items) - _MAX_NAMED:,} more"] if len(items) > _MAX_NAMED else []
+    return separator.join([*map(str, itertools.islice(items, _MAX_NAMED)), *more])
 
 
 def first_line(error: BaseException) -> str:

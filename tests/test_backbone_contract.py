@@ -11,6 +11,8 @@ from ifr_jax import Preprocessing, Support, load_backbone
 from ifr_jax.backbones import Backbone
 from ifr_jax.backbones.converted import write_converted
 from ifr_jax.backbones.joint_preprocessing import JointPreprocessing, input_shapes
+from ifr_jax.backbones.models.convnext import ConvNeXtArchitecture
+from ifr_jax.backbones.models.few_shot import Conv4Architecture, ResNet12Architecture
 from ifr_jax.backbones.models.joint import JointArchitecture, Member
 from ifr_jax.backbones.models.resnet import ResNetArchitecture
 from ifr_jax.backbones.models.swin import SwinArchitecture
@@ -25,6 +27,10 @@ from tests.samples import OneLayer, logits_of
 
 ARCHITECTURES = {
     "ResNet18": ResNetArchitecture("imagenet", 2),
+    "ResNet18 with bottlenecks": ResNetArchitecture("imagenet", 4, "bottleneck", (1, 1, 2, 1)),
+    "ResNet12": ResNet12Architecture((4, 4, 6, 6)),
+    "Conv4": Conv4Architecture((4, 4, 6, 6)),
+    "ConvNeXt": ConvNeXtArchitecture((6, 8), (1, 2), response_norm=True),
     "ViT": ViTArchitecture(8, 2, 2, 8, 8, 2, layer_scale=True),
     "ViT as DINOv3": ViTArchitecture(
         8, 2, 2, 8, 8, positions="rotary", num_registers=2, activation="silu", gated=True, layer_scale=True
@@ -35,7 +41,7 @@ ARCHITECTURES = {
     ),
     "Swin": SwinArchitecture(),
 }
-SLOW = ("Swin",)
+SLOW = ("Swin", "ResNet18 with bottlenecks", "ResNet12", "ViT as CLIP")
 
 ARCHITECTURES["Joint"] = JointArchitecture(tuple(Member(name, ARCHITECTURES[name]) for name in ("ResNet18", "ViT")))
 PREPROCESSINGS = {"Joint": JointPreprocessing((Preprocessing(32), Preprocessing(24)))}

@@ -1,5 +1,8 @@
 """What is fetched from a simulated Hugging Face Hub."""
 
+import json
+from unittest import mock
+
 import huggingface_hub
 import pytest
 
@@ -77,3 +80,42 @@ def test_a_missing_file_is_named(remote, missing):
     remote.files = without(VIT, *missing)
     with pytest.raises(ValueError, match=rf"did not supply it \(no {missing[0]}"):
         hub.download(MODEL, lambda config: None)
+
+
+def test_a_revision_is_asked_for_and_a_short_name_is_pinned(remote, monkeypatch):
+    remote.files = TIMM
+    hub.download(f"{MODEL}@v2", lambda config: None)
+    assert remote.requests[0] == "v2"
+    remote.requests.clear()
+    monkeypatch.setitem(hub.PINNED_REVISIONS, MODEL, "b" * 40)
+    hub.download(MODEL, lambda config: None)
+    assert remote.requests[0] == "b" * 40
+
+
+def test_a_cache_without_the_pinned_commit_serves_offline_with_a_warning(remote, monkeypatch, caplog):
+    def offline(*arguments, **options):
+        raise OSError("no connection")
+
+    remote.files = TIMM
+    weights = hub.download(MODEL, lambda config: None)
+    monkeypatch.setitem(hub.PINNED_REVISIONS, MODEL, "b" * 40)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    assert hub.download(MODEL, lambda config: None) == weights
+    assert f"so {REVISION} is used" in caplog.text
+
+
+def test_the_shards_that_an_index_lists_are_fetched(remote):
+    index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})
+    needed = {"config.json": "{}", "model.safetensors.index.json": index, "1.safetensors": "", "2.safetensors": ""}
+    remote.files = needed | {"other.safetensors": "", "pytorch_model.bin": ""}
+    assert hub.download(MODEL, lambda config: None).name == "model.safetensors.index.json"
+    assert remote.fetched() == set(needed)
+
+
+def test_a_gated_model_names_the_remedy(remote, monkeypatch):
+    def gated(*arguments, **options):
+        raise huggingface_hub.errors.GatedRepoError("401", response=mock.Mock(headers={}))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", gated)
+    with pytest.raises(ValueError, match=r"it is gated.*hf auth login"):
+        load_backbone(MODEL)

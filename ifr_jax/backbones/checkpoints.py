@@ -4,34 +4,42 @@ import argparse
 import functools
 import pickle
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 
-from ifr_jax.backbones.lazy_tensors import LazyTensors, ReadTensor
+from ifr_jax.backbones.lazy_tensors import ReadTensor
 from ifr_jax.backbones.model_folder import shards_of
-from ifr_jax.errors import InputError, first_line
-from ifr_jax.storage.arrays import Tensors
+from ifr_jax.backbones.prefixes import without_wrappers
+from ifr_jax.errors import InputError, first_few, first_line
 
-# Where a state dict is kept by FewTURE's meta fine-tuning; its pre-training, DINO's and iBOT's; and URL.
-_STATE_KEYS = ("params", "teacher", "state_dict")
-_HEADS = ("fc.", "cls_fn.", "head.", "classifier.", "pooler.")
+# Where a state dict is kept by FewTURE's meta fine-tuning; its pre-training, DINO's and iBOT's; URL and Lightning;
+# and the reference scripts of torchvision and DeiT.
+_STATE_KEYS = ("params", "teacher", "state_dict", "model")
+_OLDEST_TORCH = "2.6"
 _UNUSED = ("num_batches_tracked", "relative_position_index", "mask_token", "masked_embed")
 
 
-def read_weights(path: Path) -> tuple[Tensors, Tensors, Mapping[str, Any]]:
-    """Returns the backbone's tensors, those of any head, and all that a PyTorch checkpoint holds."""
+def read_weights(path: Path) -> tuple[dict[str, ReadTensor], Mapping[str, Any]]:
+    """Returns a function that reads each tensor, and all that a PyTorch checkpoint holds."""
     readers: dict[str, ReadTensor] = {}
     for shard in shards_of(path):
         more, content = _read_file(shard)
         readers |= more
-    named = {name.removeprefix("module.").removeprefix("backbone."): read for name, read in readers.items()}
-    used = {name: read for name, read in named.items() if not name.endswith(_UNUSED)}
-    heads = {name: read for name, read in used.items() if name.startswith(_HEADS)}
-    return LazyTensors({name: read for name, read in used.items() if name not in heads}), LazyTensors(heads), content
+    used = {name: read for name, read in readers.items() if not name.endswith(_UNUSED)}
+    return renamed(used, without_wrappers, path), content
+
+
+def renamed(readers: Mapping[str, ReadTensor], rename: Callable[[str], str], path: Path) -> dict[str, ReadTensor]:
+    """Refuses to give two tensors one name, which would lose one of them."""
+    originals: dict[str, str] = {}
+    for name in readers:
+        if (first := originals.setdefault(rename(name), name)) != name:
+            raise InputError(f"{path} holds both {first} and {name}; save one network's state_dict() alone.")
+    return {name: readers[original] for name, original in originals.items()}
 
 
 def _read_file(path: Path) -> tuple[dict[str, ReadTensor], dict[str, Any]]:
@@ -69,6 +77,9 @@ def _read_torch(path: Path) -> tuple[dict[str, ReadTensor], dict[str, Any]]:
             "`ifr convert` then makes a copy that loads without it."
         ) from error
 
+    if torch.__version__ < _OLDEST_TORCH:  # It compares as a version, not as text.
+        raise InputError(f"Reading {path} needs PyTorch {_OLDEST_TORCH} or later, not {torch.__version__}; upgrade it.")
+
     # URL and FewTURE store their scores as NumPy scalars. Nothing outside this list is ever unpickled.
     scalar = np.float64().__reduce__()[0]
     allowed: list[Any] = [argparse.Namespace, scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype]
@@ -84,8 +95,21 @@ def _read_torch(path: Path) -> tuple[dict[str, ReadTensor], dict[str, Any]]:
         raise InputError(f"Cannot read {path} ({first_line(error)}); download it again.") from error
 
     content = dict(content) if isinstance(content, Mapping) else {}
-    state = next((content[key] for key in _STATE_KEYS if isinstance(content.get(key), Mapping)), content)
-    tensors = {str(name): value.detach().float().numpy for name, value in state.items() if torch.is_tensor(value)}
-    if not tensors:
-        raise InputError(f"{path} holds no state_dict; save the model's state_dict().")
-    return tensors, content
+    state = _state_dict(content, torch.is_tensor, path)
+    return {str(name): value.detach().float().numpy for name, value in state.items() if torch.is_tensor(value)}, content
+
+
+def _state_dict(content: Mapping[Any, Any], is_tensor: Callable[[Any], bool], path: Path) -> Mapping[Any, Any]:
+    """Returns the tensors under a usual key, or else the checkpoint's only mapping that holds any."""
+
+    def holds_tensors(value: Any) -> bool:
+        return isinstance(value, Mapping) and any(map(is_tensor, value.values()))
+
+    nested = [key for key, value in content.items() if holds_tensors(value)]
+    usual = [key for key in _STATE_KEYS if key in nested]
+    if usual or len(nested) == 1:
+        return content[(usual or nested)[0]]
+    if not nested and holds_tensors(content):
+        return content
+    found = f"several state_dicts, under {nested}" if nested else f"no state_dict, only the keys {first_few(content)}"
+    raise InputError(f"{path} holds {found}; save one model's state_dict() alone.")

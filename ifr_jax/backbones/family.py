@@ -3,15 +3,19 @@
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ifr_jax.backbones.checkpoints import read_weights
+from ifr_jax.backbones.checkpoints import read_weights, renamed
 from ifr_jax.backbones.contract import Checkpoint
+from ifr_jax.backbones.lazy_tensors import LazyTensors
 from ifr_jax.backbones.model_folder import CONFIG, WEIGHTS, read_json
-from ifr_jax.errors import InputError
+from ifr_jax.backbones.prefixes import outermost_prefixes
+from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage.arrays import Tensors
+
+_HEADS = ("fc.", "cls_fn.", "head.", "classifier.", "pooler.")
 
 _log = logging.getLogger(__name__)
 
@@ -21,7 +25,7 @@ class Weights(NamedTuple):
 
     Attributes:
         tensors: In float32, each read when it is looked up. They are without any classifier,
-            and without the prefixes `module.` and `backbone.`.
+            and without the prefixes of wrappers, such as `module.` and `backbone.`.
         config: The content of the `config.json` beside it; empty if there is none.
         extras: All that a PyTorch checkpoint holds; empty for safetensors.
         heads: The tensors that were taken for a classifier's, for a family that keeps a pooling layer there.
@@ -87,8 +91,23 @@ def check_config(config: Mapping[str, Any], source: object) -> None:
 
 def open_weights(path: Path) -> Weights:
     """Returns a file's tensors, with the config that describes them."""
-    tensors, heads, extras = read_weights(path)
-    return Weights(path, tensors, _config_of(path, tensors), extras, heads)
+    readers, extras = read_weights(path)
+    config = _config_of(path, readers)
+    if len(prefixes := _prefixes(readers, config)) == 1:
+        readers = renamed(readers, lambda name: name.removeprefix(prefixes[0]), path)
+    heads = {name: read for name, read in readers.items() if name.startswith(_HEADS)}
+    tensors = {name: read for name, read in readers.items() if name not in heads}
+    return Weights(path, LazyTensors(tensors), config, extras, LazyTensors(heads))
+
+
+def unknown_architecture(weights: Weights) -> InputError:
+    """Returns an error that shows what a file holds."""
+    found = [f"Its tensors are {first_few(weights.tensors) or 'only those of a classifier'}."]
+    if "architecture" in weights.config:
+        found.append(f"Its {CONFIG} names {weights.config['architecture']!r}.")
+    if len(prefixes := _prefixes(weights.tensors, weights.config)) > 1:
+        found.append(f"If it has a network under each of {first_few(prefixes)}, save one alone.")
+    return InputError(" ".join([f"{weights.path} holds no known architecture.", *found, supported()]))
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -104,16 +123,22 @@ def read_checkpoint(path: Path) -> Checkpoint:
             _log.info("No %s says what %s is. From its tensors it is taken for a %s, with %s.", CONFIG, path, *assumed)
             return checkpoint
     check_config(weights.config, path.parent)
-    raise InputError(f"{path} holds no known architecture. {supported()}")
+    raise unknown_architecture(weights)
 
 
-def _config_of(path: Path, tensors: Tensors) -> dict[str, Any]:
+def _prefixes(names: Collection[str], config: Mapping[str, Any]) -> list[str]:
+    """Returns those under which there is a network of the family that the config names, or else of any."""
+    families = [family for family in FAMILIES.values() if family.matches_config(config)] or list(FAMILIES.values())
+    return outermost_prefixes(names, [family.tensor for family in families if family.tensor])
+
+
+def _config_of(path: Path, names: Collection[str]) -> dict[str, Any]:
     """Returns the config beside a file. Under a name that the Hub does not use, the tensors must bear it out."""
     if path.name in WEIGHTS:
         return read_json(path.with_name(CONFIG))
     with contextlib.suppress(InputError):  # It may be another program's.
         config = read_json(path.with_name(CONFIG))
         for family in FAMILIES.values():
-            if family.matches_config(config) and (family.tensor is None or family.matches_tensors(tensors)):
+            if family.matches_config(config) and (family.tensor is None or _prefixes(names, config)):
                 return config
     return {}

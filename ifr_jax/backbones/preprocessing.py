@@ -37,6 +37,8 @@ class Preprocessing:
             Meta-Dataset's: bilinear between aligned corners, with no smoothing and no rounding.
         crop_fraction: The square's share of the resized side. At 0.875, a square of 224 is cut from 256.
         keep_aspect_ratio: Whether the shorter side sets the scale of both, so that the longer loses more to the crop.
+        rounds_as_timm: Whether the resized side is rounded down, and the crop starts at the nearest pixel, as in timm
+            and torchvision. Otherwise it is the other way round.
     """
 
     image_size: int = setting(224, minimum=MIN_IMAGE_SIZE, maximum=MAX_IMAGE_SIZE)
@@ -45,6 +47,7 @@ class Preprocessing:
     interpolation: str = setting("bilinear", choices=(*_FILTERS, "aligned"))
     crop_fraction: float = 1.0
     keep_aspect_ratio: bool = False
+    rounds_as_timm: bool = False
 
     def __post_init__(self) -> None:
         check_limits(self)
@@ -64,7 +67,8 @@ class Preprocessing:
     @property
     def resized_side(self) -> int:
         """The shorter side of an image once it is resized, and before it is cropped."""
-        return round(self.image_size / self.crop_fraction)
+        side = self.image_size / self.crop_fraction
+        return math.floor(side) if self.rounds_as_timm else round(side)
 
     @property
     def compact_type(self) -> type:
@@ -75,7 +79,8 @@ class Preprocessing:
         """Returns the same pixels in `compact_type`, for `as_fractions` to finish on the device."""
         size, side = self.image_size, self.resized_side
         width, height = (side * n // min(image.size) if self.keep_aspect_ratio else side for n in image.size)
-        left, top = (width - size) // 2, (height - size) // 2
+        margins = (width - size) / 2, (height - size) / 2
+        left, top = (round(margin) if self.rounds_as_timm else math.floor(margin) for margin in margins)
         if self.interpolation == "aligned":
             rows, columns = _taps(image.height, height, top, size), _taps(image.width, width, left, size)
             needed = np.asarray(image).take(rows.neighbours, axis=0).take(columns.neighbours, axis=1)

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ifr_jax.errors import InputError
+from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage.arrays import Tensors, to_numpy
 
 _TORCH_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 _TORCH_KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
-_MAX_NAMES_LISTED = 5
 
 
 class TensorMismatchError(InputError):
@@ -51,7 +50,8 @@ def fill(module: nnx.Module, tensors: Tensors) -> None:
         "not finite": [name for name in shapes if not np.isfinite(tensors[name]).all()],
     }
     if any(faults.values()):
-        raise TensorMismatchError("Tensors " + "; ".join(_list_names(*fault) for fault in faults.items() if fault[1]))
+        found = (f"{fault}: {first_few(names)}" for fault, names in faults.items() if names)
+        raise TensorMismatchError("Tensors " + "; ".join(found))
     for name, variable in variables.items():
         in_flax_layout = tensors[name].transpose(np.argsort(axes[name]))
         variable.set_value(jnp.asarray(in_flax_layout))
@@ -65,8 +65,3 @@ def _torch_name(path: tuple[object, ...]) -> str:
 def _torch_axes(path: tuple[object, ...], rank: int) -> tuple[int, ...]:
     """Returns the order in which PyTorch keeps the axes of this Flax array."""
     return _TORCH_KERNEL_AXES[rank] if path[-1] == "kernel" and rank in _TORCH_KERNEL_AXES else tuple(range(rank))
-
-
-def _list_names(fault: str, names: list[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMES_LISTED} more" if len(names) > _MAX_NAMES_LISTED else ""
-    return f"{fault}: {', '.join(names[:_MAX_NAMES_LISTED])}{more}"

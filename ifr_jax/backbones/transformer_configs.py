@@ -45,19 +45,24 @@ _NAMES = {
 }
 
 
+def activation_of(config: Config) -> str:
+    """Returns our name for the config's `hidden_act`."""
+    check_choice("hidden_act", config["hidden_act"], _ACTIVATIONS)
+    return _ACTIVATIONS[config["hidden_act"]]
+
+
 def block_design(config: Config) -> BlockDesign:
     """Reads the keys that every one of these configs has."""
     for key in BASE_SIZES:
         check_integer(key, config[key], minimum=1)
     if config["hidden_size"] % config["num_attention_heads"]:
         raise InputError("num_attention_heads does not divide hidden_size")
-    check_choice("hidden_act", config["hidden_act"], _ACTIVATIONS)
     return BlockDesign(
         width=config["hidden_size"],
         num_heads=config["num_attention_heads"],
         mlp_width=config["intermediate_size"],
         eps=float(config["layer_norm_eps"]),
-        activation=_ACTIVATIONS[config["hidden_act"]],
+        activation=activation_of(config),
     )
 
 

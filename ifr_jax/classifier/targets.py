@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
-from ifr_jax.data.labels import comparable, first_few, is_continuous, may_be_missing
-from ifr_jax.errors import InputError
+from ifr_jax.data.labels import comparable, is_continuous, may_be_missing
+from ifr_jax.errors import InputError, first_few
 
 UNKNOWN = -1
 

@@ -5,14 +5,14 @@ import decimal
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ifr_jax.errors import first_few
 from ifr_jax.text import from_text
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,30}([.,][0-9]{0,30})?(e[+-]?[0-9]{1,3})?")
 _UNSEEN = "Cf"  # Unicode's category of zero-width spaces, soft hyphens and marks of direction.
-_MAX_NAMED = 5
 _MISSING_MARKS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "-"})
 
 _log = logging.getLogger(__name__)
@@ -56,9 +56,3 @@ def warn_of_alike(labels: Iterable[Any], source: str) -> None:
             source,
             first_few(groups, "; "),
         )
-
-
-def first_few(items: Sequence[object], separator: str = ", ") -> str:
-    """Lists some items for a message, and counts the rest."""
-    more = [f"and {len(items) - _MAX_NAMED:,} more"] if len(items) > _MAX_NAMED else []
-    return separator.join([*map(str, items[:_MAX_NAMED]), *more])

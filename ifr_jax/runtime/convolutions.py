@@ -60,6 +60,20 @@ class WindowConv(nnx.Conv):
         return _multiply_windows(x, jax.lax.collapse(self.kernel[...], 0, 3), stride)
 
 
+class DepthwiseConv(nnx.Conv):
+    """Convolves each channel with its own kernel. On a CPU it is a sum of shifted maps, which XLA fuses."""
+
+    def __init__(self, channels: int, size: int, rngs: nnx.Rngs) -> None:
+        super().__init__(channels, channels, (size, size), padding=size // 2, feature_group_count=channels, rngs=rngs)
+
+    def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
+        if not device_policy().uses_cpu_kernels:
+            return super().__call__(x)
+        assert self.bias is not None
+        shifted, taps = jax.tree.leaves(_shifts(x, self.kernel_size[0])), jax.lax.collapse(self.kernel[...], 0, 3)
+        return sum((maps * tap for maps, tap in zip(shifted, taps, strict=True)), self.bias[...])
+
+
 class Winograd(nnx.Module):
     """A bias-free 3 x 3 `nnx.Conv` of stride 1 with a third of its multiplications (Lavin and Gray, 2016).
 
@@ -115,15 +129,16 @@ def tiles(x: jax.Array, size: int, stride: int) -> Grid:
 
 def _multiply_windows(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """Convolves with a kernel [9 x inputs, outputs], as one product with the windows laid out in rows."""
-    taps = jax.tree.leaves(tiles(x, _WINDOW, stride) if stride > 1 else _shifts(x))
+    taps = jax.tree.leaves(tiles(x, _WINDOW, stride) if stride > 1 else _shifts(x, _WINDOW))
     windows = jnp.concatenate(taps, axis=3)
     return project(jax.lax.collapse(windows, 0, 3), kernel).reshape(*windows.shape[:3], -1)
 
 
-def _shifts(x: jax.Array) -> Grid:
-    """Returns each entry of the 3 x 3 windows at stride 1. They overlap more than `tiles` allows."""
-    (height, width), padded = x.shape[1:3], jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    return [[padded[:, i : i + height, j : j + width] for j in range(_WINDOW)] for i in range(_WINDOW)]
+def _shifts(x: jax.Array, size: int) -> Grid:
+    """Returns each entry of the square windows at stride 1. They overlap more than `tiles` allows."""
+    (height, width), border = x.shape[1:3], (size // 2, size // 2)
+    padded = jnp.pad(x, ((0, 0), border, border, (0, 0)))
+    return [[padded[:, i : i + height, j : j + width] for j in range(size)] for i in range(size)]
 
 
 @jax.jit

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ifr_jax.backbones.contract import Checkpoint
-from ifr_jax.backbones.families.transformers_convnext import CONVNEXT_PROCESSOR
 from ifr_jax.backbones.family import Weights, register_family
+from ifr_jax.backbones.image_processor import CLASS_DEFAULTS
 from ifr_jax.backbones.models.resnet import NUM_STAGES, ResNetArchitecture
 from ifr_jax.backbones.pretrained import following_config, pretrained_facts
 from ifr_jax.backbones.renaming import rename
@@ -24,12 +24,12 @@ _TORCHVISION_NAMES = {
 }
 
 
-@register_family("Hugging Face's ResNet", config={"model_type": "resnet"}, tensor=r"(resnet\.)?embedder\.embedder\..*")
+@register_family("ResNet (transformers)", config={"model_type": "resnet"}, tensor=r"(resnet\.)?embedder\.embedder\..*")
 def read_transformers_resnet(weights: Weights) -> Checkpoint:
     """These models use ConvNeXt's image processor."""
     with following_config(weights) as config:
         tensors = rename(weights.tensors, _TORCHVISION_NAMES)
-        return Checkpoint(tensors, _architecture(config), pretrained_facts(weights, CONVNEXT_PROCESSOR))
+        return Checkpoint(tensors, _architecture(config), pretrained_facts(weights, CLASS_DEFAULTS["ConvNext"]))
 
 
 def _architecture(config: Mapping[str, Any]) -> ResNetArchitecture:

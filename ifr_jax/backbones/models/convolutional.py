@@ -1,4 +1,4 @@
-"""What the convolutional networks share."""
+"""What the convolutional networks share, and the grouping of blocks into stages."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar

@@ -46,11 +46,11 @@ def run_block(block: Callable[..., jax.Array], x: jax.Array, **shared: Any) -> j
 class PatchEmbedding(nnx.Module):
     """A convolution whose stride is its size, computed as the matrix product that it is."""
 
-    def __init__(self, patch_size: int, width: int, rngs: nnx.Rngs) -> None:
-        self.proj = nnx.Conv(3, width, (patch_size, patch_size), patch_size, padding="VALID", rngs=rngs)
+    def __init__(self, patch_size: int, width: int, rngs: nnx.Rngs, inputs: int = 3) -> None:
+        self.proj = nnx.Conv(inputs, width, (patch_size, patch_size), patch_size, padding="VALID", rngs=rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        """Maps images [N, size, size, 3] to maps [N, H, W, C]. Pixels beyond the last whole patch are left out."""
+        """Maps images or maps to smaller maps [N, H, W, C]. Positions beyond the last whole patch are left out."""
         kernel = self.proj.kernel[...]
         height, width = (side - side % len(kernel) for side in images.shape[1:3])
         patches = to_windows(images[:, :height, :width], len(kernel))

@@ -8,10 +8,11 @@ import numpy as np
 from flax import nnx
 
 from ifr_jax.backbones.contract import Architecture, Backbone, OnPatches
+from ifr_jax.backbones.models.convolutional import stages_of
 from ifr_jax.backbones.models.layers import MLP, Attention, PatchEmbedding, layer_norm, run_block, to_windows
 from ifr_jax.backbones.networks import register_network
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.core.outputs import Outputs, Stage
+from ifr_jax.core.outputs import Outputs
 from ifr_jax.runtime.precision import callers_precision
 
 _DEPTHS = (2, 2, 6, 2)
@@ -53,10 +54,7 @@ class Swin(Backbone):
         self.norm = layer_norm(architecture.channels, _EPS, rngs)
 
     def _outputs(self, images: jax.Array) -> Outputs:
-        blocks, stages = self.block_outputs(images), []
-        for depth in _DEPTHS:
-            own, blocks = blocks[:depth], blocks[depth:]
-            stages.append(Stage(own[-1], midway=own[depth // 2 - 1]))
+        stages = list(stages_of(self.block_outputs(images), _DEPTHS))
         stages[-1] = jax.tree.map(self.norm, stages[-1])
         return Outputs(stages[-1].maps, stages=tuple(stages))
 

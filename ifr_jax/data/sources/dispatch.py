@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
-from ifr_jax.data.labels import first_few
 from ifr_jax.data.sources import catalog
 from ifr_jax.data.sources.benchmark_lists import benchmark_lists, open_benchmark
 from ifr_jax.data.sources.digits import DIGITS, open_digits
@@ -20,7 +19,7 @@ from ifr_jax.data.sources.records import SPEC, open_records
 from ifr_jax.data.sources.source_options import LIST_OPTIONS, SourceOptions, option_hint, split_options
 from ifr_jax.data.sources.split_names import SPLITS, splits_among
 from ifr_jax.data.sources.tfds import open_tfds
-from ifr_jax.errors import InputError, check_choice
+from ifr_jax.errors import InputError, check_choice, first_few
 from ifr_jax.storage import files
 from ifr_jax.storage.array_files import is_array_file
 from ifr_jax.storage.paths import as_path

@@ -5,8 +5,8 @@ import logging
 import jax.numpy as jnp
 import numpy as np
 
-from ifr_jax.data.labels import first_few, may_be_missing, warn_of_alike
-from ifr_jax.errors import InputError
+from ifr_jax.data.labels import may_be_missing, warn_of_alike
+from ifr_jax.errors import InputError, first_few
 
 _MAX_COLOURS = 4
 _MAX_ASPECT_RATIO = 4  # Of a map. Beyond it, one of the sides is taken to be the channels.

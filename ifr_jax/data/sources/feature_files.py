@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.labels import first_few
 from ifr_jax.data.sources.feature_arrays import rows_by_class, validate_given_features
 from ifr_jax.data.sources.locations import is_path
 from ifr_jax.data.sources.source_options import split_options, without_options
-from ifr_jax.errors import InputError
+from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage.array_files import is_array_file, read_arrays
 from ifr_jax.storage.formats import Format
 

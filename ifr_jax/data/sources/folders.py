@@ -9,12 +9,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from ifr_jax.data.dataset import Dataset, Numbering, spans
-from ifr_jax.data.labels import first_few, warn_of_alike
+from ifr_jax.data.labels import warn_of_alike
 from ifr_jax.data.sources.listings import Folder, count_by_extension
 from ifr_jax.data.sources.source_options import option_hint
 from ifr_jax.data.sources.split_names import SPLITS, choose_split, splits_among
 from ifr_jax.data.sources.text_files import compose_accents
-from ifr_jax.errors import InputError
+from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage import files
 
 ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ifr_jax.data.labels import first_few, is_continuous, may_be_missing
+from ifr_jax.data.labels import is_continuous, may_be_missing
 from ifr_jax.data.sources.headings import (
     FILE_HEADINGS,
     ID_HEADINGS,
@@ -23,7 +23,7 @@ from ifr_jax.data.sources.label_tables import Table, read_tables
 from ifr_jax.data.sources.source_options import SourceOptions, option_hint
 from ifr_jax.data.sources.split_names import choose_split, splits_among
 from ifr_jax.data.sources.text_files import read_text
-from ifr_jax.errors import InputError
+from ifr_jax.errors import InputError, first_few
 from ifr_jax.text import from_text
 
 _ONE_HOT_LIST = "_classes.csv"  # Roboflow's, in which a class may be called anything, `label` too.

@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from ifr_jax.data.labels import first_few
 from ifr_jax.data.sources.folders import may_have_classes
 from ifr_jax.data.sources.headings import KIND_HEADINGS, LABEL_HEADINGS, columns_named
 from ifr_jax.data.sources.image_files import has_image_extension
@@ -21,7 +20,7 @@ from ifr_jax.data.sources.lists import USE_FOLDERS
 from ifr_jax.data.sources.source_options import SourceOptions, option_hint
 from ifr_jax.data.sources.split_names import choose_split, splits_among
 from ifr_jax.data.sources.text_files import compose_accents, read_text
-from ifr_jax.errors import InputError
+from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage import files
 
 TABLES = (".csv", ".tsv", ".jsonl")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.labels import first_few, warn_of_alike
+from ifr_jax.data.labels import warn_of_alike
 from ifr_jax.data.sources.folders import dataset_of_files, groups_of, may_have_classes
 from ifr_jax.data.sources.label_rows import read_label_list
 from ifr_jax.data.sources.listed_files import find_listed, split_in_name
@@ -14,7 +14,7 @@ from ifr_jax.data.sources.listings import Folder
 from ifr_jax.data.sources.source_options import SourceOptions, option_hint
 from ifr_jax.data.sources.split_names import choose_split, splits_among
 from ifr_jax.data.sources.text_files import compose_accents
-from ifr_jax.errors import InputError
+from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage.paths import as_path
 
 USE_FOLDERS = f"take the classes from the folders, with {option_hint('class_depth', 1)}"

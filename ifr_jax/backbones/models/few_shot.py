@@ -1,0 +1,130 @@
+"""ResNet-12 and Conv-4, the small networks that few-shot papers train on images of 84 px."""
+
+import dataclasses
+import itertools
+from typing import Self
+
+import jax
+from flax import nnx
+
+from ifr_jax.backbones.contract import Architecture, Backbone
+from ifr_jax.backbones.models.convolutional import COLOURS, batch_norm, conv, with_products
+from ifr_jax.backbones.networks import register_network
+from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.core.outputs import Outputs, Stage
+from ifr_jax.errors import InputError
+from ifr_jax.fields import setting
+from ifr_jax.runtime import convolutions
+
+NUM_BLOCKS = 4
+
+_USUAL_SIZE = 84
+_LEAK = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class _FourBlocks(Architecture):
+    """Each block halves the maps.
+
+    Attributes:
+        widths: The channels of each block.
+    """
+
+    widths: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.widths) != NUM_BLOCKS:
+            raise InputError(f"A {self} needs {NUM_BLOCKS} widths, not {self.widths}.")
+
+    def default_preprocessing(self) -> Preprocessing:
+        return Preprocessing(_USUAL_SIZE)
+
+
+@dataclasses.dataclass(frozen=True)
+class ResNet12Architecture(_FourBlocks):
+    """The network of MetaOptNet (Lee et al., 2019), without its DropBlock."""
+
+    section = "resnet12"
+
+    widths: tuple[int, ...] = setting((64, 160, 320, 640), minimum=1)
+
+    def __str__(self) -> str:
+        return "ResNet-12"
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv4Architecture(_FourBlocks):
+    """The network of Matching Networks (Vinyals et al., 2016) and Prototypical Networks (Snell et al., 2017)."""
+
+    section = "conv4"
+
+    widths: tuple[int, ...] = setting((64, 64, 64, 64), minimum=1)
+
+    def __str__(self) -> str:
+        return "Conv-4"
+
+
+class _PlainBlock(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
+        self.conv1, self.bn1 = conv(inputs, outputs, 3, 1, 1, rngs), batch_norm(outputs, rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return nnx.relu(self.bn1(self.conv1(x)))
+
+
+class _ResidualBlock(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
+        self.conv1, self.bn1 = conv(inputs, outputs, 3, 1, 1, rngs), batch_norm(outputs, rngs)
+        self.conv2, self.bn2 = conv(outputs, outputs, 3, 1, 1, rngs), batch_norm(outputs, rngs)
+        self.conv3, self.bn3 = conv(outputs, outputs, 3, 1, 1, rngs), batch_norm(outputs, rngs)
+        self.downsample = nnx.List([conv(inputs, outputs, 1, 1, 0, rngs), batch_norm(outputs, rngs)])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        hidden = nnx.leaky_relu(self.bn1(self.conv1(x)), _LEAK)
+        hidden = nnx.leaky_relu(self.bn2(self.conv2(hidden)), _LEAK)
+        residual = self.bn3(self.conv3(hidden))
+        for layer in self.downsample:
+            x = layer(x)
+        return nnx.leaky_relu(x + residual, _LEAK)
+
+
+class _HalvingNetwork(Backbone):
+    """Each block, with the max-pool that follows it, is a stage."""
+
+    block: type[_PlainBlock | _ResidualBlock]
+
+    def __init__(self, architecture: _FourBlocks, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
+        super().__init__(architecture, preprocessing)
+        sizes = itertools.pairwise((COLOURS, *architecture.widths))
+        self.blocks = nnx.List([self.block(inputs, outputs, rngs) for inputs, outputs in sizes])
+
+    def _outputs(self, images: jax.Array) -> Outputs:
+        x, stages = images, []
+        for block in self.blocks:
+            x = nnx.max_pool(block(x), (2, 2), strides=(2, 2))
+            stages.append(Stage(x))
+        return Outputs(x, stages=tuple(stages))
+
+    def for_device(self, image_size: int) -> Self:
+        last_side = image_size // 2 ** (NUM_BLOCKS - 1)
+        is_frozen = self.blocks[0].bn1.use_running_average
+        return with_products(self) if is_frozen and convolutions.are_quicker(last_side) else self
+
+
+@register_network(ResNet12Architecture)
+class ResNet12(_HalvingNetwork):
+    """A frozen ResNet-12. Its embedding is the mean of its maps."""
+
+    block = _ResidualBlock
+
+
+@register_network(Conv4Architecture)
+class Conv4(_HalvingNetwork):
+    """A frozen Conv-4. Its embedding is all of its maps, flattened, as in the papers."""
+
+    block = _PlainBlock
+
+    def _outputs(self, images: jax.Array) -> Outputs:
+        outputs = super()._outputs(images)
+        return outputs.replace(embedding=jax.lax.collapse(outputs.maps, 1))
