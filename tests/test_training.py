@@ -11,6 +11,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from ifr_jax import load_backbone
+from ifr_jax.backbones.networks import create
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main
@@ -72,6 +73,17 @@ def test_a_run_learns_logs_and_keeps_its_best_backbone(teacher, home):
     assert main(["evaluate", f"--config={teacher}/evaluate.json", *flags, "--workdir=evaluated"]) == 0
     accuracy = json.loads((home / "evaluated/summary.json").read_text())["average"]["accuracy"]["ncc"]["mean"]
     assert accuracy == pytest.approx(max(logged["validation_accuracy"].values()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "title"), [("resnet12", "ResNet-12"), ("conv4", "Conv-4")])
+def test_the_few_shot_networks_train_from_random_weights(name, title):
+    keys = {"architecture": name, f"{name}__widths": "4,4,8,8", "image_size": 32, "num_steps": 30}
+    assert main(command(name, checkpoint_every=30, **keys)) == 0
+    trained = load_backbone(name)
+    assert (str(trained.architecture), trained.architecture.widths) == (title, (4, 4, 8, 8))
+    start, end = to_tensors(create(trained.architecture, trained.preprocessing)), to_tensors(trained)
+    assert not any(np.allclose(start[tensor], end[tensor]) for tensor in end)
 
 
 EPISODES = {"backbone": "teacher", "meta__ways": 2, "meta__shots": 2, "meta__queries": 2}

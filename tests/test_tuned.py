@@ -113,6 +113,16 @@ def narrow_resnet():
     return ResNet18(ResNetArchitecture("url", 4), STEMS["url"].preprocessing, rngs=nnx.Rngs(0))
 
 
+@pytest.mark.slow
+@on_a_cpu
+@pytest.mark.parametrize(("stem", "least"), [("imagenet", 65), ("url", 35)])
+def test_products_are_used_as_soon_as_the_last_maps_fill_a_window(stem, least):
+    network = ResNet18(ResNetArchitecture(stem, 1), STEMS[stem].preprocessing, rngs=nnx.Rngs(0))
+    for size, side in ((least - 1, 2), (least, 3)):
+        assert jax.eval_shape(network, np.zeros((1, size, size, 3), np.float32)).shape[1] == side
+        assert (network.for_device(size) is not network) == (side == 3)
+
+
 def test_a_resnet_in_training_keeps_its_whole_batch():
     network = nnx.eval_shape(narrow_resnet)
     network.train()

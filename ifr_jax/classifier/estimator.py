@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.loading import as_backbone
 from ifr_jax.backbones.names import SHORT_NAMES, WHOLE_FRAME
 from ifr_jax.classifier import saving
+from ifr_jax.classifier.class_names import captions, checked_names, text_vectors
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import Task, fit_model
 from ifr_jax.classifier.inputs import at_most, queries, read_labelled, sources
@@ -48,6 +49,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         image_size: Replaces that of a backbone given by name.
         pooling: What a method that pools reads: the backbone's own "embedding", or the "mean" of its maps. By
             default, what `load_backbone` chooses.
+        names: Whether what the labels say counts as evidence, which needs a backbone with a text tower, such as "best".
+            A mapping gives words to read in place of some labels.
         seed: Decides the folds of the cross-validation, any augmented views and any random start.
 
     Attributes:
@@ -62,12 +65,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
         *,
         image_size: int | None = None,
         pooling: str | None = None,
+        names: bool | Mapping[Any, str] = False,
         seed: int = 0,
     ) -> None:
         self.method = method
         self.backbone = backbone
         self.image_size = image_size
         self.pooling = pooling
+        self.names = names
         self.seed = seed
 
     def fit(self, X: Any, y: Any = None, unlabelled: Any = None) -> Self:
@@ -86,8 +91,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if unlabelled is not None and not method.needs.unlabelled:
             raise InputError(f"Method {kind_of(method)} reads no unlabelled images; leave them out, or use another.")
         pool = [] if unlabelled is None else at_most(queries(unlabelled), _MAX_IMAGES, "unlabelled")
-        task = Task(images, numbers, classes.tolist(), pool)
-        self.model_, report = fit_model(task, method, self._load_backbone(), self.seed)
+        names = checked_names(self.names)
+        texts = None if names is False else captions(classes.tolist(), names)
+        backbone = self._load_backbone()
+        name_vectors = None if texts is None else text_vectors(texts, self.backbone, backbone)
+        task = Task(images, numbers, classes.tolist(), pool, name_vectors)
+        self.model_, report = fit_model(task, method, backbone, self.seed)
         self.classes_, self.report_ = classes, dataclasses.replace(report, layout=layout)
         return self
 
@@ -138,6 +147,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             "backbone": name,
             "image_size": size,
             "pooling": self.pooling,
+            "names": checked_names(self.names),
             "seed": int(self.seed),
         }
         saving.save(local_path(folder), self.model_, self.report_, settings)
@@ -157,7 +167,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"pooling": "mean"} | state)  # What a pickle from before that setting used.
+        super().__setstate__({"pooling": "mean", "names": False} | state)  # For a pickle from before those settings.
 
     def _probabilities(self, images: Iterable[Source]) -> np.ndarray:
         rows = []

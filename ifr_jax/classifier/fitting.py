@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ifr_jax.classifier.assessment import assess, folds
 from ifr_jax.classifier.copies import first_copies
 from ifr_jax.classifier.findings import Report
 from ifr_jax.classifier.model import Gallery, Model, predict_on_host
+from ifr_jax.classifier.name_scores import NameScores
 from ifr_jax.classifier.padding import pad
 from ifr_jax.core.method import Fitted, Method, Needs, can_specialize, fit_with_pool
 from ifr_jax.core.queries import Queries
@@ -33,14 +35,17 @@ from ifr_jax.runtime.progress import activity, progress_bar
 _QUIET_SECONDS = 3
 _DRAFT_MARGIN = 2  # A drafted JPEG stays this many times as large as the resized image, so the filter smooths it.
 
+_log = logging.getLogger(__name__)
+
 
 class Task(NamedTuple):
-    """Images with their classes' numbers, the classes' labels, and any unlabelled images."""
+    """Images with their classes' numbers, the classes' labels, any unlabelled images and any names' vectors."""
 
     images: Sequence[Source]
     numbers: np.ndarray
     labels: Sequence[Any]
     pool: Sequence[Source]
+    name_vectors: np.ndarray | None = None
 
 
 class Embedded(NamedTuple):
@@ -52,6 +57,13 @@ class Embedded(NamedTuple):
     gallery: Gallery
 
 
+class Head(NamedTuple):
+    """What is learned from a set of images."""
+
+    state: Fitted
+    names: NameScores | None
+
+
 def fit_model(task: Task, method: Method, backbone: Backbone, seed: int) -> tuple[Model, Report]:
     """Fits to all the images, and again without each fold of them to assess and calibrate the result."""
     embedder = Embedder(backbone)
@@ -61,13 +73,16 @@ def fit_model(task: Task, method: Method, backbone: Backbone, seed: int) -> tupl
     with activity("looking for duplicates"):
         copies = first_copies(embedded.gallery.thumbnails, task.numbers)
     fold = folds(task.numbers, copies, seed)
-    state, held_out = _cross_validate(embedded, fold, seed)
+    (state, names), held_out = _cross_validate(embedded, task.name_vectors, fold, seed)
+    if names is not None and not names.weight:
+        _log.warning("These images do not bear out the classes' names, so the names are given no weight.")
     scale, report = assess(held_out, fold, task.numbers, copies, [image.name for image in task.images], task.labels)
     features = jax.tree.map(lambda x: x[: len(task.images)], embedded.support.features)
     model = Model(
         backbone=backbone,
         method=embedded.method,
         state=state,
+        names=names,
         scale=scale,
         gallery=embedded.gallery,
         support=None if embedded.method.needs.representation == IMAGES else features,
@@ -106,26 +121,36 @@ def _embed(
     return Embedded(method, support.replace(mask=padded.mask), pool, gallery)
 
 
-def _cross_validate(embedded: Embedded, fold: np.ndarray, seed: int) -> tuple[Fitted, np.ndarray]:
+def _cross_validate(
+    embedded: Embedded, name_vectors: np.ndarray | None, fold: np.ndarray, seed: int
+) -> tuple[Head, np.ndarray]:
     """Returns the fit to all the images, and each image's logits from the fit without its fold."""
-    method, support, pool, _ = embedded
+    method, support, pool, gallery = embedded
     rng, num_folds = np.random.default_rng(seed), fold.max() + 1
 
-    def fit_and_predict(is_used: np.ndarray, queries: np.ndarray) -> tuple[Fitted, np.ndarray]:
+    def predict(state: Fitted, images: np.ndarray) -> np.ndarray:
+        logits = predict_on_host(method, state, jax.tree.map(lambda x: x[images], support.features))
+        if not np.isfinite(logits).all():
+            raise InputError(f"{type(method).__name__} diverged on these images; lower its learning rate.")
+        return logits
+
+    def fit_and_predict(is_used: np.ndarray, queries: np.ndarray) -> tuple[Head, np.ndarray]:
         """A mask, unlike a smaller support, lets all the fits share one compiled program."""
         mask = support.mask & np.resize(is_used, len(support.mask))
         with full_precision():
             state = fit_with_pool(method, support.replace(mask=mask), jax.random.key(seed), pool)
-        logits = predict_on_host(method, state, jax.tree.map(lambda x: x[queries], support.features))
-        if not np.isfinite(logits).all():
-            raise InputError(f"{type(method).__name__} diverged on these images; lower its learning rate.")
+        logits, names = predict(state, queries), None
+        if name_vectors is not None:
+            used = np.flatnonzero(is_used)
+            names = NameScores.fit(name_vectors, gallery.vectors[used], gallery.labels[used], predict(state, used))
+            logits += names(gallery.vectors[queries])
         bar.update()
-        return state, logits
+        return Head(state, names), logits
 
     held_out = np.full((len(fold), support.num_classes), np.nan)
     with progress_bar("fitting", 1 + num_folds, "fit", delay=_QUIET_SECONDS) as bar:
-        state, _ = fit_and_predict(np.ones(len(fold), bool), np.arange(1))
+        head, _ = fit_and_predict(np.ones(len(fold), bool), np.arange(1))
         for number in range(num_folds):
             queries = rng.permutation(np.flatnonzero(fold == number))  # So that their order hides their labels.
             _, held_out[queries] = fit_and_predict(fold != number, queries)
-    return state, held_out
+    return head, held_out

@@ -12,6 +12,7 @@ from flax import struct
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.joint_preprocessing import Inputs
 from ifr_jax.backbones.wrapper import wrap
+from ifr_jax.classifier.name_scores import NameScores
 from ifr_jax.classifier.targets import as_classes
 from ifr_jax.core.method import Fitted, Method
 from ifr_jax.core.readouts import POOLED
@@ -39,6 +40,7 @@ class Model(struct.PyTreeNode):
 
     Attributes:
         method: Specialised for the support.
+        names: What the classes' names add to the method's logits, if they were asked for.
         scale: Multiplies the logits, so that their softmax is calibrated.
         support: What the method read of each support image. It is None if that was the image itself, or if the
             classifier was saved in version 1.
@@ -52,6 +54,7 @@ class Model(struct.PyTreeNode):
     backbone: Backbone
     method: Method
     state: Fitted
+    names: NameScores | None
     scale: float
     gallery: Gallery
     support: Features | None
@@ -68,13 +71,16 @@ class Model(struct.PyTreeNode):
     def __call__(self, pixels: Inputs) -> jax.Array:
         """Returns calibrated logits [Q, K] for resized pixels [Q, size, size, 3] from 0 to 1."""
         with callers_precision():
-            (features,) = features_of(self.backbone, pixels, [self.method.needs.representation])
-            return self.scale * self.method.predict(self.state, features)
+            features, pooled = features_of(self.backbone, pixels, [self.method.needs.representation, POOLED])
+            logits = self.method.predict(self.state, features)
+            return self.scale * (logits if self.names is None else logits + self.names(pooled))
 
     def logits(self, pixels: Sequence[Inputs]) -> np.ndarray:
         """Returns the same in NumPy, for any number of images, by the programs that fitting compiled."""
-        (features,) = self.embedder(pixels, [self.method.needs.representation])
-        return self.scale * predict_on_host(self.method, self.state, features)
+        for_names = [] if self.names is None else [POOLED]  # A method that reads images needs no pass otherwise.
+        features, *pooled = self.embedder(pixels, [self.method.needs.representation, *for_names])
+        logits = predict_on_host(self.method, self.state, features)
+        return self.scale * (logits if self.names is None else logits + self.names(*pooled))
 
     def pooled(self, pixels: Inputs) -> np.ndarray:
         """Returns the vector [C] of one resized image, as the gallery has them."""
@@ -97,7 +103,7 @@ class Model(struct.PyTreeNode):
         if "classes" in state:  # A pickle from the first release.
             labels, backbone = tuple(state.pop("classes").tolist()), wrap(state["backbone"])
             state |= {"backbone": backbone, "labels": labels, "support": None, "held_out": None, "num_unlabelled": 0}
-        vars(self).update({"num_support": len(state["gallery"].labels), "decoding": PLAIN} | state)
+        vars(self).update({"num_support": len(state["gallery"].labels), "decoding": PLAIN, "names": None} | state)
 
 
 def predict_on_host(method: Method, state: Fitted, features: Features) -> np.ndarray:

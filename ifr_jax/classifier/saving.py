@@ -13,6 +13,7 @@ from ifr_jax.backbones.saved_form import check_storable, describe_backbone, rest
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.classifier.findings import Report
 from ifr_jax.classifier.model import Gallery, Model
+from ifr_jax.classifier.name_scores import NameScores
 from ifr_jax.core.method import Fitted, Method, fit_with_pool
 from ifr_jax.core.queries import Queries
 from ifr_jax.core.readouts import MAPS
@@ -42,10 +43,15 @@ def _record_decoding(metadata: dict[str, Any]) -> dict[str, Any]:
     return metadata | {"decoding": PLAIN.describe(), "num_support": None}
 
 
+def _record_names(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 did not read the classes' names."""
+    return metadata | {"settings": metadata["settings"] | {"names": _literal(False)}}
+
+
 FORMAT = Format(
     "classifier",
     "Give a folder written by `ifr fit` or `Classifier.save`.",
-    upgrades=(_record_pooling, _record_decoding),
+    upgrades=(_record_pooling, _record_decoding, _record_names),
     checked_from=3,
 )
 
@@ -60,7 +66,7 @@ def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -
     metadata = {
         "backbone": describe_backbone(model.backbone),
         "method": describe_method(model.method),
-        "settings": settings,
+        "settings": settings | {"names": _literal(settings["names"])},
         "classes": _literal(list(model.labels)),
         "scale": model.scale,
         "num_support": model.num_support,
@@ -71,6 +77,7 @@ def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -
     trees = {
         "backbone": to_tensors(model.backbone.network),
         "state": model.state.learned,
+        "names": model.names,
         "gallery": model.gallery,
         "support": {"features": model.support},
         "held_out": model.held_out,
@@ -92,11 +99,12 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
         empty = _empty_state(method, embedder, padded_labels, len(labels), metadata["num_unlabelled"])
         features = embedder.layout(method.needs.representation).for_images(len(gallery.labels))
         learned = fill_leaves({"state": empty.learned}, arrays)["state"]
-        kept = section(arrays, "support")
+        kept, names = section(arrays, "support"), section(arrays, "names")
         model = Model(
             backbone=embedder.backbone,
             method=method,
             state=empty.replace(learned=jax.device_put(learned)),
+            names=NameScores(**names) if names else None,
             scale=metadata["scale"],
             gallery=gallery,
             support=fill_leaves({"features": features}, kept)["features"] if kept else None,
@@ -106,7 +114,7 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
             num_unlabelled=metadata["num_unlabelled"],
             decoding=Decoding.restore(metadata["decoding"]),
         )
-        settings = metadata["settings"]
+        settings = metadata["settings"] | {"names": ast.literal_eval(metadata["settings"]["names"])}
         if not isinstance(settings["method"], str):
             settings |= {"method": restore_method(settings["method"])}
         return model, Report(**ast.literal_eval(metadata["report"])), settings

@@ -34,6 +34,7 @@ def fit(arguments: Namespace) -> None:
         arguments.backbone,
         image_size=arguments.image_size,
         pooling=arguments.pooling,
+        names=arguments.names,
         seed=arguments.seed,
     )
     with sole_writer(arguments.output):

@@ -65,6 +65,7 @@ def _fit(fit: argparse.ArgumentParser) -> None:
     fit.add_argument(
         "--unlabelled", type=_not_empty, metavar="FOLDER", help="more images, for a method that reads such"
     )
+    fit.add_argument("--names", action="store_true", help="let the labels' words count too; needs --backbone best")
     fit.add_argument("--seed", type=int, default=0, metavar="N", help="decides folds and augmented views (0)")
     _source_options(fit, "FOLDER")
 
