@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,13 +38,10 @@ def report(name: str, sizes: Sequence[int | None]) -> None:
         embedder = Embedder(backbone_of(name, size))
         side, count = embedder.preprocessing.image_size, embedder.batch_size * num_threads()
         pixels = np.random.default_rng(0).integers(0, 256, (count, side, side, 3), np.uint8)
-
-        def embed(pixels: np.ndarray, embedder: Embedder = embedder) -> object:
-            return embedded(embedder, pixels, Representation.STAGES)
-
-        first, later = (seconds(lambda pixels=pixels: embed(pixels[:1])) for _ in range(2))
+        embed = functools.partial(embedded, embedder, form=Representation.STAGES)
+        first, later = (seconds(functools.partial(embed, pixels[:1])) for _ in range(2))
         pixels = np.concatenate([pixels] * int(1 + _ROUND_SECONDS / later))
-        works.append(lambda embed=embed, pixels=pixels: embed(pixels))
+        works.append(functools.partial(embed, pixels))
         lines.append((side, len(pixels), first - later))
     for (side, count, compilation), time in zip(lines, medians(*works, repeats=3), strict=True):
         print(f"{name}, {side} px: {count / time:.1f} images a second; compiled in {compilation:.1f} s", flush=True)

@@ -10,7 +10,8 @@ import numpy as np
 
 from benchmarks.backbone_accuracy import DOMAINS, NUM_EPISODES, SHOTS
 from ifr_jax import Support, load_backbone, methods
-from ifr_jax.classifier.class_names import captions, text_vectors
+from ifr_jax.backbones.text_tower import text_vectors
+from ifr_jax.classifier.class_names import captions
 from ifr_jax.classifier.inputs import read_labelled
 from ifr_jax.classifier.name_scores import NameScores
 from ifr_jax.core.readouts import POOLED

@@ -9,9 +9,9 @@ import scipy.special
 from PIL import Image
 
 from ifr_jax import Classifier, load_backbone
-from ifr_jax.backbones.text_tower import load_text_tower
+from ifr_jax.backbones.text_tower import load_text_tower, text_vectors
 from ifr_jax.classifier import estimator
-from ifr_jax.classifier.class_names import captions, text_vectors
+from ifr_jax.classifier.class_names import captions
 from ifr_jax.classifier.name_scores import NameScores
 from ifr_jax.cli.main import main
 from tests.test_text_towers import saved_towers

@@ -11,6 +11,8 @@ from flax import nnx
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from ifr_jax import Preprocessing, Support, episode_loss
+from ifr_jax.backbones.models.convnext import ConvNeXtArchitecture
+from ifr_jax.backbones.models.joint import JointArchitecture
 from ifr_jax.backbones.networks import NETWORKS, create, trainable_architectures
 from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.features.embedder import Embedder
@@ -36,7 +38,7 @@ REDUCED = [name for name in PRECISIONS if name != "highest"]
 IMAGES = np.random.default_rng(0).random((4, 32, 32, 3), np.float32)
 SUPPORT, QUERY = jax.tree.map(lambda x: x.astype(np.float32) if x.dtype == float else x, random_episode())
 CASES = [*METHODS, "shortcut"]
-ARCHITECTURES = trainable_architectures()
+ARCHITECTURES = trainable_architectures() | {"convnext": ConvNeXtArchitecture((4, 8), (1, 1))}
 PLAIN = OneLayer()
 
 
@@ -106,7 +108,7 @@ def test_a_gradient_around_a_compiled_method_runs_at_full_precision(name):
 def test_a_backbones_direct_calls_run_at_full_precision(section, call, any_policy):
     backbone = shapes_of(section)
     if not hasattr(backbone, call):
-        pytest.skip("Only a transformer has tokens.")
+        pytest.skip("Not every network has this call.")
 
     def run(backbone, images):
         return total(getattr(backbone, call)(images))
@@ -116,8 +118,9 @@ def test_a_backbones_direct_calls_run_at_full_precision(section, call, any_polic
 
 
 def test_every_network_is_among_those():
+    """A joint backbone only calls its members."""
     shipped = [network for network in NETWORKS.values() if network.module.__module__.startswith("ifr_jax.")]
-    assert {network.architecture for network in shipped} == set(map(type, ARCHITECTURES.values()))
+    assert {network.architecture for network in shipped} == {JointArchitecture, *map(type, ARCHITECTURES.values())}
 
 
 @pytest.mark.slow

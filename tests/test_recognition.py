@@ -22,7 +22,7 @@ from ifr_jax.storage.arrays import digest
 from tests.their_models import VISION, saved_model, torch
 
 RESNET = ResNetArchitecture("imagenet", 2, "bottleneck", (1, 1, 1, 1))
-VIT = ViTArchitecture(192, 2, 3, 8)
+VIT = ViTArchitecture(192, 12, 3, 8)
 TIMM_VIT = {"architecture": "vit_tiny_patch16_224"}
 
 
@@ -52,16 +52,16 @@ def state_dict(tensors):
 def test_timms_config_decides_the_heads_and_the_crop(tmp_path, name):
     stated = {"model_args": {"num_heads": 12}, "pretrained_cfg": {"crop_mode": "squash", "crop_pct": 1.0}}
     backbone = load_backbone(saved(tmp_path, tensors_of(VIT), TIMM_VIT | stated, name))
-    assert backbone.architecture == ViTArchitecture(192, 2, 12, 8)
+    assert backbone.architecture == ViTArchitecture(192, 12, 12, 8)
     assert backbone.preprocessing == Preprocessing(interpolation="bicubic")
 
 
 def test_heads_that_are_assumed_are_logged_and_unknown_ones_are_asked_for(tmp_path, caplog):
     caplog.set_level("INFO", "ifr_jax")
     assert load_backbone(saved(tmp_path, tensors_of(VIT))).architecture == VIT
-    assert "the usual 3 heads" in caplog.text
-    narrow = ViTArchitecture(12, 1, 4, 8)
-    with pytest.raises(ValueError, match="number of heads is unknown") as refusal:
+    assert "so it is given 3" in caplog.text
+    narrow = ViTArchitecture(12, 12, 4, 8)
+    with pytest.raises(ValueError, match="For a ViT of width 12") as refusal:
         load_backbone(saved(tmp_path, tensors_of(narrow)))
     advice = re.search(r"\{.*\}", str(refusal.value))[0].replace("N", "4")
     assert load_backbone(saved(tmp_path, tensors_of(narrow), json.loads(advice))).architecture == narrow

@@ -171,7 +171,7 @@ def test_another_architecture_is_refused_with_those_that_load(tmp_path, capsys, 
     safetensors.numpy.save_file(change(tensors_of("vit_tiny")), tmp_path / "weights")
     assert main(["convert", str(tmp_path / "weights"), "--output", str(tmp_path / "out")]) == 2
     (line,) = without_notes(capsys.readouterr().err)
-    assert all(part in line for part in (message, "ResNet-18", "ViT tiny, small and base", "DINOv2", "Swin-Tiny"))
+    assert all(part in line for part in (message, "ResNeXt", "ViT (FewTURE", "DINOv2", "Swin-Tiny"))
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,21 @@
 """From a backbone's name to its text tower, which is fetched and read only here."""
 
 import functools
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.family import open_weights
+from ifr_jax.backbones.joint_names import split_name
 from ifr_jax.backbones.loading import find_weights
 from ifr_jax.backbones.model_folder import read_json
+from ifr_jax.backbones.models.joint import Joint
 from ifr_jax.backbones.models.text_encoder import TextArchitecture, TextEncoder
 from ifr_jax.backbones.pretrained import following_config
 from ifr_jax.backbones.tensors import fill
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
 _TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 _TEXTS_AT_ONCE = 4
 _SHOWN_LETTERS = 40
+_REMEDY = "use the backbone 'best', or leave the names out"
 
 _encode = jax.jit(lambda encoder, tokens: encoder(*tokens))
 
@@ -62,6 +67,29 @@ def load_text_tower(name: Location) -> TextTower | None:
             encoder = nnx.eval_shape(lambda: TextEncoder(architecture, rngs=nnx.Rngs(0)))
             fill(encoder, tensors)
         return TextTower(encoder, tokenizer)
+
+
+def text_vectors(texts: Sequence[str], name: Any, backbone: Backbone) -> np.ndarray:
+    """Returns unit vectors [K, E] by the text tower of the backbone that was loaded from this name.
+
+    Of a joint backbone, the first member with a tower is used, and the others' channels are zero.
+    """
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"Class names need a text tower, which a loaded backbone lacks; give its name, or {_REMEDY}.")
+    parts = split_name(name)
+    members = list(backbone.members) if isinstance(backbone, Joint) and len(parts) > 1 else [backbone]
+    if len(members) > len(parts):
+        raise InputError(f"Class names cannot be used with {name}, a part of which is itself joint; name each member.")
+    widths = [member.pooled_width() for member in members]
+    for index, (part, member) in enumerate(zip(parts, members, strict=True)):
+        if (tower := load_text_tower(part)) is None:
+            continue
+        if member.facts.pooling != "embedding":
+            raise InputError("Class names are compared with the backbone's own embedding; leave out pooling='mean'.")
+        vectors = tower(texts)
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        return np.pad(vectors, ((0, 0), (sum(widths[:index]), sum(widths[index + 1 :]))))
+    raise InputError(f"Class names need the text tower of a SigLIP or a CLIP, and {name} has none; {_REMEDY}.")
 
 
 def _read_tokenizer(folder: Path, architecture: TextArchitecture) -> "Tokenizer":

@@ -13,8 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.loading import as_backbone
 from ifr_jax.backbones.names import SHORT_NAMES, WHOLE_FRAME
+from ifr_jax.backbones.text_tower import text_vectors
 from ifr_jax.classifier import saving
-from ifr_jax.classifier.class_names import captions, checked_names, text_vectors
+from ifr_jax.classifier.class_names import captions, checked_names
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import Task, fit_model
 from ifr_jax.classifier.inputs import at_most, queries, read_labelled, sources

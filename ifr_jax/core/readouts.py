@@ -121,7 +121,7 @@ def _read_maps(outputs: Outputs) -> Features:
 
 def _read_images(outputs: Outputs) -> Features:
     if outputs.members:
-        raise InputError("A method that tunes the backbone, such as TSA, cannot use a joint one; name one backbone.")
+        raise InputError("A method that tunes the backbone cannot use a joint one; name one backbone.")
     return outputs.images
 
 

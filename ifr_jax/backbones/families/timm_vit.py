@@ -2,16 +2,19 @@
 
 import logging
 import math
-import re
 
 from ifr_jax.backbones.contract import Checkpoint
 from ifr_jax.backbones.family import Weights, register_family, unknown_architecture
+from ifr_jax.backbones.model_folder import CONFIG
 from ifr_jax.backbones.models.vit import ViTArchitecture
 from ifr_jax.backbones.recognition import timm_arguments, transformer_facts
 from ifr_jax.errors import InputError
 
-_USUAL_HEADS = {192: 3, 384: 6, 768: 12, 1024: 16}  # By width. Tensors do not show them.
-_SHAPING_TENSORS = ("patch_embed.proj.weight", "pos_embed", "blocks.0.mlp.fc1.weight")
+# Tensors show neither the heads nor whether the last blocks are missing, so a config or the usual sizes must.
+_LARGE_WIDTH, _LARGE_DEPTH = 1024, 24
+_USUAL_WIDTHS = (192, 384, 768, _LARGE_WIDTH)
+_HEAD_WIDTH, _MLP_RATIO = 64, 4
+_FIRST_MLP = "blocks.0.mlp.fc1.weight"
 
 # Of timm's `model_args`: those that are followed or show in the tensors, and the values that others may have.
 _FREE_ARGUMENTS = "num_heads|img_size|patch_size|embed_dim|depth|mlp_ratio|init_values|dynamic_img_size|\\w+_init"
@@ -30,14 +33,14 @@ _log = logging.getLogger(__name__)
 
 @register_family("ViT (FewTURE, DINO, iBOT, timm)", config={"architecture": "(vit|deit)_.*"}, tensor="pos_embed")
 def read_vit(weights: Weights) -> Checkpoint:
-    tensors = weights.tensors
-    match [tensors[name].shape for name in _SHAPING_TENSORS if name in tensors]:
-        case [(width, 3, patch_size, _), (1, length, _), (mlp_width, _)] if patch_size and length:
+    tensors, arguments = weights.tensors, timm_arguments(weights, _FREE_ARGUMENTS, _USUAL_ARGUMENTS)
+    match [tensors[name].shape for name in ("patch_embed.proj.weight", "pos_embed") if name in tensors]:
+        case [(width, 3, patch_size, _), (1, length, _)] if patch_size and length:
             architecture = ViTArchitecture(
                 width=width,
-                depth=sum(bool(re.fullmatch(r"blocks\.\d+\.mlp\.fc1\.weight", name)) for name in tensors),
-                num_heads=_num_heads(weights, width),
-                mlp_width=mlp_width,
+                depth=arguments.get("depth", _LARGE_DEPTH if width == _LARGE_WIDTH else ViTArchitecture.depth),
+                num_heads=arguments["num_heads"] if "num_heads" in arguments else _usual_heads(weights, width),
+                mlp_width=len(tensors[_FIRST_MLP]) if _FIRST_MLP in tensors else _MLP_RATIO * width,
                 patch_size=patch_size,
                 grid_size=math.isqrt(length - 1),
                 layer_scale="blocks.0.ls1.gamma" in tensors,
@@ -46,15 +49,11 @@ def read_vit(weights: Weights) -> Checkpoint:
     raise unknown_architecture(weights)
 
 
-def _num_heads(weights: Weights, width: int) -> int:
-    arguments = timm_arguments(weights, _FREE_ARGUMENTS, _USUAL_ARGUMENTS)
-    if "num_heads" in arguments:
-        return arguments["num_heads"]
-    remedy = 'put {"architecture": "vit_custom", "model_args": {"num_heads": N}} in a config.json beside it'
-    if width not in _USUAL_HEADS:
-        raise InputError(f"{weights.path} holds a ViT of width {width}, whose number of heads is unknown; {remedy}.")
+def _usual_heads(weights: Weights, width: int) -> int:
+    remedy = f'put {{"architecture": "vit_own", "model_args": {{"num_heads": N}}}} in a {CONFIG} beside it'
+    if width not in _USUAL_WIDTHS:
+        raise InputError(f"For a ViT of width {width}, {remedy}. {unknown_architecture(weights)}")
     if not weights.config:
-        _log.info(
-            "%s is taken to have the usual %d heads. If it has not, %s.", weights.path, _USUAL_HEADS[width], remedy
-        )
-    return _USUAL_HEADS[width]
+        message = "No %s says how many heads %s has, so it is given %d. For another number, %s."
+        _log.info(message, CONFIG, weights.path, width // _HEAD_WIDTH, remedy)
+    return width // _HEAD_WIDTH
