@@ -1,6 +1,8 @@
 """FewTURE on miniImageNet, 5-way 1-shot and 5-shot, each with its own meta fine-tuned checkpoint.
 
 ifr evaluate --config=miniimagenet --config.data_dir=DATA --config.weights_dir=WEIGHTS --workdir=results/miniimagenet
+
+Its authors publish only pre-trained checkpoints. To run one of those, add --config.backbone=FILE.
 """
 
 import dataclasses

@@ -115,12 +115,12 @@ def test_siglip_reads_the_names_and_ignores_wrong_ones(tmp_path, caplog):
     for colour in colours:
         (tmp_path / "photos" / colour).mkdir(parents=True)
         Image.new("RGB", (32, 32), colour).save(tmp_path / "photos" / colour / "0.png")
+    swapped = dict(zip(colours, reversed(colours), strict=True))
+    assert Classifier(backbone="best", names=swapped).fit(tmp_path / "photos").model_.names.weight == 0
+    assert "do not bear out the classes' names" in caplog.text
+
     assert (
         main(["fit", str(tmp_path / "photos"), "--output", str(tmp_path / "model"), "--backbone=best", "--names"]) == 0
     )
     model = Classifier.load(tmp_path / "model").model_
     assert model.names.weight > 0 and model.names(model.gallery.vectors).argmax(axis=1).tolist() == [0, 1, 2, 3]
-
-    swapped = dict(zip(colours, reversed(colours), strict=True))
-    assert Classifier(backbone="best", names=swapped).fit(tmp_path / "photos").model_.names.weight == 0
-    assert "do not bear out the classes' names" in caplog.text
