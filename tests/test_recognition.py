@@ -56,6 +56,14 @@ def test_timms_config_decides_the_heads_and_the_crop(tmp_path, name):
     assert backbone.preprocessing == Preprocessing(interpolation="bicubic")
 
 
+def test_the_licence_is_the_cards_where_the_config_is_silent(tmp_path):
+    (tmp_path / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    assert load_backbone(saved(tmp_path, tensors_of(RESNET))).facts.licence is None
+    assert (
+        load_backbone(saved(tmp_path, tensors_of(RESNET), {"architecture": "resnet14"})).facts.licence == "apache-2.0"
+    )
+
+
 def test_heads_that_are_assumed_are_logged_and_unknown_ones_are_asked_for(tmp_path, caplog):
     caplog.set_level("INFO", "ifr_jax")
     assert load_backbone(saved(tmp_path, tensors_of(VIT))).architecture == VIT

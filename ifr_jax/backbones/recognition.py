@@ -10,7 +10,7 @@ from typing import Any
 
 from ifr_jax.backbones.contract import Facts
 from ifr_jax.backbones.family import Weights
-from ifr_jax.backbones.model_folder import CONFIG
+from ifr_jax.backbones.model_folder import CONFIG, read_licence
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.errors import InputError, check_choice, first_line
 
@@ -77,6 +77,8 @@ def apply_timm_config(facts: Facts, weights: Weights, with_resizing: bool) -> Fa
     except (LookupError, TypeError, ValueError) as error:
         config = weights.path.with_name(CONFIG)
         raise InputError(f"Cannot read {config} ({first_line(error)}); download it again.") from error
+    if licence is None and weights.config:
+        licence = read_licence(weights.path.parent)
     return dataclasses.replace(facts, preprocessing=preprocessing, licence=licence)
 
 
