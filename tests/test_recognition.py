@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import shutil
 
 import jax
 import numpy as np
@@ -11,8 +12,11 @@ import safetensors.numpy
 from flax import nnx
 
 from ifr_jax import Preprocessing, load_backbone
+from ifr_jax.backbones.converted import write_converted
+from ifr_jax.backbones.loading import is_short_name
 from ifr_jax.backbones.models.resnet import ResNetArchitecture
 from ifr_jax.backbones.models.vit import ViTArchitecture
+from ifr_jax.backbones.names import SHORT_NAMES
 from ifr_jax.backbones.networks import create
 from ifr_jax.backbones.recognition import FEWTURE
 from ifr_jax.backbones.renaming import rename
@@ -33,7 +37,7 @@ def tensors_of(architecture):
     return to_tensors(nnx.merge(graph, jax.tree.map(lambda x: rng.random(x.shape, np.float32), state)))
 
 
-def saved(folder, tensors, config=None, name="model.safetensors"):
+def write(folder, tensors, config=None, name="model.safetensors"):
     safetensors.numpy.save_file(dict(tensors), folder / name)
     if config is not None:
         (folder / "config.json").write_text(json.dumps(config))
@@ -51,28 +55,28 @@ def state_dict(tensors):
 @pytest.mark.parametrize("name", ["model.safetensors", "renamed.safetensors"])
 def test_timms_config_decides_the_heads_and_the_crop(tmp_path, name):
     stated = {"model_args": {"num_heads": 12}, "pretrained_cfg": {"crop_mode": "squash", "crop_pct": 1.0}}
-    backbone = load_backbone(saved(tmp_path, tensors_of(VIT), TIMM_VIT | stated, name))
+    backbone = load_backbone(write(tmp_path, tensors_of(VIT), TIMM_VIT | stated, name))
     assert backbone.architecture == ViTArchitecture(192, 12, 12, 8)
     assert backbone.preprocessing == Preprocessing(interpolation="bicubic")
 
 
 def test_the_licence_is_the_cards_where_the_config_is_silent(tmp_path):
     (tmp_path / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
-    assert load_backbone(saved(tmp_path, tensors_of(RESNET))).facts.licence is None
+    assert load_backbone(write(tmp_path, tensors_of(RESNET))).facts.licence is None
     assert (
-        load_backbone(saved(tmp_path, tensors_of(RESNET), {"architecture": "resnet14"})).facts.licence == "apache-2.0"
+        load_backbone(write(tmp_path, tensors_of(RESNET), {"architecture": "resnet14"})).facts.licence == "apache-2.0"
     )
 
 
 def test_heads_that_are_assumed_are_logged_and_unknown_ones_are_asked_for(tmp_path, caplog):
     caplog.set_level("INFO", "ifr_jax")
-    assert load_backbone(saved(tmp_path, tensors_of(VIT))).architecture == VIT
+    assert load_backbone(write(tmp_path, tensors_of(VIT))).architecture == VIT
     assert "so it is given 3" in caplog.text
     narrow = ViTArchitecture(12, 12, 4, 8)
     with pytest.raises(ValueError, match="For a ViT of width 12") as refusal:
-        load_backbone(saved(tmp_path, tensors_of(narrow)))
+        load_backbone(write(tmp_path, tensors_of(narrow)))
     advice = re.search(r"\{.*\}", str(refusal.value))[0].replace("N", "4")
-    assert load_backbone(saved(tmp_path, tensors_of(narrow), json.loads(advice))).architecture == narrow
+    assert load_backbone(write(tmp_path, tensors_of(narrow), json.loads(advice))).architecture == narrow
 
 
 @pytest.mark.parametrize(
@@ -89,7 +93,7 @@ def test_heads_that_are_assumed_are_logged_and_unknown_ones_are_asked_for(tmp_pa
 )
 def test_a_config_that_cannot_be_followed_is_refused(tmp_path, architecture, config, message):
     with pytest.raises(ValueError, match=message):
-        load_backbone(saved(tmp_path, tensors_of(architecture), config))
+        load_backbone(write(tmp_path, tensors_of(architecture), config))
 
 
 @pytest.mark.parametrize("architecture", [RESNET, VIT], ids=["resnet", "vit"])
@@ -104,12 +108,30 @@ def test_a_config_that_cannot_be_followed_is_refused(tmp_path, architecture, con
 )
 def test_wrappers_are_seen_through(tmp_path, architecture, wrapping):
     wrapped = rename({**tensors_of(architecture), "head.bias": np.ones(2)}, wrapping)
-    assert weights_hash(load_backbone(saved(tmp_path, wrapped))) == digest(tensors_of(architecture))
+    assert weights_hash(load_backbone(write(tmp_path, wrapped))) == digest(tensors_of(architecture))
+
+
+@pytest.mark.parametrize("prefix", ["model.encoder.", "backbone."])
+def test_what_lies_beside_the_network_is_left_out_and_named(tmp_path, caplog, prefix):
+    beside = dict.fromkeys(["model.fc.weight", "temp"], np.ones(2))
+    backbone = load_backbone(write(tmp_path, under(prefix, tensors_of(RESNET)) | beside))
+    assert weights_hash(backbone) == digest(tensors_of(RESNET))
+    assert "These are left out: temp." in caplog.text
+
+
+def test_only_a_backbone_hides_a_short_name(tmp_path, monkeypatch, saved):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "fast").mkdir()
+    shutil.copytree(saved, tmp_path / "best")
+    assert all(map(is_short_name, SHORT_NAMES))
+    backbone = load_backbone(write(tmp_path / "fast", tensors_of(RESNET)))
+    write_converted(backbone, tmp_path / "accurate")
+    assert [weights_hash(load_backbone(name)) for name in ("fast", "accurate")] == 2 * [digest(tensors_of(RESNET))]
 
 
 def test_a_resnet_whose_parts_are_numbered_loads(tmp_path):
     numbers = {"^conv1": "net.0", "^bn1": "net.1"} | {f"^layer{i}": f"net.{3 + i}" for i in range(1, 5)}
-    backbone = load_backbone(saved(tmp_path, rename(tensors_of(RESNET), numbers)))
+    backbone = load_backbone(write(tmp_path, rename(tensors_of(RESNET), numbers)))
     assert weights_hash(backbone) == digest(tensors_of(RESNET))
 
 
@@ -119,12 +141,12 @@ def test_a_resnet_whose_parts_are_numbered_loads(tmp_path):
         (lambda: {"stem.kernel": np.ones(2)}, r"Its tensors are stem\.kernel\. Supported: .*SigLIP"),
         (lambda: under("a.", tensors_of(VIT)) | under("b.", tensors_of(VIT)), r"under each of a\., b\., save one"),
         (lambda: under("module.", tensors_of(VIT)) | tensors_of(VIT), "holds both"),
-        (lambda: under("net.", tensors_of(VIT)) | {"stain.matrix": np.ones(2)}, r"unexpected: stain\.matrix"),
+        (lambda: under("net.", tensors_of(VIT) | {"stain.matrix": np.ones(2)}), r"unexpected: stain\.matrix"),
     ],
 )
 def test_a_refusal_shows_what_was_found(tmp_path, tensors, message):
     with pytest.raises(ValueError, match=message):
-        load_backbone(saved(tmp_path, tensors()))
+        load_backbone(write(tmp_path, tensors()))
 
 
 def test_a_checkpoints_only_state_dict_is_found_under_any_key(tmp_path):

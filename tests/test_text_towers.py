@@ -43,6 +43,8 @@ def test_a_long_text_is_refused_and_a_special_token_is_only_text(tmp_path):
     tower = load_text_tower(tmp_path)
     with pytest.raises(ValueError, match=r"'aaaa.* has 52 tokens; shorten it to 32"):
         tower(["a", 50 * "a"])
+    with pytest.raises(ValueError, match="not UTF-8"):
+        tower(["caf\udce9"])
     assert np.count_nonzero(np.equal(tower.tokenizer.encode("a <|endoftext|> a").ids, TEXT["eos_token_id"])) == 1
 
 

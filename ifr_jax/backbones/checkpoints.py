@@ -17,8 +17,8 @@ from ifr_jax.backbones.prefixes import without_wrappers
 from ifr_jax.errors import InputError, first_few, first_line
 
 # Where a state dict is kept by FewTURE's meta fine-tuning; its pre-training, DINO's and iBOT's; URL and Lightning;
-# and the reference scripts of torchvision and DeiT.
-_STATE_KEYS = ("params", "teacher", "state_dict", "model")
+# the reference scripts of torchvision and DeiT; and MetaOptNet.
+_STATE_KEYS = ("params", "teacher", "state_dict", "model", "embedding")
 _OLDEST_TORCH = "2.6"
 _UNUSED = ("num_batches_tracked", "relative_position_index", "mask_token", "masked_embed")
 
@@ -29,17 +29,11 @@ def read_weights(path: Path) -> tuple[dict[str, ReadTensor], Mapping[str, Any]]:
     for shard in shards_of(path):
         more, content = _read_file(shard)
         readers |= more
-    used = {name: read for name, read in readers.items() if not name.endswith(_UNUSED)}
-    return renamed(used, without_wrappers, path), content
-
-
-def renamed(readers: Mapping[str, ReadTensor], rename: Callable[[str], str], path: Path) -> dict[str, ReadTensor]:
-    """Refuses to give two tensors one name, which would lose one of them."""
     originals: dict[str, str] = {}
     for name in readers:
-        if (first := originals.setdefault(rename(name), name)) != name:
+        if (first := originals.setdefault(without_wrappers(name), name)) != name:
             raise InputError(f"{path} holds both {first} and {name}; save one network's state_dict() alone.")
-    return {name: readers[original] for name, original in originals.items()}
+    return {name: readers[original] for name, original in originals.items() if not name.endswith(_UNUSED)}, content
 
 
 def _read_file(path: Path) -> tuple[dict[str, ReadTensor], dict[str, Any]]:

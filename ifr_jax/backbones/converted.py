@@ -3,6 +3,7 @@
 Its tree is a flat dictionary of float32 tensors with PyTorch's names and layout. Its metadata is `describe_backbone`'s.
 """
 
+import contextlib
 from pathlib import Path
 
 from ifr_jax.backbones.contract import Backbone, Checkpoint
@@ -12,7 +13,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.storage.arrays import Tensors, named_leaves, section
 from ifr_jax.storage.formats import Format
 from ifr_jax.storage.orbax_folders import METADATA, write_folder
-from ifr_jax.storage.series import read_last, write_next
+from ifr_jax.storage.series import check_series, read_last, write_next
 from ifr_jax.storage.vacancy import reserving
 
 FORMAT = Format("backbone", "Give a weights file, or a folder written by `ifr convert`.")
@@ -27,6 +28,15 @@ def write_converted(backbone: Backbone, folder: Path) -> None:
     """Saves the backbone in a new folder, which appears whole or not at all."""
     with reserving(folder):
         write_folder(FORMAT, folder, to_tensors(backbone.network), describe_backbone(backbone))
+
+
+def holds_converted(folder: Path) -> bool:
+    """Tells whether a folder is meant for `read_converted`, though it may be damaged."""
+    if (folder / METADATA).exists() or (folder / TRAINED).is_dir():
+        return True
+    with contextlib.suppress(InputError):
+        return bool(check_series(FORMAT, folder))
+    return False
 
 
 def read_converted(folder: Path) -> Checkpoint:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ifr_jax.backbones.checkpoints import read_weights, renamed
+from ifr_jax.backbones.checkpoints import read_weights
 from ifr_jax.backbones.contract import Checkpoint
-from ifr_jax.backbones.lazy_tensors import LazyTensors
+from ifr_jax.backbones.lazy_tensors import LazyTensors, ReadTensor
 from ifr_jax.backbones.model_folder import CONFIG, WEIGHTS, read_json
 from ifr_jax.backbones.prefixes import outermost_prefixes
 from ifr_jax.errors import InputError, first_few
@@ -94,7 +94,7 @@ def open_weights(path: Path) -> Weights:
     readers, extras = read_weights(path)
     config = _config_of(path, readers)
     if len(prefixes := _prefixes(readers, config)) == 1:
-        readers = renamed(readers, lambda name: name.removeprefix(prefixes[0]), path)
+        readers = _under(prefixes[0], readers, path)
     heads = {name: read for name, read in readers.items() if name.startswith(_HEADS)}
     tensors = {name: read for name, read in readers.items() if name not in heads}
     return Weights(path, LazyTensors(tensors), config, extras, LazyTensors(heads))
@@ -124,6 +124,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
             return checkpoint
     check_config(weights.config, path.parent)
     raise unknown_architecture(weights)
+
+
+def _under(prefix: str, readers: Mapping[str, ReadTensor], path: Path) -> dict[str, ReadTensor]:
+    """Returns the network's tensors without their prefix, and names any others that are not plainly a classifier's."""
+    outside = [name for name in readers if not name.startswith(prefix)]
+    if unknown := [name for name in outside if not any(f".{head}" in f".{name}" for head in _HEADS)]:
+        _log.warning("%s has a network under %r. These are left out: %s.", path, prefix, first_few(unknown))
+    return {name.removeprefix(prefix): read for name, read in readers.items() if name.startswith(prefix)}
 
 
 def _prefixes(names: Collection[str], config: Mapping[str, Any]) -> list[str]:

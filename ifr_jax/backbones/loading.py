@@ -13,7 +13,7 @@ from flax import nnx
 
 from ifr_jax.backbones import hub
 from ifr_jax.backbones.contract import Backbone, Checkpoint
-from ifr_jax.backbones.converted import read_converted
+from ifr_jax.backbones.converted import holds_converted, read_converted
 from ifr_jax.backbones.family import check_config, read_checkpoint, supported
 from ifr_jax.backbones.joint_names import load_joint, split_name
 from ifr_jax.backbones.model_folder import weights_in
@@ -45,7 +45,7 @@ def load_backbone(
     Args:
         name: "fast", "accurate" or "best"; a Hub id, which may end in `@revision`; a safetensors file, a PyTorch
             checkpoint, a model folder as the Hub keeps them, or a folder written by `ifr convert`. A path may be in a
-            bucket. A local one takes precedence over a name or a Hub id.
+            bucket. A local backbone takes precedence over a name or a Hub id.
         image_size: Replaces the backbone's own. A ViT takes multiples of its patch size, and Swin of 32.
         preprocessing: Other fields of `Preprocessing` to replace, by name.
         pooling: What methods that pool will read: the network's own "embedding", or the "mean" of its maps. By
@@ -91,8 +91,11 @@ def as_backbone(
 
 
 def is_short_name(name: Location) -> bool:
-    """Tells whether this is one of the short names, and no local path hides it."""
-    return isinstance(name, str) and name in SHORT_NAMES and not os.path.exists(name)
+    """Tells whether this is one of the short names, and no local backbone hides it. Any other folder does not."""
+    if not (isinstance(name, str) and name in SHORT_NAMES):
+        return False
+    path = Path(name)
+    return not (path.is_file() or weights_in(path) or holds_converted(path))
 
 
 @contextlib.contextmanager

@@ -43,6 +43,8 @@ class TextTower(NamedTuple):
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
         """Returns vectors [N, E], which do not have unit length."""
+        if garbled := [text for text in texts if text.encode(errors="replace").decode() != text]:
+            raise InputError(f"The text {garbled[0]!a} holds bytes that are not UTF-8; rename that class.")
         length, encodings = self.encoder.architecture.length, self.tokenizer.encode_batch(list(texts))
         for text, encoding in zip(texts, encodings, strict=True):
             if len(encoding) > length:

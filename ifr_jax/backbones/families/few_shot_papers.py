@@ -18,7 +18,7 @@ def read_resnet12(weights: Weights) -> Checkpoint:
     return Checkpoint(tensors, architecture, Facts(architecture.default_preprocessing()))
 
 
-@register_family("Conv-4 (Prototypical Networks, FEAT)", tensor=r"3\.1\.running_mean")
+@register_family("Conv-4 (Prototypical Networks)", tensor=r"3\.1\.running_mean")
 def read_conv4(weights: Weights) -> Checkpoint:
     """A convolution's bias only shifts the mean that the norm after it takes away."""
     tensors = dict(rename(weights.tensors, _CONV_NAMES))
