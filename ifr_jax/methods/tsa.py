@@ -82,9 +82,7 @@ class TSA(Method):
 
     def for_backbone(self, backbone: Any) -> "TSA":
         if not find_layers(backbone, _takes_adapter):
-            raise InputError(
-                "TSA adapts padded 3 x 3 convolutions without groups, and this backbone has none; use the backbone 'fast'."
-            )
+            raise InputError("TSA adapts padded, ungrouped 3 x 3 convolutions, and this backbone has none; use 'fast'.")
         return self.replace(backbone=backbone)
 
     def _fit(self, support: Support, key: PRNGKeyArray) -> TSAState:
