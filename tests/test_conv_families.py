@@ -93,17 +93,16 @@ def from_file(name, path):
 
 
 @SLOW
-def test_microsofts_resnet_matches_transformers_from_a_file(tmp_path, record_property):
+def test_microsofts_resnet_matches_transformers_from_a_file(tmp_path):
     name = "microsoft/resnet-50"
     photo(500, 375).save(path := tmp_path / "photo.jpg")
     prepared = transformers.ConvNextImageProcessorPil.from_pretrained(name)(Image.open(path), return_tensors="pt")
     expected = transformers.AutoModel.from_pretrained(name)(**prepared).last_hidden_state
-    record_property("error", error := relative_error(from_file(name, path), channels_last(expected)))
-    assert error < 1e-4
+    assert relative_error(from_file(name, path), channels_last(expected)) < 1e-4
 
 
 @SLOW
-def test_timms_resnet_50_matches_pytorch_from_a_file(tmp_path, record_property):
+def test_timms_resnet_50_matches_pytorch_from_a_file(tmp_path):
     """timm resizes the shorter side to 224 / 0.95, rounded down, and keeps the centre."""
     name = "timm/resnet50.a1_in1k"
     photo(500, 375).save(path := tmp_path / "photo.jpg")
@@ -112,8 +111,7 @@ def test_timms_resnet_50_matches_pytorch_from_a_file(tmp_path, record_property):
     tensors = safetensors.numpy.load_file(huggingface_hub.hf_hub_download(name, "model.safetensors"))
     network = FoldedResNet({name: torch.tensor(tensor) for name, tensor in tensors.items()})
     expected = network(channels_first(images).float())
-    record_property("error", error := relative_error(from_file(name, path), channels_last(expected)))
-    assert error < 1e-4
+    assert relative_error(from_file(name, path), channels_last(expected)) < 1e-4
 
 
 class ResidualBlock(torch.nn.Module):
