@@ -11,6 +11,9 @@ import jax.numpy as jnp
 from ifr_jax.runtime.policy import device_policy
 from ifr_jax.runtime.precision import cast_floats, current_setting, is_mixed
 
+GROUP_SIZE = 4
+"""Images that together have enough rows to repay the packing of a layer's weights."""
+
 _MIN_LARGE_IMAGE = 16_384  # Values. A batch of smaller ones stays in the cache.
 
 # What cuDNN's fused attention needs, as JAX checks it.

@@ -13,10 +13,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ifr_jax.backbones.models.positions import rotate
-from ifr_jax.runtime.kernels import apply_in_cache, gelu, multi_head_attention
+from ifr_jax.runtime.kernels import GROUP_SIZE, apply_in_cache, gelu, multi_head_attention
 
 _QUICK_GELU_SLOPE = 1.702
-_IMAGES_AT_ONCE = 4  # Enough rows to repay the packing of a layer's weights.
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": gelu,
@@ -40,7 +39,7 @@ def to_windows(maps: jax.Array, size: int) -> jax.Array:
 @jax.jit  # So that one trace serves every block of the same shape.
 def run_block(block: Callable[..., jax.Array], x: jax.Array, **shared: Any) -> jax.Array:
     """Applies a block to a batch, with any arguments that are the same for all its members."""
-    return apply_in_cache(functools.partial(block, **shared), x, _IMAGES_AT_ONCE)
+    return apply_in_cache(functools.partial(block, **shared), x, GROUP_SIZE)
 
 
 class PatchEmbedding(nnx.Module):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 from flax import nnx
 
 from ifr_jax.backbones.contract import Architecture, Backbone
@@ -17,14 +18,15 @@ from ifr_jax.core.outputs import Outputs
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
 from ifr_jax.runtime import convolutions
-from ifr_jax.runtime.kernels import apply_in_cache
+from ifr_jax.runtime.kernels import GROUP_SIZE, apply_in_cache
 from ifr_jax.runtime.precision import callers_precision
 
 NUM_STAGES = 4
 BOTTLENECK_EXPANSION = 4
 
 _USUAL_WIDTH = 64
-_MIN_LARGE_SIDE = 14  # From here up, one image's maps are enough rows for a quick product.
+# The sides from which the maps of one image, and of a group, are enough rows for a quick product.
+_MIN_SINGLE_SIDE, _MIN_GROUPED_SIDE = 20, 14
 _CONVOLUTIONS_PER_BLOCK = {"basic": 2, "bottleneck": 3}
 
 
@@ -139,10 +141,16 @@ class ResNet18(Backbone):
         blocks = [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
         if not self._is_for_device:
             return _run_blocks(blocks, self._stem(images))
-        stages = zip(self.architecture.depths, self.architecture.sides(images.shape[1]), strict=True)
-        num_large = sum(depth for depth, side in stages if side >= _MIN_LARGE_SIDE) or 1
-        early = apply_in_cache(lambda x: _run_blocks(blocks[:num_large], self._stem(x)), images)
-        return early + _run_blocks(blocks[num_large:], early[-1])
+        sides = np.repeat(self.architecture.sides(images.shape[1]), self.architecture.depths)
+        num_single = max(1, sum(side >= _MIN_SINGLE_SIDE for side in sides))
+        num_grouped = sum(side >= _MIN_GROUPED_SIDE for side in sides) + 1  # With the block that shrinks those.
+
+        def run_group(group: jax.Array) -> list[jax.Array]:
+            first = apply_in_cache(lambda x: _run_blocks(blocks[:num_single], self._stem(x)), group)
+            return first + _run_blocks(blocks[num_single:num_grouped], first[-1])
+
+        early = apply_in_cache(run_group, images, GROUP_SIZE)
+        return early + _run_blocks(blocks[num_grouped:], early[-1])
 
     def for_device(self, image_size: int) -> Self:
         last_side = self.architecture.sides(image_size)[-1]
