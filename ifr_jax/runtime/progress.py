@@ -67,7 +67,7 @@ class _Bar(tqdm):
         super().__init__(**options)
         self._name_work()
 
-    def update(self, n: float | None = 1) -> bool | None:
+    def update(self, n: Any = 1) -> bool | None:
         is_drawn = super().update(n)
         self._name_work()
         return is_drawn
