@@ -184,7 +184,7 @@ def test_one_array_is_not_taken_for_a_tuple(joint):
 
 
 def test_what_would_change_the_weights_is_refused(name, joint, run, shapes, tmp_path, capsys):
-    with pytest.raises(ValueError, match="such as TSA, cannot use a joint one"):
+    with pytest.raises(ValueError, match="tunes the backbone cannot use a joint one"):
         run("tsa", backbone=joint)
     pixels = np.zeros((2, 32, 32, 3), np.float32)
     with pytest.raises(ValueError, match="joint backbone cannot be trained"):
