@@ -34,6 +34,7 @@ from ifr_jax.methods import NCC, FewTURE
 from ifr_jax.methods.pyramid_groups import STAGES, prior_of
 from ifr_jax.runtime.devices import local_mesh
 from tests.drawings import narrow_resnet, small_vit
+from tests.products import imitating_rounding
 from tests.samples import OneLayer
 
 CROPPED = Preprocessing(24, (0.5,) * 3, (0.2,) * 3, "bicubic", crop_fraction=0.75, keep_aspect_ratio=True)
@@ -254,7 +255,8 @@ def test_results_resume_and_another_order_is_another_experiment(folder, name, ru
 @pytest.mark.parametrize("precision", ["mixed", "bfloat16"])
 def test_a_lower_precision_reaches_every_member(joint, precision):
     pixels = [joint.preprocessing.resize(Image.effect_mandelbrot((60, 40), (-2, -1, 1, 1), 50).convert("RGB"))]
-    (exact,), (rounded,) = (Embedder(joint, chosen)(pixels, [POOLED]) for chosen in ("highest", precision))
+    with imitating_rounding():
+        (exact,), (rounded,) = (Embedder(joint, chosen)(pixels, [POOLED]) for chosen in ("highest", precision))
     assert rounded.dtype == np.float32
     for errors in np.split(np.abs(rounded - exact), [16], axis=1):
         assert 1e-5 < errors.max() < 0.05
