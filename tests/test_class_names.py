@@ -14,8 +14,7 @@ from ifr_jax.classifier import estimator
 from ifr_jax.classifier.class_names import captions
 from ifr_jax.classifier.name_scores import NameScores
 from ifr_jax.cli.main import main
-from tests.test_text_towers import saved_towers
-from tests.their_models import VISION, saved_model
+from tests.their_models import VISION, saved_model, saved_towers
 
 
 def fitted(seed, labels, signal, scale=1):

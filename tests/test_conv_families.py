@@ -10,7 +10,6 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from benchmarks.backbone_baseline import FoldedResNet
 from ifr_jax import Preprocessing, load_backbone
 from ifr_jax.backbones import Backbone
 from ifr_jax.backbones.models.resnet import ResNetArchitecture
@@ -21,14 +20,19 @@ from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Representation
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.test_backbones import relative_error
-from tests.test_hugging_face import photo
-from tests.their_models import channels_first, saved_model, torch, transformers
+from tests.their_models import channels_first, photo, saved_model, torch, transformers
 
 SLOW = pytest.mark.slow
 RESNET = {"embedding_size": 2, "hidden_sizes": [8, 16, 32, 64], "depths": [1, 1, 2, 1]}
 CONVNEXT = {"num_stages": 2, "hidden_sizes": [6, 8], "depths": [1, 2]}
 
 outputs_of = jax.jit(Backbone.outputs)
+
+
+def their_resnet(tensors):
+    from benchmarks.backbone_baseline import FoldedResNet
+
+    return FoldedResNet({name: torch.tensor(tensor) for name, tensor in tensors.items()})
 
 
 def channels_last(maps):
@@ -80,7 +84,7 @@ def test_timms_resnets_match_pytorch_in_their_quickest_form(name, fields, tmp_pa
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps({"architecture": name}))
     backbone, images = load_backbone(tmp_path), 10 * synthetic_tensor("images", (2, 75, 75, 3))
-    expected = FoldedResNet({name: torch.tensor(tensor) for name, tensor in tensors.items()})(channels_first(images))
+    expected = their_resnet(tensors)(channels_first(images))
     assert backbone.architecture == architecture
     assert relative_error(outputs_of(backbone.for_device(75), images).maps, channels_last(expected)) < 1e-5
 
@@ -109,7 +113,7 @@ def test_timms_resnet_50_matches_pytorch_from_a_file(tmp_path):
     cropped = Image.open(path).resize((313, 235), Image.Resampling.BICUBIC).crop((44, 6, 268, 230))
     images = (np.asarray(cropped)[None] / 255 - Preprocessing.mean) / Preprocessing.std
     tensors = safetensors.numpy.load_file(huggingface_hub.hf_hub_download(name, "model.safetensors"))
-    network = FoldedResNet({name: torch.tensor(tensor) for name, tensor in tensors.items()})
+    network = their_resnet(tensors)
     expected = network(channels_first(images).float())
     assert relative_error(from_file(name, path), channels_last(expected)) < 1e-4
 

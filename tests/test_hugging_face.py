@@ -5,7 +5,6 @@ import json
 import jax
 import numpy as np
 import pytest
-from PIL import Image
 
 from ifr_jax import load_backbone
 from ifr_jax.backbones import hub, model_folder
@@ -15,6 +14,7 @@ from ifr_jax.cli.main import main
 from ifr_jax.storage.arrays import digest
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.test_backbones import relative_error
+from tests.their_models import photo
 
 torch = pytest.importorskip("torch", reason="PyTorch is an optional extra")
 transformers = pytest.importorskip("transformers", reason="transformers is in the dev extra")
@@ -30,11 +30,6 @@ def run_theirs(model, images, **options):
         options["interpolate_pos_encoding"] = True
     with torch.no_grad():
         return model(torch.tensor(images, dtype=model.dtype).permute(0, 3, 1, 2), **options)
-
-
-def photo(width, height):
-    coarse = np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8)
-    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
 @pytest.mark.parametrize(("name", "other_size"), [(DINOV2, 98), (VIT, 96)])

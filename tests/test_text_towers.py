@@ -7,14 +7,10 @@ from ifr_jax import load_backbone
 from ifr_jax.backbones.converted import write_converted
 from ifr_jax.backbones.text_tower import load_text_tower
 from tests.test_backbones import relative_error
-from tests.their_models import TEXT, VISION, save_tokenizer, saved_model, torch, transformers
+from tests.their_models import TEXT, VISION, saved_model, saved_towers, torch, transformers
 
 SIGLIP = "google/siglip-base-patch16-224"
 TEXTS = ["a Cat", "two  dogs", "", "a", "the longest one"]
-
-
-def saved_towers(folder, class_name):
-    return saved_model(folder, class_name, vision_config=VISION, text_config=TEXT), save_tokenizer(folder)
 
 
 @torch.no_grad()

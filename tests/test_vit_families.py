@@ -12,8 +12,7 @@ from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Representation
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.test_backbones import relative_error
-from tests.test_hugging_face import photo
-from tests.their_models import TEXT, VISION, channels_first, saved_model, torch, transformers
+from tests.their_models import TEXT, VISION, channels_first, photo, saved_model, torch, transformers
 
 DINOV2 = {key: value for key, value in VISION.items() if key != "intermediate_size"}
 SLOW = pytest.mark.slow

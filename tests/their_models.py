@@ -2,7 +2,9 @@
 
 import string
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from tests.reference.synthetic_weights import synthetic_tensor
 
@@ -41,3 +43,12 @@ def save_tokenizer(folder):
     tokenizer = transformers.CLIPTokenizer(vocabulary, merges=[], pad_token="<pad>", unk_token="z")
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def photo(width, height):
+    coarse = np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def saved_towers(folder, class_name):
+    return saved_model(folder, class_name, vision_config=VISION, text_config=TEXT), save_tokenizer(folder)
