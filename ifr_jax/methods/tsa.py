@@ -21,7 +21,7 @@ from ifr_jax.core.tuning import LayerPath, embed_in_blocks, find_layers, wrap_la
 from ifr_jax.errors import InputError
 from ifr_jax.fields import static, weights
 from ifr_jax.methods.registry import register
-from ifr_jax.runtime.kernels import project
+from ifr_jax.runtime.convolutions import multiply_positions
 
 Adapters: TypeAlias = list[Float[Array, "_inputs _outputs"]]
 
@@ -43,9 +43,7 @@ class AdaptedConvolution(nnx.Module):
         self.conv, self.adapter, self.stride = conv, nnx.data(adapter), stride
 
     def __call__(self, maps: Float[Array, "N H W C"]) -> Float[Array, "N h w D"]:
-        convolved = self.conv(maps)
-        rows = maps[:, :: self.stride, :: self.stride].reshape(-1, maps.shape[-1])
-        return convolved + project(rows, self.adapter).reshape(convolved.shape)
+        return self.conv(maps) + multiply_positions(maps, self.adapter, self.stride)
 
 
 @register("tsa")

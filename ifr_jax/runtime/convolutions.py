@@ -103,14 +103,19 @@ class Strided(nnx.Module):
 
 
 class Pointwise(nnx.Module):
-    """A bias-free 1 x 1 `nnx.Conv`, as one product with the positions in rows."""
+    """A bias-free 1 x 1 `nnx.Conv`, as one product."""
 
     def __init__(self, conv: nnx.Conv) -> None:
         self.kernel, self.strides = nnx.data(conv.kernel[0, 0]), cast(int, conv.strides)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        kept = x[:, :: self.strides, :: self.strides]
-        return project(jax.lax.collapse(kept, 0, 3), self.kernel).reshape(*kept.shape[:3], -1)
+        return multiply_positions(x, self.kernel, self.strides)
+
+
+def multiply_positions(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Convolves with a 1 x 1 kernel [inputs, outputs], as one product with the positions in rows."""
+    kept = x[:, ::stride, ::stride]
+    return project(jax.lax.collapse(kept, 0, 3), kernel).reshape(*kept.shape[:3], -1)
 
 
 def tiles(x: jax.Array, size: int, stride: int) -> Grid:
