@@ -16,11 +16,19 @@ def small_vit():
     return ViT(ViTArchitecture(16, 1, 2, 16, 8, 4, False, 1e-6, 0.1), Preprocessing(32), rngs=nnx.Rngs(0))
 
 
+def synthetic_vit():
+    """Returns a ViT of four narrow blocks."""
+    return _filled(lambda: ViT(ViTArchitecture(16, 4, 2, 32, 8, 4), Preprocessing(32), rngs=nnx.Rngs(0)))
+
+
 def narrow_resnet(image_size):
-    """Returns URL's ResNet-18 at a sixteenth of its width. Filling it compiles nothing, unlike a random start."""
-    backbone = nnx.eval_shape(
-        lambda: ResNet18(ResNetArchitecture("url", 4), Preprocessing(image_size), rngs=nnx.Rngs(0))
-    )
+    """Returns URL's ResNet-18 at a sixteenth of its width."""
+    return _filled(lambda: ResNet18(ResNetArchitecture("url", 4), Preprocessing(image_size), rngs=nnx.Rngs(0)))
+
+
+def _filled(make):
+    """Filling a backbone with synthetic weights compiles nothing, unlike a random start."""
+    backbone = nnx.eval_shape(make)
     zeros = to_tensors(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), backbone))
     fill(backbone, {name: synthetic_tensor(name, tensor.shape) for name, tensor in zeros.items()})
     return backbone

@@ -4,13 +4,15 @@ import dataclasses
 import io
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
 from PIL import Image
 
-from ifr_jax import Preprocessing, Support
-from ifr_jax.backbones import Outputs
+from ifr_jax import Preprocessing, Queries, Support
+from ifr_jax.backbones import Outputs, Stage
+from ifr_jax.backbones.models.encoder import Block, BlockDesign
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
@@ -30,6 +32,8 @@ class OneLayer(nnx.Module):
 class TwoLayers(nnx.Module):
     """What TSA can adapt, for the maps of `random_episode` as images."""
 
+    blocks_in_order = ()
+
     def __init__(self):
         self.layers = nnx.List([nnx.Conv(6, 6, (3, 3), rngs=nnx.Rngs(seed)) for seed in range(2)])
 
@@ -37,6 +41,31 @@ class TwoLayers(nnx.Module):
         for layer in self.layers:
             x = nnx.tanh(layer(x))
         return Outputs(x)
+
+    def for_device(self, image_size):
+        return self
+
+
+class TwoBlocks(nnx.Module):
+    """What DIPA can adapt, likewise. The first position serves as a class token."""
+
+    blocks_in_order = (("blocks", 0), ("blocks", 1))
+
+    def __init__(self):
+        self.blocks = nnx.List([Block(BlockDesign(6, 2, 8, 1e-2, "gelu"), nnx.Rngs(seed)) for seed in range(2)])
+
+    def outputs(self, x):
+        return self.outputs_from(self.hidden_before(x, 0), 0)
+
+    def hidden_before(self, x, number):
+        return nnx.Sequential(*self.blocks[:number])(x.reshape(len(x), -1, 6))
+
+    def outputs_from(self, tokens, number):
+        stages = []
+        for block in self.blocks[number:]:
+            tokens = block(tokens)
+            stages.append(Stage(tokens[:, None], tokens[:, 0]))
+        return Outputs(stages[-1].maps, stages=tuple(stages))
 
     def for_device(self, image_size):
         return self
@@ -55,6 +84,9 @@ def random_episode(seed=0, shots=(1, 3, 2), channels=6, num_views=1):
 
 
 def logits_of(method, support, query, key=None):
+    """A method that reads unlabelled images is given the first 4 queries."""
+    if method.needs.unlabelled:
+        return method.predict(method.fit(support, key, unlabelled=Queries(jax.tree.map(lambda x: x[:4], query))), query)
     return method.predict(method.fit(support, key), query)
 
 

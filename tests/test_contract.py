@@ -6,12 +6,34 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from ifr_jax import Support
-from ifr_jax.methods import IFR, NCC, TSA, URL, CoPA, FewTURE, IFRRelease, Pyramid
+from ifr_jax import Queries, Support
+from ifr_jax.methods import (
+    BDCSPN,
+    DIPA,
+    IFR,
+    NCC,
+    PADDLE,
+    PTMAP,
+    TIM,
+    TSA,
+    URL,
+    AlphaTIM,
+    CoPA,
+    CoPATSA,
+    FewTURE,
+    Finetune,
+    IFRRelease,
+    LaplacianShot,
+    Mahalanobis,
+    Probe,
+    Pyramid,
+    SimpleShot,
+)
 from ifr_jax.methods.registry import METHODS
-from tests.samples import TwoLayers, logits_of, random_episode, slow_except, untraced
+from tests.samples import TwoBlocks, TwoLayers, logits_of, random_episode, slow_except, untraced
 
 LIVE = {"alpha": 0.5, "init_scale": 1.0, "weight_decay": 0.01, "num_steps": 4}
+LAYERS, BLOCKS = jax.tree.map(np.float64, (TwoLayers(), TwoBlocks()))
 CASES = {
     "ncc": NCC(),
     "url": URL(learning_rate=0.5, num_steps=4),
@@ -22,11 +44,25 @@ CASES = {
     "ifr_release": IFRRelease(**LIVE),
     "ifr_release_linear": IFRRelease(**LIVE, attention="linear"),
     "copa": CoPA(learning_rate=0.02, num_steps=4),
-    "tsa": TSA(num_steps=3).for_backbone(jax.tree.map(np.float64, TwoLayers())),
+    "tsa": TSA(num_steps=3).for_backbone(LAYERS),
     "pyramid": Pyramid(num_steps=3),
     "fewture": FewTURE(temperature=0.3, num_steps=4, mask_window=2),
     "fewture_ablated": FewTURE(temperature=8.0, num_steps=2, aggregation="mean", similarity="euclidean"),
+    "simpleshot": SimpleShot(),
+    "probe": Probe(penalty=0.1),
+    "mahalanobis": Mahalanobis(),
+    "bd_cspn": BDCSPN(),
+    "laplacian_shot": LaplacianShot(smoothing=0.7, num_steps=3),
+    "tim": TIM(learning_rate=0.02, num_steps=4),
+    "alpha_tim": AlphaTIM(learning_rate=0.02, alpha=3.0, num_steps=4),
+    "pt_map": PTMAP(num_steps=3),
+    "paddle": PADDLE(num_steps=3),
+    "finetune": Finetune(learning_rate=0.01, num_steps=3).for_backbone(LAYERS),
+    "finetune_lora": Finetune(learning_rate=0.01, tuned="lora", rank=2, num_steps=3).for_backbone(LAYERS),
+    "dipa": DIPA(anchor_learning_rate=0.5, sharpness=4.0, num_tuned=1, num_joined=1, num_steps=3).for_backbone(BLOCKS),
+    "copa_tsa": CoPATSA(adapter_learning_rate=0.01, layers=(), num_steps=3).for_backbone(LAYERS),
 }
+TRANSDUCTIVE = [name for name, case in CASES.items() if case.needs.unlabelled]
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -81,6 +117,38 @@ def test_padding_changes_neither_logits_nor_gradients(method, filler, label):
     np.testing.assert_array_equal(ravel_pytree((by_maps[~real], by_views[:, ~real], by_query[4]))[0], 0)
 
 
+def pooled_objective(variables, mask, support, query):
+    method, pool = variables
+    logits = method.predict(method.fit(support, unlabelled=Queries(pool, mask)), query)
+    return -jax.nn.log_softmax(logits)[:, 0].sum(), logits
+
+
+@pytest.mark.parametrize("name", slow_except(TRANSDUCTIVE, "bd_cspn"))
+@pytest.mark.parametrize("filler", [0.0, np.nan, 1e30])
+def test_padding_or_permuting_the_unlabelled_images_changes_nothing(name, filler):
+    support, query = random_episode()
+    pool = np.concatenate([query[:2], random_episode(1)[0].features])
+    gradient = jax.jit(jax.grad(pooled_objective, has_aux=True))
+    (by_method, by_pool), logits = gradient((CASES[name], pool), np.ones(8, bool), support, query)
+    assert np.abs(logits - CASES[name].predict(CASES[name].fit(support), query)).max() > 1e-3
+
+    order, at = np.random.default_rng(0).permutation(8), [0, 3, 3, 8]
+    mixed, mask = np.insert(pool[order], at, filler, axis=0), np.insert(np.ones(8, bool), at, False)
+    (by_method_now, by_mixed), logits_now = gradient((CASES[name], mixed), mask, support, query)
+    np.testing.assert_allclose(logits_now, logits, atol=1e-9, equal_nan=False)
+    found, expected = ravel_pytree((by_method_now, by_mixed[mask]))[0], ravel_pytree((by_method, by_pool[order]))[0]
+    np.testing.assert_allclose(found, expected, atol=1e-7, equal_nan=False)
+    np.testing.assert_array_equal(by_mixed[~mask], 0)
+
+
+@pytest.mark.parametrize("name", slow_except(TRANSDUCTIVE, "bd_cspn"))
+@pytest.mark.parametrize("num_real", [0, 1])
+def test_hardly_any_unlabelled_images_give_finite_logits_and_gradients(name, num_real):
+    support, query = random_episode()
+    gradient = jax.jit(jax.grad(pooled_objective, has_aux=True))
+    assert np.isfinite(ravel_pytree(gradient((CASES[name], query), np.arange(4) < num_real, support, query))[0]).all()
+
+
 def test_vmap_equals_a_loop(method):
     episodes = [(jax.tree.map(lambda x, k=k: x / (1 + k), method), *random_episode(k)) for k in range(3)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *episodes)
@@ -90,7 +158,7 @@ def test_vmap_equals_a_loop(method):
 
 def test_queries_are_independent(method):
     support, query = random_episode()
-    state = method.fit(support)
+    state = method.fit(support, unlabelled=Queries(query))
     crowd = np.concatenate([query[:1], 100 * np.random.default_rng(0).random((49, *query.shape[1:]))])
     crowd[7] = np.nan
     logits = method.predict(state, crowd)

@@ -6,14 +6,23 @@ import jax
 import numpy as np
 import pytest
 
-from ifr_jax import Support, load_backbone
-from ifr_jax.methods import TSA
+from ifr_jax import Queries, Support, load_backbone
+from ifr_jax.methods import DIPA, TSA, CoPATSA, Finetune
+from ifr_jax.methods.distortion import Distortion
 from ifr_jax.methods.registry import METHODS
+from tests.drawings import synthetic_vit
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import FEWTURE, HEADS, REFERENCE, logits_of
 
 CASES = json.loads((REFERENCE / "cases.json").read_text())["heads"]
 FEWTURE_CASES = json.loads((REFERENCE / "cases.json").read_text())["fewture"]
+MORE_HEADS, TUNING = np.load(REFERENCE / "more_heads.npz"), np.load(REFERENCE / "tuning.npz")
+MORE_CASES = [name.split("_", 1) for name in MORE_HEADS if name.split("_", 1)[1] in METHODS]
+TUNED_VITS = {
+    "dipa": DIPA(num_tuned=3, num_joined=2, num_steps=5),
+    "finetune_augmented": Finetune(learning_rate=1e-3, num_steps=5),
+    **{f"finetune_{part}": Finetune(1e-3, part, augment=False, num_steps=5) for part in ("all", "norms", "lora")},
+}
 
 
 def method_of(case):
@@ -71,12 +80,57 @@ def test_fewture_matches_the_original(case, dtype, tolerance):
         np.testing.assert_allclose(values, FEWTURE[f"{case}_{name}"], rtol=0, atol=tolerance)
 
 
+@precisions
+@pytest.mark.parametrize(
+    ("episode", "name"),
+    [case if case[0] == "wide" else pytest.param(*case, marks=pytest.mark.slow) for case in MORE_CASES],
+)
+def test_a_baseline_or_transductive_head_matches_the_original_at_its_defaults(episode, name, dtype, tolerance):
+    labelled, query = (MORE_HEADS[f"{episode}_{part}"].astype(dtype) for part in ("support", "query"))
+    labels, method = MORE_HEADS[f"{episode}_labels"], METHODS[name]()
+    with jax.enable_x64(dtype == "float64"):
+        state = method.fit(Support(labelled, labels, int(labels.max()) + 1), unlabelled=Queries(query))
+        found = method.predict(state, query)
+        if name in ("laplacian_shot", "pt_map", "paddle"):
+            found = jax.nn.softmax(found)
+        elif name == "probe":
+            found = jax.nn.log_softmax(found)
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found, MORE_HEADS[f"{episode}_{name}"], rtol=0, atol=tolerance)
+
+
+def tuned_logits(method, backbone, dtype):
+    images = (10 * synthetic_tensor("tsa_images", (10, 32, 32, 3))).astype(dtype)
+    with jax.enable_x64(dtype == "float64"):
+        support = Support(images[:6], [0, 0, 1, 1, 2, 2], num_classes=3)
+        logits = logits_of(method.for_backbone(backbone), support, images[6:])
+    assert logits.dtype == dtype
+    return logits
+
+
 @pytest.mark.slow
 @precisions
 def test_tsa_matches_the_original(url_weights, dtype, tolerance, full_compilation):
-    images = (10 * synthetic_tensor("tsa_images", (10, 32, 32, 3))).astype(dtype)
-    method = TSA(adapter_learning_rate=0.5, learning_rate=1.0, num_steps=5).for_backbone(load_backbone(url_weights))
-    with jax.enable_x64(dtype == "float64"):
-        logits = logits_of(method, Support(images[:6], [0, 0, 1, 1, 2, 2], num_classes=3), images[6:])
-    assert logits.dtype == dtype
+    logits = tuned_logits(TSA(num_steps=5), load_backbone(url_weights), dtype)
     np.testing.assert_allclose(logits, np.load(REFERENCE / "backbones.npz")["tsa"], rtol=0, atol=tolerance)
+
+
+@pytest.mark.slow
+@precisions
+def test_copa_tsa_matches_the_original(url_weights, dtype, tolerance, full_compilation):
+    logits = tuned_logits(CoPATSA(num_steps=5), load_backbone(url_weights), dtype)
+    np.testing.assert_allclose(logits, TUNING["copa_tsa"], rtol=0, atol=tolerance)
+
+
+@pytest.mark.slow
+@precisions
+@pytest.mark.parametrize("case", TUNED_VITS)
+def test_a_tuned_vit_matches_the_original(case, dtype, tolerance):
+    logits = tuned_logits(TUNED_VITS[case], synthetic_vit(), dtype)
+    np.testing.assert_allclose(logits, TUNING[case], rtol=0, atol=tolerance)
+
+
+def test_a_distortion_matches_the_original():
+    image = 10 * synthetic_tensor("tsa_images", (10, 32, 32, 3))[0, :8, :8]
+    distortion = Distortion(*jax.numpy.array([0.4, 0.6, 1.3]), jax.numpy.array([1, -1]))
+    np.testing.assert_allclose(distortion(jax.numpy.asarray(image)), TUNING["distorted"], atol=1e-5)

@@ -165,6 +165,15 @@ class Backbone(nnx.Module):
         """Returns a network with the same outputs and the same paths to its layers, in its quickest form."""
         return self
 
+    @property
+    def blocks_in_order(self) -> tuple[tuple[Any, ...], ...]:
+        """The paths of its blocks, if it can start at any of them; otherwise none.
+
+        `hidden_before(images, number)` then returns a block's input. From that, `outputs_from(hidden, number)` returns
+        outputs with a stage for each block that ran.
+        """
+        return ()
+
     def with_pooling(self, pooling: str | None) -> Self:
         """Returns a backbone with this pooling, which shares the weights' memory. None changes nothing."""
         if pooling is None or (facts := self.facts.with_choices({}, pooling)) == self.facts:

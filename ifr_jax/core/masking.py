@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from ifr_jax.core.readouts import Moments
 from ifr_jax.core.shapes import Features
@@ -22,6 +22,11 @@ def zero_padding(features: Features, mask: Bool[Array | np.ndarray, " N"]) -> Fe
 def masked_mean(values: Float[Array, " N *rest"], mask: Bool[Array | np.ndarray, " N"]) -> Float[Array, " *rest"]:
     """Averages over the real images of the first axis."""
     return zero_padding(values, mask).sum(axis=0) / jnp.maximum(mask.sum(), 1).astype(values.dtype)
+
+
+def keys_for(key: PRNGKeyArray, mask: Bool[Array, " N"]) -> Shaped[Array, " N *words"]:
+    """Returns a key for each entry. A real one's does not depend on the padding."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.cumsum(mask))
 
 
 def channel_statistics(moments: Moments, mask: Bool[Array, " N"]) -> Moments:

@@ -1,4 +1,4 @@
-"""Classification by cosine to class means, and the loss that methods adapt on."""
+"""Classification by cosine or distance to class means, and the loss that methods adapt on."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import optax
 from jaxtyping import Array, Bool, Float
 
 from ifr_jax.core.masking import EXCLUDED, masked_mean
+from ifr_jax.core.shapes import Scalar
 from ifr_jax.core.support import Support
 
 LOGIT_SCALE = 10.0  # Absent from the papers' equations, present in their code.
@@ -31,7 +32,7 @@ def class_means(vectors: Float[Array, "N C"], support: Support) -> Prototypes:
 
 
 def cosine_logits(
-    vectors: Float[Array, "Q C"], prototypes: Prototypes, scale: float = LOGIT_SCALE
+    vectors: Float[Array, "Q C"], prototypes: Prototypes, scale: Scalar = LOGIT_SCALE
 ) -> Float[Array, "Q K"]:
     """Returns scale x cos(vector, prototype)."""
     directions = unit(prototypes.vectors)
@@ -39,9 +40,20 @@ def cosine_logits(
     return jnp.where(prototypes.present, scale * cosines, EXCLUDED)
 
 
+def distance_logits(vectors: Float[Array, "Q C"], prototypes: Prototypes, scale: Scalar = 1.0) -> Float[Array, "Q K"]:
+    """Returns -scale x |vector - prototype|^2."""
+    lengths, prototype_lengths = jnp.sum(vectors**2, axis=1), jnp.sum(prototypes.vectors**2, axis=1)
+    squared_distances = lengths[:, None] - 2 * vectors @ prototypes.vectors.T + prototype_lengths
+    return jnp.where(prototypes.present, -scale * squared_distances, EXCLUDED)
+
+
 def support_loss(vectors: Float[Array, "N C"], support: Support) -> Float[Array, ""]:
     """Returns the mean cross-entropy of the support's vectors against their own class means."""
-    logits = cosine_logits(vectors, class_means(vectors, support))
+    return cross_entropy(cosine_logits(vectors, class_means(vectors, support)), support)
+
+
+def cross_entropy(logits: Float[Array, "N K"], support: Support) -> Float[Array, ""]:
+    """Returns the mean over the support's real images."""
     targets = jax.nn.one_hot(support.labels, support.num_classes, dtype=logits.dtype)
     return masked_mean(optax.softmax_cross_entropy(logits, targets), support.mask)
 

@@ -1,22 +1,31 @@
-"""For methods that tune the backbone: finding and wrapping its layers, and running it in bounded memory.
-
-A method that only changes existing parameters needs no wrapping. It names them with a filter for `nnx.split`.
-"""
+"""For methods that tune the backbone: finding and changing its layers, and running it in bounded memory."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from ifr_jax.core.shapes import Images
+from ifr_jax.core.outputs import Outputs
+from ifr_jax.errors import InputError
 from ifr_jax.runtime.blocks import in_blocks
 from ifr_jax.runtime.policy import device_policy
 from ifr_jax.runtime.precision import is_mixed, with_mixed_convolutions
 
 LayerPath: TypeAlias = tuple[Any, ...]
+
+Weights: TypeAlias = dict[str, Array]
+"""Some of a network's parameters, by their paths joined with dots."""
+
+
+def backbone_of(method: Any) -> Any:
+    """Returns what `for_backbone` gave the method."""
+    if method.backbone is None:
+        name = type(method).__name__
+        raise InputError(f"{name} runs the backbone in every step; use {name}().for_backbone(backbone).")
+    return method.backbone
 
 
 def find_layers(network: Any, is_wanted: Callable[[Any], bool]) -> dict[LayerPath, Any]:
@@ -38,14 +47,80 @@ def wrap_layers(network: Any, wrappers: Mapping[LayerPath, Callable[[Any], nnx.M
     return copy
 
 
-def embed_in_blocks(network: Any, images: Images) -> Float[Array, "N E"]:
-    """Returns the network's pooled vectors. A gradient keeps the activations of only some images at a time."""
-    if is_mixed():
-        network = with_mixed_convolutions(network)
-    one_image = jax.eval_shape(network.outputs, images[:1])
-    largest_map = max(maps.size for maps in jax.tree.leaves((one_image.maps, one_image.stages)))
-    size = max(1, device_policy().kept_activations // largest_map)
-    return in_blocks(lambda block: network.outputs(block).pooled, images, size)
+def weight_name(*path: Any) -> str:
+    """Returns the key of a parameter in `Weights`."""
+    return ".".join(map(str, path))
+
+
+def weights_in(layers: Mapping[LayerPath, Any]) -> Weights:
+    """Returns every parameter of these layers. The network itself is the layer at the empty path."""
+    return {
+        weight_name(*path, *inner): parameter[...]
+        for path, layer in layers.items()
+        for inner, parameter in nnx.to_flat_state(nnx.state(layer, nnx.Param))
+    }
+
+
+def with_weights(network: Any, weights: Weights) -> Any:
+    """Returns a copy of the network with these parameters in place of its own."""
+    copy = nnx.clone(network)
+    for path, parameter in nnx.to_flat_state(nnx.state(copy, nnx.Param)):
+        if (name := weight_name(*path)) in weights:
+            parameter.set_value(weights[name])
+    return copy
+
+
+def first_tuned_block(network: Any, tuned: Iterable[LayerPath]) -> int | None:
+    """Returns the number of the first of `blocks_in_order` with a tuned layer, or None if any lies outside them."""
+    blocks = network.blocks_in_order
+    numbers = [[number for number, block in enumerate(blocks) if path[: len(block)] == block] for path in tuned]
+    return min(numbers)[0] if all(numbers) else None
+
+
+def run_frozen_part(network: Any, images: Array, first_block: int | None) -> Array:
+    """Returns what `embed_in_blocks` starts from, so that no step repeats the layers before `first_block`."""
+    if first_block is None:
+        return images
+    network = _in_current_precision(network)
+    size = _block_size(network.outputs, images)
+    return in_blocks(lambda block: network.hidden_before(block, first_block), images, size)
+
+
+def embed_in_blocks(
+    network: Any,
+    inputs: Array,
+    first_block: int | None = None,
+    read: Callable[[Outputs], Array] = lambda outputs: outputs.pooled,
+) -> Float[Array, "N E"]:
+    """Returns a vector for each image. A gradient keeps the activations of only some images at a time.
+
+    Args:
+        network: A backbone.
+        inputs: Normalised images, or what `run_frozen_part` made of them.
+        first_block: What that was given.
+        read: By default it pools.
+    """
+    network = _in_current_precision(network)
+
+    def run(block: Array) -> Outputs:
+        return network.outputs(block) if first_block is None else network.outputs_from(block, first_block)
+
+    return in_blocks(lambda block: read(run(block)), inputs, _block_size(run, inputs))
+
+
+def embed_tuned(backbone: Any, weights: Weights, images: Array, **reading: Any) -> Float[Array, "N E"]:
+    """Does the same by the backbone's own layers, holding tuned weights, at the cost of the frozen backbone."""
+    return embed_in_blocks(with_weights(backbone, weights).for_device(images.shape[1]), images, **reading)
+
+
+def _block_size(run: Callable[[Array], Outputs], inputs: Array) -> int:
+    one_image = jax.eval_shape(run, inputs[:1])
+    values = sum(maps.size for maps in jax.tree.leaves((one_image.maps, one_image.stages)))
+    return max(1, device_policy().kept_activations // values)
+
+
+def _in_current_precision(network: Any) -> Any:
+    return with_mixed_convolutions(network) if is_mixed() else network
 
 
 def _child(parent: Any, name: str | int) -> Any:

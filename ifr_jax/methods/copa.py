@@ -28,6 +28,22 @@ class CoPAWeights(NamedTuple):
     image: Float[Array, "C C"]
     prototype: Float[Array, "C C"]
 
+    def loss(self, pooled: Float[Array, "N C"], support: Support) -> Float[Array, ""]:
+        """Images of one class have equal columns, so an N x K matrix holds all of the N x N one."""
+        means, members = class_means(pooled, support), support.members.T.astype(pooled.dtype)
+        log_shots = jnp.log(jnp.maximum(members.sum(axis=0), 1))
+        prototypes = means._replace(vectors=project(means.vectors, self.prototype))
+        logits = cosine_logits(project(pooled, self.image), prototypes, scale=_TRAINING_SCALE)
+        rows = jax.nn.logsumexp(logits + log_shots, axis=1)
+        columns = members @ jax.nn.logsumexp(jnp.where(support.mask[:, None], logits, EXCLUDED), axis=0)
+        diagonal = jnp.sum(members * logits, axis=1)
+        return masked_mean((rows + columns) / 2 - diagonal, support.mask)
+
+    def head(self, pooled: Float[Array, "N C"], support: Support) -> LinearHead:
+        """Returns the classifier that they make with the support's vectors."""
+        means = class_means(pooled, support)
+        return LinearHead(self.image, means._replace(vectors=means.vectors @ self.prototype))
+
 
 @register("copa")
 class CoPA(Method):
@@ -54,23 +70,15 @@ class CoPA(Method):
     num_steps: int = static(50)
 
     def _fit(self, support: Support, key: PRNGKeyArray) -> LinearHead:
-        pooled, means = support.features, class_means(support.features, support)
-        members = support.members.T.astype(pooled.dtype)
-        log_shots = jnp.log(jnp.maximum(members.sum(axis=0), 1))
+        pooled = support.features
 
         def loss(weights: CoPAWeights) -> tuple[Float[Array, ""], None]:
-            # Images of one class have equal columns, so the N x K matrix holds all of the N x N one.
-            prototypes = means._replace(vectors=project(means.vectors, weights.prototype))
-            logits = cosine_logits(project(pooled, weights.image), prototypes, scale=_TRAINING_SCALE)
-            rows = jax.nn.logsumexp(logits + log_shots, axis=1)
-            columns = members @ jax.nn.logsumexp(jnp.where(support.mask[:, None], logits, EXCLUDED), axis=0)
-            diagonal = jnp.sum(members * logits, axis=1)
-            return masked_mean((rows + columns) / 2 - diagonal, support.mask), None
+            return weights.loss(pooled, support), None
 
         identity = jnp.eye(pooled.shape[-1], dtype=pooled.dtype)
         start = CoPAWeights(identity, identity)
         weights, _ = descend(loss, start, adam(self.learning_rate, self.weight_decay), self.num_steps)
-        return LinearHead(weights.image, means._replace(vectors=means.vectors @ weights.prototype))
+        return weights.head(pooled, support)
 
     def _predict(self, learned: LinearHead, features: Features) -> Float[Array, "Q K"]:
         return learned.logits(POOLED.of(features))

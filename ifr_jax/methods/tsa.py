@@ -1,13 +1,11 @@
 """Task-specific adapters."""
 
 import functools
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ifr_jax.core.adaptation import adadelta, descend
@@ -17,33 +15,18 @@ from ifr_jax.core.prototypes import support_loss
 from ifr_jax.core.readouts import IMAGES
 from ifr_jax.core.shapes import Features, Images
 from ifr_jax.core.support import Support
-from ifr_jax.core.tuning import LayerPath, embed_in_blocks, find_layers, wrap_layers
+from ifr_jax.core.tuning import backbone_of, embed_in_blocks, find_layers
 from ifr_jax.errors import InputError
 from ifr_jax.fields import static, weights
+from ifr_jax.methods.adapters import Adapters, Convolutions, start_adapters, takes_adapter, with_adapters
 from ifr_jax.methods.registry import register
-from ifr_jax.runtime.convolutions import multiply_positions
-
-Adapters: TypeAlias = list[Float[Array, "_inputs _outputs"]]
-
-_INIT_SCALE = 1e-4
-_ADAPTED_KERNEL = (3, 3)
 
 
 class TSAState(NamedTuple):
-    """A matrix for each adapted convolution, in the order of their paths, and the classifier."""
+    """The adapters, and the classifier."""
 
     adapters: Adapters
     head: LinearHead
-
-
-class AdaptedConvolution(nnx.Module):
-    """A convolution, plus a 1 x 1 convolution of the same stride."""
-
-    def __init__(self, conv: Any, adapter: Float[Array, "C D"], stride: int) -> None:
-        self.conv, self.adapter, self.stride = conv, nnx.data(adapter), stride
-
-    def __call__(self, maps: Float[Array, "N H W C"]) -> Float[Array, "N h w D"]:
-        return self.conv(maps) + multiply_positions(maps, self.adapter, self.stride)
 
 
 @register("tsa")
@@ -79,19 +62,19 @@ class TSA(Method):
         return Needs(IMAGES)
 
     def for_backbone(self, backbone: Any) -> "TSA":
-        if not find_layers(backbone, _takes_adapter):
+        if not find_layers(backbone, takes_adapter):
             raise InputError("TSA adapts padded, ungrouped 3 x 3 convolutions, and this backbone has none; use 'fast'.")
         return self.replace(backbone=backbone)
 
     def _fit(self, support: Support, key: PRNGKeyArray) -> TSAState:
-        images, convolutions = support.features, self._convolutions().values()
+        images, convolutions = support.features, self._convolutions()
         quick = self.backbone.for_device(images.shape[1])
 
         def loss(parameters: tuple[Adapters, Float[Array, "E E"]]) -> tuple[Float[Array, ""], None]:
             adapters, weight = parameters
             return support_loss(self._embed(quick, adapters, images) @ weight, support), None
 
-        adapters = [_INIT_SCALE * jnp.eye(c.in_features, c.out_features, dtype=images.dtype) for c in convolutions]
+        adapters = start_adapters(convolutions, images.dtype)
         width = jax.eval_shape(functools.partial(embed_in_blocks, self.backbone), images[:1]).shape[1]
         start = adapters, jnp.eye(width, dtype=images.dtype)
         rates = {"adapters": adadelta(self.adapter_learning_rate), "weight": adadelta(self.learning_rate)}
@@ -105,23 +88,7 @@ class TSA(Method):
         return learned.head.logits(self._embed(self.backbone, learned.adapters, IMAGES.of(features)))
 
     def _embed(self, network: Any, adapters: Adapters, images: Images) -> Float[Array, "N E"]:
-        wrappers = {
-            path: functools.partial(AdaptedConvolution, adapter=adapter, stride=_stride(conv))
-            for (path, conv), adapter in zip(self._convolutions().items(), adapters, strict=True)
-        }
-        return embed_in_blocks(wrap_layers(network, wrappers), images)
+        return embed_in_blocks(with_adapters(network, self._convolutions(), adapters), images)
 
-    def _convolutions(self) -> dict[LayerPath, nnx.Conv]:
-        if self.backbone is None:
-            raise InputError("TSA runs the backbone in every step; use TSA().for_backbone(backbone).")
-        return find_layers(self.backbone, _takes_adapter)
-
-
-def _takes_adapter(layer: Any) -> bool:
-    """Tells whether this is a full 3 x 3 convolution with an output for each position that its stride reaches."""
-    is_3_by_3 = isinstance(layer, nnx.Conv) and tuple(layer.kernel_size) == _ADAPTED_KERNEL
-    return is_3_by_3 and layer.padding in (1, "SAME") and layer.feature_group_count == 1
-
-
-def _stride(conv: nnx.Conv) -> int:
-    return int(np.max(conv.strides or 1))
+    def _convolutions(self) -> Convolutions:
+        return find_layers(backbone_of(self), takes_adapter)

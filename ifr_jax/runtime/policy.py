@@ -28,7 +28,7 @@ class Policy:
         tile_tokens: The side of a tile of token-to-token scores.
         query_tokens: The tokens of queries that are scored at a time.
         kept_attention_bytes: The largest matrix of attention weights that is kept for the backward pass.
-        kept_activations: What a method that tunes the backbone keeps at a time, in values of its largest map.
+        kept_activations: What a method that tunes the backbone keeps at a time, in values of its stages' maps.
         kept_pixels: The pixels whose activations are kept at a time, in a gradient through a whole episode.
     """
 
@@ -51,7 +51,7 @@ class Policy:
     kept_pixels: int = 32 * 224**2
 
 
-_RESNET_MAP = 42 * 42 * 64  # The values in the largest map of either ResNet-18, at its own size.
+_RESNET_MAPS = 456_000  # The values in the maps of either ResNet-18's stages, at its own size.
 _ACCELERATOR_BUCKETS = (32, 64, 128, 192, 256, 384)  # So few that a short run needs no coarser ones.
 
 # Blocks are small enough to stay in the cache, as does the optimiser state of one episode to a thread. XLA keeps
@@ -73,7 +73,7 @@ CPU = Policy(
     tile_tokens=512,
     query_tokens=1024,
     kept_attention_bytes=768 * 2**20,
-    kept_activations=32 * _RESNET_MAP,
+    kept_activations=32 * _RESNET_MAPS,
 )
 
 # Compiling costs more than padding, and blocks only bound the memory. The second thread sends a batch while the first
@@ -94,7 +94,7 @@ ACCELERATOR = Policy(
     tile_tokens=4096,
     query_tokens=2048,
     kept_attention_bytes=1536 * 2**20,
-    kept_activations=256 * _RESNET_MAP,
+    kept_activations=256 * _RESNET_MAPS,
 )
 
 

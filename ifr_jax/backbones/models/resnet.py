@@ -14,7 +14,7 @@ from ifr_jax.backbones.contract import Architecture, Backbone
 from ifr_jax.backbones.models.convolutional import batch_norm, conv, stages_of, with_products
 from ifr_jax.backbones.networks import register_network
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.core.outputs import Outputs
+from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
 from ifr_jax.runtime import convolutions
@@ -138,7 +138,7 @@ class ResNet18(Backbone):
     @callers_precision()
     def block_outputs(self, images: jax.Array) -> list[jax.Array]:
         """Returns the maps of each block. Under `jit`, those left unused cost nothing."""
-        blocks = [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
+        blocks = self._blocks()
         if not self._is_for_device:
             return _run_blocks(blocks, self._stem(images))
         sides = np.repeat(self.architecture.sides(images.shape[1]), self.architecture.depths)
@@ -152,6 +152,19 @@ class ResNet18(Backbone):
         early = apply_in_cache(run_group, images, GROUP_SIZE)
         return early + _run_blocks(blocks[num_grouped:], early[-1])
 
+    @property
+    def blocks_in_order(self) -> tuple[tuple[str, int], ...]:
+        depths = enumerate(self.architecture.depths, start=1)
+        return tuple((f"layer{stage}", number) for stage, depth in depths for number in range(depth))
+
+    def hidden_before(self, images: jax.Array, number: int) -> jax.Array:
+        """Returns the maps that a block takes."""
+        return self.block_outputs(images)[number - 1] if number else self._stem(images)
+
+    def outputs_from(self, maps: jax.Array, number: int) -> Outputs:
+        blocks = _run_blocks(self._blocks()[number:], maps)
+        return Outputs(blocks[-1], stages=tuple(map(Stage, blocks)))
+
     def for_device(self, image_size: int) -> Self:
         last_side = self.architecture.sides(image_size)[-1]
         if not (convolutions.are_quicker(last_side) and self.bn1.use_running_average):
@@ -159,6 +172,9 @@ class ResNet18(Backbone):
         quick = with_products(self)
         quick._is_for_device = True
         return quick
+
+    def _blocks(self) -> list[Any]:
+        return [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
 
     def _stem(self, images: jax.Array) -> jax.Array:
         x = nnx.relu(self.bn1(self.conv1(images)))

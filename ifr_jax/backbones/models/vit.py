@@ -1,6 +1,7 @@
 """The Vision Transformer, as in FewTURE, DINO, iBOT, timm, DINOv2, DINOv3, CLIP and SigLIP."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -139,13 +140,29 @@ class ViT(Backbone):
             self.projection = nnx.Linear(width, architecture.projection_width, use_bias=False, rngs=rngs)
 
     def _outputs(self, images: jax.Array) -> Outputs:
+        return self._outputs_of(self.block_outputs(images), images.shape[1] // self.architecture.patch_size)
+
+    @property
+    def blocks_in_order(self) -> tuple[tuple[str, int], ...]:
+        return tuple(("blocks", number) for number in range(self.architecture.depth))
+
+    def hidden_before(self, images: jax.Array, number: int) -> jax.Array:
+        """Returns the tokens that a block takes. The images must be square."""
+        if images.shape[1] != images.shape[2]:
+            raise InputError(f"A ViT is tuned on square images, not on shape {images.shape}.")
+        return self.block_outputs(images)[number - 1] if number else self._first_tokens(self.patch_embed(images))
+
+    def outputs_from(self, tokens: jax.Array, number: int) -> Outputs:
+        side = math.isqrt(tokens.shape[1] - self.architecture.num_leading)
+        return self._outputs_of(self._run_blocks(tokens, number, self.architecture.angles(side, side)), side)
+
+    def _outputs_of(self, block_outputs: list[jax.Array], side: int) -> Outputs:
         architecture = self.architecture
-        side = images.shape[1] // architecture.patch_size
-        normalised = [self.norm(tokens) for tokens in self.block_outputs(images)]
+        normalised = [self.norm(tokens) for tokens in block_outputs]
         summaries = [tokens[:, 0] if architecture.class_token else None for tokens in normalised[:-1]]
         last = self._summarise(normalised[-1])
         stages = tuple(
-            Stage(self._patches(tokens).reshape(len(images), side, -1, architecture.width), summary)
+            Stage(self._patches(tokens).reshape(len(tokens), side, -1, architecture.width), summary)
             for tokens, summary in zip(normalised, [*summaries, last], strict=True)
         )
         return Outputs(stages[-1].maps, self.projection(last) if architecture.projection_width else last, stages)
@@ -164,9 +181,11 @@ class ViT(Backbone):
     def block_outputs(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> list[jax.Array]:
         """Returns every block's class token, registers and patch tokens. Under `jit`, those unused cost nothing."""
         patches = on_patches(self.patch_embed(images))
-        x, angles = self._first_tokens(patches), self.architecture.angles(*patches.shape[1:3])
+        return self._run_blocks(self._first_tokens(patches), 0, self.architecture.angles(*patches.shape[1:3]))
+
+    def _run_blocks(self, x: jax.Array, first: int, angles: np.ndarray | None) -> list[jax.Array]:
         outputs = []
-        for block in self.blocks:
+        for block in self.blocks[first:]:
             x = run_block(block, x, angles=angles)
             outputs.append(x)
         return outputs

@@ -1,0 +1,58 @@
+"""TIM with Tsallis entropies."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ifr_jax.core.support import Support
+from ifr_jax.fields import static
+from ifr_jax.methods.registry import register
+from ifr_jax.methods.tim import TIM
+
+_SHOTS, _ALPHAS = (2, 5), (2.0, 5.0, 7.0)  # The authors' choices below, between and from those shots.
+_LEAST_SHARE = 1e-30
+
+
+@register("alpha_tim")
+class AlphaTIM(TIM):
+    """Alpha-TIM, from "Realistic Evaluation of Transductive Few-Shot Learning" (Veilleux et al., NeurIPS 2021).
+
+        logit_k(x) = -temperature x |x - w_k|^2 / 2,  on pooled features at unit length
+
+    It descends `TIM`'s loss with H(p) = (1 - sum of p^alpha) / (alpha - 1), which presses less for equal classes.
+
+    Attributes:
+        alpha: 0 stands for the authors' choice by the mean shots: 2 at one, 7 from five on, and 5 between. At 1 the
+            entropy is Shannon's.
+
+    Example:
+        >>> from ifr_jax import Queries
+        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[:2] + 0.1
+        >>> state = AlphaTIM().fit(support, unlabelled=Queries(pool))
+        >>> AlphaTIM().predict(state, pool).argmax(axis=1).tolist()
+        [0, 1]
+    """
+
+    learning_rate: float = 1e-4
+    temperature: float = 15.0
+    conditional_weight: float = 1.0
+    num_steps: int = static(1000)
+    alpha: float = 0.0
+
+    def _scores(self, weights: Float[Array, "K C"], vectors: Float[Array, "M C"]) -> Float[Array, "K M"]:
+        return self.temperature * (weights @ vectors.T - (jnp.sum(weights**2, axis=1, keepdims=True) + 1) / 2)
+
+    def _entropies(
+        self, logs: Float[Array, "K Q"], shares: Float[Array, " Q"], support: Support
+    ) -> tuple[Array, Array]:
+        shots = support.mask.sum() / support.members.any(axis=1).sum()
+        usual = jnp.array(_ALPHAS, logs.dtype)[jnp.digitize(shots, jnp.array(_SHOTS))]
+        alpha = jnp.where(self.alpha > 0, self.alpha, usual)
+        marginal = jnp.sum(jnp.exp(logs) * shares, axis=1)
+        return jnp.sum(_tsallis(logs, alpha) * shares), _tsallis(jnp.log(marginal + _LEAST_SHARE), alpha)
+
+
+def _tsallis(logs: Float[Array, " K *images"], alpha: Float[Array, ""]) -> Float[Array, " *images"]:
+    """Returns the entropy of exp(logs), which at an alpha of 1 is the formula's limit."""
+    is_shannon, powers = alpha == 1, jnp.exp(alpha * logs)
+    tsallis = (1 - powers.sum(axis=0)) / jnp.where(is_shannon, 1, alpha - 1)
+    return jnp.where(is_shannon, -jnp.sum(powers * logs, axis=0), tsallis)

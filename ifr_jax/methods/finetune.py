@@ -1,0 +1,110 @@
+"""Fine-tuning the backbone on the support."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ifr_jax.core.adaptation import adam, descend
+from ifr_jax.core.method import Method, Needs
+from ifr_jax.core.prototypes import Prototypes, class_means, cosine_logits, cross_entropy
+from ifr_jax.core.readouts import IMAGES
+from ifr_jax.core.shapes import Features
+from ifr_jax.core.support import Support
+from ifr_jax.core.tuning import (
+    Weights,
+    backbone_of,
+    embed_in_blocks,
+    embed_tuned,
+    find_layers,
+    weights_in,
+    with_weights,
+)
+from ifr_jax.errors import InputError
+from ifr_jax.fields import static, weights
+from ifr_jax.methods import lora
+from ifr_jax.methods.distortion import distort
+from ifr_jax.methods.registry import register
+
+_NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.LayerNorm, nnx.RMSNorm)
+
+
+class FinetuneState(NamedTuple):
+    """The parameters that changed, and the classifier."""
+
+    weights: Weights
+    prototypes: Prototypes
+
+
+@register("finetune")
+class Finetune(Method):
+    """The fine-tuning of "Pushing the Limits of Simple Pipelines for Few-Shot Learning" (PMF; Hu et al., CVPR 2022).
+
+        logit_k(x) = 10 cos(f(x), mean of f over class k)
+
+    Adam trains the backbone f on the cross-entropy of distorted support images against the means of the clean ones.
+    Batch norms keep their statistics. Its features are normalised images, and `Finetune().for_backbone(backbone)` is
+    ready to fit.
+
+    Attributes:
+        learning_rate: Results depend on it. The authors choose among 0, 1e-4, 1e-3 and 1e-2 on validation episodes.
+        tuned: "all" parameters, as in the paper; those of the "norms"; or by "lora" every kernel, by a low rank.
+        rank: Of those changes, which end folded into the kernels.
+        augment: Whether to distort: by colour, a shift and a mirror, drawn anew at each step.
+        num_steps: Adam steps, each on the whole support.
+
+    Example:
+        >>> from ifr_jax import load_backbone
+        >>> method = Finetune(tuned="norms", num_steps=1).for_backbone(load_backbone())
+        >>> images = jax.random.normal(jax.random.key(0), (2, 32, 32, 3))
+        >>> method.predict(method.fit(Support(images, labels=[0, 1], num_classes=2)), images).argmax(axis=1).tolist()
+        [0, 1]
+    """
+
+    learning_rate: float = 1e-4
+    tuned: str = static("all", choices=("all", "norms", "lora"))
+    rank: int = static(4, minimum=1)
+    augment: bool = static(True)
+    num_steps: int = static(40)
+    backbone: Any = weights()
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(IMAGES)
+
+    def for_backbone(self, backbone: Any) -> "Finetune":
+        method = self.replace(backbone=backbone)
+        if not method._layers():
+            raise InputError(f"This backbone has no layer for tuned={self.tuned} to change; use tuned=all.")
+        return method
+
+    def _fit(self, support: Support, key: PRNGKeyArray) -> FinetuneState:
+        images, backbone = support.features, backbone_of(self)
+        start_key, steps_key = jax.random.split(key)
+        is_lora = self.tuned == "lora"
+        start: Any = lora.start_changes(backbone, self.rank, start_key) if is_lora else weights_in(self._layers())
+        apply: Callable[[Any, Any], Any] = lora.with_changes if is_lora else with_weights
+
+        def loss(parameters: Any, key: PRNGKeyArray) -> tuple[Float[Array, ""], None]:
+            network = apply(backbone, parameters).for_device(images.shape[1])
+            if self.augment:
+                both = jnp.concatenate([images, distort(key, images, support.mask)])
+                clean, distorted = jnp.split(embed_in_blocks(network, both), 2)
+            else:
+                clean = distorted = embed_in_blocks(network, images)
+            return cross_entropy(cosine_logits(distorted, class_means(clean, support)), support), None
+
+        learned, _ = descend(loss, start, adam(self.learning_rate), self.num_steps, steps_key)
+        changed = lora.fold_changes(backbone, learned) if is_lora else learned
+        return FinetuneState(changed, class_means(embed_tuned(backbone, changed, images), support))
+
+    def _predict(self, learned: FinetuneState, features: Features) -> Float[Array, "Q K"]:
+        return cosine_logits(embed_tuned(self.backbone, learned.weights, IMAGES.of(features)), learned.prototypes)
+
+    def _layers(self) -> dict[Any, Any]:
+        if self.tuned == "norms":
+            return find_layers(self.backbone, lambda layer: isinstance(layer, _NORMS))
+        return lora.layers_with_kernels(self.backbone) if self.tuned == "lora" else {(): self.backbone}

@@ -1,0 +1,69 @@
+"""The linear probe."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from ifr_jax.core.masking import EXCLUDED, masked_mean
+from ifr_jax.core.method import Method
+from ifr_jax.core.newton import minimise
+from ifr_jax.core.prototypes import cross_entropy
+from ifr_jax.core.readouts import POOLED
+from ifr_jax.core.shapes import Features
+from ifr_jax.core.support import Support
+from ifr_jax.methods.registry import register
+
+
+class ProbeState(NamedTuple):
+    """A linear classifier of vectors less `mean`."""
+
+    mean: Float[Array, " C"]
+    weight: Float[Array, "K C"]
+    bias: Float[Array, " K"]
+    present: Bool[Array, " K"]
+
+    def logits(self, vectors: Float[Array, "Q C"]) -> Float[Array, "Q K"]:
+        return jnp.where(self.present, (vectors - self.mean) @ self.weight.T + self.bias, EXCLUDED)
+
+
+@register("probe")
+class Probe(Method):
+    """Logistic regression on pooled features, with the answers of scikit-learn's `LogisticRegression`.
+
+        logits(x) = W x + b,  which minimise the support's summed cross-entropy + penalty |W|^2 / 2
+
+    It is solved to convergence. For two classes scikit-learn fits one row, which is the same as twice the penalty here.
+
+    Attributes:
+        penalty: One over scikit-learn's `C`.
+
+    Example:
+        >>> support = Support(jnp.eye(3), labels=[0, 1, 1], num_classes=2)
+        >>> Probe().predict(Probe().fit(support), support.features).argmax(axis=1).tolist()
+        [0, 1, 1]
+    """
+
+    penalty: float = 1.0
+
+    def _fit(self, support: Support, key: PRNGKeyArray) -> ProbeState:
+        pooled, present = support.features, support.members.any(axis=1)
+        mean = masked_mean(pooled, support.mask)
+        penalty = self.penalty * jnp.where(present.sum() == 2, 2, 1)
+        # The solver sees the weights times the vectors' spread, so that they are of one scale with the biases.
+        spread = jnp.sqrt(penalty + masked_mean((pooled - mean) ** 2, support.mask).mean())
+
+        def classifier(parameters: Float[Array, "K D"]) -> ProbeState:
+            return ProbeState(mean, parameters[:, :-1] / spread, parameters[:, -1], present)
+
+        def loss(parameters: Float[Array, "K D"]) -> Float[Array, ""]:
+            linear = classifier(parameters)
+            misfit = support.mask.sum() * cross_entropy(linear.logits(pooled), support)
+            # No probability depends on the biases' sum, or on an absent class's bias, so those are held at zero.
+            loose = linear.bias.sum() ** 2 + jnp.sum(linear.bias**2, where=~present)
+            return misfit + (penalty * jnp.sum(linear.weight**2) + loose) / 2
+
+        return classifier(minimise(loss, jnp.zeros((support.num_classes, pooled.shape[1] + 1), pooled.dtype)))
+
+    def _predict(self, learned: ProbeState, features: Features) -> Float[Array, "Q K"]:
+        return learned.logits(POOLED.of(features))

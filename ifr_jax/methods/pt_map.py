@@ -1,0 +1,122 @@
+"""A power transform, and classes of equal size."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from ifr_jax.core.masking import EXCLUDED, masked_mean
+from ifr_jax.core.method import Method, Needs
+from ifr_jax.core.prototypes import Prototypes, distance_logits, unit
+from ifr_jax.core.queries import Queries
+from ifr_jax.core.readouts import POOLED
+from ifr_jax.core.shapes import Features
+from ifr_jax.core.span import Span
+from ifr_jax.core.support import Support
+from ifr_jax.fields import static
+from ifr_jax.methods.registry import register
+
+_LEAST_VALUE, _LEAST_SIZE = 1e-6, 1e-18
+_MAX_SINKHORN_STEPS = 1000
+_STOPPING_POWER = 0.75  # Of the rounding error. Sinkhorn's steps end when no class's size is further off, in its log.
+
+
+class PTMAPState(NamedTuple):
+    """The classes' centres, and what must be added to the logits for the unlabelled images to fill them equally."""
+
+    centres: Prototypes
+    bias: Float[Array, " K"]
+
+
+@register("pt_map")
+class PTMAP(Method):
+    """PT-MAP, from "Leveraging the Feature Distribution in Transfer-based Few-Shot Learning" (Hu, Gripon and Pateux,
+    2021), in the form and with the defaults of EasyFSL's benchmark.
+
+        f(x) = (max(x / |x|, 0) + 1e-6) ^ power;   logit_k(x) = -sharpness x |f(x) - centre k|^2 + b_k
+
+    on pooled features. Sinkhorn's algorithm finds the b that shares the unlabelled images equally among the classes, so
+    the method is wrong whenever they are not. Each step moves the centres towards the means of all images. It was made
+    for features that are nowhere negative, and drops the negative half of a ViT's.
+
+    Attributes:
+        learning_rate: The share of the way that a centre moves in a step.
+        sharpness: The paper's lambda.
+
+    Example:
+        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[:2] + 0.1
+        >>> state = PTMAP().fit(support, unlabelled=Queries(pool))
+        >>> PTMAP().predict(state, pool).argmax(axis=1).tolist()
+        [0, 1]
+    """
+
+    learning_rate: float = 0.3
+    sharpness: float = 10.0
+    power: float = 0.5
+    num_steps: int = static(30)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(POOLED, unlabelled=True)
+
+    def _fit(self, support: Support, key: PRNGKeyArray, unlabelled: Queries) -> PTMAPState:
+        span = Span.of(self._transform(support.features), self._transform(unlabelled.features))
+        members, present = support.members.astype(span.vectors.dtype), support.members.any(axis=1)
+        num_labelled, pool_size = len(support.labels), unlabelled.mask.sum()
+        # EasyFSL gives each class a whole number of images, so together they may weigh a little less than the pool.
+        pool_weight = (pool_size - pool_size % present.sum()).astype(members.dtype) / jnp.maximum(pool_size, 1)
+
+        def means(assignments: Float[Array, "K Q"]) -> Float[Array, "K M"]:
+            counts = jnp.hstack([members, pool_weight * assignments * unlabelled.mask])
+            return counts / jnp.where(present, counts.sum(axis=1), 1)[:, None]
+
+        def logits(weights: Float[Array, "K M"]) -> Float[Array, "K Q"]:
+            return jnp.where(present[:, None], self.sharpness * span.closeness(weights)[:, num_labelled:], EXCLUDED)
+
+        def step(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            weights, bias = carry
+            assignments = jax.nn.softmax(logits(weights) + bias[:, None], axis=0)
+            weights += self.learning_rate * (means(assignments) - weights)
+            return weights, _balance(logits(weights), present, unlabelled.mask, bias)
+
+        weights = means(jnp.zeros((support.num_classes, len(unlabelled.mask)), members.dtype))
+        bias = _balance(logits(weights), present, unlabelled.mask, jnp.zeros(support.num_classes, members.dtype))
+        weights, bias = jax.lax.fori_loop(0, self.num_steps, step, (weights, bias))
+        return PTMAPState(Prototypes(span.centres(weights), present), bias)
+
+    def _predict(self, learned: PTMAPState, features: Features) -> Float[Array, "Q K"]:
+        return distance_logits(self._transform(POOLED.of(features)), learned.centres, self.sharpness) + learned.bias
+
+    def _transform(self, vectors: Float[Array, "N C"]) -> Float[Array, "N C"]:
+        return (jax.nn.relu(unit(vectors)) + _LEAST_VALUE) ** self.power
+
+
+def _balance(
+    logits: Float[Array, "K Q"], present: Bool[Array, " K"], mask: Bool[Array, " Q"], start: Float[Array, " K"]
+) -> Float[Array, " K"]:
+    """Returns the biases with which every class gets an equal share of the softmax, differentiated implicitly."""
+    tolerance = float(jnp.finfo(logits.dtype).eps) ** _STOPPING_POWER
+    fair_size = jnp.maximum(mask.sum(dtype=logits.dtype), 1) / present.sum()
+
+    def excess(bias: Float[Array, " K"]) -> Float[Array, " K"]:
+        sizes = jnp.sum(jax.nn.softmax(logits + bias[:, None], axis=0) * mask, axis=1)
+        return jnp.log(jnp.where(present & mask.any(), (sizes + _LEAST_SIZE) / fair_size, 1))
+
+    def sinkhorn(excess: Callable[[Array], Array], bias: Array) -> Array:
+        def is_unequal(carry: tuple[Array, Array, Array]) -> Array:
+            _, error, count = carry
+            return (jnp.abs(error).max() > tolerance) & (count < _MAX_SINKHORN_STEPS)
+
+        def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            bias, error, count = carry
+            return bias - error, excess(bias - error), count + 1
+
+        return jax.lax.while_loop(is_unequal, step, (bias, excess(bias), jnp.array(0)))[0]
+
+    def solve_linear(linear: Callable[[Array], Array], target: Array) -> Array:
+        return jnp.linalg.pinv(jax.jacobian(linear)(start), rtol=tolerance**0.5) @ target
+
+    bias = jax.lax.custom_root(excess, start, sinkhorn, solve_linear)
+    return jnp.where(present, bias - masked_mean(bias, present), 0)  # Only the differences count.

@@ -1,0 +1,86 @@
+"""Transductive information maximisation."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ifr_jax.core.adaptation import adam, descend
+from ifr_jax.core.masking import EXCLUDED
+from ifr_jax.core.method import Method, Needs
+from ifr_jax.core.prototypes import (
+    Prototypes,
+    class_means,
+    inverse_length,
+    unit,
+)
+from ifr_jax.core.queries import Queries
+from ifr_jax.core.readouts import POOLED
+from ifr_jax.core.shapes import Features
+from ifr_jax.core.support import Support
+from ifr_jax.fields import static
+from ifr_jax.methods.registry import register
+
+_LOG_FLOOR = 1e-12
+
+
+@register("tim")
+class TIM(Method):
+    """TIM, from "Transductive Information Maximization for Few-Shot Learning" (Boudiaf et al., NeurIPS 2020).
+
+        logit_k(x) = temperature x cos(x, w_k),  on pooled features at unit length
+
+    Each w_k starts at its class's mean. With p the softmax for an unlabelled image, and H the entropy, Adam descends
+
+        the support's cross-entropy + conditional_weight x mean H(p) - marginal_weight x H(mean p)
+
+    The last term expects the classes to be equally common. The form and the defaults are those of EasyFSL's benchmark.
+
+    Attributes:
+        learning_rate, num_steps: Of Adam.
+
+    Example:
+        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[:2] + 0.1
+        >>> state = TIM().fit(support, unlabelled=Queries(pool))
+        >>> TIM().predict(state, pool).argmax(axis=1).tolist()
+        [0, 1]
+    """
+
+    learning_rate: float = 1e-3
+    temperature: float = 10.0
+    conditional_weight: float = 0.5
+    marginal_weight: float = 1.0
+    num_steps: int = static(50)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(POOLED, unlabelled=True)
+
+    def _fit(self, support: Support, key: PRNGKeyArray, unlabelled: Queries) -> Prototypes:
+        vectors = unit(jnp.vstack([support.features, unlabelled.features]))
+        means, num_labelled = class_means(vectors[: len(support.labels)], support), len(support.labels)
+        shares = unlabelled.mask / jnp.maximum(unlabelled.mask.sum(dtype=vectors.dtype), 1)
+
+        def loss(weights: Float[Array, "K C"]) -> tuple[Float[Array, ""], None]:
+            logits = jnp.where(means.present[:, None], self._scores(weights, vectors), EXCLUDED)
+            logs = jax.nn.log_softmax(logits, axis=0)
+            misfit = -jnp.sum(logs[:, :num_labelled], where=support.members) / support.mask.sum()
+            conditional, marginal = self._entropies(logs[:, num_labelled:], shares, support)
+            return misfit + self.conditional_weight * conditional - self.marginal_weight * marginal, None
+
+        weights, _ = descend(loss, means.vectors, adam(self.learning_rate), self.num_steps)
+        return means._replace(vectors=weights)
+
+    def _predict(self, learned: Prototypes, features: Features) -> Float[Array, "Q K"]:
+        return jnp.where(learned.present, self._scores(learned.vectors, unit(POOLED.of(features))).T, EXCLUDED)
+
+    def _scores(self, weights: Float[Array, "K C"], vectors: Float[Array, "M C"]) -> Float[Array, "K M"]:
+        """Classes come first, since a processor is quicker along the longer axis."""
+        return self.temperature * inverse_length(weights) * (weights @ vectors.T)
+
+    def _entropies(
+        self, logs: Float[Array, "K Q"], shares: Float[Array, " Q"], support: Support
+    ) -> tuple[Array, Array]:
+        """Returns mean H(p) and H(mean p), given log p and each image's share of a mean."""
+        probabilities = jnp.exp(logs)
+        marginal = jnp.sum(probabilities * shares, axis=1)
+        return -jnp.sum(probabilities * logs * shares), -jnp.sum(marginal * jnp.log(marginal + _LOG_FLOOR))
