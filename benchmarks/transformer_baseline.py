@@ -57,6 +57,11 @@ class TorchViT(_Transformer):
 
     def __call__(self, images: Tensor) -> Tensor:
         """Maps normalised images [N, 3, size, size] to the last maps [N, C, H, W]."""
+        patches = self.tokens(images)[:, 1:]
+        return patches.mT.unflatten(2, (math.isqrt(patches.shape[1]), -1))
+
+    def tokens(self, images: Tensor) -> Tensor:
+        """Returns the class token and the patches' [N, 1 + P, C], after the last norm."""
         patches = self.patches(images)
         side = patches.shape[1]
         first = (self.weights["cls_token"] + self.weights["pos_embed"][:, :1]).expand(len(images), -1, -1)
@@ -65,7 +70,7 @@ class TorchViT(_Transformer):
             attended = self.attention(self.norm(x, f"{block}.norm1"), f"{block}.attn", self.num_heads)
             x = self._add_branch(x, attended, f"{block}.ls1")
             x = self._add_branch(x, self.mlp(self.norm(x, f"{block}.norm2"), f"{block}.mlp"), f"{block}.ls2")
-        return self.norm(x, "norm")[:, 1:].mT.unflatten(2, (side, side))
+        return self.norm(x, "norm")
 
     def _add_branch(self, x: Tensor, branch: Tensor, layer_scale: str) -> Tensor:
         gamma = self.weights.get(f"{layer_scale}.gamma")

@@ -13,6 +13,7 @@ from PIL import Image
 from ifr_jax import Preprocessing, Queries, Support
 from ifr_jax.backbones import Outputs, Stage
 from ifr_jax.backbones.models.encoder import Block, BlockDesign
+from ifr_jax.runtime.kernel_gradients import for_learning_kernels
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
@@ -44,6 +45,9 @@ class TwoLayers(nnx.Module):
 
     def for_device(self, image_size):
         return self
+
+    def for_tuning(self, image_size):
+        return for_learning_kernels(self)
 
 
 class TwoBlocks(nnx.Module):

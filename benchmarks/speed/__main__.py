@@ -8,13 +8,13 @@ import jax
 import torch
 from tabulate import tabulate
 
-from benchmarks.speed import embedding, heads, whole
+from benchmarks.speed import embedding, heads, transductive, tuning, whole
 from benchmarks.speed.episode import Episode
 from benchmarks.timing import medians
 from ifr_jax.data.sources.digits import DIGITS
 from ifr_jax.runtime.threads import num_cores
 
-PARTS = ("embedding", "heads", "dense", "release", "tsa", "whole")
+PARTS = ("embedding", "heads", "dense", "release", "tsa", "transductive", "finetune", "whole")
 
 
 def peaks(size: int = 2048) -> list[float]:
@@ -41,6 +41,8 @@ def main() -> None:
         "dense": lambda: [*heads.dense_step(episode(10, 10), 5, 3), *heads.dense_step(episode(10, 36), 2, 1)],
         "release": lambda: heads.release(episode(10, 10)),
         "tsa": lambda: heads.tsa(episode(5, 5)),
+        "transductive": lambda: transductive.rows(flags.dataset, peak[1]),
+        "finetune": lambda: tuning.rows(episode(5, 5)),
         "whole": lambda: whole.rows(flags.dataset),
     }
     peak, table = peaks(), []

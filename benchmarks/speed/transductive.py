@@ -61,7 +61,8 @@ def compare(name: str, features: np.ndarray, episodes: np.ndarray, peak: float) 
 
     _, first_call = timed(lambda: work(episodes[:EPISODES_A_CALL]))
     (expected, their_time), (found, our_time) = timed(theirs), timed(ours)
-    assert (agreement := np.mean(found == expected)) >= _LEAST_AGREEMENT, (name, agreement)
+    agreement = np.mean(found == expected)
+    assert agreement >= _LEAST_AGREEMENT, (name, agreement)
     if their_time < _LONG_SECONDS:
         their_time, our_time = medians(theirs, ours, repeats=5)
     share = 1e-9 * NUM_EPISODES * least_flop(name, features.shape[1]) / our_time / peak

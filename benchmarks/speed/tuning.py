@@ -1,5 +1,6 @@
 """One step of fine-tuning every parameter, on clean and distorted images."""
 
+import inspect
 from collections.abc import Callable, Iterator
 
 import jax
@@ -49,7 +50,8 @@ def compare(name: str, backbone: Backbone, network: Network, labels: np.ndarray)
 
 
 def rows(episode: Episode) -> Iterator[Row]:
-    yield compare("ResNet-18", episode.backbone, lambda w, x: baseline.resnet18(w, x).mean((2, 3)), episode.labels)
+    resnet = inspect.unwrap(baseline.resnet18)  # It is decorated to keep no gradients.
+    yield compare("ResNet-18", episode.backbone, lambda w, x: resnet(w, x).mean((2, 3)), episode.labels)
     vit = load_backbone("accurate")
     design = [getattr(vit.architecture, name) for name in ("num_heads", "eps", "grid_offset")]
     yield compare("DINOv2-small", vit, lambda w, x: TorchViT(w, *design).tokens(x)[:, 0], episode.labels)

@@ -15,6 +15,7 @@ from ifr_jax.core.outputs import Outputs
 from ifr_jax.core.shapes import Features
 from ifr_jax.errors import InputError
 from ifr_jax.fields import check_limits, setting
+from ifr_jax.runtime.kernel_gradients import for_learning_kernels
 from ifr_jax.runtime.precision import callers_precision
 from ifr_jax.storage.arrays import Tensors
 
@@ -164,6 +165,10 @@ class Backbone(nnx.Module):
     def for_device(self, image_size: int) -> Self:
         """Returns a network with the same outputs and the same paths to its layers, in its quickest form."""
         return self
+
+    def for_tuning(self, image_size: int) -> Self:
+        """Returns it likewise in the form that is quickest to differentiate by its own parameters."""
+        return for_learning_kernels(self.for_device(image_size))
 
     @property
     def blocks_in_order(self) -> tuple[tuple[Any, ...], ...]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from ifr_jax.core.shapes import Scalar
 
@@ -55,11 +55,10 @@ def nadam(learning_rate: Scalar) -> optax.GradientTransformation:
 
 
 def descend(
-    loss: Callable[..., tuple[Float[Array, ""], Any]],
+    loss: Callable[[Parameters], tuple[Float[Array, ""], Any]],
     parameters: Parameters,
     optimizer: optax.GradientTransformation,
     num_steps: int,
-    key: PRNGKeyArray | None = None,
 ) -> tuple[Parameters, Any]:
     """Takes `num_steps` steps down a loss, differentiably.
 
@@ -68,19 +67,28 @@ def descend(
         parameters: Where to start.
         optimizer: Started afresh.
         num_steps: Static.
-        key: If given, the loss also takes a key, which is new at each step.
 
     Returns:
         The last parameters, and the steps' records stacked on a new first axis.
     """
+    return follow(jax.grad(loss, has_aux=True), parameters, optimizer, num_steps)
+
+
+def follow(
+    gradient: Callable[..., tuple[Parameters, Any]],
+    parameters: Parameters,
+    optimizer: optax.GradientTransformation,
+    num_steps: int,
+    *inputs: Array,
+) -> tuple[Parameters, Any]:
+    """Does the same, given a function to the gradient and the record. It also takes its step's row of any inputs."""
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # A gradient through the steps keeps only what they carry.
-    def step(carry: tuple[Any, Any], keys: tuple[PRNGKeyArray, ...]) -> tuple[tuple[Any, Any], Any]:
+    def step(carry: tuple[Any, Any], rows: tuple[Array, ...]) -> tuple[tuple[Any, Any], Any]:
         parameters, state = carry
-        gradients, record = jax.grad(loss, has_aux=True)(parameters, *keys)
+        gradients, record = gradient(parameters, *rows)
         updates, state = optimizer.update(gradients, state, parameters)
         return (optax.apply_updates(parameters, updates), state), record
 
-    keys = () if key is None else (jax.random.split(key, num_steps),)
-    (parameters, _), records = jax.lax.scan(step, (parameters, optimizer.init(parameters)), keys, length=num_steps)
+    (parameters, _), records = jax.lax.scan(step, (parameters, optimizer.init(parameters)), inputs, length=num_steps)
     return parameters, records

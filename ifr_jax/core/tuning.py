@@ -1,6 +1,7 @@
 """For methods that tune the backbone: finding and changing its layers, and running it in bounded memory."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -82,7 +83,7 @@ def run_frozen_part(network: Any, images: Array, first_block: int | None) -> Arr
     if first_block is None:
         return images
     network = _in_current_precision(network)
-    size = _block_size(network.outputs, images)
+    size = block_size(network.outputs, images)
     return in_blocks(lambda block: network.hidden_before(block, first_block), images, size)
 
 
@@ -105,7 +106,7 @@ def embed_in_blocks(
     def run(block: Array) -> Outputs:
         return network.outputs(block) if first_block is None else network.outputs_from(block, first_block)
 
-    return in_blocks(lambda block: read(run(block)), inputs, _block_size(run, inputs))
+    return in_blocks(lambda block: read(run(block)), inputs, block_size(run, inputs))
 
 
 def embed_tuned(backbone: Any, weights: Weights, images: Array, **reading: Any) -> Float[Array, "N E"]:
@@ -113,10 +114,12 @@ def embed_tuned(backbone: Any, weights: Weights, images: Array, **reading: Any) 
     return embed_in_blocks(with_weights(backbone, weights).for_device(images.shape[1]), images, **reading)
 
 
-def _block_size(run: Callable[[Array], Outputs], inputs: Array) -> int:
-    one_image = jax.eval_shape(run, inputs[:1])
+def block_size(run: Callable[[Array], Outputs], inputs: Array) -> int:
+    """Returns all the inputs if their activations may be kept, and otherwise no more than are quick together."""
+    one_image, policy = jax.eval_shape(run, inputs[:1]), device_policy()
     values = sum(maps.size for maps in jax.tree.leaves((one_image.maps, one_image.stages)))
-    return max(1, device_policy().kept_activations // values)
+    kept, quick = policy.kept_activations // values, policy.positions_per_batch / math.prod(one_image.maps.shape[1:3])
+    return len(inputs) if len(inputs) <= kept else max(1, int(min(kept, quick)))
 
 
 def _in_current_precision(network: Any) -> Any:

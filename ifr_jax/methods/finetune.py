@@ -1,22 +1,25 @@
 """Fine-tuning the backbone on the support."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.adaptation import adam, descend
+from ifr_jax.core.adaptation import adam, follow
 from ifr_jax.core.method import Method, Needs
 from ifr_jax.core.prototypes import Prototypes, class_means, cosine_logits, cross_entropy
 from ifr_jax.core.readouts import IMAGES
-from ifr_jax.core.shapes import Features
+from ifr_jax.core.shapes import Features, Images
 from ifr_jax.core.support import Support
 from ifr_jax.core.tuning import (
     Weights,
     backbone_of,
+    block_size,
     embed_in_blocks,
     embed_tuned,
     find_layers,
@@ -28,6 +31,7 @@ from ifr_jax.fields import static, weights
 from ifr_jax.methods import lora
 from ifr_jax.methods.distortion import distort
 from ifr_jax.methods.registry import register
+from ifr_jax.runtime.blocks import sum_over_blocks
 
 _NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.LayerNorm, nnx.RMSNorm)
 
@@ -88,16 +92,18 @@ class Finetune(Method):
         start: Any = lora.start_changes(backbone, self.rank, start_key) if is_lora else weights_in(self._layers())
         apply: Callable[[Any, Any], Any] = lora.with_changes if is_lora else with_weights
 
-        def loss(parameters: Any, key: PRNGKeyArray) -> tuple[Float[Array, ""], None]:
-            network = apply(backbone, parameters).for_device(images.shape[1])
-            if self.augment:
-                both = jnp.concatenate([images, distort(key, images, support.mask)])
-                clean, distorted = jnp.split(embed_in_blocks(network, both), 2)
-            else:
-                clean = distorted = embed_in_blocks(network, images)
-            return cross_entropy(cosine_logits(distorted, class_means(clean, support)), support), None
+        def embed(parameters: Any, images: Images) -> Float[Array, "_ E"]:
+            return embed_in_blocks(apply(backbone, parameters).for_tuning(images.shape[1]), images)
 
-        learned, _ = descend(loss, start, adam(self.learning_rate), self.num_steps, steps_key)
+        def gradient(parameters: Any, key: PRNGKeyArray) -> tuple[Any, None]:
+            both = jnp.concatenate([images, distort(key, images, support.mask)]) if self.augment else images
+            size = block_size(backbone.outputs, both)
+            if self.augment and size < len(both):
+                return _gradient_in_blocks(embed, parameters, support, both[len(images) :], size), None
+            return jax.grad(lambda parameters: _loss(embed(parameters, both), support))(parameters), None
+
+        keys = jax.random.split(steps_key, self.num_steps)
+        learned, _ = follow(gradient, start, adam(self.learning_rate), self.num_steps, keys)
         changed = lora.fold_changes(backbone, learned) if is_lora else learned
         return FinetuneState(changed, class_means(embed_tuned(backbone, changed, images), support))
 
@@ -108,3 +114,28 @@ class Finetune(Method):
         if self.tuned == "norms":
             return find_layers(self.backbone, lambda layer: isinstance(layer, _NORMS))
         return lora.layers_with_kernels(self.backbone) if self.tuned == "lora" else {(): self.backbone}
+
+
+def _loss(vectors: Float[Array, "M E"], support: Support) -> Float[Array, ""]:
+    """Takes the vectors of the clean images, and after them those of any distorted ones."""
+    clean, distorted = vectors[: len(support.labels)], vectors[-len(support.labels) :]
+    return cross_entropy(cosine_logits(distorted, class_means(clean, support)), support)
+
+
+def _gradient_in_blocks(
+    embed: Callable[[Any, Images], Array], parameters: Any, support: Support, distorted: Images, size: int
+) -> Any:
+    """Returns the gradient of `_loss`. Given the means, a distorted image's term needs no other, so it runs once."""
+    present, targets = support.members.any(axis=1), support.members.T.astype(distorted.dtype) / support.mask.sum()
+
+    def find_means(parameters: Any) -> Float[Array, "K E"]:
+        return class_means(embed(parameters, support.features), support).vectors
+
+    def loss(parameters: Any, means: Float[Array, "K E"], images: Array, targets: Array) -> Float[Array, ""]:
+        logits = cosine_logits(embed(parameters, images), Prototypes(means, present))
+        return optax.softmax_cross_entropy(logits, targets).sum()
+
+    means, pull_back = jax.vjp(find_means, parameters)
+    of_block = functools.partial(jax.grad(loss, argnums=(0, 1)), parameters, means)
+    direct, by_means = sum_over_blocks(of_block, distorted, targets, size=size)
+    return optax.tree.add(direct, *pull_back(by_means))

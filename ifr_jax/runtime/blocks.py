@@ -4,20 +4,35 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 
 def in_blocks(function: Callable[[Any], Any], images: jax.Array, size: int) -> Any:
-    """Applies a function of a batch to `size` images at a time. The backward pass recomputes each block."""
+    """Applies a function of a batch to at most `size` images at a time. The backward pass recomputes each block."""
     if len(images) <= size:
         return function(images)
-    of_one_image = jax.checkpoint(_for_one_image(function), prevent_cse=False)
-    return jax.lax.map(of_one_image, images, batch_size=size)
+    results = jax.lax.map(jax.checkpoint(function, prevent_cse=False), _as_blocks(images, size))
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[: len(images)], results)
 
 
-def _for_one_image(function: Callable[[Any], Any]) -> Callable[[jax.Array], Any]:
-    """Turns a function of a batch into one whose argument and results lack the first axis."""
-    return lambda image: jax.tree.map(lambda result: result[0], function(image[None]))
+def sum_over_blocks(function: Callable[..., Any], *arrays: jax.Array, size: int) -> Any:
+    """Sums a function of at most `size` rows of each array. Rows of zeros must add nothing."""
+
+    def add_block(total: Any, blocks: list[jax.Array]) -> tuple[Any, None]:
+        return optax.tree.add(total, function(*blocks)), None
+
+    blocks = [_as_blocks(array, size) for array in arrays]
+    zeros = optax.tree.zeros_like(jax.eval_shape(function, *(block[0] for block in blocks)))
+    return jax.lax.scan(add_block, zeros, blocks)[0]
+
+
+def _as_blocks(rows: jax.Array, most: int) -> jax.Array:
+    """Fills with zeros, so that one shape is compiled. Of the sizes from half the most, it takes what needs fewest."""
+    size = min(range(most, (most - 1) // 2, -1), key=lambda size: -len(rows) % size)
+    filling = jnp.zeros((-len(rows) % size, *rows.shape[1:]), rows.dtype)
+    return jnp.concatenate([rows, filling]).reshape(-1, size, *rows.shape[1:])
 
 
 def at_fixed_size(function: Callable[[Any], Any], batch: Any, size: int) -> Any:

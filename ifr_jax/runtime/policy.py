@@ -73,7 +73,7 @@ CPU = Policy(
     tile_tokens=512,
     query_tokens=1024,
     kept_attention_bytes=768 * 2**20,
-    kept_activations=32 * _RESNET_MAPS,
+    kept_activations=64 * _RESNET_MAPS,
 )
 
 # Compiling costs more than padding, and blocks only bound the memory. The second thread sends a batch while the first

@@ -173,6 +173,11 @@ class ResNet18(Backbone):
         quick._is_for_device = True
         return quick
 
+    def for_tuning(self, image_size: int) -> Self:
+        quick = nnx.clone(super().for_tuning(image_size))
+        quick._is_for_device = False  # A kernel's gradient is one product over all images, and slow in groups.
+        return quick
+
     def _blocks(self) -> list[Any]:
         return [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
 
