@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from flax import nnx
@@ -19,6 +19,8 @@ LayerPath: TypeAlias = tuple[Any, ...]
 
 Weights: TypeAlias = dict[str, Array]
 """Some of a network's parameters, by their paths joined with dots."""
+
+_PRODUCTS_SHARE = 0.5  # Of a network's activations.
 
 
 def backbone_of(method: Any) -> Any:
@@ -83,7 +85,7 @@ def run_frozen_part(network: Any, images: Array, first_block: int | None) -> Arr
     if first_block is None:
         return images
     network = _in_current_precision(network)
-    size = block_size(network.outputs, images)
+    size = blocking(network.outputs, images).size
     return in_blocks(lambda block: network.hidden_before(block, first_block), images, size)
 
 
@@ -106,7 +108,7 @@ def embed_in_blocks(
     def run(block: Array) -> Outputs:
         return network.outputs(block) if first_block is None else network.outputs_from(block, first_block)
 
-    return in_blocks(lambda block: read(run(block)), inputs, block_size(run, inputs))
+    return in_blocks(lambda block: read(run(block)), inputs, *blocking(run, inputs))
 
 
 def embed_tuned(backbone: Any, weights: Weights, images: Array, **reading: Any) -> Float[Array, "N E"]:
@@ -114,12 +116,20 @@ def embed_tuned(backbone: Any, weights: Weights, images: Array, **reading: Any) 
     return embed_in_blocks(with_weights(backbone, weights).for_device(images.shape[1]), images, **reading)
 
 
-def block_size(run: Callable[[Array], Outputs], inputs: Array) -> int:
-    """Returns all the inputs if their activations may be kept, and otherwise no more than are quick together."""
+class Blocking(NamedTuple):
+    """The last arguments of `in_blocks`."""
+
+    size: int
+    keeps_products: bool
+
+
+def blocking(run: Callable[[Array], Outputs], inputs: Array) -> Blocking:
+    """Takes all the inputs at once if their activations may be kept, and otherwise as many as are quick together."""
     one_image, policy = jax.eval_shape(run, inputs[:1]), device_policy()
     values = sum(maps.size for maps in jax.tree.leaves((one_image.maps, one_image.stages)))
     kept, quick = policy.kept_activations // values, policy.positions_per_batch / math.prod(one_image.maps.shape[1:3])
-    return len(inputs) if len(inputs) <= kept else max(1, int(min(kept, quick)))
+    size = len(inputs) if len(inputs) <= kept else max(1, int(min(kept, quick)))
+    return Blocking(size, keeps_products=len(inputs) * _PRODUCTS_SHARE <= kept)
 
 
 def _in_current_precision(network: Any) -> Any:

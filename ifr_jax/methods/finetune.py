@@ -19,7 +19,7 @@ from ifr_jax.core.support import Support
 from ifr_jax.core.tuning import (
     Weights,
     backbone_of,
-    block_size,
+    blocking,
     embed_in_blocks,
     embed_tuned,
     find_layers,
@@ -97,7 +97,7 @@ class Finetune(Method):
 
         def gradient(parameters: Any, key: PRNGKeyArray) -> tuple[Any, None]:
             both = jnp.concatenate([images, distort(key, images, support.mask)]) if self.augment else images
-            size = block_size(backbone.outputs, both)
+            size = blocking(backbone.outputs, both).size
             if self.augment and size < len(both):
                 return _gradient_in_blocks(embed, parameters, support, both[len(images) :], size), None
             return jax.grad(lambda parameters: _loss(embed(parameters, both), support))(parameters), None

@@ -9,11 +9,15 @@ import numpy as np
 import optax
 
 
-def in_blocks(function: Callable[[Any], Any], images: jax.Array, size: int) -> Any:
-    """Applies a function of a batch to at most `size` images at a time. The backward pass recomputes each block."""
+def in_blocks(function: Callable[[Any], Any], images: jax.Array, size: int, keeps_products: bool = False) -> Any:
+    """Applies a function of a batch to at most `size` images at a time.
+
+    The backward pass computes each block again; or if it `keeps_products`, all but its dense layers' products.
+    """
     if len(images) <= size:
         return function(images)
-    results = jax.lax.map(jax.checkpoint(function, prevent_cse=False), _as_blocks(images, size))
+    kept = jax.checkpoint_policies.dots_with_no_batch_dims_saveable if keeps_products else None
+    results = jax.lax.map(jax.checkpoint(function, prevent_cse=False, policy=kept), _as_blocks(images, size))
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[: len(images)], results)
 
 

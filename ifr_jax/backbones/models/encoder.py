@@ -42,6 +42,13 @@ class Block(nnx.Module):
         x += self.ls2(self.mlp(self.norm2(x)))
         return x.reshape(tokens.shape)
 
+    def first_token(self, tokens: jax.Array, angles: jax.Array | None = None) -> jax.Array:
+        """Returns only the first token [N, C] of the same, for a quarter of the arithmetic."""
+        _, length, width = tokens.shape
+        rows = self.norm1(tokens.reshape(-1, width))
+        x = tokens[:, 0] + self.ls1(self.attn(rows, length, angles=angles, num_queries=1))
+        return x + self.ls2(self.mlp(self.norm2(x)))
+
 
 class LayerScale(nnx.Module):
     """A learned scale for each channel."""

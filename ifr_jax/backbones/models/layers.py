@@ -67,9 +67,14 @@ class Attention(nnx.Module):
         self.proj = nnx.Linear(width, width, rngs=rngs)
 
     def __call__(
-        self, x: jax.Array, length: int, bias: jax.Array | None = None, angles: jax.Array | None = None
+        self,
+        x: jax.Array,
+        length: int,
+        bias: jax.Array | None = None,
+        angles: jax.Array | None = None,
+        num_queries: int | None = None,
     ) -> jax.Array:
-        """Maps rows [runs x length, C] to the same.
+        """Maps rows [runs x length, C] to the same, or to only the first `num_queries` of each run.
 
         `bias` [runs, heads, length, length] is added to the logits. `angles` turn the queries and keys.
         """
@@ -77,7 +82,7 @@ class Attention(nnx.Module):
         query, key, value = jnp.unstack(self.qkv(x).reshape(-1, length, 3, self.num_heads, head_width), axis=2)
         if angles is not None:
             query, key = rotate(query, angles), rotate(key, angles)
-        return self.proj(multi_head_attention(query, key, value, bias).reshape(x.shape))
+        return self.proj(multi_head_attention(query[:, :num_queries], key, value, bias).reshape(-1, x.shape[-1]))
 
 
 class MLP(nnx.Module):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -115,6 +116,7 @@ class ViT(Backbone):
     """
 
     architecture: ViTArchitecture
+    _is_for_tuning = False
 
     def __init__(self, architecture: ViTArchitecture, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
         super().__init__(architecture, preprocessing)
@@ -140,7 +142,19 @@ class ViT(Backbone):
             self.projection = nnx.Linear(width, architecture.projection_width, use_bias=False, rngs=rngs)
 
     def _outputs(self, images: jax.Array) -> Outputs:
-        return self._outputs_of(self.block_outputs(images), images.shape[1] // self.architecture.patch_size)
+        architecture, block_outputs = self.architecture, self.block_outputs(images)
+        height, width = (side // architecture.patch_size for side in images.shape[1:3])
+        outputs = self._outputs_of(block_outputs, height)
+        if not self._is_for_tuning:
+            return outputs
+        class_token = self.blocks[-1].first_token(block_outputs[-2], architecture.angles(height, width))
+        return outputs.replace(embedding=self._project(self.norm(class_token)))
+
+    def for_tuning(self, image_size: int) -> Self:
+        """Its embedding does not depend on the last block's patch tokens, which under `jit` then cost nothing."""
+        quick = nnx.clone(super().for_tuning(image_size))
+        quick._is_for_tuning = self.architecture.class_token and self.architecture.depth > 1
+        return quick
 
     @property
     def blocks_in_order(self) -> tuple[tuple[str, int], ...]:
@@ -165,7 +179,10 @@ class ViT(Backbone):
             Stage(self._patches(tokens).reshape(len(tokens), side, -1, architecture.width), summary)
             for tokens, summary in zip(normalised, [*summaries, last], strict=True)
         )
-        return Outputs(stages[-1].maps, self.projection(last) if architecture.projection_width else last, stages)
+        return Outputs(stages[-1].maps, self._project(last), stages)
+
+    def _project(self, summary: jax.Array) -> jax.Array:
+        return self.projection(summary) if self.architecture.projection_width else summary
 
     @property
     def patch_width(self) -> int:
