@@ -25,10 +25,12 @@ def get_config() -> ConfigDict:
     config.precision = "highest"
     config.head_precision = "highest"
     config.protocol = "standard"
+    config.queries = "balanced"
     config.num_episodes = 600
     config.seed = 0
     config.num_seeds = 1
     config.steps = ""
+    config.keep_predictions = False
     config.batch_size = config_dict.placeholder(int)
     config.device_memory_gb = config_dict.placeholder(float)
     config.host_memory_gb = config_dict.placeholder(float)
@@ -37,6 +39,8 @@ def get_config() -> ConfigDict:
         config[name] = hyperparameters(method())
     config.variants = {}
     config.per_dataset = {}
+    config.grid = {}
+    config.validation = ""
     config.sweep = {}
     config.runs = ""
     return config

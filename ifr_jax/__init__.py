@@ -17,6 +17,7 @@ with epy.lazy_api_imports(globals()):
     from ifr_jax.core.queries import Queries
     from ifr_jax.core.support import Support
     from ifr_jax.evaluation.evaluator import evaluate
+    from ifr_jax.evaluation.named_episodes import episodes
     from ifr_jax.extraction import embed
     from ifr_jax.pictures.tokens import draw_token_weights
     from ifr_jax.training.episodes import episode_loss
@@ -31,6 +32,7 @@ __all__ = [
     "draw_token_weights",
     "embed",
     "episode_loss",
+    "episodes",
     "evaluate",
     "load_backbone",
     "methods",

@@ -47,7 +47,7 @@ def test_the_evaluation_step(name, precision):
     plain, view = Layout.of(needs.representation, outputs), Layout.of(Representation.MAPS, outputs)
     table = Table(np.zeros((20, plain.width + needs.num_views * view.width), np.float32), plain, view, needs.num_views)
     batch = Batch.of([], [], Sizes(3, 6, 4), 16)
-    assert collectives(evaluation_step(MESH, precision), (CASES[name], table), batch) == []
+    assert collectives(evaluation_step(MESH, precision), ((CASES[name],), table), batch) == []
 
 
 @pytest.mark.slow

@@ -72,7 +72,8 @@ def without_programs(dataset: str, method: str) -> float:
     """Returns the same, with every call of a compiled head answered at once."""
 
     def answer(program: batching.Program, *_: Any) -> Any:
-        return batching.Scores(np.zeros(program.batch_size, int), np.ones(program.batch_size, bool))
+        shape = (program.batch_size, 1)
+        return batching.Scores(np.zeros(shape, int), np.ones(shape, bool), np.zeros((*shape, 1), int))
 
     batching.Program.run = answer  # type: ignore[assignment, method-assign]
     return one_more(dataset, method)

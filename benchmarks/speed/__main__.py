@@ -32,6 +32,7 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
 
     episode = functools.cache(functools.partial(Episode.fixed, flags.dataset))
+    peak, table = peaks(), []
     parts = {
         "embedding": embedding.rows,
         "heads": lambda: [
@@ -45,7 +46,6 @@ def main() -> None:
         "finetune": lambda: tuning.rows(episode(5, 5)),
         "whole": lambda: whole.rows(flags.dataset),
     }
-    peak, table = peaks(), []
     for part in flags.only:
         for row in parts[part]():
             print(row, file=sys.stderr)

@@ -83,7 +83,7 @@ def least_flop(name: str, channels: int) -> int:
 
 def rows(dataset: str, peak: float) -> Iterator[Row]:
     embedded = ifr_jax.embed(dataset)
-    episodes = draw_episodes(embedded.labels)
+    episodes = draw_episodes(np.asarray(embedded.labels))
     for name, method in METHODS.items():
         if method().needs.unlabelled:
             yield compare(name, embedded.features, episodes, peak)

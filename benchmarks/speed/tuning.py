@@ -16,6 +16,7 @@ from benchmarks.transformer_baseline import TorchViT
 from ifr_jax import Support, load_backbone
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.methods import Finetune
+from ifr_jax.runtime.memory import working_bytes
 
 _NUM_STEPS = 3
 
@@ -44,7 +45,7 @@ def compare(name: str, backbone: Backbone, network: Network, labels: np.ndarray)
     method, idle = (Finetune(num_steps=steps).for_backbone(backbone) for steps in (_NUM_STEPS, 0))
     program, last_pass = (jax.jit(Finetune.fit).lower(one, support).compile() for one in (method, idle))
     times = medians(theirs, lambda: program(method, support), lambda: last_pass(idle, support), repeats=3)
-    note = f"Takes {program.memory_analysis().temp_size_in_bytes / 1e9:.1f} GB"
+    note = f"Takes {working_bytes(program) / 1e9:.1f} GB"
     work = f"A `finetune` step of {name}, {len(labels)} images"
     return Row(work, times[0] / _NUM_STEPS, (times[1] - times[2]) / _NUM_STEPS, note)
 

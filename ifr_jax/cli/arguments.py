@@ -7,6 +7,7 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from ifr_jax.backbones.joint_names import PLUS, split_name
@@ -22,8 +23,10 @@ from ifr_jax.storage import files
 from ifr_jax.storage.paths import as_path, scheme_of
 
 _LISTS = {"steps": tuple[int, ...], "trained_on": tuple[str, ...]}
-_READ_HERE = ("datasets", "methods", "backbone", "preprocessing", "per_dataset")
+_READ_HERE = ("datasets", "methods", "backbone", "preprocessing", "per_dataset", "grid", "validation")
 _ONLY_IN_CONFIGS = ("data_dir", "weights_dir", "variants", "sweep", "runs")
+# A variant hides any other method of its name, so that a config goes on working when the library gains a method.
+_RESERVED = ("ncc", "url", "ifr", "ifr_release", "copa", "tsa", "fewture", "pyramid")
 _PASSED_ON = {
     key: _LISTS.get(key, annotation)
     for key, annotation in typing.get_type_hints(evaluate).items()
@@ -58,6 +61,8 @@ def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
         "preprocessing": convert_section(Preprocessing(), "preprocessing", settings["preprocessing"]),
         "methods": {name: known[name] for name in names},
         "per_dataset": per_dataset,
+        "grid": _grid(settings["grid"], {name: known[name] for name in names}),
+        "validation": [resolve(settings, "data_dir", dataset) for dataset in _datasets(settings["validation"])],
         **{
             key: None if settings[key] is None else convert(kind, key, settings[key])
             for key, kind in _PASSED_ON.items()
@@ -76,21 +81,35 @@ def naming_run(run: str) -> Iterator[None]:
 
 def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: str) -> dict[str, Method]:
     """Returns every method and variant, given one dataset's sections and the start of their keys."""
-    methods = {}
+    plain, variants = {}, convert(dict, "variants", settings["variants"])
     for name, cls in METHODS.items():
         general = with_fields(cls(), name, settings.get(name, {}))
-        methods[name] = with_fields(general, prefix + name, sections.get(name, {}))
-    for name, section in convert(dict, "variants", settings["variants"]).items():
+        plain[name] = general if name in variants else with_fields(general, prefix + name, sections.get(name, {}))
+    methods = dict(plain)
+    for name, section in variants.items():
         fields = (
             {"method": section} if isinstance(section, Method) else dict(convert(dict, f"variants.{name}", section))
         )
-        if name in METHODS:
+        if name in _RESERVED:
             raise InputError(f"Variant {name} has a method's name; rename it.")
         if not isinstance(kind := fields.pop("method", None), Method):
             check_choice(f"variants.{name}.method", kind, METHODS)
-        variant = with_fields(kind if isinstance(kind, Method) else methods[kind], f"variants.{name}", fields)
+        variant = with_fields(kind if isinstance(kind, Method) else plain[kind], f"variants.{name}", fields)
         methods[name] = with_fields(variant, prefix + name, sections.get(name, {}))
     return methods
+
+
+def _grid(sections: Any, methods: Mapping[str, Method]) -> dict[str, dict[str, list[Any]]]:
+    """Returns the values to try, each as the type of its field."""
+    grid: dict[str, dict[str, list[Any]]] = {}
+    for name, section in convert(dict, "grid", sections).items():
+        check_choice("method in the grid:", name, methods)
+        grid[name], key = {}, f"grid.{name}"
+        for field, given in convert(dict, key, section).items():
+            values = convert(tuple, key, given) if isinstance(given, str) else np.asarray(given, object).tolist()
+            values = values if isinstance(values, list | tuple) else [values]
+            grid[name][field] = [convert_section(methods[name], key, {field: value})[field] for value in values]
+    return grid
 
 
 def _datasets(value: Any) -> tuple[str, ...]:

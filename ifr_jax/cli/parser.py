@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -8,6 +9,11 @@ import ifr_jax
 from ifr_jax.errors import InputError
 
 _BACKBONES = "fast, accurate, best, a Hub id or a path"
+_PROTOCOLS = (
+    "Protocols: standard, 5shot and 1shot (Meta-Dataset's), 5way5shot and the like, and allway5shot and the like. "
+    "Queries: balanced, dirichlet, half."
+)
+_REGISTRATION = re.compile(r'^@register\("(\w+)"\)$', re.MULTILINE)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,7 +26,8 @@ class _Parser(argparse.ArgumentParser):
 
 def parser() -> argparse.ArgumentParser:
     """Returns the parser. Each command sets `run` to the module and function that carry it out."""
-    top = _Parser(prog="ifr", description="Few-shot image classification in JAX.")
+    methods = f"Methods: {', '.join(_method_names())}."
+    top = _Parser(prog="ifr", description="Few-shot image classification in JAX.", epilog=f"{methods} {_PROTOCOLS}")
     top.add_argument("--version", action="version", version=f"ifr_jax {ifr_jax.__version__}")
     commands = top.add_subparsers(dest="command", required=True)
 
@@ -33,14 +40,16 @@ def parser() -> argparse.ArgumentParser:
         )
         return added
 
-    _fit(command("fit", "classifying", "make a classifier from a few labelled images"))
+    _fit(command("fit", "classifying", "make a classifier from a few labelled images", epilog=methods))
     _predict(command("predict", "classifying", "label images, as CSV", epilog="Status 1 means some were unreadable."))
     _explain(command("explain", "drawing", "draw where the evidence for a label lies in an image"))
     _embed(command("embed", "extracting", "write each image's features to a file, for `evaluate` or other programs"))
     keys = (
+        f"{methods} {_PROTOCOLS} "
         "Keys: datasets and methods (comma-separated), data_dir, backbone, weights_dir, image_size, "
-        "preprocessing.FIELD, pooling, protocol, split, num_episodes, seed, num_seeds, steps, trained_on, runs, "
-        "precision, batch_size, cache_dir, and METHOD.FIELD. For example: "
+        "preprocessing.FIELD, pooling, protocol, queries, split, num_episodes, seed, num_seeds, steps, trained_on, "
+        "runs, keep_predictions, grid.METHOD.FIELD, validation, precision, batch_size, cache_dir, and METHOD.FIELD. "
+        "For example: "
         "--config.datasets=photos --config.protocol=5way5shot --config.ifr.learning_rate=1"
     )
     _configured(
@@ -53,6 +62,12 @@ def parser() -> argparse.ArgumentParser:
     _convert(command("convert", "converting", "save a backbone as a folder that loads offline and without PyTorch"))
     _tokens(command("tokens", "drawing", "draw the weights that FewTURE gives to the parts of some images"))
     return top
+
+
+def _method_names() -> list[str]:
+    """Reads them from the methods' files, since importing those would make `--help` wait for JAX."""
+    files = (Path(ifr_jax.__file__).parent / "methods").glob("*.py")
+    return sorted(name for file in files for name in _REGISTRATION.findall(file.read_text(encoding="utf-8")))
 
 
 def _fit(fit: argparse.ArgumentParser) -> None:

@@ -10,10 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.errors import InputError
+from ifr_jax.data.query_mix import BALANCED, QUERY_MIXES, query_counts
+from ifr_jax.errors import InputError, check_choice
 
 _MAX_SUPPORT = 500
 _MAX_NODE_LEAVES = 392
+_FLAT_QUERIES = 15
+_QUERY_MIX = 2  # Names a random stream of its own, so that the other draws stay as they are.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Protocol:
         max_queries: For each class.
         max_contribution: The most that one class adds to the support budget.
         within_groups: Whether an episode's classes come from one group or graph node, in a dataset that has them.
+        takes_all: Whether an episode has every class, whatever `max_ways`.
+        queries: One of `QUERY_MIXES`. All give the same classes and support.
     """
 
     name: str
@@ -34,22 +39,31 @@ class Protocol:
     max_queries: int = 10
     max_contribution: int = 100
     within_groups: bool = True
+    takes_all: bool = False
+    queries: str = BALANCED
 
     @classmethod
-    def named(cls, name: str) -> "Protocol":
-        """Returns `standard`, `5shot`, `1shot`, or a flat protocol such as `5way5shot`."""
+    def named(cls, name: str, queries: str = BALANCED) -> "Protocol":
+        """Returns `standard`, `5shot`, `1shot`, or a flat protocol such as `5way5shot` or `allway5shot`."""
+        check_choice("queries", queries, QUERY_MIXES)
+        return dataclasses.replace(cls._balanced(name), queries=queries)
+
+    @classmethod
+    def _balanced(cls, name: str) -> "Protocol":
         if name == "standard":
             return cls(name)
         if name == "5shot":
             return cls(name, shots=5)
         if name == "1shot":
             return cls(name, max_ways=5, max_contribution=1)
-        match = re.fullmatch(r"([0-9]{1,9})way([0-9]{1,9})shot", str(name))
-        if match and int(match[1]) >= 2 and int(match[2]) >= 1:
-            return cls(name, int(match[1]), int(match[1]), int(match[2]), max_queries=15, within_groups=False)
+        if match := re.fullmatch(r"([0-9]{1,9}|all)way([0-9]{1,9})shot", str(name)):
+            takes_all = match[1] == "all"
+            ways, shots = 2 if takes_all else int(match[1]), int(match[2])
+            if ways >= 2 and shots >= 1:
+                return cls(name, ways, ways, shots, _FLAT_QUERIES, within_groups=False, takes_all=takes_all)
         raise InputError(
-            f"Unknown protocol {name!r}. Choose standard, 5shot, 1shot, or a name such as 5way5shot "
-            "with at least 2 ways and 1 shot."
+            f"Unknown protocol {name!r}. Choose standard, 5shot, 1shot, or a name such as 5way5shot or "
+            "allway5shot with at least 2 ways and 1 shot."
         )
 
     @property
@@ -105,6 +119,9 @@ class Sampler:
     """Draws episodes. Each is a pure function of the seed, the dataset's structure and its own index."""
 
     def __init__(self, name: str, dataset: Dataset, protocol: Protocol, seed: int) -> None:
+        if protocol.takes_all:
+            ways = max(protocol.min_ways, len(dataset.class_sizes))
+            protocol = dataclasses.replace(protocol, min_ways=ways, max_ways=ways)
         self.protocol = protocol
         self._sizes = np.array(list(dataset.class_sizes.values()), np.int64)
         self._starts = np.cumsum(self._sizes) - self._sizes
@@ -153,11 +170,19 @@ class Sampler:
             start + rng.choice(size, count + queries, replace=False)
             for start, size, count in zip(self._starts[classes], sizes, shots, strict=True)
         ]
+        asked = [images[-queries:] for images in drawn]
+        if protocol.queries != BALANCED:
+            own_rng = np.random.default_rng(np.random.SeedSequence([*self._entropy, index], spawn_key=(_QUERY_MIX,)))
+            counts = query_counts(protocol.queries, queries, sizes - shots, own_rng)
+            for label, (start, size, count) in enumerate(zip(self._starts[classes], sizes, counts, strict=True)):
+                spare = np.setdiff1d(start + np.arange(size), drawn[label], assume_unique=True)
+                more = own_rng.choice(spare, max(0, count - queries), replace=False)
+                asked[label] = np.concatenate([asked[label][:count], more])
         return Episode(
             support=np.concatenate([images[:-queries] for images in drawn]),
             support_labels=np.repeat(np.arange(ways), shots),
-            query=np.concatenate([images[-queries:] for images in drawn]),
-            query_labels=np.repeat(np.arange(ways), queries),
+            query=np.concatenate(asked),
+            query_labels=np.repeat(np.arange(ways), list(map(len, asked))),
         )
 
 

@@ -1,5 +1,6 @@
 """Episodes as rows of a table: gathered, adapted and scored under `jit(vmap(...))` on all local devices."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Sequence
@@ -59,26 +60,36 @@ def _lengths(bucket: Sizes) -> list[int]:
 
 
 class Scores(NamedTuple):
-    """For each episode, the queries that were right, and whether all its logits were finite."""
+    """For each episode and method: the queries that were right, whether all logits were finite, and the labels."""
 
     num_correct: Any
     is_finite: Any
+    predicted: Any
 
 
 class Program:
-    """One method, compiled for one shape of table and for batches of one bucket.
+    """Methods that differ only in their leaves, compiled together for one shape of table and for one bucket.
 
     Attributes:
         batch_size: The episodes in one call, over all devices.
         working_bytes: What a call takes on each device, besides the table and the method.
     """
 
-    def __init__(self, method: Method, table: Table, bucket: Sizes, per_device: int, precision: str) -> None:
+    def __init__(
+        self, methods: tuple[Method, ...], table: Table, bucket: Sizes, per_device: int, precision: str
+    ) -> None:
         self._mesh, self._bucket = local_mesh(), bucket
-        self._method, self.batch_size = method, self._mesh.size * per_device
+        self._methods, self.batch_size = methods, self._mesh.size * per_device
         example = jax.eval_shape(lambda: Batch.of([], [], bucket, self.batch_size))
-        self._compiled = evaluation_step(self._mesh, precision).lower((method, table), example).compile()
+        self._compiled = evaluation_step(self._mesh, precision).lower((methods, table), example).compile()
         self.working_bytes = working_bytes(self._compiled)
+
+    def with_methods(self, methods: tuple[Method, ...]) -> "Program":
+        """Returns the same compiled program, for other values of the leaves."""
+        other = copy.copy(self)
+        other._methods = methods
+        vars(other).pop("_methods_on_devices", None)
+        return other
 
     def __call__(self, table: Table, episodes: Sequence[Episode], seeds: Sequence[tuple[int, int]]) -> Scores:
         """Scores up to `batch_size` episodes whose images are rows of the table."""
@@ -87,24 +98,35 @@ class Program:
 
     def run(self, table: Table, batch: Batch) -> Scores:
         """Adapts to a whole batch that is on the devices, and waits for its scores."""
-        return Scores(*map(np.asarray, self._compiled((self._method_on_devices, table), batch)))
+        return Scores(*map(np.asarray, self._compiled((self._methods_on_devices, table), batch)))
 
     @functools.cached_property
-    def _method_on_devices(self) -> Method:
-        return replicate(self._method, self._mesh)
+    def _methods_on_devices(self) -> tuple[Method, ...]:
+        return replicate(self._methods, self._mesh)
 
 
 @functools.cache
 def evaluation_step(mesh: Mesh | AbstractMesh, precision: str = PRECISION) -> jax.stages.Wrapped:
-    """Returns the function from ((method, table), batch) to `Scores`."""
+    """Returns the function from ((methods, table), batch) to `Scores`."""
     return over_devices(_batch_scores, mesh, precision)
 
 
-def _batch_scores(shared: tuple[Method, Table], batch: Batch) -> Scores:
-    scores = functools.partial(_scores, *shared)
+def _batch_scores(shared: tuple[tuple[Method, ...], Table], batch: Batch) -> Scores:
+    methods, table = shared
+
+    def of_episode(one: Batch) -> Scores:
+        if len(methods) == 1:
+            return _with_first_axis(_scores(methods[0], table, one))
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *methods)
+        return jax.vmap(lambda method: _scores(method, table, one))(stacked)
+
     if len(batch.packed) == 1:  # On a CPU, an axis of length one adds about half to the inner loop's time.
-        return jax.tree.map(lambda x: x[None], scores(jax.tree.map(lambda x: x[0], batch)))
-    return jax.vmap(scores)(batch)
+        return _with_first_axis(of_episode(jax.tree.map(lambda x: x[0], batch)))
+    return jax.vmap(of_episode)(batch)
+
+
+def _with_first_axis(scores: Scores) -> Scores:
+    return jax.tree.map(lambda x: x[None], scores)
 
 
 def _scores(method: Method, table: Table, one: Batch) -> Scores:
@@ -123,4 +145,4 @@ def _scores(method: Method, table: Table, one: Batch) -> Scores:
     is_class = support.members.any(axis=1)
     predicted = jnp.where(is_class, logits, -jnp.inf).argmax(axis=1)
     num_correct = jnp.sum(predicted == episode.query_labels, where=is_query)
-    return Scores(num_correct, jnp.isfinite(logits).all(where=is_query[:, None] & is_class))
+    return Scores(num_correct, jnp.isfinite(logits).all(where=is_query[:, None] & is_class), predicted)

@@ -40,7 +40,7 @@ def compile_groups(
     """Returns each group's program. Every process must call this."""
 
     def program(group: Group, bucket: Sizes, batch_size: int) -> Program:
-        return Program(group.method, tables[group.table_needs], bucket, batch_size, options.precision)
+        return Program(group.methods, tables[group.table_needs], bucket, batch_size, options.precision)
 
     by_name = {group.name: group for group in groups}
     per_device = math.ceil(len(schedule) / jax.device_count())
@@ -54,7 +54,7 @@ def compile_groups(
 
     jobs = {f"{g.name} {g.bucket}": functools.partial(program, g, g.bucket, sizes[g.name]) for g in groups}
     compiled = compile_all(dataset, jobs)
-    programs = [compiled[name] for name in jobs]
+    programs = [compiled[f"{g.name} {g.bucket}"].with_methods(g.methods) for g in groups]
     for group, done in zip(groups, programs, strict=True):
         options.budget.check(f"A call of {group.first_variant.name}", done.working_bytes, options.budget.calls)
     return programs

@@ -71,10 +71,20 @@ def check_unedited(experiment: Experiment, stored: Iterable[Experiment], folder:
         )
 
 
+def with_earlier_code(code: Mapping[str, Any], stored: Experiment) -> dict[str, Any]:
+    """Adds what identifies the stored methods that this run leaves out, if that can still be compared."""
+    then = stored.get(CODE, {})
+    if any(code[key] != then.get(key) for key in ("library", "compiler")):
+        return dict(code)
+    return {**code, "programs": {name: then["programs"].get(name, {}) | own for name, own in code["programs"].items()}}
+
+
 def _verdicts(experiment: Experiment, stored: Experiment) -> Iterable[tuple[str, bool | None]]:
     """Yields each method's name and whether its code is the same, or None if that is not known."""
     now, then = experiment[CODE], stored.get(CODE, {})
     for name, description in experiment["config"]["methods"].items():
+        if name not in stored["config"]["methods"]:
+            continue
         has_same_fields = description.keys() == stored["config"]["methods"][name].keys()
         for dataset, programs in now["programs"].items():
             earlier = then.get("programs", {}).get(dataset, {}).get(name)

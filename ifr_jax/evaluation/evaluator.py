@@ -11,11 +11,16 @@ from flax import nnx
 
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.core.method import Method
+from ifr_jax.data.query_mix import BALANCED
 from ifr_jax.errors import InputError
-from ifr_jax.evaluation.experiment import FORMAT
-from ifr_jax.evaluation.preparation import Prepared, prepare
+from ifr_jax.evaluation.checks import validate_steps
+from ifr_jax.evaluation.experiment import FORMAT, with_methods
+from ifr_jax.evaluation.grid import Arguments, plan_search
+from ifr_jax.evaluation.kept_predictions import Prediction, list_predictions
+from ifr_jax.evaluation.named_episodes import name_episodes
+from ifr_jax.evaluation.preparation import Prepared, check_ahead, prepare
 from ifr_jax.evaluation.provenance import describe_environment
-from ifr_jax.evaluation.results import EpisodeResult, summarise
+from ifr_jax.evaluation.results import EpisodeResult, finished_series, summarise
 from ifr_jax.evaluation.text_tables import format_summary
 from ifr_jax.evaluation.workdir import write_results
 from ifr_jax.runtime import hosts
@@ -35,10 +40,12 @@ class Evaluation:
     Attributes:
         episodes: The rows of `episodes.csv`, as named tuples.
         summary: The content of `summary.json`.
+        predictions: With `keep_predictions`, the rows of `predictions.csv`, as named tuples.
     """
 
     episodes: list[EpisodeResult]
     summary: dict[str, Any]
+    predictions: Sequence[Prediction] = ()
 
     def __repr__(self) -> str:
         return format_summary(self.summary)
@@ -53,6 +60,7 @@ def evaluate(
     preprocessing: Mapping[str, Any] | None = None,
     pooling: str | None = None,
     protocol: str = "standard",
+    queries: str = BALANCED,
     split: str = "test",
     num_episodes: int = 600,
     seed: int = 0,
@@ -60,6 +68,9 @@ def evaluate(
     steps: Iterable[int] = (),
     trained_on: str | Sequence[str] = (),
     per_dataset: Mapping[str, Mapping[str, Method]] | None = None,
+    grid: Mapping[str, Mapping[str, Iterable[Any]]] | None = None,
+    validation: Location | Sequence[Location] = (),
+    keep_predictions: bool = False,
     precision: str = PRECISION,
     head_precision: str = PRECISION,
     batch_size: int | None = None,
@@ -81,7 +92,8 @@ def evaluate(
         image_size, preprocessing: As for `load_backbone`, if the backbone is given by name.
         pooling: What methods that pool read: the backbone's own "embedding", or the "mean" of its maps. By default,
             the mean if the work folder began with it, and otherwise what `load_backbone` chooses.
-        protocol: "standard", "5shot", "1shot", or flat and fixed, as "5way5shot".
+        protocol: "standard", "5shot", "1shot", or flat and fixed, as "5way5shot", or with every class "allway5shot".
+        queries: "balanced" over the classes; in shares from a "dirichlet" distribution; or of only "half" of them.
         split: "test", "valid" or "train", of datasets that have splits.
         num_episodes: For each dataset and seed.
         seed: Decides the episodes, the augmented views and any random start.
@@ -89,6 +101,10 @@ def evaluate(
         steps: Adaptation steps after which to measure accuracy too.
         trained_on: Names of the datasets that reports count as seen by the backbone.
         per_dataset: For a dataset's name, methods that replace those of the same name.
+        grid: For a method's name, the values to try of some of its fields. Every combination runs on the validation
+            data, and the best on average is tested.
+        validation: The datasets to choose on; by default, the "valid" split of `datasets`.
+        keep_predictions: Whether to record what each method said of each query.
         precision: The backbone's: "highest"; "tf32" or "mixed", which round the inputs of products to TF32 or to
             bfloat16; or "bfloat16", which rounds its weights and activations too.
         head_precision: The methods': "highest", "tf32" or "mixed".
@@ -96,31 +112,44 @@ def evaluate(
         device_memory_gb, host_memory_gb: What images and features may take on each device, and in this process.
         cache_dir: Where features are kept; by default `$IFR_JAX_CACHE`, or the user's cache folder.
         workdir: Where results are stored as they come, and a stopped run resumes from; by default nowhere.
-            One that another command is writing to is refused.
+            One that another command is writing to is refused. Methods can be added to it, and the result then also
+            has those that it held.
 
     Raises:
         ValueError: For input that cannot be used, before the first episode is adapted; or later, if a method
             diverges, or memory or a disk runs out.
     """
-    arguments = dict(locals())
+    arguments = {name: value for name, value in locals().items() if name not in ("grid", "validation")}
     hosts.gather(0)
+    with hosts.together():
+        if search := plan_search(arguments, grid, validation):
+            arguments["steps"] = validate_steps(steps)  # They are read twice, and may be a generator.
+            check_ahead(**arguments | {"methods": search.stand_ins()})
+    if search is None:
+        return _evaluate(arguments, {})
+    chosen, record = search.choose(_evaluate(search.validating, {}).summary)
+    return _evaluate(arguments | {"methods": chosen}, {"grid": record})
+
+
+def _evaluate(arguments: Arguments, more_entries: Mapping[str, Any]) -> Evaluation:
     with contextlib.ExitStack() as stack:
         with cached_by_every_process():
             with hosts.together():
                 prepared = prepare(stack, **arguments)
             _run(prepared)
-        return _finish(_collect(prepared), prepared)
+        return _finish(_collect(prepared), prepared, more_entries)
 
 
 def _run(prepared: Prepared) -> None:
-    runners, journal, options, experiment, _ = prepared
+    runners, journal, options, _, _ = prepared
+    experiment = journal.experiment
     journal.begin()
     for name, described in experiment["datasets"].items():
         _log.info("%s: %s", name, described["description"])
     if journal.results:
         count, pooling = f"{len(journal.results):,}", experiment["config"]["pooling"]
         _log.info("Continuing from %s stored results%s.", count, f", with pooling={pooling}" if pooling else "")
-    if all(key in journal.results for runner in runners for key in runner.all_keys()):
+    if all(runner.is_finished() for runner in runners):
         _log.warning("Nothing runs, since every result is stored already. To run again, choose another workdir.")
     remedies = options.budget.remedies(sets_batch_size=options.batch_size is not None)
     with hosts.together(), if_exhausted_lower(*remedies):
@@ -133,22 +162,26 @@ def _run(prepared: Prepared) -> None:
 
 
 def _collect(prepared: Prepared) -> list[EpisodeResult]:
-    """Returns the results of all processes."""
+    """Returns the results of all processes, and those of any other method that the work folder has finished."""
     with hosts.together():
         prepared.journal.collect()
-        results = [prepared.journal.results.get(key) for runner in prepared.runners for key in runner.all_keys()]
-        if None in results:
+        if not all(runner.is_finished() for runner in prepared.runners):
             raise InputError(f"Workdir {prepared.folder} lost some results during the run; run the same command again.")
-    return list(filter(None, results))
+    return finished_series(prepared.journal.results, prepared.journal.experiment)
 
 
-def _finish(results: Sequence[EpisodeResult], prepared: Prepared) -> Evaluation:
-    _, journal, _, experiment, folder = prepared
+def _finish(results: Sequence[EpisodeResult], prepared: Prepared, more_entries: Mapping[str, Any]) -> Evaluation:
+    runners, journal, _, datasets, folder = prepared
+    experiment = with_methods(journal.experiment, dict.fromkeys(result.method for result in results))
+    if unfinished := journal.experiment["config"]["methods"].keys() - experiment["config"]["methods"].keys():
+        _log.warning("The results of %s are unfinished, and stay out of the tables.", ", ".join(sorted(unfinished)))
     environment = {"precision": experiment["config"]["precision"], **describe_environment()}
-    summary = {"format_version": FORMAT.version, **experiment, **environment, **summarise(results)}
+    summary = {"format_version": FORMAT.version, **experiment, **environment, **summarise(results), **more_entries}
     episodes = [result for result in results if result.steps is None]
+    named = {r.dataset: name_episodes(datasets[r.dataset], r.schedule) for r in runners if r.keeps_predictions}
+    predictions = list_predictions(episodes, journal.predictions, named) if named else []
     with hosts.together():
         if folder is not None and jax.process_index() == 0:
-            write_results(folder, episodes, summary)
+            write_results(folder, episodes, summary, predictions)
             journal.merge()
-    return Evaluation(episodes, describe(summary))
+    return Evaluation(episodes, describe(summary), predictions)

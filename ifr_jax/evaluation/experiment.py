@@ -6,6 +6,7 @@ from typing import Any
 from ifr_jax.backbones.joint_preprocessing import complete_preprocessing
 from ifr_jax.backbones.saved_form import complete_network
 from ifr_jax.core.method import Method
+from ifr_jax.data.query_mix import BALANCED
 from ifr_jax.evaluation.depth import LEVELS
 from ifr_jax.methods.stored import complete_method
 from ifr_jax.runtime.precision import PRECISION
@@ -26,7 +27,12 @@ def _record_pooling(experiment: Experiment) -> Experiment:
     return experiment | {"config": config, "pooled": "mean", "network": None}
 
 
-FORMAT = Format("results", "Give the --workdir of `ifr evaluate`.", upgrades=(_record_pooling,))
+def _record_queries(experiment: Experiment) -> Experiment:
+    """Version 2 had only balanced queries, and did not record which methods read them."""
+    return experiment | {"config": {"queries": BALANCED, "transductive": [], **experiment["config"]}}
+
+
+FORMAT = Format("results", "Give the --workdir of `ifr evaluate`.", upgrades=(_record_pooling, _record_queries))
 """Of a whole work folder. Its upgrades take an experiment."""
 
 
@@ -51,13 +57,37 @@ def complete_experiment(stored: Experiment, in_use: Iterable[Method] = ()) -> Ex
     return stored | {"config": config, "network": network, "preprocessing": preprocessing}
 
 
+def with_methods(experiment: Experiment, names: Iterable[str], *others: Experiment) -> Experiment:
+    """Returns the experiment with these methods, each as the first of these experiments that has it describes it."""
+    configs = [one["config"] for one in (experiment, *others)]
+    owners = {name: next(config for config in configs if name in config["methods"]) for name in names}
+    per_dataset = {
+        dataset: own
+        for dataset in experiment["datasets"]
+        if (
+            own := {
+                n: c["per_dataset"][dataset][n] for n, c in owners.items() if n in c["per_dataset"].get(dataset, {})
+            }
+        )
+    }
+    methods = {name: config["methods"][name] for name, config in owners.items()}
+    transductive = [name for name, config in owners.items() if name in config["transductive"]]
+    changes = {"methods": methods, "per_dataset": per_dataset, "transductive": transductive}
+    return experiment | {"config": experiment["config"] | changes}
+
+
 def differences(experiment: Experiment, other: Experiment) -> list[str]:
-    """Names what keeps two completed experiments from being the same one. Where the files lie is not among it."""
+    """Names what keeps two completed experiments from being the same one.
+
+    Where the files lie is not among it, nor is a method that only one of them has.
+    """
+    shared = experiment["config"]["methods"].keys() & other["config"]["methods"].keys()
     compares_networks = experiment["network"] is not None and other["network"] is not None
 
     def identity(entries: Experiment) -> dict[str, Any]:
         return {
-            **entries["config"],
+            **with_methods(entries, shared)["config"],
+            "transductive": None,  # It follows from the methods.
             "backbone": entries["weights_sha256"],
             "architecture": entries["network"] if compares_networks else None,
             "preprocessing": entries["preprocessing"],

@@ -1,15 +1,17 @@
 """One process's record of a run: what is already stored, and new results as they come."""
 
+import functools
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from ifr_jax.core.method import Method
 from ifr_jax.errors import InputError
-from ifr_jax.evaluation.edits import CODE, check_unedited
-from ifr_jax.evaluation.experiment import Experiment, complete_experiment, differences
+from ifr_jax.evaluation.edits import CODE, check_unedited, with_earlier_code
+from ifr_jax.evaluation.experiment import Experiment, complete_experiment, differences, with_methods
 from ifr_jax.evaluation.parts import FOLDER, distinct_results, part_path, read_part, read_parts, write_part
 from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.workdir import EPISODES, SUMMARY, read_summary
@@ -27,12 +29,16 @@ class Journal:
 
     Attributes:
         results: Those that this process knows of, by their keys.
+        predictions: Likewise, the predicted labels of those that have them.
+        experiment: The one that was claimed, with the methods of any earlier results besides its own.
     """
 
     def __init__(self, folder: AnyPath | None) -> None:
         """Reads what is stored. Call `claim` next."""
         self._folder = folder
-        self._experiment: Experiment = {}
+        self.experiment: Experiment = {}
+        self._own: Experiment = {}
+        self._code: dict[str, Any] = {}
         self._methods: Sequence[Method] = ()
         self._in_parts: list[Experiment] = []
         self._summarised: list[Experiment] = []
@@ -41,6 +47,7 @@ class Journal:
         self._attempt = self._num_parts = 0
         self._began = self._stored = time.monotonic()
         self.results: dict[tuple, EpisodeResult] = {}
+        self.predictions: dict[tuple, np.ndarray] = {}
         if folder is None:
             return
         with files.explaining_failure(folder):
@@ -56,14 +63,25 @@ class Journal:
         return self._found[0] if self._found else None
 
     def claim(self, experiment: Experiment, methods: Sequence[Method]) -> None:
-        """Refuses a folder that holds anything but this experiment, which runs these methods. Nothing is written."""
-        self._experiment, self._methods = experiment, methods
+        """Refuses a folder that holds another experiment than this, which runs these methods. Nothing is written."""
+        self.experiment, self._own, self._methods = experiment, experiment, methods
         self._check_found()
+        named, stored = experiment["config"]["methods"], dict.fromkeys(name for _, name, _, _ in self.results)
+        summarised = [name for one in self._summarised for name in one["config"]["methods"]]
+        if lost := [name for name in summarised if name not in named and name not in stored]:
+            raise InputError(
+                f"Workdir {self._folder} has lost its folder {FOLDER}, so the results of {', '.join(lost)} would be "
+                "overwritten; name those methods too, or choose another workdir."
+            )
+        if stored.keys() - named.keys():
+            earlier = [complete_experiment(one, methods) for one in reversed(self._in_parts)]
+            in_order = [name for one in earlier for name in one["config"]["methods"] if name in stored]
+            self.experiment = with_methods(experiment, dict.fromkeys([*in_order, *named]), *earlier)
 
     def claim_code(self, code: Mapping[str, Any]) -> None:
         """After `claim`, refuses results of other code than this, which is stored with the new ones."""
-        self._experiment = self._experiment | {CODE: code}
-        check_unedited(self._experiment, self._in_parts, self._folder)
+        check_unedited(self._own | {CODE: code}, self._in_parts, self._folder)
+        self._code = {CODE: functools.reduce(with_earlier_code, reversed(self._in_parts), code)}
 
     def begin(self) -> None:
         """Checks, on every process at once, that all can write to the same folder for the same experiment."""
@@ -76,11 +94,15 @@ class Journal:
             first = self._path(self._folder, process=0, number=0)
             if not (files.kind(first) and (part := read_part(first))):
                 raise InputError(f"Not every host sees workdir {self._folder}; use a bucket or a shared filesystem.")
-            if changed := differences(self._experiment, part.experiment):
+            has_same_methods = (
+                self.experiment["config"]["methods"].keys() == part.experiment["config"]["methods"].keys()
+            )
+            if changed := differences(self.experiment, part.experiment) or ([] if has_same_methods else ["methods"]):
                 raise InputError(f"Process 0 has different {', '.join(changed)}; give every host the same ones.")
 
-    def add(self, results: Iterable[EpisodeResult]) -> None:
+    def add(self, results: Iterable[EpisodeResult], predictions: Mapping[tuple, np.ndarray]) -> None:
         """Records results. They are stored at once early in a run, and later up to a minute's worth together."""
+        self.predictions |= predictions
         for result in results:
             self.results[result.key] = result
             self._unstored.append(result)
@@ -122,19 +144,21 @@ class Journal:
         for part in filled:
             if part.experiment not in self._in_parts:
                 self._in_parts.append(part.experiment)
+            self.predictions |= part.predictions
         self._read.update(parts)
         self.results |= {result.key: result for result in distinct_results(filled)}
 
     def _check_found(self) -> None:
         for stored in self._found:
-            if changed := differences(self._experiment, complete_experiment(stored, self._methods)):
+            if changed := differences(self._own, complete_experiment(stored, self._methods)):
                 raise InputError(f"Workdir {self._folder} holds results with different {', '.join(changed)}; {REMEDY}.")
 
     def _path(self, folder: AnyPath, process: int, number: int) -> AnyPath:
         return part_path(folder, f"{self._attempt}-{process}-{number:06}")
 
     def _write(self, folder: AnyPath) -> None:
-        write_part(self._path(folder, jax.process_index(), self._num_parts), self._experiment, self._unstored)
+        path = self._path(folder, jax.process_index(), self._num_parts)
+        write_part(path, self.experiment | self._code, self._unstored, self.predictions)
         self._unstored, self._num_parts, self._stored = [], self._num_parts + 1, time.monotonic()
 
 

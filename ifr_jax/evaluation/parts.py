@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ifr_jax.evaluation.experiment import FORMAT, Experiment
 from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.writing import write_whole
@@ -23,10 +25,11 @@ _log = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
-    """Some results, and the entries of a summary that describe their experiment."""
+    """Some results, the entries of a summary that describe their experiment, and any predicted labels by key."""
 
     experiment: Experiment
     results: list[EpisodeResult]
+    predictions: dict[tuple, np.ndarray]
 
 
 def part_path(workdir: AnyPath, name: str) -> AnyPath:
@@ -34,13 +37,19 @@ def part_path(workdir: AnyPath, name: str) -> AnyPath:
     return workdir / FOLDER / (name + _SUFFIX)
 
 
-def write_part(path: AnyPath, experiment: Mapping[str, Any], results: Sequence[EpisodeResult]) -> None:
+def write_part(
+    path: AnyPath,
+    experiment: Mapping[str, Any],
+    results: Sequence[EpisodeResult],
+    predictions: Mapping[tuple, np.ndarray],
+) -> None:
     """Stores results under a path from `part_path`."""
     content = {
         "format_version": FORMAT.version,
         "experiment": experiment,
         "columns": EpisodeResult._fields,
         "results": results,
+        "predictions": [[row, predictions[one.key]] for row, one in enumerate(results) if one.key in predictions],
     }
     write_whole(path, gzip.compress(to_json(content), compresslevel=6))
 
@@ -51,7 +60,8 @@ def read_part(path: AnyPath) -> Part | None:
         content = json.loads(gzip.decompress(files.read(path)))
         experiment = FORMAT.upgrade(content.get("experiment"), content["format_version"], path)
         rows = [EpisodeResult(**dict(zip(content["columns"], row, strict=True))) for row in content["results"]]
-        return Part(experiment, rows)
+        predictions = {rows[row].key: np.array(labels, np.int32) for row, labels in content.get("predictions", ())}
+        return Part(experiment, rows, predictions)
     except (EOFError, gzip.BadGzipFile, zlib.error, json.JSONDecodeError, AttributeError, KeyError, TypeError):
         _log.warning("%s is damaged, so its results count as not yet computed.", path)
         return None

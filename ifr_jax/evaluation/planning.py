@@ -1,5 +1,6 @@
 """Finds what each method will run on each episode, embeds what that needs, and groups the work by program."""
 
+import collections
 import hashlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 
 from ifr_jax.core.method import Method, Needs, can_specialize, hyperparameters
-from ifr_jax.core.readouts import MOMENTS
+from ifr_jax.core.readouts import IMAGES, MAPS, MOMENTS
 from ifr_jax.core.support import Support
 from ifr_jax.data.sampler import Sizes
 from ifr_jax.evaluation.schedule import Schedule
@@ -17,31 +18,56 @@ from ifr_jax.evaluation.supply import Supply
 from ifr_jax.evaluation.variants import Variant
 from ifr_jax.features.columns import Column, Request, requests_for
 from ifr_jax.features.layout import STORED_TYPE
+from ifr_jax.fields import setting_fields
+from ifr_jax.runtime.threads import chunks
 
 _COPIES_OF_MOMENTS = 3  # The last slab's, and the next one's as it is read and joined.
+_MAX_STACKED = 16  # Of methods that read neither maps nor images. One of those fills a device alone.
 
 
 class Group(NamedTuple):
-    """Work for one compiled program: by episode, the variants that come down to this method in this bucket.
+    """Work for one compiled program: by episode, the variants that come down to each of these methods in this bucket.
 
     Attributes:
-        name: Tells the method from the run's others, and is the same on every host.
+        name: The same for groups whose methods compile to the same program, and on every host.
+        methods: They differ only in their leaves, and run together under `vmap`.
     """
 
     name: str
-    method: Method
+    methods: tuple[Method, ...]
     bucket: Sizes
-    variants: dict[int, list[Variant]]
+    variants: dict[int, list[list[Variant]]]
 
     @property
     def first_variant(self) -> Variant:
-        return next(iter(self.variants.values()))[0]
+        return next(iter(self.variants.values()))[0][0]
+
+    @property
+    def needs(self) -> Needs:
+        return self.methods[0].needs
 
     @property
     def table_needs(self) -> Needs:
         """The same for groups that can share a table."""
-        needs = self.method.needs
+        needs = self.needs
         return needs._replace(unlabelled=False) if needs.num_views else Needs(needs.representation)
+
+
+class _Key(NamedTuple):
+    """What decides a method's compiled program, and its settings. Both are equal for methods that compute the same."""
+
+    structure: Hashable
+    settings: tuple[bytes, ...]
+
+    @classmethod
+    def of(cls, method: Method) -> "_Key":
+        settings = hyperparameters(method)
+        static = [
+            settings[field.name] for field in setting_fields(method) if not field.metadata.get("pytree_node", True)
+        ]
+        leaves, form = jax.tree.flatten(settings)
+        types = repr([jax.typeof(leaf) for leaf in jax.tree.leaves(method)])
+        return cls((type(method), form, tuple(static), types), tuple(np.asarray(leaf).tobytes() for leaf in leaves))
 
 
 def plan_groups(
@@ -69,8 +95,8 @@ def plan_groups(
     supply.provide(_requests(likely, pending, schedule))
 
     groups = _groups(supports, pending, methods, schedule)
-    unforeseen = [group for group in groups if group.method.needs not in likely]
-    requests = (request for g in unforeseen for request in _requests([g.method.needs], g.variants, schedule))
+    unforeseen = [group for group in groups if group.needs not in likely]
+    requests = (request for g in unforeseen for request in _requests([g.needs], g.variants, schedule))
     supply.provide(requests)
     return groups
 
@@ -81,21 +107,37 @@ def _groups(
     methods: Mapping[Variant, Method],
     schedule: Schedule,
 ) -> list[Group]:
-    keys = {variant: _program_key(method) for variant, method in methods.items()}
+    keys = {variant: _Key.of(method) for variant, method in methods.items()}
     names: dict[Hashable, str] = {}
-    groups: dict[tuple[Hashable, Sizes], Group] = {}
+    groups: dict[tuple[tuple[_Key, ...], Sizes], Group] = {}
     for number, support in supports:
+        distinct: dict[_Key, Method] = {}
+        variants = collections.defaultdict(list)
         for variant in pending[number]:
             method, key = methods[variant], keys[variant]
             if support is not None and can_specialize(method):
                 method = method.specialize(support)
-                key = _program_key(method)
-            if key not in names:
-                names[key] = _name(key, taken=names.values())
-            bucket = schedule.bucket(schedule[number], method.needs)
-            group = groups.setdefault((key, bucket), Group(names[key], method, bucket, {}))
-            group.variants.setdefault(number, []).append(variant)
+                key = _Key.of(method)
+            distinct[key] = method
+            variants[key].append(variant)
+        for stack in _stacks(distinct):
+            if (program := (stack[0].structure, len(stack))) not in names:
+                names[program] = _name(program, taken=names.values())
+            own = tuple(distinct[key] for key in stack)
+            bucket = schedule.bucket(schedule[number], own[0].needs)
+            group = groups.setdefault((stack, bucket), Group(names[program], own, bucket, {}))
+            group.variants[number] = [variants[key] for key in stack]
     return list(groups.values())
+
+
+def _stacks(methods: Mapping[_Key, Method]) -> Iterator[tuple[_Key, ...]]:
+    """Yields the keys of the methods that run together."""
+    alike = collections.defaultdict(list)
+    for key in methods:
+        alike[key.structure].append(key)
+    for keys in alike.values():
+        is_costly = methods[keys[0]].needs.representation in (MAPS, IMAGES)
+        yield from map(tuple, chunks(keys, 1 if is_costly else _MAX_STACKED))
 
 
 def _requests(all_needs: Iterable[Needs], numbers: Iterable[int], schedule: Schedule) -> Iterator[Request]:
@@ -118,12 +160,6 @@ def _moments(
             episode = schedule[number]
             moments = layout.unpack(rows[np.searchsorted(images, episode.support)])
             yield number, Support(moments, episode.support_labels, episode.sizes.num_classes)
-
-
-def _program_key(method: Method) -> Hashable:
-    """Returns a value that is the same for methods that compute the same."""
-    leaves, structure = jax.tree.flatten(hyperparameters(method))
-    return type(method), structure, *(np.asarray(leaf).tobytes() for leaf in leaves)
 
 
 def _name(key: Hashable, taken: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ import jax
 from flax import nnx
 
 from ifr_jax.core.method import Method
+from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import Protocol, Sampler
 from ifr_jax.data.sources import locate, name_sources, without_options
 from ifr_jax.data.sources.feature_files import is_feature_file
@@ -16,9 +17,9 @@ from ifr_jax.errors import InputError, check_choice
 from ifr_jax.evaluation.checks import check_counts, validate_steps, validate_workdir
 from ifr_jax.evaluation.compiling import Options
 from ifr_jax.evaluation.edits import describe_code
-from ifr_jax.evaluation.experiment import Experiment
 from ifr_jax.evaluation.from_files import FileSupplier
 from ifr_jax.evaluation.from_images import ImageSupplier
+from ifr_jax.evaluation.grid import plan_search
 from ifr_jax.evaluation.journal import Journal
 from ifr_jax.evaluation.runner import Runner
 from ifr_jax.evaluation.schedule import Schedule
@@ -38,12 +39,15 @@ class Prepared(NamedTuple):
     runners: list[Runner]
     journal: Journal
     options: Options
-    experiment: Experiment
+    datasets: Mapping[str, Dataset]
     folder: AnyPath | None
 
 
-def check_ahead(**arguments: Any) -> None:
+def check_ahead(*, grid: Any = None, validation: Any = None, **arguments: Any) -> None:
     """Refuses now what `evaluate` would refuse of these arguments, all of which are given, when its turn came."""
+    if search := plan_search(arguments, grid, validation):
+        check_ahead(**search.validating)
+        arguments["methods"] = search.stand_ins()
     with contextlib.ExitStack() as stack:
         for runner in prepare(stack, **arguments).runners:
             runner.check_every_image()
@@ -59,6 +63,7 @@ def prepare(
     preprocessing: Mapping[str, Any] | None,
     pooling: str | None,
     protocol: str,
+    queries: str,
     split: str,
     num_episodes: int,
     seed: int,
@@ -66,6 +71,7 @@ def prepare(
     steps: Iterable[int],
     trained_on: str | Sequence[str],
     per_dataset: Mapping[str, Mapping[str, Method]] | None,
+    keep_predictions: bool,
     precision: str,
     head_precision: str,
     batch_size: int | None,
@@ -78,7 +84,7 @@ def prepare(
     check_counts(num_episodes, seed, num_seeds, batch_size)
     check_choice("head_precision", head_precision, PRECISIONS)
     options = Options(head_precision, batch_size, Budget.of(device_memory_gb, host_memory_gb))
-    steps, rules, seeds = validate_steps(steps), Protocol.named(protocol), range(seed, seed + num_seeds)
+    steps, rules, seeds = validate_steps(steps), Protocol.named(protocol, queries), range(seed, seed + num_seeds)
     given = [datasets] if isinstance(datasets, str | os.PathLike) else datasets
     sources = name_sources([locate(dataset) for dataset in given])
     folder = validate_workdir(workdir, map(without_options, sources.values()))
@@ -99,6 +105,7 @@ def prepare(
         "precision": precision,
         "head_precision": head_precision,
         "protocol": protocol,
+        "queries": queries,
         "split": split,
         "num_episodes": num_episodes,
         "seed": seed,
@@ -106,8 +113,7 @@ def prepare(
         "steps": steps,
         "trained_on": [trained_on] if isinstance(trained_on, str) else list(trained_on),
     }
-    experiment = describe({"config": config, **record})
-    journal.claim(experiment, lineup.in_use())
+    journal.claim(describe({"config": config, **record}), lineup.in_use())
     if folder is not None:
         sizes = {name: samplers[name][seed](0).sizes for name in sources}
         journal.claim_code(describe_code({name: lineup.on(name) for name in sources}, sizes, supplies))
@@ -122,12 +128,13 @@ def prepare(
             methods=lineup.variants(name, steps),
             journal=journal,
             options=options,
+            keeps_predictions=keep_predictions,
         )
         for name in sources
     ]
     for runner in runners:
         runner.check()
-    return Prepared(runners, journal, options, experiment, folder)
+    return Prepared(runners, journal, options, supplier.datasets, folder)
 
 
 def _open(sources: Mapping[str, str], split: str, cache_dir: Location | None, budget: Budget) -> Supplier:

@@ -36,6 +36,17 @@ class EpisodeResult(NamedTuple):
         return self.dataset, self.method, self.steps, self.episode
 
 
+def finished_series(results: Mapping[tuple, EpisodeResult], experiment: Mapping[str, Any]) -> list[EpisodeResult]:
+    """Returns the results of each method, and each of its earlier stops, that has every episode, in order."""
+    config = experiment["config"]
+    numbers, counts = range(config["num_episodes"] * config["num_seeds"]), collections.Counter(k[1:3] for k in results)
+    finished = {series for series, count in counts.items() if count == len(experiment["datasets"]) * len(numbers)}
+    series = [
+        (name, steps) for name in config["methods"] if (name, None) in finished for steps in (None, *config["steps"])
+    ]
+    return [results[d, *one, n] for d in experiment["datasets"] for one in series if one in finished for n in numbers]
+
+
 def summarise(results: Sequence[EpisodeResult]) -> dict[str, Any]:
     """Returns the `results` (by dataset) and `average` entries of a summary.
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -33,6 +34,13 @@ _MAX_CHECKED_WHOLE = 20_000
 Work = Sequence[tuple[Group, Program]]
 
 
+class Scored(NamedTuple):
+    """Results, and by their keys any predicted labels that are kept."""
+
+    results: list[EpisodeResult]
+    predictions: dict[tuple, np.ndarray]
+
+
 @dataclasses.dataclass(frozen=True)
 class Runner:
     """One process's share of the evaluation of one dataset: the episodes with these `numbers`.
@@ -47,6 +55,7 @@ class Runner:
     methods: Mapping[Variant, Method]
     journal: Journal
     options: Options
+    keeps_predictions: bool
 
     def check(self) -> None:
         """Refuses a file that is no image, unless embedding will find it, and an image that a result did not see."""
@@ -63,9 +72,9 @@ class Runner:
         if self.supply.num_images <= _MAX_CHECKED_WHOLE:
             self.supply.identify(np.arange(self.supply.num_images)[_own_share()])
 
-    def all_keys(self) -> Iterator[tuple]:
-        """Yields the key of each result of the dataset, whichever process computes it."""
-        return ((self.dataset, *variant, number) for variant in self.methods for number in range(len(self.schedule)))
+    def is_finished(self) -> bool:
+        """Tells whether the journal holds all that any process would compute."""
+        return not any(map(self._lacking, range(len(self.schedule))))
 
     def prepare(self) -> list[Group]:
         """Embeds the images of the results that the journal lacks, and returns the work that is left."""
@@ -82,8 +91,8 @@ class Runner:
             for needs, table in tables.items():
                 work = [pair for pair in zip(groups, programs, strict=True) if pair[0].table_needs == needs]
                 for seed, slab in self._slabs(work, table):
-                    for results in self._run_slab(work, table, needs, seed, slab):
-                        self.journal.add(results)
+                    for results, predictions in self._run_slab(work, table, needs, seed, slab):
+                        self.journal.add(results, predictions)
                         bar.update(len({result.episode for result in results}))
 
     def _slabs(self, work: Work, table: Table) -> Iterator[tuple[int, Slab]]:
@@ -98,7 +107,7 @@ class Runner:
             for slab in slabs(numbers, self.schedule, self.supply.num_images, len(table.matrix)):
                 yield seed, slab
 
-    def _run_slab(self, work: Work, table: Table, needs: Needs, seed: int, slab: Slab) -> Iterator[list[EpisodeResult]]:
+    def _run_slab(self, work: Work, table: Table, needs: Needs, seed: int, slab: Slab) -> Iterator[Scored]:
         budget = self.options.budget
         budget.check(f"An episode of {self.dataset}", len(slab.images) * table.row_bytes, budget.table)
         table = table.filled(slab, needs, seed, self.supply, budget)
@@ -110,30 +119,31 @@ class Runner:
         fitting = budget.calls // max(program.working_bytes for _, program in work)
         yield from in_threads(lambda call: call(), calls, min(max(1, fitting), num_threads()))
 
-    def _score(
-        self, group: Group, program: Program, table: Table, slab: Slab, numbers: Sequence[int]
-    ) -> list[EpisodeResult]:
-        episodes = [self.schedule[number] for number in numbers]
-        as_rows = [self._as_rows(number, episode, slab) for number, episode in zip(numbers, episodes, strict=True)]
+    def _score(self, group: Group, program: Program, table: Table, slab: Slab, numbers: Sequence[int]) -> Scored:
+        as_rows = [_as_rows(self.schedule.as_shown(number), slab) for number in numbers]
         scores = program(table, as_rows, list(map(self.schedule.origin, numbers)))
-        results = []
-        for number, episode, num_correct, is_finite in zip(numbers, episodes, *scores, strict=True):
-            variants = group.variants[number]
-            if not is_finite:
-                raise InputError(
-                    f"Method {variants[0].name} gave logits that are not finite on episode {number} of "
-                    f"{self.dataset}; lower its learning rate or scales."
-                )
-            outcome = (int(num_correct) / len(episode.query), group.method.path, self._digest(episode))
-            for name, steps in variants:
-                results.append(EpisodeResult._make((self.dataset, name, number, *episode.sizes, *outcome, steps)))
-        return results
+        scored = Scored([], {})
+        for number, *own in zip(numbers, *scores, strict=True):
+            episode = self.schedule[number]
+            digest = self._digest(episode)
+            for method, variants, num_correct, is_finite, predicted in zip(
+                group.methods, group.variants[number], *own, strict=True
+            ):
+                if not is_finite:
+                    raise InputError(
+                        f"Method {variants[0].name} gave logits that are not finite on episode {number} of "
+                        f"{self.dataset}; lower its learning rate or scales."
+                    )
+                outcome = (int(num_correct) / len(episode.query), method.path, digest)
+                for variant in variants:
+                    row = (self.dataset, variant.name, number, *episode.sizes, *outcome, variant.steps)
+                    scored.results.append(EpisodeResult._make(row))
+                    if self._keeps(variant):
+                        scored.predictions[self.dataset, *variant, number] = predicted[: len(episode.query)].copy()
+        return scored
 
-    def _as_rows(self, number: int, episode: Episode, slab: Slab) -> Episode:
-        """Returns the episode as its method sees it: with rows of the table for images, and its queries shuffled."""
-        order = self.schedule.query_order(number, len(episode.query))
-        support, query = slab.rows_of(episode.support), slab.rows_of(episode.query)
-        return Episode(support, episode.support_labels, query[order], episode.query_labels[order])
+    def _keeps(self, variant: Variant) -> bool:
+        return self.keeps_predictions and variant.steps is None
 
     def _are_used(self, numbers: Iterable[int]) -> np.ndarray:
         is_used = np.zeros(self.supply.num_images, bool)
@@ -146,12 +156,21 @@ class Runner:
         return {result.images for result in stored if result}
 
     def _lacking(self, number: int) -> list[Variant]:
-        return [variant for variant in self.methods if (self.dataset, *variant, number) not in self.journal.results]
+        def is_stored(variant: Variant) -> bool:
+            stored = self.journal.predictions if self._keeps(variant) else self.journal.results
+            return (self.dataset, *variant, number) in stored
+
+        return [variant for variant in self.methods if not is_stored(variant)]
 
     def _digest(self, episode: Episode) -> str:
         images = self.supply.hashes(np.concatenate([episode.support, episode.query]))
         labels = np.concatenate([episode.support_labels, episode.query_labels]).astype("<i4")
         return hashlib.sha256(images + labels.tobytes()).hexdigest()[:_DIGEST_LENGTH]
+
+
+def _as_rows(episode: Episode, slab: Slab) -> Episode:
+    """Returns the episode with rows of the table for its images."""
+    return episode._replace(support=slab.rows_of(episode.support), query=slab.rows_of(episode.query))
 
 
 def _own_share() -> slice:

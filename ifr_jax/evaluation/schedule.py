@@ -61,10 +61,11 @@ class Schedule:
         is_quick = needs.representation not in (MAPS, IMAGES)
         return bucket(episode.sizes, self.largest, is_coarse=is_quick and len(self) < _SHORT_RUN)
 
-    def query_order(self, number: int, num_queries: int) -> np.ndarray:
-        """Returns the order in which a method sees the episode's queries, which says nothing of their labels."""
-        stream = np.random.SeedSequence(self.origin(number), spawn_key=(_QUERY_ORDER,))
-        return np.random.default_rng(stream).permutation(num_queries)
+    def as_shown(self, number: int) -> Episode:
+        """Returns the episode with its queries in the order that a method sees, which says nothing of their labels."""
+        episode, stream = self[number], np.random.SeedSequence(self.origin(number), spawn_key=(_QUERY_ORDER,))
+        order = np.random.default_rng(stream).permutation(len(episode.query))
+        return episode._replace(query=episode.query[order], query_labels=episode.query_labels[order])
 
     def _draw(self, number: int) -> Episode:
         seed, index = self.origin(number)

@@ -5,8 +5,13 @@ from typing import Any
 
 from tabulate import tabulate
 
+from ifr_jax.data.query_mix import BALANCED
+
 _MAX_METHODS_ACROSS = 4
 """More methods than this go down the page, and each is compared only with the first."""
+
+TRANSDUCTIVE_MARK = "*"
+TRANSDUCTIVE_NOTE = f"{TRANSDUCTIVE_MARK} Transductive: it also reads the episode's queries, without their labels."
 
 
 def format_summary(summary: Mapping[str, Any]) -> str:
@@ -15,23 +20,32 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     if len(rows) > 1:
         rows.append(("average", summary["average"]))
     methods = list(summary["average"]["accuracy"])
+    transductive = config.get("transductive", ())
+    marked = {name: name + TRANSDUCTIVE_MARK * (name in transductive) for name in methods}
     are_many = len(methods) > _MAX_METHODS_ACROSS
     shown = slice(len(methods) - 1 if are_many else None)
-    pairs = [f"{pair['method']} - {pair['baseline']}" for pair in summary["average"]["differences"][shown]]
+    pairs = [
+        f"{marked[pair['method']]} - {marked[pair['baseline']]}" for pair in summary["average"]["differences"][shown]
+    ]
     seeds = f" for each of {config['num_seeds']} seeds" if config["num_seeds"] > 1 else ""
 
     blocks = [
-        f"Accuracy (%) with 95% intervals: {config['num_episodes']} {config['protocol']} episodes{seeds}, "
+        f"Accuracy (%) with 95% intervals: {config['num_episodes']} {format_episodes(config)}{seeds}, "
         f"{format_backbone(config)}",
         _format_results(
-            methods, [[name, *(_format_cell(row["accuracy"][m]) for m in methods)] for name, row in rows], are_many
+            list(marked.values()),
+            [[name, *(_format_cell(row["accuracy"][m]) for m in methods)] for name, row in rows],
+            are_many,
         ),
     ]
     if pairs:
         cells = [[name, *(_format_cell(d, "+") for d in row["differences"][shown])] for name, row in rows]
         blocks += ["Paired differences (points), on the same episodes", _format_results(pairs, cells, are_many)]
 
-    notes = []
+    notes = [TRANSDUCTIVE_NOTE] if transductive else []
+    for method, search in summary.get("grid", {}).items():
+        chosen, count = format_values(search["chosen"]), len(search["points"])
+        notes.append(f"{method}: {chosen} was the best of {count} on {', '.join(search['validation'])} (validation)")
     for dataset, row in summary["results"].items():
         notes.append(f"{dataset}: {summary['datasets'][dataset]['description']}")
         if warning := summary["datasets"][dataset]["warning"]:
@@ -41,6 +55,17 @@ def format_summary(summary: Mapping[str, Any]) -> str:
                 counts = ", ".join(f"{path} ({count} episodes)" for path, count in entry["paths"].items())
                 notes.append(f"  {method} path: {counts}")
     return "\n\n".join([*blocks, "\n".join(notes)])
+
+
+def format_episodes(config: Mapping[str, Any]) -> str:
+    """Says what kind of episodes a run has."""
+    queries = config.get("queries", BALANCED)
+    return f"{config['protocol']} episodes" + ("" if queries == BALANCED else f" with {queries} queries")
+
+
+def format_values(values: Mapping[str, Any]) -> str:
+    """Writes settings as `learning_rate=0.1 num_steps=20`."""
+    return " ".join(f"{k}={','.join(map(str, v)) if isinstance(v, list | tuple) else v}" for k, v in values.items())
 
 
 def format_backbone(config: Mapping[str, Any]) -> str:

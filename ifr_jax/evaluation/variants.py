@@ -58,8 +58,12 @@ class Lineup:
         return self._map(resume_one)
 
     def describe(self) -> dict[str, Any]:
-        """Returns the entries `methods` and `per_dataset` of a stored config."""
-        return vars(self._map(lambda dataset, name, method: describe_method(method)))
+        """Returns the entries `methods`, `per_dataset` and `transductive` of a stored config."""
+        everywhere = (self.methods, *self.per_dataset.values())
+        transductive = [
+            name for name in self.methods if any(name in own and own[name].needs.unlabelled for own in everywhere)
+        ]
+        return vars(self._map(lambda dataset, name, method: describe_method(method))) | {"transductive": transductive}
 
     def in_use(self) -> list[Method]:
         """Returns every method, on whichever dataset it runs."""

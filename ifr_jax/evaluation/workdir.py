@@ -1,10 +1,11 @@
-"""A work folder: who may write to it, and the files of a finished one, `episodes.csv` and `summary.json`."""
+"""A work folder: who may write to it, and the files of a finished one."""
 
 import contextlib
 import csv
 import io
 import json
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax
 
 from ifr_jax.errors import InputError
 from ifr_jax.evaluation.experiment import FORMAT, KEYS, Experiment
+from ifr_jax.evaluation.kept_predictions import Prediction
 from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.writing import write_whole
 from ifr_jax.storage import files
@@ -20,7 +22,7 @@ from ifr_jax.storage.locks import sole_writer
 from ifr_jax.storage.paths import AnyPath, is_remote
 from ifr_jax.text import as_text
 
-EPISODES, SUMMARY = "episodes.csv", "summary.json"
+EPISODES, SUMMARY, PREDICTIONS = "episodes.csv", "summary.json", "predictions.csv"
 
 _COLUMNS = ("dataset", "method", "episode", "num_classes", "num_support", "num_query", "accuracy")
 
@@ -32,14 +34,22 @@ def hold_workdir(folder: AnyPath | None) -> contextlib.AbstractContextManager[No
     return sole_writer(Path(folder))
 
 
-def write_results(folder: AnyPath, episodes: Sequence[EpisodeResult], summary: Mapping[str, Any]) -> None:
-    """Writes both files, each whole or not at all."""
+def write_results(
+    folder: AnyPath, episodes: Sequence[EpisodeResult], summary: Mapping[str, Any], predictions: Sequence[Prediction]
+) -> None:
+    """Writes the summary, the episodes and any predictions, each file whole or not at all."""
+    if predictions:
+        write_whole(folder / PREDICTIONS, _as_csv(Prediction._fields, predictions))
+    write_whole(folder / SUMMARY, to_json(summary, indent=2))
+    write_whole(folder / EPISODES, _as_csv(_COLUMNS, map(operator.attrgetter(*_COLUMNS), episodes)))
+
+
+def _as_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(_COLUMNS)
-    writer.writerows([as_text(getattr(episode, column)) for column in _COLUMNS] for episode in episodes)
-    write_whole(folder / SUMMARY, to_json(summary, indent=2))
-    write_whole(folder / EPISODES, table.getvalue().encode(errors="backslashreplace"))
+    writer.writerow(header)
+    writer.writerows(map(as_text, row) for row in rows)
+    return table.getvalue().encode(errors="backslashreplace")
 
 
 def read_summary(folder: AnyPath) -> Experiment | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ifr_jax.evaluation.text_tables import format_backbone
+from ifr_jax.evaluation.text_tables import format_backbone, format_episodes
 from ifr_jax.reporting import tabulation
 from ifr_jax.reporting.plots import Curves, Plot, difference_plots, step_curves, step_plot
 from ifr_jax.reporting.sections import Section
@@ -27,7 +27,7 @@ def compose(sections: Sequence[Section], baseline: str | None) -> list[Chapter]:
     bars = difference_plots(differences)
     chapters = []
     for section in sections:
-        title = f"{section.name}: {section.config['protocol']} episodes, {format_backbone(section.config)}"
+        title = f"{section.name}: {format_episodes(section.config)}, {format_backbone(section.config)}"
         shown = [
             t
             for t in (tabulation.accuracy_table(section), differences[section], tabulation.published_table(section))

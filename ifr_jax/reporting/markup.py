@@ -77,7 +77,7 @@ def _tabular(table: Table, columns: Sequence[Column]) -> str:
 def _grid(
     table: Table, columns: Sequence[Column], text: Callable[[str], str], bold: Callable[[str], str]
 ) -> list[list[str]]:
-    grid = [["Dataset", *(text(column.heading) for column in columns), "Episodes"]]
+    grid = [["Dataset", *(text(table.heading(column)) for column in columns), "Episodes"]]
     for row in table.rows:
         figures = [bold(_figure(row, c)) if _is_best(table, row, c) else _figure(row, c) for c in columns]
         grid.append([text(row.label), *figures, _episodes(row)])

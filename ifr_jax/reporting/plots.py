@@ -39,12 +39,12 @@ def difference_plots(differences: Mapping[Section, Table]) -> list[Plot]:
     """Gives a comparison that several backbones share a panel for each. A section's others share one plot."""
     alike = collections.defaultdict(list)
     for section, table in differences.items():
-        protocol = tuple(section.config[key] for key in ("protocol", "split", "seed"))
+        protocol = tuple(section.config[key] for key in ("protocol", "queries", "split", "seed"))
         rows = [row for row in table.rows if row.kind == "dataset"]
         for column in table.columns:
             if any(column in row.cells for row in rows):
                 settings = [repr(section.methods[name]) for name in (column.method, column.baseline or "")]
-                alike[*protocol, column, *settings].append((section, Bars(column.heading, column, rows)))
+                alike[*protocol, column, *settings].append((section, Bars(table.heading(column), column, rows)))
 
     groups = collections.defaultdict(list)
     for key, found in alike.items():

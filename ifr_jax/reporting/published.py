@@ -31,7 +31,7 @@ def quote(section: Section, dataset: DatasetResults, method: str) -> Quote | Non
     """Returns the paper's figure for this protocol, backbone, dataset and method's settings, if it has one."""
     directory = dataset.record["meta_dataset"]
     if (
-        (section.config["protocol"], section.config["split"]) != ("standard", "test")
+        [section.config[key] for key in ("protocol", "queries", "split")] != ["standard", "balanced", "test"]
         or directory not in paper()["datasets"]
         or any(section.experiment["preprocessing"].get(key) != value for key, value in _PREPROCESSING.items())
         or dataset.record["warning"]

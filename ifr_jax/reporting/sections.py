@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import json
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,17 +51,20 @@ class DatasetResults:
 
 
 class Section:
-    """Runs of one protocol, split, seed, set of weights or of given features, preprocessing, pooling and precision.
+    """Runs of one protocol, under the same `conditions`.
 
     Attributes:
         methods: Each one's kind and hyperparameters, before any that a dataset replaces.
+        conditions: The kind of queries, split, seed, weights or given features, preprocessing, pooling and precision.
+        transductive: The methods that read the queries.
         trained_on: The backbone's training datasets; empty if unknown.
         notes: What a reader must know before trusting the figures.
     """
 
     def __init__(self, number: int, runs: Sequence[Run]) -> None:
         self.runs, self.experiment, self.config = runs, runs[0].experiment, runs[0].experiment["config"]
-        self.number = number
+        self.number, self.conditions = number, _conditions(runs[0])
+        self.transductive: set[str] = set()
         self.name = f"{number}. {runs[0].name}" + (f" and {len(runs) - 1} more" if runs[1:] else "")
         self.methods: dict[str, Mapping[str, Any]] = {}
         self.datasets: list[DatasetResults] = []
@@ -92,6 +95,7 @@ class Section:
                 digests[result.dataset][divmod(result.episode, config["num_episodes"])] = result.images
         datasets = {name: self._dataset(run, name, own) for name, own in digests.items()}
         methods = {name: self._method(run, name, list(datasets.values())) for name in config["methods"]}
+        self.transductive |= {methods[name] for name in config["transductive"]}
 
         disagreements = 0
         for result in run.results:
@@ -149,12 +153,16 @@ def merge(runs: Sequence[Run]) -> list[Section]:
     """Returns a section for each set of runs that may be compared, in the order given."""
     groups = collections.defaultdict(list)
     for run in {run.folder: run for run in runs}.values():
-        config, experiment = run.experiment["config"], run.experiment
-        backbone = experiment["weights_sha256"], json.dumps(experiment["preprocessing"], sort_keys=True)
-        given = frozenset(given_hashes(experiment).values())
-        features = backbone, given, experiment["pooled"], config["precision"], config["head_precision"]
-        groups[config["protocol"], config["split"], config["seed"], features].append(run)
+        groups[run.experiment["config"]["protocol"], _conditions(run)].append(run)
     return [Section(number, group) for number, group in enumerate(groups.values(), start=1)]
+
+
+def _conditions(run: Run) -> Hashable:
+    config, experiment = run.experiment["config"], run.experiment
+    backbone = experiment["weights_sha256"], json.dumps(experiment["preprocessing"], sort_keys=True)
+    given = frozenset(given_hashes(experiment).values())
+    features = backbone, given, experiment["pooled"], config["precision"], config["head_precision"]
+    return config["queries"], config["split"], config["seed"], features
 
 
 def _is_unfinished(run: Run) -> bool:

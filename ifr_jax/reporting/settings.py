@@ -6,6 +6,7 @@ from typing import Any
 
 from ifr_jax.evaluation.depth import LEVELS
 from ifr_jax.evaluation.experiment import FEATURES_HASH, given_hashes
+from ifr_jax.evaluation.text_tables import format_values
 from ifr_jax.reporting.sections import Section
 
 
@@ -13,25 +14,25 @@ def list_settings(section: Section) -> list[tuple[str, str]]:
     """Returns all that decided the section's figures, with every hyperparameter."""
     config, experiment = section.config, section.experiment
     listed = [
-        *((key, str(config[key])) for key in ("protocol", "split", "seed", "backbone")),
+        *((key, str(config[key])) for key in ("protocol", "queries", "split", "seed", "backbone")),
         *_of_features(experiment),
         ("head precision", config["head_precision"]),
         ("trained_on", ", ".join(sorted(section.trained_on)) or "unknown"),
     ]
     for run in section.runs:
         sizes = {key: run.experiment["config"][key] for key in ("num_episodes", "num_seeds", "steps")}
-        listed.append((f"run {run.name}", f"{run.folder}: {_fields(sizes)}"))
+        listed.append((f"run {run.name}", f"{run.folder}: {format_values(sizes)}"))
     for dataset in section.datasets:
         listed.append((f"dataset {dataset.name}", dataset.record["description"]))
-        listed += [(f"levels of {dataset.name}", _fields(levels)) for levels in dataset.record.get(LEVELS) or ()]
+        listed += [(f"levels of {dataset.name}", format_values(levels)) for levels in dataset.record.get(LEVELS) or ()]
 
     for method, general in section.methods.items():
-        listed.append((f"method {method}", _fields(general)))
+        listed.append((f"method {method}", format_values(general)))
         exceptions = collections.defaultdict(list)
         for dataset in section.datasets:
             own = dataset.settings.get(method, general)
             if changed := {key: value for key, value in own.items() if general.get(key) != value}:
-                exceptions[_fields(changed)].append(dataset.name)
+                exceptions[format_values(changed)].append(dataset.name)
         listed += [(f"method {method}", f"on {', '.join(names)}: {fields}") for fields, names in exceptions.items()]
     return listed
 
@@ -43,10 +44,6 @@ def _of_features(experiment: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [
         ("weights_sha256", experiment["weights_sha256"]),
         ("pooling", experiment["pooled"]),
-        *(("preprocessing", _fields(own)) for own in preprocessings),
+        *(("preprocessing", format_values(own)) for own in preprocessings),
         ("precision", experiment["config"]["precision"]),
     ]
-
-
-def _fields(settings: Mapping[str, Any]) -> str:
-    return " ".join(f"{k}={','.join(map(str, v)) if isinstance(v, list) else v}" for k, v in settings.items())

@@ -11,6 +11,7 @@ from ifr_jax.text import as_text, spelled_out
 _FIGURE_COLUMNS = (
     *("section", "backbone", "protocol", "table", "row", "dataset", "seen", "episodes"),
     *("method", "baseline", "steps", "mean", "ci95", "quoted_from", "warning"),
+    *("queries", "transductive"),
 )
 
 
@@ -23,7 +24,8 @@ def figures_csv(chapters: Sequence[Chapter]) -> str:
             place = section.number, section.config["backbone"], section.config["protocol"], table, row.kind, row.name
             episodes = None if column.quoted else row.episodes
             warning = " ".join([*row.warnings, *section.notes])
-            lines.append((*place, row.seen, episodes, column.method, column.baseline, steps, *cell, warning))
+            more = warning, section.config["queries"], column.method in section.transductive
+            lines.append((*place, row.seen, episodes, column.method, column.baseline, steps, *cell, *more))
     return _csv(lines)
 
 

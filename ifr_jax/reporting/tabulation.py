@@ -1,11 +1,12 @@
 """A section's figures as tables, in no particular format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ifr_jax.evaluation.results import estimate
+from ifr_jax.evaluation.text_tables import TRANSDUCTIVE_MARK, TRANSDUCTIVE_NOTE
 from ifr_jax.reporting.published import quote
 from ifr_jax.reporting.sections import DatasetResults, Section
 
@@ -28,12 +29,6 @@ class Column(NamedTuple):
     method: str
     baseline: str | None = None
     quoted: bool = False
-
-    @property
-    def heading(self) -> str:
-        if self.baseline is not None:
-            return f"{self.method} - {self.baseline}"
-        return f"{self.method} (quoted)" if self.quoted else self.method
 
 
 class Row(NamedTuple):
@@ -70,6 +65,12 @@ class Table(NamedTuple):
     columns: Sequence[Column]
     rows: Sequence[Row]
     notes: Sequence[str]
+    transductive: Container[str] = ()
+
+    def heading(self, column: Column) -> str:
+        names = [name for name in (column.method, column.baseline) if name is not None]
+        heading = " - ".join(name + TRANSDUCTIVE_MARK * (name in self.transductive) for name in names)
+        return f"{heading} (quoted)" if column.quoted else heading
 
 
 _Samples = Mapping[Column, np.ndarray]
@@ -84,14 +85,14 @@ def accuracy_table(section: Section) -> Table:
         ranks = np.mean([_ranks([row.cells[column].mean for column in columns]) for row in complete], axis=0)
         cells = {column: Cell(float(rank)) for column, rank in zip(columns, ranks, strict=True)}
         rows.append(Row("rank", f"Average rank ({_count(complete)})", cells, _warnings(complete)))
-    return Table("accuracy", "Accuracy (%) with 95% intervals", columns, rows, _notes(rows, columns))
+    return _table(section, "accuracy", "Accuracy (%) with 95% intervals", columns, rows)
 
 
 def difference_table(section: Section, baseline: str) -> Table:
     """Returns how far each other method is above the baseline, on the same episodes."""
     columns = [Column(method, baseline) for method in section.methods if method != baseline]
     rows = _rows(section, columns, section.datasets)
-    return Table("difference", "Paired differences (points) with 95% intervals", columns, rows, _notes(rows, columns))
+    return _table(section, "difference", "Paired differences (points) with 95% intervals", columns, rows)
 
 
 def published_table(section: Section) -> Table:
@@ -119,6 +120,11 @@ def dataset_row(section: Section, dataset: DatasetResults, cells: Mapping[Column
 def footnotes(rows: Sequence[Row]) -> list[str]:
     """Returns the warnings that these rows' marks refer to."""
     return [f"{MARK} {warning}" for warning in _warnings(rows)]
+
+
+def _table(section: Section, kind: str, caption: str, columns: Sequence[Column], rows: Sequence[Row]) -> Table:
+    marked = [TRANSDUCTIVE_NOTE] if section.transductive else []
+    return Table(kind, caption, columns, rows, [*marked, *_notes(rows, columns)], section.transductive)
 
 
 def _rows(section: Section, columns: Sequence[Column], datasets: Sequence[DatasetResults]) -> list[Row]:

@@ -10,6 +10,7 @@ from ifr_jax.evaluation.writing import write_whole
 from ifr_jax.reporting.chapters import compose
 from ifr_jax.reporting.charts import draw
 from ifr_jax.reporting.markup import as_html, as_latex, as_markdown
+from ifr_jax.reporting.paper_table import methods_latex
 from ifr_jax.reporting.sections import merge
 from ifr_jax.reporting.spreadsheet import figures_csv, settings_csv
 from ifr_jax.storage import files
@@ -49,6 +50,7 @@ def report(folders: Sequence[Location], output: Location | None = None, baseline
     texts = {
         "report.md": markdown + "\n",
         "report.tex": as_latex(chapters),
+        "methods.tex": methods_latex(chapters),
         "report.html": as_html(chapters, wide, narrow),
         "report.csv": figures_csv(chapters),
         "settings.csv": settings_csv(chapters),

@@ -1,6 +1,6 @@
 """The block that a ViT and a text tower repeat, and the layer that pools a SigLIP's tokens."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,7 @@ class Block(nnx.Module):
         x += self.ls2(self.mlp(self.norm2(x)))
         return x.reshape(tokens.shape)
 
-    def first_token(self, tokens: jax.Array, angles: jax.Array | None = None) -> jax.Array:
+    def first_token(self, tokens: jax.Array, angles: Any = None) -> jax.Array:
         """Returns only the first token [N, C] of the same, for a quarter of the arithmetic."""
         _, length, width = tokens.shape
         rows = self.norm1(tokens.reshape(-1, width))
