@@ -13,6 +13,7 @@ from PIL import Image
 from ifr_jax import Preprocessing, Queries, Support
 from ifr_jax.backbones import Outputs, Stage
 from ifr_jax.backbones.models.encoder import Block, BlockDesign
+from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime.kernel_gradients import for_learning_kernels
 
 ROOT = Path(__file__).parents[1]
@@ -73,6 +74,12 @@ class TwoBlocks(nnx.Module):
 
     def for_device(self, image_size):
         return self
+
+
+def on_small_network(name):
+    """Returns a method at its defaults, as far as can be, for the maps of `random_episode`."""
+    settings = {"layers": ()} if name == "copa_tsa" else {}
+    return METHODS[name](**settings).for_backbone(TwoBlocks() if name == "dipa" else TwoLayers())
 
 
 def random_episode(seed=0, shots=(1, 3, 2), channels=6, num_views=1):

@@ -119,7 +119,7 @@ def test_results_are_written_with_their_settings(run, shapes, tmp_path):
     assert (len(rows), rows[-1][0]) == (16, "'=1+1")
     summary = json.loads((tmp_path / "out" / "summary.json").read_text())
     assert summary == evaluation.summary
-    assert (summary["format_version"], summary["precision"], summary["config"]["image_size"]) == (2, "highest", 16)
+    assert (summary["format_version"], summary["precision"], summary["config"]["image_size"]) == (3, "highest", 16)
     assert summary["config"]["methods"]["url"] == {"method": "url", "learning_rate": 1.0, "num_steps": 2}
     assert summary["config"]["per_dataset"]["=1+1"]["url"]["learning_rate"] == 0.25
     assert summary["results"]["shapes"]["accuracy"]["ncc"]["mean"] == np.mean([float(row[6]) for row in rows[:4]])
@@ -171,7 +171,9 @@ def test_accuracy_by_step_is_that_of_fewer_steps(run):
 
 def test_variants_that_come_to_the_same_method_run_once(run, monkeypatch):
     calls, original = [], batching.Program.__call__
-    monkeypatch.setattr(batching.Program, "__call__", lambda *arguments: calls.append(1) or original(*arguments))
+    monkeypatch.setattr(
+        batching.Program, "__call__", lambda *arguments: calls.extend(arguments[0]._methods) or original(*arguments)
+    )
     base = IFR(num_steps=2)
     methods = {"a": base, "b": base.replace(alpha=1e-3, num_views=2), "c": base.replace(learning_rate=1.0)}
     assert len(run(methods).episodes) == 12

@@ -21,10 +21,10 @@ from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime.devices import BATCH_AXIS, over_devices
 from ifr_jax.runtime.precision import BACKBONE_PRECISIONS, PRECISIONS
 from tests.products import as_on_an_accelerator
-from tests.samples import TwoLayers, random_episode, slow_except
+from tests.samples import on_small_network, random_episode, slow_except
 
 MESH = AbstractMesh((8,), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
-CASES = {name: method().for_backbone(TwoLayers()) for name, method in METHODS.items()}
+CASES = {name: on_small_network(name) for name in METHODS}
 CASES["shortcut"] = IFR().specialize(random_episode()[0])
 
 

@@ -8,11 +8,10 @@ from sklearn.linear_model import LogisticRegression
 
 from ifr_jax import Classifier, Queries, Support
 from ifr_jax.methods import PTMAP, TIM, AlphaTIM, LaplacianShot, Mahalanobis, Probe, SimpleShot
-from ifr_jax.methods.registry import METHODS
 from ifr_jax.methods.stored import describe_method, restore_method
 from tests.samples import logits_of, slow_except
 
-NEWER = ["simpleshot", "probe", "mahalanobis", "bd_cspn", "laplacian_shot", "tim", "alpha_tim", "pt_map", "paddle"]
+TRANSDUCTIVE = ["bd_cspn", "laplacian_shot", "tim", "alpha_tim", "pt_map", "paddle"]
 
 
 def blobs(shots, channels=20, scale=1.0, num_query=12):
@@ -75,9 +74,9 @@ def test_at_alpha_one_the_entropies_are_shannons():
         )
 
 
-@pytest.mark.parametrize("name", slow_except(NEWER, "laplacian_shot"))
-def test_a_classifier_is_saved_whole(bars, vit, tmp_path, name):
-    classifier = Classifier(name, backbone=vit).fit(bars, unlabelled=bars if METHODS[name]().needs.unlabelled else None)
+@pytest.mark.parametrize("name", slow_except(TRANSDUCTIVE, "laplacian_shot"))
+def test_a_classifier_with_unlabelled_images_is_saved_whole(bars, vit, tmp_path, name):
+    classifier = Classifier(name, backbone=vit).fit(bars, unlabelled=bars)
     classifier.save(tmp_path / "model")
     np.testing.assert_allclose(
         Classifier.load(tmp_path / "model").predict_proba(bars), classifier.predict_proba(bars), atol=1e-5

@@ -31,7 +31,7 @@ from tests.products import (
     precisions,
     products,
 )
-from tests.samples import OneLayer, TwoLayers, logits_of, random_episode, slow_except, untraced
+from tests.samples import OneLayer, logits_of, on_small_network, random_episode, slow_except, untraced
 
 TOLERANCE = 0.05  # Of the largest value. Rounding to bfloat16 changes one number by up to 0.4%.
 REDUCED = [name for name in PRECISIONS if name != "highest"]
@@ -58,7 +58,7 @@ def accelerator():
 
 
 def method_named(name):
-    method = IFR().specialize(SUPPORT) if name == "shortcut" else METHODS[name]().for_backbone(TwoLayers())
+    method = IFR().specialize(SUPPORT) if name == "shortcut" else on_small_network(name)
     return method.stopped_after(3) or method
 
 

@@ -51,7 +51,7 @@ def make_run(scores, name="run", methods=None, records=None, images="x", weights
         "per_dataset": {dataset: describe_methods(own) for dataset, own in per_dataset.items()},
         "num_episodes": max(len(accuracies) for row in scores.values() for accuracies in row.values()),
         **{"backbone": "net", "image_size": 84, "protocol": "standard", "split": "test", "seed": 0, "num_seeds": 1},
-        **{"datasets": list(scores), "steps": [], "trained_on": []},
+        **{"datasets": list(scores), "steps": [], "trained_on": [], "queries": "balanced", "transductive": []},
         **{"precision": "highest", "head_precision": "highest", **config},
     }
     record = {"description": "flat", "classes_sha256": "c", "meta_dataset": None, "warning": None}
@@ -141,6 +141,7 @@ def test_each_method_is_compared_with_one_baseline(names, asked, expected):
     "change",
     [
         {"protocol": "5shot"},
+        {"queries": "half"},
         {"split": "valid"},
         {"seed": 1},
         {"weights": "other"},
@@ -271,6 +272,7 @@ def test_the_paper_is_matched_by_settings(method, dataset, trained_on, expected)
     "change",
     [
         {"protocol": "5shot"},
+        {"queries": "half"},
         {"split": "valid"},
         {"dataset": None},
         {"dataset": "ilsvrc_2012_v2"},

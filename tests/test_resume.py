@@ -13,7 +13,7 @@ from PIL import Image
 from ifr_jax.evaluation import batching, journal, runner
 from ifr_jax.evaluation.runs import read_runs
 from ifr_jax.features.cache import FeatureCache
-from ifr_jax.methods import IFR, NCC
+from ifr_jax.methods import IFR, NCC, URL
 from tests.samples import OneLayer
 
 
@@ -94,7 +94,9 @@ def test_a_workdir_keeps_its_experiment(run, adapted, shapes, out, finished):
     with pytest.raises(ValueError, match="different protocol, seed"):
         run(workdir=out, protocol="2way1shot", seed=1)
     with pytest.raises(ValueError, match="different methods"):
-        run("url", workdir=out)
+        run({"ncc": URL()}, workdir=out)
+    with pytest.raises(ValueError, match="different queries"):
+        run(workdir=out, queries="half")
     with pytest.raises(ValueError, match="different backbone"):
         run(workdir=out, backbone=OneLayer(seed=1))
     for path in shapes.glob("*/0.png"):
@@ -124,8 +126,8 @@ def test_files_of_another_program_or_release_are_left_alone(run, out):
     with pytest.raises(ValueError, match="results that this version cannot read"):
         run(workdir=out)
     (out / "parts").mkdir()
-    (out / "parts" / "1.json.gz").write_bytes(gzip.compress(json.dumps({"format_version": 3}).encode()))
-    with pytest.raises(ValueError, match="format version 3, not 2; upgrade"):
+    (out / "parts" / "1.json.gz").write_bytes(gzip.compress(json.dumps({"format_version": 4}).encode()))
+    with pytest.raises(ValueError, match="format version 4, not 3; upgrade"):
         run(workdir=out)
     assert (out / "episodes.csv").read_text() == "mine"
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ifr_jax import Classifier
-from ifr_jax.methods import IFR, TSA, IFRRelease
+from ifr_jax.methods import IFR, IFRRelease
 from ifr_jax.methods.registry import METHODS
 from tests.drawings import bar, narrow_resnet
 from tests.samples import ROOT, OneLayer, slow_except
@@ -21,13 +21,14 @@ TWO = (QUERIES, ["a", "b"])
 CASES = {name: name for name in METHODS} | {
     "dense": IFR(alpha=0.5, init_scale=1.0, num_steps=2, augmentations=("flip",)),
     "ifr_release": IFRRelease(num_steps=2, augmentations=("flip",)),
-    "tsa": TSA(num_steps=1),
+    **{name: METHODS[name](num_steps=1) for name in ("tsa", "copa_tsa", "dipa", "finetune")},
+    **{tuned: METHODS["finetune"](1e-2, tuned, num_steps=1) for tuned in ("norms", "lora")},
 }
 
 
 @pytest.mark.parametrize("case", slow_except(CASES, "ncc", "pyramid"))
 def test_every_method_is_the_same_after_saving(case, vit, tmp_path):
-    backbone = narrow_resnet(16) if case == "tsa" else vit
+    backbone = narrow_resnet(16) if case.endswith("tsa") else vit
     fitted = Classifier(CASES[case], backbone).fit(*TWO)
     fitted.save(tmp_path / "model")
     loaded = Classifier.load(tmp_path / "model")

@@ -118,17 +118,6 @@ def test_a_convolution_as_a_product_is_the_same(options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*ON_A_VIT, "copa_tsa"])
-def test_a_tuned_classifier_is_saved_whole(bars, tmp_path, name):
-    method = on_its_backbone(name)
-    classifier = Classifier(method=method.replace(backbone=None), backbone=method.backbone).fit(bars)
-    classifier.save(tmp_path / "model")
-    np.testing.assert_allclose(
-        Classifier.load(tmp_path / "model").predict_proba(bars), classifier.predict_proba(bars), atol=1e-5
-    )
-
-
-@pytest.mark.slow
 def test_the_held_out_estimate_knows_nothing_of_its_own_images(tmp_path):
     noise = write_classes(tmp_path / "noise", {"all": 40})
     paths, labels = sorted(noise.glob("*/*")), np.arange(40) % 2

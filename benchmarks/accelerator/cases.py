@@ -7,10 +7,17 @@ PARITY, IMAGES, EPISODES = "parity", "images", "episodes"
 PASSED, MISMATCHED, FAILED, SKIPPED = "ok", "mismatch", "failed", "skipped"
 
 BACKBONES = ("resnet18", "vit", "swin")
-METHODS = ("ncc", "url", "ifr", "pyramid", "copa", "fewture", "ifr_dense", "ifr_release", "tsa")
+WITH_RIVAL = ("ncc", "url", "ifr", "pyramid", "copa", "fewture", "ifr_dense", "ifr_release", "tsa")
+WITHOUT_RIVAL = (
+    *("simpleshot", "probe", "mahalanobis", "bd_cspn", "laplacian_shot", "tim", "alpha_tim", "pt_map", "paddle"),
+    *("dipa", "finetune", "copa_tsa"),
+)
+"""These run only at full precision, and are checked against our own answers on the host's CPU."""
+
+METHODS = (*WITH_RIVAL, *WITHOUT_RIVAL)
 PRECISIONS = ("highest", "mixed", "bfloat16", "tf32")
 
-SLOWEST = "tsa"  # To compile and to run, by far.
+SLOWEST = ("tsa", "dipa", "finetune", "copa_tsa")  # To compile and to run, by far.
 
 _UNTIMED_ON_CPU = {PARITY: (), IMAGES: ("tf32",), EPISODES: ("tf32", "mixed")}
 
@@ -41,6 +48,7 @@ def plan(subjects: Collection[str], precisions: Collection[str], *, is_cpu: bool
         every = [Case(table, subject, precision) for precision in PRECISIONS for subject in candidates]
         chosen = [case for case in every if case.subject in subjects and case.precision in precisions]
         possible = [case for case in chosen if case.subject in BACKBONES or case.precision != "bfloat16"]
+        possible = [case for case in possible if case.subject not in WITHOUT_RIVAL or case.precision == "highest"]
         useful = [case for case in possible if not (is_cpu and case.precision in _UNTIMED_ON_CPU[table])]
         return sorted(useful, key=_can_wait)
 
@@ -49,4 +57,4 @@ def plan(subjects: Collection[str], precisions: Collection[str], *, is_cpu: bool
 
 
 def _can_wait(case: Case) -> bool:
-    return case.subject == SLOWEST and case.precision != "highest"
+    return case.subject in SLOWEST and (case.precision != "highest" or case.subject in WITHOUT_RIVAL)

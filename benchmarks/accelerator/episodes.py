@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 
 from benchmarks.accelerator import pytorch
-from benchmarks.accelerator.cases import SLOWEST, Case, Figures
-from benchmarks.accelerator.workload import HEAD_BACKBONE, Workload, method_for, once, registered_name
+from benchmarks.accelerator.cases import SLOWEST, WITH_RIVAL, Case, Figures
+from benchmarks.accelerator.workload import HEAD_BACKBONE, Workload, backbone_for, method_for, once, registered_name
 from benchmarks.rivals import torch_episode
 from benchmarks.timing import calls_a_second, timed
 from benchmarks.watching import calls_in_flight, covered
@@ -52,7 +52,7 @@ def measure(case: Case, workload: Workload) -> Iterator[Figures]:
         "compile_seconds": sum(durations),
     }
 
-    if pytorch.placement().is_comparable:
+    if case.subject in WITH_RIVAL and pytorch.placement().is_comparable:
         name = registered_name(case.subject)
         precision = "tf32" if case.precision == MIXED and name in _WITHOUT_AUTOCAST else case.precision
         theirs = _in_pytorch(name, precision, num_steps, workload)
@@ -62,7 +62,7 @@ def measure(case: Case, workload: Workload) -> Iterator[Figures]:
 def _warm_up(case: Case, method: Method, workload: Workload) -> int:
     """Chooses how many episodes to time, and leaves their features and programs in the caches."""
     size = workload.size
-    per_device = 1 if case.subject == SLOWEST else device_policy().episodes_per_batch
+    per_device = 1 if case.subject in SLOWEST else device_policy().episodes_per_batch
     fewest = min(num_threads() * per_device * jax.local_device_count(), size.max_episodes)
     trial = _evaluate(case, method, fewest, workload)
     count = min(fewest * max(1, int(size.seconds / trial.busy_seconds)), size.max_episodes)
@@ -72,7 +72,7 @@ def _warm_up(case: Case, method: Method, workload: Workload) -> int:
 
 
 def _evaluate(case: Case, method: Method, count: int, workload: Workload) -> _Run:
-    folder, backbone = workload.photographs(), workload.backbone(HEAD_BACKBONE)
+    folder, backbone = workload.photographs(), workload.backbone(backbone_for(case.subject))
     ways, shots, _ = workload.size.episode
     with calls_in_flight() as spans, contextlib.redirect_stderr(io.StringIO()):  # Progress bars would split the table.
         evaluation, seconds = timed(

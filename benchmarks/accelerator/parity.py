@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from benchmarks.accelerator import pytorch
-from benchmarks.accelerator.cases import BACKBONES, Case, Figures
+from benchmarks.accelerator.cases import BACKBONES, WITH_RIVAL, Case, Figures
 from benchmarks.accelerator.sizes import EpisodeShape
-from benchmarks.accelerator.workload import HEAD_BACKBONE, Workload, method_for, once, registered_name
+from benchmarks.accelerator.workload import HEAD_BACKBONE, Workload, backbone_for, method_for, once, registered_name
 from benchmarks.rivals import torch_episode
-from ifr_jax.core.method import Method
+from ifr_jax.core.method import Method, fit_with_pool
+from ifr_jax.core.queries import Queries
 from ifr_jax.core.readouts import MAPS
 from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
@@ -20,8 +21,8 @@ from ifr_jax.runtime.precision import PRECISION, products_in
 BACKBONE_TOLERANCES = {"highest": 1e-4, "tf32": 1e-2, "mixed": 6e-2, "bfloat16": 8e-2}
 METHOD_TOLERANCES = {"highest": 1e-2, "tf32": 1e-1, "mixed": 3e-1}
 
-MAX_STEPS = {"ifr_release": 5, "fewture": 3, "tsa": 2}
-"""On synthetic features, all the steps of the first two can amplify rounding beyond any tolerance. TSA is slow."""
+MAX_STEPS = {"ifr_release": 5, "fewture": 3, "tsa": 2, "copa_tsa": 2, "dipa": 2, "finetune": 1}
+"""On synthetic features, all the steps of the first two can amplify rounding beyond any tolerance. The rest are slow."""
 
 _NUM_IMAGES = 4
 _EPISODE = EpisodeShape(ways=3, shots=2, queries=3)
@@ -49,13 +50,14 @@ def _check_backbone(name: str, precision: str, workload: Workload) -> Figures:
 
 
 def _check_method(subject: str, precision: str, workload: Workload) -> Figures:
-    method = method_for(subject, MAX_STEPS.get(subject)).for_backbone(workload.backbone(HEAD_BACKBONE))
+    method = method_for(subject, MAX_STEPS.get(subject)).for_backbone(workload.backbone(backbone_for(subject)))
     support, query = workload.episode(method, _EPISODE)
     method = method.specialize(support)
+    expected = _expected_logits(subject, workload) if subject in WITH_RIVAL else _on_host(method, support, query)
     with workload.compilations.during(on_any_thread=False) as durations, products_in(precision):
         logits = np.asarray(_logits(method, support, query))
     return {
-        "error": relative_error(_centred(logits), _centred(_expected_logits(subject, workload))),
+        "error": relative_error(_centred(logits), _centred(expected)),
         "tolerance": METHOD_TOLERANCES[precision],
         "compile_seconds": sum(durations),
         "steps": getattr(method, "num_steps", None),
@@ -64,7 +66,12 @@ def _check_method(subject: str, precision: str, workload: Workload) -> Figures:
 
 @jax.jit
 def _logits(method: Method, support: Support, query: Features) -> jax.Array:
-    return method.predict(method.fit(support), query)
+    return method.predict(fit_with_pool(method, support, jax.random.key(0), Queries(query)), query)
+
+
+def _on_host(method: Method, support: Support, query: Features) -> np.ndarray:
+    with products_in(PRECISION):
+        return np.asarray(_logits(*jax.device_put((method, support, query), jax.devices("cpu")[0])))
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:

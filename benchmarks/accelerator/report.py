@@ -35,7 +35,8 @@ _TABLES = {
         "Parity",
         "Backbone or method",
         "The error is |ours - reference| / |reference|, of a backbone's maps, or of a small episode's logits less each "
-        "query's mean. The reference is PyTorch in full float32. Rows compile {checks_at_once} at a time. A backbone "
+        "query's mean. The reference is PyTorch in full float32; or for a method that PyTorch is not timed on, our own "
+        "answer on the host's CPU, which checks nothing on a CPU. Rows compile {checks_at_once} at a time. A backbone "
         "is compiled here for the next table too.",
         (_STEPS, _Column("Error", "error", ".1e"), _Column("Tolerance", "tolerance", ".0e"), _COMPILATION),
     ),
@@ -52,7 +53,8 @@ _TABLES = {
         "Episodes a second",
         "Method",
         "{episode[ways]}-way {episode[shots]}-shot episodes with {episode[queries]} queries a class, on "
-        "`{head_backbone}`. Ours is a whole call of `evaluate` with warm caches, set-up included. PyTorch only fits "
+        "`{head_backbone}`, or for `dipa` on `vit`. Ours is a whole call of `evaluate` with warm caches, set-up "
+        "included. PyTorch only fits "
         "and predicts, one episode at a time, on features that are on the device already. Its `ifr` is always dense, "
         "so `ifr_dense` is the like-for-like row; its `pyramid` has no autocast. Busy is the share of our wall time "
         "with a call in flight, which is not the device's utilisation. Compilation is summed over the programs that "

@@ -60,7 +60,9 @@ ACCELERATOR = Size(
 )
 
 # A whole TSA episode takes two cores half a minute.
-CPU = dataclasses.replace(ACCELERATOR, name="cpu", max_steps={"tsa": 4}, seconds=1.5)
+CPU = dataclasses.replace(
+    ACCELERATOR, name="cpu", max_steps={"tsa": 4, "copa_tsa": 4, "dipa": 1, "finetune": 1}, seconds=1.5
+)
 
 TINY = Size(
     name="tiny",
@@ -71,7 +73,7 @@ TINY = Size(
     },
     photograph=(64, 48),
     episode=EpisodeShape(ways=3, shots=2, queries=4),
-    max_steps={"tsa": 2},
+    max_steps=dict.fromkeys(("tsa", "copa_tsa", "dipa", "finetune"), 2),
     seconds=0.05,
     max_files=32,
     max_episodes=4,

@@ -24,7 +24,7 @@ from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime.precision import PRECISION
 
 HEAD_BACKBONE = "resnet18"
-"""What every method runs on."""
+"""What a method runs on, unless `backbone_for` says otherwise."""
 
 _VARIANTS = {"ifr_dense": ("ifr", {"attention": "dense"})}
 
@@ -34,6 +34,11 @@ Maker = TypeVar("Maker", bound=Callable[..., Any])
 def registered_name(subject: str) -> str:
     """Returns the name of the method that a row runs, which is that of its PyTorch counterpart too."""
     return _VARIANTS[subject][0] if subject in _VARIANTS else subject
+
+
+def backbone_for(subject: str) -> str:
+    """Returns the name of the backbone that a row's method runs on."""
+    return "vit" if subject == "dipa" else HEAD_BACKBONE
 
 
 def method_for(subject: str, num_steps: int | None) -> Method:

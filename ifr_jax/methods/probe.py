@@ -39,7 +39,7 @@ class Probe(Method):
         penalty: One over scikit-learn's `C`.
 
     Example:
-        >>> support = Support(jnp.eye(3), labels=[0, 1, 1], num_classes=2)
+        >>> support = Support(5 * jnp.eye(3), labels=[0, 1, 1], num_classes=2)
         >>> Probe().predict(Probe().fit(support), support.features).argmax(axis=1).tolist()
         [0, 1, 1]
     """
