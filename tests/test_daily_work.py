@@ -3,11 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
+from ifr_jax import evaluate
 from ifr_jax.cli.arguments import evaluation_arguments
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main
+from ifr_jax.data.sources.feature_files import NOTES, Notes
 from ifr_jax.evaluation import batching, compiling
 from ifr_jax.methods import TIM, URL, FewTURE
 from ifr_jax.methods.registry import METHODS
@@ -77,7 +80,7 @@ def test_predictions_can_be_asked_for_later_and_then_stay(run, tmp_path, calls, 
     after = run("ncc", keep_predictions=True, workdir=tmp_path / "out")
     assert after.episodes == before.episodes and {row.method for row in after.predictions} == {"ncc"}
     assert "No predictions were kept of url" in caplog.text
-    run("ncc", workdir=tmp_path / "out")
+    assert run("ncc", workdir=tmp_path / "out").predictions == after.predictions
     calls.clear()
     assert run("ncc", keep_predictions=True, workdir=tmp_path / "out").predictions == after.predictions
     assert not calls
@@ -98,7 +101,7 @@ def test_sixteen_rates_compile_once_and_give_what_each_gives_alone(run, calls, m
 def test_a_grid_is_chosen_on_validation_data_and_then_tested(run, others, tmp_path, calls):
     grid = {"url": {"learning_rate": RATES[::4], "num_steps": [1, 5]}}
     evaluation = run("ncc,url", grid=grid, validation=others, workdir=tmp_path / "out")
-    search = evaluation.summary["grid"]["url"]
+    search = evaluation.summary["config"]["searches"]["url"]
     tried = {str(number): URL(**point["values"]) for number, point in enumerate(search["points"])}
     means = [entry["mean"] for entry in run(tried, others).summary["average"]["accuracy"].values()]
     assert [point["mean"] for point in search["points"]] == means and len(means) == 8 and len(set(means)) > 1
@@ -109,6 +112,8 @@ def test_a_grid_is_chosen_on_validation_data_and_then_tested(run, others, tmp_pa
     calls.clear()
     assert run("ncc,url", grid=grid, validation=others, workdir=tmp_path / "out") == evaluation
     assert not calls
+    assert "was the best of 8 on others" in str(run("simpleshot", workdir=tmp_path / "out"))
+    assert "was the best of 8 on others" in report([tmp_path / "out"])
 
 
 def test_a_grid_takes_the_valid_split_by_default(run, tmp_path):
@@ -120,9 +125,20 @@ def test_a_grid_takes_the_valid_split_by_default(run, tmp_path):
 
 
 def test_a_grid_is_never_chosen_on_the_test_images(run, shapes, tmp_path):
-    for validation in ((), shapes, shutil.copytree(shapes, tmp_path / "copy")):
+    for first in shutil.copytree(shapes, tmp_path / "some").glob("*/[01].png"):
+        first.unlink()
+    for validation in ((), shapes, tmp_path / "some"):
         with pytest.raises(ValueError, match="that are also tested"):
             run("url", grid={"url": {"learning_rate": [0.1]}}, validation=validation)
+
+
+def test_a_grid_is_chosen_on_the_features_that_are_tested(shapes, tmp_path):
+    for seed, name in enumerate(("a", "b")):
+        features, notes = np.random.default_rng(seed).random((20, 4)), Notes({"backbone": name}).as_array()
+        np.savez(tmp_path / f"{name}.npz", features=features, labels=np.arange(20) % 2, **{NOTES: notes})
+    for validation, message in ((tmp_path / "b.npz", "differ in their backbone"), (shapes, "both be images")):
+        with pytest.raises(ValueError, match=message):
+            evaluate(tmp_path / "a.npz", "url", grid={"url": {"num_steps": [1]}}, validation=validation)
 
 
 @pytest.mark.parametrize(

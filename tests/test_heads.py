@@ -22,13 +22,14 @@ def blobs(shots, channels=20, scale=1.0, num_query=12):
     return Support(vectors[: len(labels)], labels, len(shots)), vectors[len(labels) :]
 
 
+@pytest.mark.filterwarnings("ignore:.*[Ll]ine [Ss]earch")  # scikit-learn says so when only rounding is left.
 @pytest.mark.parametrize("shots", [(1, 1), (40, 3, 20)])
-@pytest.mark.parametrize("scale", [0.01, 1.0, 30.0])
-def test_the_probe_converges_at_any_scale(shots, scale):
+@pytest.mark.parametrize(("scale", "penalty"), [(0.01, 0.5), (1.0, 0.5), (30.0, 0.5), (1.0, 1e-6), (1.0, 1e6)])
+def test_the_probe_converges_at_any_scale(shots, scale, penalty):
     support, query = blobs(shots, scale=scale)
-    rival = LogisticRegression(C=2.0, solver="newton-cg", tol=1e-12, max_iter=1000)
+    rival = LogisticRegression(C=1 / penalty, solver="newton-cg", tol=1e-15, max_iter=1000)
     expected = rival.fit(support.features.astype(float), support.labels).predict_proba(query)
-    np.testing.assert_allclose(jax.nn.softmax(logits_of(Probe(penalty=0.5), support, query)), expected, atol=1e-3)
+    np.testing.assert_allclose(jax.nn.softmax(logits_of(Probe(penalty), support, query)), expected, atol=1e-3)
 
 
 def test_simpleshot_subtracts_a_given_mean_and_stores_it():

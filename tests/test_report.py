@@ -51,7 +51,14 @@ def make_run(scores, name="run", methods=None, records=None, images="x", weights
         "per_dataset": {dataset: describe_methods(own) for dataset, own in per_dataset.items()},
         "num_episodes": max(len(accuracies) for row in scores.values() for accuracies in row.values()),
         **{"backbone": "net", "image_size": 84, "protocol": "standard", "split": "test", "seed": 0, "num_seeds": 1},
-        **{"datasets": list(scores), "steps": [], "trained_on": [], "queries": "balanced", "transductive": []},
+        **{
+            "datasets": list(scores),
+            "steps": [],
+            "trained_on": [],
+            "queries": "balanced",
+            "transductive": [],
+            "searches": {},
+        },
         **{"precision": "highest", "head_precision": "highest", **config},
     }
     record = {"description": "flat", "classes_sha256": "c", "meta_dataset": None, "warning": None}
@@ -389,7 +396,7 @@ def test_the_command_reports_on_a_real_run(shapes, tmp_path, capsys):
     assert printed.out == (output / "report.md").read_text(encoding="utf-8") and str(output) in printed.err
     assert "url - ncc" in printed.out and "unfinished" not in printed.out
     assert {path.name for path in output.iterdir()} == {
-        *("report.md", "report.tex", "report.html", "report.csv", "settings.csv", "mine.png"),
+        *("report.md", "report.tex", "report.html", "report.csv", "settings.csv", "methods.tex", "mine.png"),
         *("differences-1.png", "differences-1.pdf", "steps-1.png", "steps-1.pdf"),
     }
     summary = json.loads((workdir / "summary.json").read_text())["results"]["shapes"]["accuracy"]

@@ -22,7 +22,7 @@ BACKBONE_TOLERANCES = {"highest": 1e-4, "tf32": 1e-2, "mixed": 6e-2, "bfloat16":
 METHOD_TOLERANCES = {"highest": 1e-2, "tf32": 1e-1, "mixed": 3e-1}
 
 MAX_STEPS = {"ifr_release": 5, "fewture": 3, "tsa": 2, "copa_tsa": 2, "dipa": 2, "finetune": 1}
-"""On synthetic features, all the steps of the first two can amplify rounding beyond any tolerance. The rest are slow."""
+"""On synthetic features, all steps of the first two can amplify rounding beyond any tolerance. Others are slow."""
 
 _NUM_IMAGES = 4
 _EPISODE = EpisodeShape(ways=3, shots=2, queries=3)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import typing
 from collections.abc import Iterator, Mapping
@@ -34,6 +35,8 @@ _PASSED_ON = {
 }
 """Every other argument of `evaluate` is a key, of the type that it is annotated with."""
 
+_log = logging.getLogger(__name__)
+
 
 def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keyword arguments of `evaluate`, apart from `workdir`."""
@@ -46,6 +49,10 @@ def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
     known, names = _methods(settings, {}, ""), convert(tuple, "methods", settings["methods"])
     for name in names:
         check_choice("method", name, known)
+        if name in METHODS and name in settings["variants"]:
+            _log.warning(
+                "Here %s is your variant, and not the method of that name; rename it to tell them apart.", name
+            )
 
     per_dataset = {}
     for dataset, sections in convert(dict, "per_dataset", settings["per_dataset"]).items():

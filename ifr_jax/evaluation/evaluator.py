@@ -13,7 +13,7 @@ from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.core.method import Method
 from ifr_jax.data.query_mix import BALANCED
 from ifr_jax.errors import InputError
-from ifr_jax.evaluation.checks import validate_steps
+from ifr_jax.evaluation.checks import validate_steps, validate_workdir
 from ifr_jax.evaluation.experiment import FORMAT, with_methods
 from ifr_jax.evaluation.grid import Arguments, plan_search
 from ifr_jax.evaluation.kept_predictions import Prediction, list_predictions
@@ -22,7 +22,7 @@ from ifr_jax.evaluation.preparation import Prepared, check_ahead, prepare
 from ifr_jax.evaluation.provenance import describe_environment
 from ifr_jax.evaluation.results import EpisodeResult, finished_series, summarise
 from ifr_jax.evaluation.text_tables import format_summary
-from ifr_jax.evaluation.workdir import write_results
+from ifr_jax.evaluation.workdir import hold_workdir, write_results
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.memory import if_exhausted_lower
 from ifr_jax.runtime.precision import PRECISION
@@ -121,23 +121,25 @@ def evaluate(
     """
     arguments = {name: value for name, value in locals().items() if name not in ("grid", "validation")}
     hosts.gather(0)
-    with hosts.together():
-        if search := plan_search(arguments, grid, validation):
-            arguments["steps"] = validate_steps(steps)  # They are read twice, and may be a generator.
-            check_ahead(**arguments | {"methods": search.stand_ins()})
-    if search is None:
-        return _evaluate(arguments, {})
-    chosen, record = search.choose(_evaluate(search.validating, {}).summary)
-    return _evaluate(arguments | {"methods": chosen}, {"grid": record})
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            if search := plan_search(arguments, grid, validation):
+                arguments["steps"] = validate_steps(steps)  # They are read twice, and may be a generator.
+                stack.enter_context(hold_workdir(validate_workdir(workdir, ())))
+                check_ahead(**arguments | {"methods": search.stand_ins()})
+        if search is None:
+            return _evaluate(arguments)
+        chosen, searches = search.choose(_evaluate(search.validating).summary)
+        return _evaluate(arguments | {"methods": chosen, "searches": searches})
 
 
-def _evaluate(arguments: Arguments, more_entries: Mapping[str, Any]) -> Evaluation:
+def _evaluate(arguments: Arguments) -> Evaluation:
     with contextlib.ExitStack() as stack:
         with cached_by_every_process():
             with hosts.together():
                 prepared = prepare(stack, **arguments)
             _run(prepared)
-        return _finish(_collect(prepared), prepared, more_entries)
+        return _finish(_collect(prepared), prepared)
 
 
 def _run(prepared: Prepared) -> None:
@@ -170,16 +172,18 @@ def _collect(prepared: Prepared) -> list[EpisodeResult]:
     return finished_series(prepared.journal.results, prepared.journal.experiment)
 
 
-def _finish(results: Sequence[EpisodeResult], prepared: Prepared, more_entries: Mapping[str, Any]) -> Evaluation:
+def _finish(results: Sequence[EpisodeResult], prepared: Prepared) -> Evaluation:
     runners, journal, _, datasets, folder = prepared
     experiment = with_methods(journal.experiment, dict.fromkeys(result.method for result in results))
     if unfinished := journal.experiment["config"]["methods"].keys() - experiment["config"]["methods"].keys():
         _log.warning("The results of %s are unfinished, and stay out of the tables.", ", ".join(sorted(unfinished)))
     environment = {"precision": experiment["config"]["precision"], **describe_environment()}
-    summary = {"format_version": FORMAT.version, **experiment, **environment, **summarise(results), **more_entries}
+    summary = {"format_version": FORMAT.version, **experiment, **environment, **summarise(results)}
     episodes = [result for result in results if result.steps is None]
-    named = {r.dataset: name_episodes(datasets[r.dataset], r.schedule) for r in runners if r.keeps_predictions}
-    predictions = list_predictions(episodes, journal.predictions, named) if named else []
+    predictions = []
+    if journal.predictions:
+        named = {runner.dataset: name_episodes(datasets[runner.dataset], runner.schedule) for runner in runners}
+        predictions = list_predictions(episodes, journal.predictions, named)
     with hosts.together():
         if folder is not None and jax.process_index() == 0:
             write_results(folder, episodes, summary, predictions)

@@ -28,8 +28,8 @@ def _record_pooling(experiment: Experiment) -> Experiment:
 
 
 def _record_queries(experiment: Experiment) -> Experiment:
-    """Version 2 had only balanced queries, and did not record which methods read them."""
-    return experiment | {"config": {"queries": BALANCED, "transductive": [], **experiment["config"]}}
+    """Version 2 had only balanced queries and no grids, and did not record which methods read them."""
+    return experiment | {"config": {"queries": BALANCED, "transductive": [], "searches": {}, **experiment["config"]}}
 
 
 FORMAT = Format("results", "Give the --workdir of `ifr evaluate`.", upgrades=(_record_pooling, _record_queries))
@@ -72,7 +72,8 @@ def with_methods(experiment: Experiment, names: Iterable[str], *others: Experime
     }
     methods = {name: config["methods"][name] for name, config in owners.items()}
     transductive = [name for name, config in owners.items() if name in config["transductive"]]
-    changes = {"methods": methods, "per_dataset": per_dataset, "transductive": transductive}
+    searches = {name: config["searches"][name] for name, config in owners.items() if name in config["searches"]}
+    changes = {"methods": methods, "per_dataset": per_dataset, "transductive": transductive, "searches": searches}
     return experiment | {"config": experiment["config"] | changes}
 
 
@@ -88,6 +89,7 @@ def differences(experiment: Experiment, other: Experiment) -> list[str]:
         return {
             **with_methods(entries, shared)["config"],
             "transductive": None,  # It follows from the methods.
+            "searches": None,  # What they chose is in the methods.
             "backbone": entries["weights_sha256"],
             "architecture": entries["network"] if compares_networks else None,
             "preprocessing": entries["preprocessing"],

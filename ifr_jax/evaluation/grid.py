@@ -1,6 +1,5 @@
 """A search over hyperparameters: every point runs on validation data, and only the best on the test data."""
 
-import hashlib
 import itertools
 import math
 import os
@@ -10,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ifr_jax.core.method import Method, hyperparameters
-from ifr_jax.data.dataset import spans
 from ifr_jax.data.sources import locate
 from ifr_jax.data.sources.feature_files import is_feature_file
 from ifr_jax.errors import InputError, check_choice
-from ifr_jax.evaluation.named_episodes import open_source
+from ifr_jax.evaluation.held_apart import check_apart, check_same_features
 from ifr_jax.evaluation.text_tables import format_values
 from ifr_jax.methods.registry import named_methods
 from ifr_jax.storage.paths import as_path
@@ -46,7 +44,7 @@ class Search(NamedTuple):
         return others | self.validating["methods"]
 
     def choose(self, summary: Mapping[str, Any]) -> tuple[dict[str, Method], dict[str, Any]]:
-        """Returns the methods to test, and the `grid` of their summary. Of equally good points, the first wins."""
+        """Returns the methods to test, and their config's `searches`. Of equally good points, the first wins."""
         accuracy, methods, record = summary["average"]["accuracy"], dict(self.methods), {}
         for name, points in self.points.items():
             best = max(points, key=lambda point: accuracy[point]["mean"])
@@ -73,7 +71,8 @@ def plan_search(arguments: Arguments, grid: Mapping[str, Any] | None, validation
     tested = _locations(arguments["datasets"])
     sources = _locations(validation) if validation else tested
     split = "test" if all(map(is_feature_file, sources)) else "valid"  # A file holds one split, and is read whole.
-    _check_apart(tested, arguments["split"], sources, split, arguments["cache_dir"])
+    check_same_features([*tested, *sources])
+    check_apart(tested, arguments["split"], sources, split, arguments["cache_dir"])
     workdir = None if arguments["workdir"] is None else as_path(arguments["workdir"]) / FOLDER
     changes = {"datasets": sources, "split": split, "methods": named_methods(tried), "workdir": workdir}
     return Search(methods, points, arguments | changes | {"per_dataset": None, "steps": (), "keep_predictions": False})
@@ -99,19 +98,3 @@ def _points(name: str, method: Method, axes: Any) -> dict[str, dict[str, Any]]:
 
 def _locations(datasets: Any) -> list[str]:
     return [locate(one) for one in ([datasets] if isinstance(datasets, str | os.PathLike) else datasets)]
-
-
-def _check_apart(tested: list[str], test_split: str, sources: list[str], split: str, cache_dir: Any) -> None:
-    """Refuses validation data that is the test data, or a copy. Only each class's first image is compared."""
-
-    def first_images(location: str, split: str) -> set[bytes]:
-        dataset = open_source(location, split, cache_dir)
-        return {hashlib.sha256(dataset.read(own[0])).digest() for own in spans(dataset.class_sizes).values() if own}
-
-    in_test = set[bytes]().union(*(first_images(location, test_split) for location in tested))
-    for location in sources:
-        if first_images(location, split) & in_test:
-            raise InputError(
-                f"The grid would be chosen on images of {location} that are also tested; set validation to other "
-                "datasets, or test on one that has a split named valid."
-            )

@@ -28,7 +28,9 @@ def list_predictions(
 ) -> list[Prediction]:
     """Returns the rows of `predictions.csv`, given the predicted labels by a result's key, and episodes by dataset."""
     if lacking := {result.method for result in results if result.key not in kept}:
-        _log.warning("No predictions were kept of %s; to have them, name those in methods.", ", ".join(sorted(lacking)))
+        _log.warning(
+            "No predictions were kept of %s; to have them, run those with keep_predictions.", ", ".join(sorted(lacking))
+        )
     rows = []
     for result in (result for result in results if result.method not in lacking):
         episode, place = episodes[result.dataset][result.episode], (result.dataset, result.method, result.episode)

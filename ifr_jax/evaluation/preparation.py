@@ -79,8 +79,12 @@ def prepare(
     host_memory_gb: float | None,
     cache_dir: Location | None,
     workdir: Location | None,
+    searches: Mapping[str, Any] | None = None,
 ) -> Prepared:
-    """Takes the arguments of `evaluate`. The work folder is held, and the cache open, until the stack is left."""
+    """Takes the arguments of `evaluate`, with what any grid chose in place of the grid.
+
+    The work folder is held, and the cache open, until the stack is left.
+    """
     check_counts(num_episodes, seed, num_seeds, batch_size)
     check_choice("head_precision", head_precision, PRECISIONS)
     options = Options(head_precision, batch_size, Budget.of(device_memory_gb, host_memory_gb))
@@ -101,6 +105,7 @@ def prepare(
     config = {
         "datasets": list(sources.values()),
         **lineup.describe(),
+        "searches": searches or {},
         **backbone_config,
         "precision": precision,
         "head_precision": head_precision,

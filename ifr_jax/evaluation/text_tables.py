@@ -43,9 +43,7 @@ def format_summary(summary: Mapping[str, Any]) -> str:
         blocks += ["Paired differences (points), on the same episodes", _format_results(pairs, cells, are_many)]
 
     notes = [TRANSDUCTIVE_NOTE] if transductive else []
-    for method, search in summary.get("grid", {}).items():
-        chosen, count = format_values(search["chosen"]), len(search["points"])
-        notes.append(f"{method}: {chosen} was the best of {count} on {', '.join(search['validation'])} (validation)")
+    notes += [format_search(*item) for item in config.get("searches", {}).items()]
     for dataset, row in summary["results"].items():
         notes.append(f"{dataset}: {summary['datasets'][dataset]['description']}")
         if warning := summary["datasets"][dataset]["warning"]:
@@ -61,6 +59,12 @@ def format_episodes(config: Mapping[str, Any]) -> str:
     """Says what kind of episodes a run has."""
     queries = config.get("queries", BALANCED)
     return f"{config['protocol']} episodes" + ("" if queries == BALANCED else f" with {queries} queries")
+
+
+def format_search(method: str, search: Mapping[str, Any]) -> str:
+    """Says what a grid chose."""
+    chosen, count = format_values(search["chosen"]), len(search["points"])
+    return f"{method}: {chosen} was the best of {count} on {', '.join(search['validation'])} (validation)."
 
 
 def format_values(values: Mapping[str, Any]) -> str:

@@ -13,6 +13,7 @@ from ifr_jax.core.readouts import POOLED
 from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
 from ifr_jax.methods.registry import register
+from ifr_jax.runtime.precision import full_precision
 
 
 class MahalanobisState(NamedTuple):
@@ -39,6 +40,7 @@ class Mahalanobis(Method):
         [0, 1, 1]
     """
 
+    @full_precision()  # The solve would amplify rounding.
     def _fit(self, support: Support, key: PRNGKeyArray) -> MahalanobisState:
         mean = masked_mean(support.features, support.mask)
         centred = support.features - mean

@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ifr_jax.core.masking import EXCLUDED, masked_mean
 from ifr_jax.core.method import Method
 from ifr_jax.core.newton import minimise
-from ifr_jax.core.prototypes import cross_entropy
 from ifr_jax.core.readouts import POOLED
 from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
 from ifr_jax.methods.registry import register
+from ifr_jax.runtime.precision import full_precision
+
+_LEAST_PENALTY = 1e-8
 
 
 class ProbeState(NamedTuple):
@@ -33,10 +36,10 @@ class Probe(Method):
 
         logits(x) = W x + b,  which minimise the support's summed cross-entropy + penalty |W|^2 / 2
 
-    It is solved to convergence. For two classes scikit-learn fits one row, which is the same as twice the penalty here.
+    It is solved to convergence. For two classes it doubles the penalty, because scikit-learn then fits only one row.
 
     Attributes:
-        penalty: One over scikit-learn's `C`.
+        penalty: One over scikit-learn's `C`. Less than 1e-8 counts as that, since with none there may be no minimum.
 
     Example:
         >>> support = Support(5 * jnp.eye(3), labels=[0, 1, 1], num_classes=2)
@@ -46,10 +49,11 @@ class Probe(Method):
 
     penalty: float = 1.0
 
+    @full_precision()  # With rounded products it would not converge.
     def _fit(self, support: Support, key: PRNGKeyArray) -> ProbeState:
         pooled, present = support.features, support.members.any(axis=1)
         mean = masked_mean(pooled, support.mask)
-        penalty = self.penalty * jnp.where(present.sum() == 2, 2, 1)
+        penalty = jnp.maximum(self.penalty, _LEAST_PENALTY) * jnp.where(present.sum() == 2, 2, 1)
         # The solver sees the weights times the vectors' spread, so that they are of one scale with the biases.
         spread = jnp.sqrt(penalty + masked_mean((pooled - mean) ** 2, support.mask).mean())
 
@@ -58,12 +62,18 @@ class Probe(Method):
 
         def loss(parameters: Float[Array, "K D"]) -> Float[Array, ""]:
             linear = classifier(parameters)
-            misfit = support.mask.sum() * cross_entropy(linear.logits(pooled), support)
+            misfit = _cross_entropies(linear.logits(pooled), support.members.T).sum(where=support.mask)
             # No probability depends on the biases' sum, or on an absent class's bias, so those are held at zero.
             loose = linear.bias.sum() ** 2 + jnp.sum(linear.bias**2, where=~present)
-            return misfit + (penalty * jnp.sum(linear.weight**2) + loose) / 2
+            return misfit + penalty * (jnp.sum(linear.weight**2) + loose / spread**2) / 2
 
         return classifier(minimise(loss, jnp.zeros((support.num_classes, pooled.shape[1] + 1), pooled.dtype)))
 
     def _predict(self, learned: ProbeState, features: Features) -> Float[Array, "Q K"]:
         return learned.logits(POOLED.of(features))
+
+
+def _cross_entropies(logits: Float[Array, "N K"], is_own: Bool[Array, "N K"]) -> Float[Array, " N"]:
+    """Unlike the usual form, this keeps its precision where the own class is all but certain."""
+    others = jax.nn.logsumexp(jnp.where(is_own, EXCLUDED, logits), axis=1)
+    return jax.nn.softplus(others - logits.sum(axis=1, where=is_own))

@@ -24,8 +24,9 @@ _STOPPING_POWER = 0.75  # Of the rounding error. Sinkhorn's steps end when no cl
 
 
 class PTMAPState(NamedTuple):
-    """The classes' centres, and what must be added to the logits for the unlabelled images to fill them equally."""
+    """The centres, less an origin that spares rounding, and the biases with which the pool fills them equally."""
 
+    origin: Float[Array, " C"]
     centres: Prototypes
     bias: Float[Array, " K"]
 
@@ -62,7 +63,9 @@ class PTMAP(Method):
         return Needs(POOLED, unlabelled=True)
 
     def _fit(self, support: Support, key: PRNGKeyArray, unlabelled: Queries) -> PTMAPState:
-        span = Span.of(self._transform(support.features), self._transform(unlabelled.features))
+        labelled, pool = self._transform(support.features), self._transform(unlabelled.features)
+        origin = masked_mean(labelled, support.mask)
+        span = Span.of(labelled - origin, pool - origin)
         members, present = support.members.astype(span.vectors.dtype), support.members.any(axis=1)
         num_labelled, pool_size = len(support.labels), unlabelled.mask.sum()
         # EasyFSL gives each class a whole number of images, so together they may weigh a little less than the pool.
@@ -84,10 +87,11 @@ class PTMAP(Method):
         weights = means(jnp.zeros((support.num_classes, len(unlabelled.mask)), members.dtype))
         bias = _balance(logits(weights), present, unlabelled.mask, jnp.zeros(support.num_classes, members.dtype))
         weights, bias = jax.lax.fori_loop(0, self.num_steps, step, (weights, bias))
-        return PTMAPState(Prototypes(span.centres(weights), present), bias)
+        return PTMAPState(origin, Prototypes(span.centres(weights), present), bias)
 
     def _predict(self, learned: PTMAPState, features: Features) -> Float[Array, "Q K"]:
-        return distance_logits(self._transform(POOLED.of(features)), learned.centres, self.sharpness) + learned.bias
+        vectors = self._transform(POOLED.of(features)) - learned.origin
+        return distance_logits(vectors, learned.centres, self.sharpness) + learned.bias
 
     def _transform(self, vectors: Float[Array, "N C"]) -> Float[Array, "N C"]:
         return (jax.nn.relu(unit(vectors)) + _LEAST_VALUE) ** self.power

@@ -82,6 +82,7 @@ def _caption(sections: Sequence[Section], columns: Sequence[tuple[Section, Row]]
         f"Accuracy (%) with 95% intervals over {counts or 'no'} episodes ({protocols}) with {config['queries']} "
         f"queries, on {format_backbone(config)}.",
         *([TRANSDUCTIVE_NOTE] if has_transductive else []),
+        *(f"{section.config['protocol']}, {one}" for section in sections for one in section.searches.values()),
         *footnotes([row for _, row in columns]),
         *(note for section in sections for note in section.notes),
     ]

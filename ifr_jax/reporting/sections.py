@@ -12,6 +12,7 @@ import numpy as np
 from ifr_jax.evaluation.depth import LEVELS
 from ifr_jax.evaluation.experiment import given_hashes
 from ifr_jax.evaluation.runs import Run
+from ifr_jax.evaluation.text_tables import format_search
 
 _DATASET_IDENTITY = ("classes_sha256", "meta_dataset", LEVELS)
 
@@ -57,6 +58,7 @@ class Section:
         methods: Each one's kind and hyperparameters, before any that a dataset replaces.
         conditions: The kind of queries, split, seed, weights or given features, preprocessing, pooling and precision.
         transductive: The methods that read the queries.
+        searches: For each method whose settings a grid chose, a sentence that says so.
         trained_on: The backbone's training datasets; empty if unknown.
         notes: What a reader must know before trusting the figures.
     """
@@ -65,6 +67,7 @@ class Section:
         self.runs, self.experiment, self.config = runs, runs[0].experiment, runs[0].experiment["config"]
         self.number, self.conditions = number, _conditions(runs[0])
         self.transductive: set[str] = set()
+        self.searches: dict[str, str] = {}
         self.name = f"{number}. {runs[0].name}" + (f" and {len(runs) - 1} more" if runs[1:] else "")
         self.methods: dict[str, Mapping[str, Any]] = {}
         self.datasets: list[DatasetResults] = []
@@ -96,6 +99,7 @@ class Section:
         datasets = {name: self._dataset(run, name, own) for name, own in digests.items()}
         methods = {name: self._method(run, name, list(datasets.values())) for name in config["methods"]}
         self.transductive |= {methods[name] for name in config["transductive"]}
+        self.searches |= {methods[name]: format_search(methods[name], own) for name, own in config["searches"].items()}
 
         disagreements = 0
         for result in run.results:

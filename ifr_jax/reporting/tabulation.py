@@ -124,7 +124,14 @@ def footnotes(rows: Sequence[Row]) -> list[str]:
 
 def _table(section: Section, kind: str, caption: str, columns: Sequence[Column], rows: Sequence[Row]) -> Table:
     marked = [TRANSDUCTIVE_NOTE] if section.transductive else []
-    return Table(kind, caption, columns, rows, [*marked, *_notes(rows, columns)], section.transductive)
+    return Table(
+        kind,
+        caption,
+        columns,
+        rows,
+        [*marked, *section.searches.values(), *_notes(rows, columns)],
+        section.transductive,
+    )
 
 
 def _rows(section: Section, columns: Sequence[Column], datasets: Sequence[DatasetResults]) -> list[Row]:

@@ -27,9 +27,11 @@ def products_in(precision: str) -> contextlib.AbstractContextManager:
     return jax.default_matmul_precision(_jax_name(precision))
 
 
-def full_precision() -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
     """Keeps GPUs and TPUs from rounding the inputs of matrix products and convolutions."""
-    return products_in(PRECISION)
+    with products_in(PRECISION):
+        yield
 
 
 @contextlib.contextmanager
