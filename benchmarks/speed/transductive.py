@@ -16,7 +16,7 @@ from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime.threads import in_threads, num_threads
 
 NUM_EPISODES, WAYS, SHOTS, QUERIES = 600, 5, 5, 15
-EPISODES_A_CALL, EPISODES_AT_ONCE = 50, 5
+EPISODES_A_CALL = 50
 LABELS = np.repeat(np.arange(WAYS), SHOTS)
 
 _LEAST_AGREEMENT = 0.995
@@ -32,7 +32,7 @@ def label(method: Method, table: jax.Array, episodes: jax.Array) -> jax.Array:
         state = method.fit(Support(labelled, LABELS, WAYS), unlabelled=Queries(query))
         return method.predict(state, query).argmax(axis=1)
 
-    return jax.lax.map(label_one, episodes, batch_size=EPISODES_AT_ONCE)
+    return jax.lax.map(label_one, episodes)
 
 
 def draw_episodes(labels: np.ndarray) -> np.ndarray:

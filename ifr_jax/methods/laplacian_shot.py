@@ -1,11 +1,13 @@
 """Labels smoothed over the unlabelled images' neighbours."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from ifr_jax.core.branching import for_whole_batch
 from ifr_jax.core.masking import EXCLUDED
 from ifr_jax.core.method import Method, Needs
 from ifr_jax.core.prototypes import Prototypes, distance_logits, unit
@@ -16,9 +18,21 @@ from ifr_jax.core.support import Support
 from ifr_jax.fields import static
 from ifr_jax.methods.bd_cspn import rectified_prototypes
 from ifr_jax.methods.registry import register
+from ifr_jax.runtime.kernels import places_of_largest
 
 _SAME_IMAGE = 1e-8  # A squared distance between unit vectors.
 _ROWS_AT_ONCE = 1024
+
+
+class Neighbours(NamedTuple):
+    """Each image's nearest in the pool, with one to spare in case the first is itself, and which of them count."""
+
+    places: Int[Array, "*Q n"]
+    counts: Bool[Array, "*Q n"]
+
+    def votes(self, assignments: Float[Array, "M K"]) -> Float[Array, "Q K"]:
+        terms = (assignments[at] * counts[:, None] for at, counts in zip(self.places.T, self.counts.T, strict=True))
+        return functools.reduce(jnp.add, terms)
 
 
 class LaplacianShotState(NamedTuple):
@@ -26,6 +40,7 @@ class LaplacianShotState(NamedTuple):
 
     prototypes: Prototypes
     pool: Queries
+    neighbours: Neighbours
     assignments: Float[Array, "M K"]
 
 
@@ -62,28 +77,32 @@ class LaplacianShot(Method):
     def _fit(self, support: Support, key: PRNGKeyArray, unlabelled: Queries) -> LaplacianShotState:
         prototypes = rectified_prototypes(support, unlabelled)
         pool = unlabelled.replace(features=unit(unlabelled.features))
-        closeness, (neighbours, counts) = distance_logits(pool.features, prototypes), self._nearest(pool.features, pool)
+        closeness, neighbours = distance_logits(pool.features, prototypes), self._nearest(pool.features, pool)
 
         def step(_: Array, assignments: Float[Array, "M K"]) -> Float[Array, "M K"]:
-            return jax.nn.softmax(closeness + self.smoothing * assignments[neighbours].sum(axis=1, where=counts))
+            return jax.nn.softmax(closeness + self.smoothing * neighbours.votes(assignments))
 
         assignments = jax.lax.fori_loop(0, self.num_steps, step, jnp.zeros_like(closeness))
-        return LaplacianShotState(prototypes, pool, assignments)
+        return LaplacianShotState(prototypes, pool, neighbours, assignments)
 
     def _predict(self, learned: LaplacianShotState, features: Features) -> Float[Array, "Q K"]:
-        vectors = unit(POOLED.of(features))
-        neighbours, counts = self._nearest(vectors, learned.pool)
-        votes = learned.assignments[neighbours].sum(axis=1, where=counts)
-        return distance_logits(vectors, learned.prototypes) + self.smoothing * votes
+        vectors, pool = unit(POOLED.of(features)), learned.pool
+        if vectors.shape == pool.features.shape:  # In an evaluation they are the pool, whose neighbours are known.
+            is_pool = for_whole_batch(_are_same(vectors, pool.features).all())
+            neighbours = jax.lax.cond(is_pool, lambda: learned.neighbours, lambda: self._nearest(vectors, pool))
+        else:
+            neighbours = self._nearest(vectors, pool)
+        return distance_logits(vectors, learned.prototypes) + self.smoothing * neighbours.votes(learned.assignments)
 
-    def _nearest(self, vectors: Float[Array, "Q C"], pool: Queries) -> tuple[Array, Bool[Array, "Q n 1"]]:
-        """Returns the nearest images of the pool, with one to spare, and which of them count as neighbours."""
-
-        def of_one(vector: Float[Array, " C"]) -> tuple[Array, Bool[Array, "n 1"]]:
+    def _nearest(self, vectors: Float[Array, "Q C"], pool: Queries) -> Neighbours:
+        def of_one(vector: Float[Array, " C"]) -> Neighbours:
             cosines = jnp.where(pool.mask, pool.features @ vector, EXCLUDED)
-            _, nearest = jax.lax.top_k(cosines, min(self.num_neighbours + 1, len(cosines)))
-            is_itself = jnp.sum((pool.features[nearest[0]] - vector) ** 2) < _SAME_IMAGE
-            ranks = jnp.arange(len(nearest)) - is_itself
-            return nearest, (pool.mask[nearest] & (ranks >= 0) & (ranks < self.num_neighbours))[:, None]
+            places = places_of_largest(cosines, min(self.num_neighbours + 1, len(cosines)))
+            ranks = jnp.arange(len(places)) - _are_same(pool.features[places[0]], vector)
+            return Neighbours(places, pool.mask[places] & (ranks >= 0) & (ranks < self.num_neighbours))
 
         return jax.lax.map(of_one, vectors, batch_size=_ROWS_AT_ONCE)
+
+
+def _are_same(first: Float[Array, "*images C"], second: Float[Array, "*images C"]) -> Bool[Array, " *images"]:
+    return jax.lax.stop_gradient(jnp.sum((first - second) ** 2, axis=-1)) < _SAME_IMAGE

@@ -16,6 +16,8 @@ GROUP_SIZE = 4
 
 _MIN_LARGE_IMAGE = 16_384  # Values. A batch of smaller ones stays in the cache.
 
+_MAX_MAXIMA = 16  # That are found one by one.
+
 # What cuDNN's fused attention needs, as JAX checks it.
 _MIN_COMPUTE_CAPABILITY, _MAX_HEAD_WIDTH, _HEAD_WIDTH_STEP = 8.0, 128, 8
 
@@ -49,6 +51,17 @@ def apply_in_cache(layers: Callable[[jax.Array], Any], batch: jax.Array, at_most
         return layers(batch)
     groups = batch.reshape(-1, math.gcd(len(batch), at_most), *batch.shape[1:])
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.lax.map(layers, groups))
+
+
+def places_of_largest(values: jax.Array, count: int) -> jax.Array:
+    """Returns the indices of a vector's largest values, in order. Under `vmap` a CPU's `top_k` sorts them all."""
+    if not device_policy().uses_cpu_kernels or count > _MAX_MAXIMA:
+        return jax.lax.top_k(values, count)[1]
+    places, indices = [], jnp.arange(len(values))
+    for _ in range(count):
+        places.append(jnp.where(values == values.max(), indices, len(values) - 1).min())
+        values = jnp.where(indices == places[-1], -jnp.inf, values)
+    return jnp.stack(places)
 
 
 def gelu(x: jax.Array) -> jax.Array:
