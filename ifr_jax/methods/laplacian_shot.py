@@ -30,8 +30,8 @@ class Neighbours(NamedTuple):
     places: Int[Array, "*Q n"]
     counts: Bool[Array, "*Q n"]
 
-    def votes(self, assignments: Float[Array, "M K"]) -> Float[Array, "Q K"]:
-        terms = (assignments[at] * counts[:, None] for at, counts in zip(self.places.T, self.counts.T, strict=True))
+    def votes(self, assignments: Float[Array, "K M"]) -> Float[Array, "K Q"]:
+        terms = (assignments[:, at] * counts for at, counts in zip(self.places.T, self.counts.T, strict=True))
         return functools.reduce(jnp.add, terms)
 
 
@@ -41,7 +41,7 @@ class LaplacianShotState(NamedTuple):
     prototypes: Prototypes
     pool: Queries
     neighbours: Neighbours
-    assignments: Float[Array, "M K"]
+    assignments: Float[Array, "K M"]
 
 
 @register("laplacian_shot")
@@ -77,10 +77,10 @@ class LaplacianShot(Method):
     def _fit(self, support: Support, key: PRNGKeyArray, unlabelled: Queries) -> LaplacianShotState:
         prototypes = rectified_prototypes(support, unlabelled)
         pool = unlabelled.replace(features=unit(unlabelled.features))
-        closeness, neighbours = distance_logits(pool.features, prototypes), self._nearest(pool.features, pool)
+        closeness, neighbours = distance_logits(pool.features, prototypes).T, self._nearest(pool.features, pool)
 
-        def step(_: Array, assignments: Float[Array, "M K"]) -> Float[Array, "M K"]:
-            return jax.nn.softmax(closeness + self.smoothing * neighbours.votes(assignments))
+        def step(_: Array, assignments: Float[Array, "K M"]) -> Float[Array, "K M"]:
+            return jax.nn.softmax(closeness + self.smoothing * neighbours.votes(assignments), axis=0)
 
         assignments = jax.lax.fori_loop(0, self.num_steps, step, jnp.zeros_like(closeness))
         return LaplacianShotState(prototypes, pool, neighbours, assignments)
@@ -92,7 +92,7 @@ class LaplacianShot(Method):
             neighbours = jax.lax.cond(is_pool, lambda: learned.neighbours, lambda: self._nearest(vectors, pool))
         else:
             neighbours = self._nearest(vectors, pool)
-        return distance_logits(vectors, learned.prototypes) + self.smoothing * neighbours.votes(learned.assignments)
+        return distance_logits(vectors, learned.prototypes) + self.smoothing * neighbours.votes(learned.assignments).T
 
     def _nearest(self, vectors: Float[Array, "Q C"], pool: Queries) -> Neighbours:
         def of_one(vector: Float[Array, " C"]) -> Neighbours:
