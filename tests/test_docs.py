@@ -84,7 +84,7 @@ def test_the_example_of_an_own_backbone_and_method_runs(tmp_path, monkeypatch, c
 
 
 def test_the_config_example_loads(tmp_path):
-    (tmp_path / "example.py").write_text(*blocks(ROOT / "docs/evaluating.md", "python"))
+    (tmp_path / "example.py").write_text(blocks(ROOT / "docs/evaluating.md", "python")[0])
     arguments = evaluation_arguments(load_config(str(tmp_path / "example.py"), [])[""])
     assert arguments["methods"]["ifr_xavier"].init == "xavier"
     assert arguments["per_dataset"]["signs"]["ifr"].learning_rate == 1.0
@@ -108,3 +108,10 @@ def test_links_between_pages_lead_somewhere(page):
 def test_the_fewture_example_runs():
     exec(*blocks(ROOT / "docs/fewture.md", "python"), names := {})
     assert names["weights"].shape == (3, 4, 4)
+
+
+def test_the_episodes_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_classes(tmp_path / "photos", dict.fromkeys("abcde", 6))
+    exec(blocks(ROOT / "docs/evaluating.md", "python")[1], {})
+    assert capsys.readouterr().out.count(" 25\n") == 2
