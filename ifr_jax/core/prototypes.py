@@ -31,6 +31,11 @@ def class_means(vectors: Float[Array, "N C"], support: Support) -> Prototypes:
     return Prototypes((members / jnp.maximum(counts, 1)[:, None]) @ vectors, counts > 0)
 
 
+def averaging(counts: Float[Array, "K N"]) -> Float[Array, "K N"]:
+    """Returns the matrix that takes each class's mean, given how much each image counts in it."""
+    return counts / jnp.maximum(counts.sum(axis=1, keepdims=True), 1)
+
+
 def cosine_logits(
     vectors: Float[Array, "Q C"], prototypes: Prototypes, scale: Scalar = LOGIT_SCALE
 ) -> Float[Array, "Q K"]:

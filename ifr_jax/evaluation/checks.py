@@ -1,10 +1,12 @@
 """Checks of `evaluate`'s arguments that need no data."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 import jax
 
+from ifr_jax.data.sources import locate
 from ifr_jax.errors import InputError, check_integer
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import AnyPath, Location, as_path, is_remote
@@ -27,6 +29,12 @@ def validate_steps(steps: Iterable[int]) -> list[int]:
     for step in steps:
         check_integer("Each of steps", step, minimum=0)
     return sorted(set(steps))
+
+
+def locate_datasets(datasets: Location | Iterable[Location]) -> list[str]:
+    """Returns where each is, given several or one."""
+    given = [datasets] if isinstance(datasets, str | os.PathLike) else datasets
+    return [locate(dataset) for dataset in given]
 
 
 def validate_workdir(workdir: Location | None, sources: Iterable[str]) -> AnyPath | None:

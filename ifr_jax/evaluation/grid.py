@@ -2,16 +2,15 @@
 
 import itertools
 import math
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ifr_jax.core.method import Method, hyperparameters
-from ifr_jax.data.sources import locate
 from ifr_jax.data.sources.feature_files import is_feature_file
 from ifr_jax.errors import InputError, check_choice
+from ifr_jax.evaluation.checks import locate_datasets
 from ifr_jax.evaluation.held_apart import check_apart, check_same_features
 from ifr_jax.evaluation.text_tables import format_values
 from ifr_jax.methods.registry import named_methods
@@ -68,8 +67,8 @@ def plan_search(arguments: Arguments, grid: Mapping[str, Any] | None, validation
     points = {name: _points(name, methods[name], axes) for name, axes in grid.items()}
     tried = {point: methods[name].replace(**values) for name, own in points.items() for point, values in own.items()}
 
-    tested = _locations(arguments["datasets"])
-    sources = _locations(validation) if validation else tested
+    tested = locate_datasets(arguments["datasets"])
+    sources = locate_datasets(validation) if validation else tested
     split = "test" if all(map(is_feature_file, sources)) else "valid"  # A file holds one split, and is read whole.
     check_same_features([*tested, *sources])
     check_apart(tested, arguments["split"], sources, split, arguments["cache_dir"])
@@ -94,7 +93,3 @@ def _points(name: str, method: Method, axes: Any) -> dict[str, dict[str, Any]]:
         )
     points = [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
     return {f"{name} {format_values(point)}": point for point in points}
-
-
-def _locations(datasets: Any) -> list[str]:
-    return [locate(one) for one in ([datasets] if isinstance(datasets, str | os.PathLike) else datasets)]

@@ -1,7 +1,6 @@
 """Opens and checks all that an evaluation needs, before any episode runs."""
 
 import contextlib
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +10,10 @@ from flax import nnx
 from ifr_jax.core.method import Method
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import Protocol, Sampler
-from ifr_jax.data.sources import locate, name_sources, without_options
+from ifr_jax.data.sources import name_sources, without_options
 from ifr_jax.data.sources.feature_files import is_feature_file
 from ifr_jax.errors import InputError, check_choice
-from ifr_jax.evaluation.checks import check_counts, validate_steps, validate_workdir
+from ifr_jax.evaluation.checks import check_counts, locate_datasets, validate_steps, validate_workdir
 from ifr_jax.evaluation.compiling import Options
 from ifr_jax.evaluation.edits import describe_code
 from ifr_jax.evaluation.from_files import FileSupplier
@@ -89,8 +88,7 @@ def prepare(
     check_choice("head_precision", head_precision, PRECISIONS)
     options = Options(head_precision, batch_size, Budget.of(device_memory_gb, host_memory_gb))
     steps, rules, seeds = validate_steps(steps), Protocol.named(protocol, queries), range(seed, seed + num_seeds)
-    given = [datasets] if isinstance(datasets, str | os.PathLike) else datasets
-    sources = name_sources([locate(dataset) for dataset in given])
+    sources = name_sources(locate_datasets(datasets))
     folder = validate_workdir(workdir, map(without_options, sources.values()))
     stack.enter_context(hold_workdir(folder))
     lineup = Lineup.of(methods, per_dataset or {}, list(sources))

@@ -1,6 +1,6 @@
 """A summary as text, and the formatting that it shares with the report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from tabulate import tabulate
@@ -10,8 +10,8 @@ from ifr_jax.data.query_mix import BALANCED
 _MAX_METHODS_ACROSS = 4
 """More methods than this go down the page, and each is compared only with the first."""
 
-TRANSDUCTIVE_MARK = "*"
-TRANSDUCTIVE_NOTE = f"{TRANSDUCTIVE_MARK} Transductive: it also reads the episode's queries, without their labels."
+_TRANSDUCTIVE_MARK = "*"
+TRANSDUCTIVE_NOTE = f"{_TRANSDUCTIVE_MARK} Transductive: it also reads the episode's queries, without their labels."
 
 
 def format_summary(summary: Mapping[str, Any]) -> str:
@@ -21,7 +21,7 @@ def format_summary(summary: Mapping[str, Any]) -> str:
         rows.append(("average", summary["average"]))
     methods = list(summary["average"]["accuracy"])
     transductive = config.get("transductive", ())
-    marked = {name: name + TRANSDUCTIVE_MARK * (name in transductive) for name in methods}
+    marked = {name: format_method(name, transductive) for name in methods}
     are_many = len(methods) > _MAX_METHODS_ACROSS
     shown = slice(len(methods) - 1 if are_many else None)
     pairs = [
@@ -53,6 +53,11 @@ def format_summary(summary: Mapping[str, Any]) -> str:
                 counts = ", ".join(f"{path} ({count} episodes)" for path, count in entry["paths"].items())
                 notes.append(f"  {method} path: {counts}")
     return "\n\n".join([*blocks, "\n".join(notes)])
+
+
+def format_method(name: str, transductive: Container[str]) -> str:
+    """Marks a method that is among the transductive ones."""
+    return name + _TRANSDUCTIVE_MARK if name in transductive else name
 
 
 def format_episodes(config: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ifr_jax.core.masking import EXCLUDED, masked_mean
 from ifr_jax.core.method import Method, Needs
-from ifr_jax.core.prototypes import Prototypes, distance_logits
+from ifr_jax.core.prototypes import Prototypes, averaging, distance_logits
 from ifr_jax.core.queries import Queries
 from ifr_jax.core.readouts import POOLED
 from ifr_jax.core.shapes import Features
@@ -64,17 +64,14 @@ class PADDLE(Method):
         is_pool = jnp.pad(unlabelled.mask, (len(support.labels), 0))
         labels = jnp.pad(members, ((0, 0), (0, len(unlabelled.mask))))
 
-        def as_means(counts: Float[Array, "K M"]) -> Float[Array, "K M"]:
-            return counts / jnp.where(present, counts.sum(axis=1), 1)[:, None]
-
         def step(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             weights, bias = carry
             logits = jnp.where(present[:, None], span.closeness(weights) / 2 + bias[:, None], EXCLUDED)
             assignments = jax.nn.softmax(logits, axis=0) * is_pool
             shares = assignments.sum(axis=1) / jnp.maximum(is_pool.sum(), 1)
-            return as_means(labels + assignments), self.prior_weight * jnp.log(shares + _LEAST_SHARE)
+            return averaging(labels + assignments), self.prior_weight * jnp.log(shares + _LEAST_SHARE)
 
-        start = as_means(labels), jnp.zeros(support.num_classes, origin.dtype)
+        start = averaging(labels), jnp.zeros(support.num_classes, origin.dtype)
         weights, bias = jax.lax.fori_loop(1, max(1, self.num_steps), step, start)
         return PADDLEState(origin, ranges, Prototypes(span.centres(weights), present), bias)
 

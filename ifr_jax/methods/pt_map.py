@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ifr_jax.core.masking import EXCLUDED, masked_mean
 from ifr_jax.core.method import Method, Needs
-from ifr_jax.core.prototypes import Prototypes, distance_logits, unit
+from ifr_jax.core.prototypes import Prototypes, averaging, distance_logits, unit
 from ifr_jax.core.queries import Queries
 from ifr_jax.core.readouts import POOLED
 from ifr_jax.core.shapes import Features
@@ -72,8 +72,7 @@ class PTMAP(Method):
         pool_weight = (pool_size - pool_size % present.sum()).astype(members.dtype) / jnp.maximum(pool_size, 1)
 
         def means(assignments: Float[Array, "K Q"]) -> Float[Array, "K M"]:
-            counts = jnp.hstack([members, pool_weight * assignments * unlabelled.mask])
-            return counts / jnp.where(present, counts.sum(axis=1), 1)[:, None]
+            return averaging(jnp.hstack([members, pool_weight * assignments * unlabelled.mask]))
 
         def logits(weights: Float[Array, "K M"]) -> Float[Array, "K Q"]:
             return jnp.where(present[:, None], self.sharpness * span.closeness(weights)[:, num_labelled:], EXCLUDED)

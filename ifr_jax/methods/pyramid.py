@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from ifr_jax.core.adaptation import descend
 from ifr_jax.core.masking import EXCLUDED, zero_padding
 from ifr_jax.core.method import Fitted, Method, Needs
-from ifr_jax.core.prototypes import LOGIT_SCALE, unit
+from ifr_jax.core.prototypes import LOGIT_SCALE, averaging, unit
 from ifr_jax.core.shapes import Features, Scalar
 from ifr_jax.core.support import Support
 from ifr_jax.errors import InputError
@@ -128,7 +128,7 @@ def fit_discriminant(
     shots = members.sum(axis=1)
     present = shots > 0
     # Every class counts alike in the centre, or a large class would sit on it and have no direction.
-    shares = _averaging(members).sum(axis=0) / present.sum()
+    shares = averaging(members).sum(axis=0) / present.sum()
 
     centres = [shares @ x for x in groups]
     centred = [x - centre for x, centre in zip(groups, centres, strict=True)]
@@ -143,11 +143,6 @@ def fit_discriminant(
     pieces = jax.lax.split(_class_directions(z, members, method.ridge).T, [x.shape[1] for x in groups])
     directions = [root * piece for root, piece in zip(roots, pieces, strict=True)]
     return Discriminant(centres, scales, weights, directions, present)
-
-
-def _averaging(members: Float[Array, "K N"]) -> Float[Array, "K N"]:
-    """Returns the matrix that takes each class's mean."""
-    return members / jnp.maximum(members.sum(axis=1, keepdims=True), 1)
 
 
 def _spreads(centres: list[Float[Array, " _D"]], shares: Float[Array, " N"]) -> Float[Array, " G"]:
@@ -190,7 +185,7 @@ def _learn_weights(
 def _class_directions(z: Float[Array, "N D"], members: Float[Array, "K N"], ridge: Scalar) -> Float[Array, "K D"]:
     """Returns c_k S^-1 m_k / sqrt(m_k S^-1 m_k) for each class k."""
     shots = members.sum(axis=1, keepdims=True)
-    means = _averaging(members) @ z
+    means = averaging(members) @ z
     deviations = z - members.T @ means
     degrees_of_freedom = jnp.maximum(shots.sum() - jnp.sum(shots > 0), 1)
     within = jnp.minimum(jnp.sum(deviations**2) / degrees_of_freedom, _MAX_VARIANCE)

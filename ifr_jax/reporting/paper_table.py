@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Sequence
 
-from ifr_jax.evaluation.text_tables import TRANSDUCTIVE_MARK, TRANSDUCTIVE_NOTE, format_backbone, format_estimate
+from ifr_jax.evaluation.text_tables import TRANSDUCTIVE_NOTE, format_backbone, format_estimate, format_method
 from ifr_jax.reporting.chapters import Chapter
 from ifr_jax.reporting.escaping import latex
 from ifr_jax.reporting.sections import Section
@@ -38,7 +38,7 @@ def _table(chapters: Sequence[Chapter]) -> str:
     for group in groups:
         body.append(r"\midrule")
         for method in group:
-            name = method + TRANSDUCTIVE_MARK * (method in transductive)
+            name = format_method(method, transductive)
             body.append(_line([latex(name), *(_cell(row, method, group) for _, row in columns)]))
 
     opening = [

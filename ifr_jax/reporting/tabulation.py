@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ifr_jax.evaluation.results import estimate
-from ifr_jax.evaluation.text_tables import TRANSDUCTIVE_MARK, TRANSDUCTIVE_NOTE
+from ifr_jax.evaluation.text_tables import TRANSDUCTIVE_NOTE, format_method
 from ifr_jax.reporting.published import quote
 from ifr_jax.reporting.sections import DatasetResults, Section
 
@@ -69,7 +69,7 @@ class Table(NamedTuple):
 
     def heading(self, column: Column) -> str:
         names = [name for name in (column.method, column.baseline) if name is not None]
-        heading = " - ".join(name + TRANSDUCTIVE_MARK * (name in self.transductive) for name in names)
+        heading = " - ".join(format_method(name, self.transductive) for name in names)
         return f"{heading} (quoted)" if column.quoted else heading
 
 
