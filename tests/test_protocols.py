@@ -93,3 +93,14 @@ def test_a_rival_given_the_episodes_makes_the_kept_predictions(run, backbone, tm
         own = [row for row in kept if (row["method"], row["episode"]) == (line["method"], line["episode"])]
         assert len(own) == int(line["num_query"])
         assert np.mean([row["label"] == row["prediction"] for row in own]) == float(line["accuracy"])
+
+
+def test_kept_predictions_quote_a_name_at_which_a_spreadsheet_may_split(run, tmp_path):
+    names = ["a\r=1", "b\t=1", "c;=1"]
+    folder = write_classes(tmp_path / "odd", dict.fromkeys(names, 2))
+    run("ncc", folder, protocol="allway1shot", num_episodes=1, keep_predictions=True, workdir=tmp_path / "out")
+    with (tmp_path / "out" / "predictions.csv").open(newline="", encoding="utf-8") as file:
+        assert sorted(row["label"] for row in csv.DictReader(file)) == names
+        file.seek(0)
+        text = file.read()
+    assert all(f',"{name}",' in text for name in names)

@@ -20,7 +20,7 @@ from ifr_jax.storage import files
 from ifr_jax.storage.descriptions import to_json
 from ifr_jax.storage.locks import sole_writer
 from ifr_jax.storage.paths import AnyPath, is_remote
-from ifr_jax.text import as_text
+from ifr_jax.text import as_text, csv_line
 
 EPISODES, SUMMARY, PREDICTIONS = "episodes.csv", "summary.json", "predictions.csv"
 
@@ -45,11 +45,7 @@ def write_results(
 
 
 def _as_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(header)
-    writer.writerows(map(as_text, row) for row in rows)
-    return table.getvalue().encode(errors="backslashreplace")
+    return "".join(map(csv_line, [header, *rows])).encode(errors="backslashreplace")
 
 
 def read_summary(folder: AnyPath) -> Experiment | None:

@@ -1,12 +1,10 @@
 """The report as CSV: a line for each figure, at full precision."""
 
-import csv
-import io
 from collections.abc import Iterable, Iterator, Sequence
 
 from ifr_jax.reporting.chapters import Chapter
 from ifr_jax.reporting.tabulation import Cell, Column, Row
-from ifr_jax.text import as_text, spelled_out
+from ifr_jax.text import csv_line, spelled_out
 
 _FIGURE_COLUMNS = (
     *("section", "backbone", "protocol", "table", "row", "dataset", "seen", "episodes"),
@@ -48,7 +46,4 @@ def _figures(chapter: Chapter) -> Iterator[tuple[str, Row, Column, int | None, C
 
 
 def _csv(lines: Iterable[Sequence[object]]) -> str:
-    text = io.StringIO()
-    cells = ([as_text(spelled_out(cell)) if isinstance(cell, str) else cell for cell in line] for line in lines)
-    csv.writer(text, lineterminator="\n").writerows(cells)
-    return text.getvalue()
+    return "".join(csv_line(spelled_out(cell) if isinstance(cell, str) else cell for cell in line) for line in lines)
