@@ -13,7 +13,7 @@ from ifr_jax import Support, load_backbone, methods
 from ifr_jax.backbones.text_tower import text_vectors
 from ifr_jax.classifier.class_names import captions
 from ifr_jax.classifier.inputs import read_labelled
-from ifr_jax.classifier.name_scores import NameScores
+from ifr_jax.core.name_scores import NameScores
 from ifr_jax.core.readouts import POOLED
 from ifr_jax.evaluation.results import estimate
 from ifr_jax.features.cache import FeatureCache, with_any_cache

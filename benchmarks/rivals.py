@@ -21,7 +21,6 @@ from ifr_jax.backbones.models.vit import ViT
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
-from ifr_jax.methods.pyramid_groups import RECIPES
 from ifr_jax.methods.registry import METHODS
 
 Device: TypeAlias = torch.device | str
@@ -112,8 +111,7 @@ def _fewture(method: Any, support: Support, query: Features, device: Device) -> 
 
 def _pyramid(method: Any, support: Support, query: Features, device: Device) -> Prepared:
     groups, queries = ([_tensor(x, device) for x in stages.groups] for stages in (support.features, query))
-    prior = RECIPES[support.features.family].prior
-    return functools.partial(fit_pyramid, groups, _labels(support, device), prior, method), queries
+    return functools.partial(fit_pyramid, groups, _labels(support, device), support.features.family, method), queries
 
 
 _EPISODES: dict[str, Callable[[Any, Support, Features, Device], Prepared]] = {

@@ -1,7 +1,9 @@
 """Learns Pyramid's constants by gradient descent on query loss: `python -m benchmarks.tune_pyramid DATA`."""
 
 import argparse
+import collections
 import functools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,124 +11,226 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.linalg
 
-from benchmarks.domains import SHOTS, Classes, domains
+from benchmarks.domains import SHOTS, domains
+from benchmarks.embedded import TUNING, Domain, embed_domain
 from ifr_jax import Support, load_backbone
-from ifr_jax.backbones.loading import DEFAULT_BACKBONE
+from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.methods import Pyramid, Representation
-from ifr_jax.methods.pyramid import compress, fit_discriminant
-from ifr_jax.methods.pyramid_groups import Prior
-from ifr_jax.runtime.threads import chunks, in_threads, num_threads
+from ifr_jax.methods import Pyramid
+from ifr_jax.methods.pyramid import STANDARDISING, fit_hyperplanes
+from ifr_jax.methods.pyramid_constants import LEARNED, Constants
+from ifr_jax.methods.pyramid_groups import Stages
+from ifr_jax.methods.pyramid_space import Standardised, join, standardise_support
 
-QUERIES, STEPS, POOL = 6, 200, 20
+MADE = {
+    "fast": ("photos", "clutter", "textures", "characters", "bold", "badges"),
+    "accurate": ("photos", "characters"),
+    "best": (),
+}
+"""For each backbone, the domains made from training classes that it sees beside the five real ones."""
+
+NUM_MADE_CLASSES, QUERIES, STEPS, BATCHES = 24, 8, 200, 25
+RATE, PRIOR_PENALTY, JITTER = 0.1, 0.002, 1e-5
+
+CLASS_TOKEN_LEAD = 1.2
+"""Over the last patches' logit, and not learned. Patches mislead on fine-grained photos, and no domain here is such."""
+
+START = Constants(
+    priors={"four stages": np.zeros(12), "tokens": np.zeros(10)},
+    spread_power=1.0,
+    depth_power=1.0,
+    evidence_power=1.0,
+    doubt=100.0,
+    least_lead=0.03,
+    least_noise=0.002,
+    ridge=0.1,
+    freedom_power=0.4,
+    variance_power=1.5,
+    noise_allowance=1.0,
+)
 
 
 class Shape(NamedTuple):
-    """A kind of episode, and how many of them a step takes from each domain."""
+    """Each class's shots in a kind of episode, and how many such a step takes from each domain that is large enough."""
 
-    ways: int
-    shots: int
+    shots: tuple[int, ...]
     per_step: int
 
+    @property
+    def labels(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.shots)), self.shots)
 
-SHAPES = (Shape(5, 1, 12), Shape(5, 4, 4), Shape(8, 10, 1))
-
-
-def grams(embedder: Embedder, classes: Classes) -> np.ndarray:
-    """Returns the inner products [G, images, images] of a domain's compressed groups."""
-
-    def embed(images: Any) -> list[jax.Array]:
-        pixels = [embedder.preprocessing.resize(image) for image in images]
-        return list(compress(embedder(pixels, (Representation.STAGES,))[0].groups))
-
-    batches = chunks([image for images in classes for image in images], embedder.batch_size)
-    groups = map(np.concatenate, zip(*in_threads(embed, batches, num_threads()), strict=True))
-    return np.stack([x @ x.T for x in groups])
+    @property
+    def query_labels(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.shots)), QUERIES)
 
 
-def episodes(gram: np.ndarray, shape: Shape, similar: bool, rng: np.random.Generator) -> np.ndarray:
-    """Returns groups [episodes, G, N + Q, N + Q]: the fewest numbers with the images' own inner products."""
-    num_classes = gram.shape[1] // SHOTS
-    between = gram[0].reshape(num_classes, SHOTS, num_classes, SHOTS).mean(axis=(1, 3))
-    drawn = []
-    for _ in range(POOL * shape.per_step):
-        nearest = np.argsort(np.diag(between) - 2 * between[rng.integers(num_classes)])
-        classes = (nearest if similar else rng.permutation(num_classes))[: shape.ways]
-        images = np.stack([SHOTS * k + rng.permutation(SHOTS)[: shape.shots + QUERIES] for k in classes]).T.ravel()
-        drawn.append(np.linalg.cholesky(gram[:, images[:, None], images] + 1e-5 * np.eye(len(images))))
-    return np.array(drawn, np.float32)
+SHAPES = {
+    "1 shot": Shape((1,) * 5, 12),
+    "2 shots": Shape((2,) * 5, 4),
+    "5 shots": Shape((5,) * 5, 4),
+    "20 shots": Shape((20,) * 5, 1),
+    "3 to 25 shots": Shape((3, 3, 10, 25, 25), 1),
+    "3 against 30": Shape((3, 30), 2),
+    "15 classes": Shape((1, 2, 4, 8, 12) * 3, 1),
+}
 
 
-def decoded(constants: dict[str, Any]) -> tuple[Pyramid, Prior]:
-    return jax.tree.map(jnp.exp, constants["log_method"]), constants["prior"]
+class Kind(NamedTuple):
+    """Episodes that one compiled function serves."""
+
+    family: str
+    shape: str
 
 
-def logits_of(constants: dict[str, Any], shape: Shape, groups: jax.Array) -> jax.Array:
-    size = shape.ways * shape.shots
-    support = Support(None, np.arange(size) % shape.ways, shape.ways, mask=np.ones(size, bool))
-    # These groups keep the images' inner products but not their channels, so there are none to standardise.
-    fitted = fit_discriminant(*decoded(constants), list(groups[:, :size]), support, standardising=0)
-    return fitted.logits(list(groups[:, size:]))
+class Episodes(NamedTuple):
+    """The standardised groups [..., G, N + Q, N] of supports and their queries, and the groups' spreads [..., G]."""
+
+    groups: Any
+    spreads: Any
 
 
-def loss(constants: dict[str, Any], batches: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """Returns the penalised cross-entropy, and the accuracies [shapes, domains].
+@functools.partial(jax.jit, static_argnums=0)
+def _products(shape: Shape, stages: Stages, queries: Stages) -> tuple[jax.Array, jax.Array]:
+    support = Support(stages, shape.labels, len(shape.shots), mask=np.ones(len(shape.labels), bool))
+    frame, groups, spreads, _ = standardise_support(support, STANDARDISING)
+    return jnp.stack([jnp.vstack([x, q]) @ x.T for x, q in zip(groups, frame.read(queries), strict=True)]), spreads
 
-    Each shape and domain has its own temperature, so that the constants serve accuracy and not calibration.
-    """
-    errors, accuracies = [], []
-    for shape, batch, log_scale in zip(SHAPES, batches, constants["log_scales"], strict=True):
-        logits = jax.vmap(jax.vmap(functools.partial(logits_of, constants, shape)))(batch)
-        targets = jax.nn.one_hot(np.arange(shape.ways * QUERIES) % shape.ways, shape.ways)
-        errors.append(optax.softmax_cross_entropy(jnp.exp(log_scale)[:, None, None, None] * logits, targets).mean())
-        accuracies.append((logits.argmax(axis=3) == targets.argmax(axis=1)).mean(axis=(1, 2)))
-    prior = constants["prior"]
-    # Low-resolution photos cannot show how much sharp ones favour the last stage, so the penalty leans that way.
-    anchor = jnp.zeros_like(prior.varied).at[:2].set(jnp.array([3.0, 2.0]))
-    penalty = 0.005 * jnp.sum((prior.varied - anchor) ** 2) + 0.002 * jnp.sum(prior.alike**2)
-    return jnp.sum(jnp.stack(errors)) + penalty, jnp.stack(accuracies)
+
+def draw_episode(domain: Domain, shape: Shape, rng: np.random.Generator) -> Episodes:
+    """Returns an episode in the fewest numbers that keep every image's products with the support."""
+    classes = rng.permutation(len(domain.classes))[: len(shape.shots)]
+    products, spreads = _products(shape, *map(domain.stages_of, domain.draw(classes, shape.shots, QUERIES, rng)))
+    size = products.shape[2]
+    factors = np.linalg.cholesky(np.float64(products)[:, :size] + JITTER * np.eye(size))
+    groups = [
+        scipy.linalg.solve_triangular(f, p.T, lower=True).T for f, p in zip(factors, np.asarray(products), strict=True)
+    ]
+    return Episodes(np.float32(groups), np.asarray(spreads))
+
+
+def embedded_domains(data: Path) -> Iterator[tuple[str, str, Domain]]:
+    """Yields a backbone's name, a domain's name and its features."""
+    made = dict(domains(data, NUM_MADE_CLASSES))
+    for backbone, names in MADE.items():
+        embedder = Embedder(load_backbone(backbone))
+        for name in TUNING:
+            yield backbone, name, embed_domain(embedder, data / name)
+        for name in names:
+            images = [image for own in made[name] for image in own]
+            yield backbone, name, embed_domain(embedder, images, np.repeat(np.arange(NUM_MADE_CLASSES), SHOTS))
+
+
+def draw_all(data: Path) -> tuple[dict[Kind, Episodes], dict[Kind, list[tuple[str, str]]]]:
+    """Returns episodes [domains, episodes] of each kind, and the backbone and domain of each row."""
+    rng, drawn, origins = np.random.default_rng(0), collections.defaultdict(list), collections.defaultdict(list)
+    for backbone, name, domain in embedded_domains(data):
+        for title, shape in SHAPES.items():
+            sizes = np.bincount(domain.labels)
+            if len(sizes) >= len(shape.shots) and sizes.min() >= max(shape.shots) + QUERIES:
+                kind = Kind(domain.stages.family, title)
+                drawn[kind].append(_stack([draw_episode(domain, shape, rng) for _ in range(BATCHES * shape.per_step)]))
+                origins[kind].append((backbone, name))
+    return jax.device_put({kind: _stack(rows) for kind, rows in drawn.items()}), origins
+
+
+def _stack(trees: list[Episodes]) -> Episodes:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def decoded(moves: Constants) -> Constants:
+    """Returns the constants. The priors' logits move by steps, and the other numbers by factors."""
+    constants = jax.tree.map(lambda start, move: start * jnp.exp(move), START, moves)
+    tokens = moves.priors["tokens"]
+    return constants._replace(priors=moves.priors | {"tokens": tokens.at[1].set(tokens[0] - CLASS_TOKEN_LEAD)})
+
+
+def logits_of(constants: Constants, kind: Kind, episodes: Episodes) -> jax.Array:
+    """Returns logits [domains, episodes, Q, K]."""
+    labels = SHAPES[kind.shape].labels
+    members = jax.nn.one_hot(labels, labels.max() + 1).T
+
+    def of_episode(groups: jax.Array, spreads: jax.Array) -> jax.Array:
+        support, queries = map(list, jnp.split(groups, [len(labels)], axis=1))
+        fitted = fit_hyperplanes(Pyramid(), kind.family, Standardised(None, support, spreads, members), constants)
+        return LOGIT_SCALE * (join(queries, fitted.weights) @ fitted.directions.T + fitted.offsets)
+
+    return jax.vmap(jax.vmap(of_episode))(*episodes)
+
+
+def loss(parameters: Any, batches: Mapping[Kind, Episodes], is_used: Mapping[Kind, Any]) -> jax.Array:
+    """Each kind and domain has its own temperature, so that the constants serve accuracy and not calibration."""
+    moves, log_scales = parameters
+    total = PRIOR_PENALTY * sum(prior @ prior for prior in moves.priors.values())
+    for kind, episodes in batches.items():
+        logits = jnp.exp(log_scales[kind])[:, None, None, None] * logits_of(decoded(moves), kind, episodes)
+        targets = jax.nn.one_hot(SHAPES[kind.shape].query_labels, logits.shape[-1])
+        total += optax.softmax_cross_entropy(logits, targets).mean(axis=(1, 2)).mean(where=is_used[kind])
+    return total
+
+
+OPTIMIZER = optax.adam(optax.cosine_decay_schedule(RATE, STEPS))
+
+
+@jax.jit
+def _step(parameters: Any, state: Any, drawn: Mapping[Kind, Episodes], is_used: Any, number: int) -> tuple[Any, Any]:
+    batches = jax.tree.map(lambda x: x.reshape(len(x), BATCHES, -1, *x.shape[2:])[:, number % BATCHES], drawn)
+    updates, state = OPTIMIZER.update(jax.grad(loss)(parameters, batches, is_used), state)
+    return optax.apply_updates(parameters, updates), state
+
+
+def learn(drawn: Mapping[Kind, Episodes], is_used: Mapping[Kind, np.ndarray]) -> Constants:
+    """Returns the constants that suit the rows that are used."""
+    parameters = jax.tree.map(lambda x: jnp.zeros(np.shape(x)), (START, is_used))
+    state = OPTIMIZER.init(parameters)
+    for number in range(STEPS):
+        parameters, state = jax.block_until_ready(_step(parameters, state, drawn, is_used, number))
+    return decoded(parameters[0])
+
+
+@jax.jit
+def accuracies(constants: Constants, drawn: Mapping[Kind, Episodes]) -> dict[Kind, jax.Array]:
+    """Returns each row's accuracy."""
+    predicted = {kind: logits_of(constants, kind, episodes).argmax(axis=3) for kind, episodes in drawn.items()}
+    return {kind: 100 * (own == SHAPES[kind.shape].query_labels).mean(axis=(1, 2)) for kind, own in predicted.items()}
+
+
+def print_constants(constants: Constants) -> None:
+    for family, prior in constants.priors.items():
+        print(f"{family}: {tuple(np.float64(prior).round(2).tolist())}")
+    print(*(f"{name}={float(value):.3g}," for name, value in constants._asdict().items() if name != "priors"), sep="\n")
+    shipped = LEARNED._replace(priors={family: np.array(LEARNED.priors[family]) for family in constants.priors})
+    difference = max(
+        np.abs(a - b).max() for a, b in zip(shipped.priors.values(), constants.priors.values(), strict=True)
+    )
+    ratio = max(abs(found / value - 1) for found, value in zip(constants[1:], shipped[1:], strict=True))
+    print(f"The shipped priors are within {difference:.3f} of these, and the rest within {ratio:.1%}.", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds cifar100_train/ and omniglot_train/")
-    parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
-    parser.add_argument("--classes", type=int, default=40, help="of each domain")
-    parser.add_argument("--prior-only", action="store_true", help="keep Pyramid's own fields at their defaults")
+    parser.add_argument("data", type=Path, help="holds the five tuning domains, cifar100_train/ and omniglot_train/")
+    parser.add_argument("--validate", action="store_true", help="learn again without each real domain, and test on it")
     flags = parser.parse_args()
 
-    rng, embedder = np.random.default_rng(0), Embedder(load_backbone(flags.backbone))
-    kernels = {name: grams(embedder, classes) for name, classes in domains(flags.data, flags.classes)}
-    kernels["similar photos"] = kernels["photos"]
-    pools = [np.stack([episodes(kernels[name], s, "similar" in name, rng) for name in kernels]) for s in SHAPES]
-    log_spread = np.mean([np.log(1 - gram.mean(axis=(1, 2))) for gram in kernels.values()])
-    zeros = np.zeros(len(kernels["photos"]))
-    method = Pyramid() if flags.prior_only else Pyramid(prior_strength=0.1, learning_rate=0.15)
-    method = method.replace(num_steps=8)
-    start = {"log_method": jax.tree.map(np.log, method), "prior": Prior(zeros, zeros, log_spread)}
-    constants = jax.tree.map(jnp.float32, start | {"log_scales": np.zeros((len(SHAPES), len(kernels)))})
-    optimizer = optax.chain(
-        optax.adam(optax.cosine_decay_schedule(0.1, STEPS)),
-        optax.freeze({"log_method": flags.prior_only, "prior": False, "log_scales": False}),
-    )
+    drawn, origins = draw_all(flags.data)
+    names = {kind: np.array([name for _, name in rows]) for kind, rows in origins.items()}
+    constants = learn(drawn, {kind: np.ones(len(own), bool) for kind, own in names.items()})
+    print_constants(constants)
+    if not flags.validate:
+        return
 
-    @jax.jit
-    def step(constants: Any, state: Any, batches: list[jax.Array]) -> tuple[Any, Any, jax.Array]:
-        gradients, accuracies = jax.grad(loss, has_aux=True)(constants, batches)
-        updates, state = optimizer.update(gradients, state)
-        return optax.apply_updates(constants, updates), state, accuracies
-
-    state, history = optimizer.init(constants), []
-    for _ in range(STEPS):
-        batches = [pool[:, rng.choice(pool.shape[1], s.per_step, False)] for pool, s in zip(pools, SHAPES, strict=True)]
-        constants, state, accuracies = step(constants, state, batches)
-        history.append(accuracies)
-
-    print(*jax.tree.map(lambda x: np.round(np.float64(x), 2).tolist(), decoded(constants)), sep="\n")
-    print("Accuracy in the last 50 steps, on", ", ".join(kernels))
-    for shape, row in zip(SHAPES, 100 * np.mean(history[-50:], axis=0), strict=True):
-        print(f"{shape.ways}-way {shape.shots}-shot:", row.round(1))
+    seen, pairs = accuracies(constants, drawn), collections.defaultdict(list)
+    for left_out in TUNING:
+        unseen = accuracies(learn(drawn, {kind: own != left_out for kind, own in names.items()}), drawn)
+        for kind, own in names.items():
+            for row in np.flatnonzero(own == left_out):
+                pairs[origins[kind][row][0], kind.shape].append((seen[kind][row], unseen[kind][row]))
+    print("Accuracy with the domain seen / left out: the mean, and then", ", ".join(TUNING))
+    for (backbone, shape), own in sorted(pairs.items()):
+        print(f"{backbone}, {shape}:", ", ".join("{:.1f} / {:.1f}".format(*pair) for pair in [np.mean(own, 0), *own]))
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ def get_config() -> ConfigDict:
     config.head_precision = "highest"
     config.protocol = "standard"
     config.queries = "balanced"
+    config.names = False
     config.num_episodes = 600
     config.seed = 0
     config.num_seeds = 1

@@ -31,7 +31,10 @@ from ifr_jax.core.readouts import POOLED
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.views import augmentation_step
 from ifr_jax.methods import NCC, FewTURE
-from ifr_jax.methods.pyramid_groups import STAGES, prior_of
+from ifr_jax.methods.pyramid_constants import LEARNED
+from ifr_jax.methods.pyramid_first import prior_of
+from ifr_jax.methods.pyramid_groups import STAGES
+from ifr_jax.methods.pyramid_weights import log_prior
 from ifr_jax.runtime.devices import local_mesh
 from tests.drawings import narrow_resnet, small_vit
 from tests.products import imitating_rounding
@@ -106,6 +109,10 @@ def test_each_member_starts_with_an_equal_share_under_its_own_prior():
     found = jax.nn.softmax(prior_of("tokens+four stages").logits(jax.numpy.hstack(list(spreads.values()))))
     expected = [jax.nn.softmax(np.array(x)) / 2 for x in (prior_of("tokens").varied, prior_of("four stages").alike)]
     np.testing.assert_allclose(found, np.hstack(expected), atol=1e-4)
+
+    found = jax.nn.softmax(log_prior(LEARNED, "tokens+four stages", np.hstack(list(spreads.values()))))
+    expected = [np.exp(log_prior(LEARNED, family, own)) / 2 for family, own in spreads.items()]
+    np.testing.assert_allclose(found, np.hstack(expected), atol=1e-6)
 
 
 def test_choices_reach_every_member(name, joint, tmp_path):

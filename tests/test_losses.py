@@ -147,7 +147,7 @@ def loss_of(method, backbone, pixels):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
-    [URL(num_steps=3), IFR(alpha=0.5, init_scale=1.0, num_steps=2, augmentations=("crop",)), Pyramid(num_steps=2)],
+    [URL(num_steps=3), IFR(alpha=0.5, init_scale=1.0, num_steps=2, augmentations=("crop",)), Pyramid()],
     ids=lambda method: type(method).__name__,
 )
 def test_gradients_reach_pixels_and_weights_through_adaptation(method):

@@ -10,7 +10,7 @@ BACKBONES = ("resnet18", "vit", "swin")
 WITH_RIVAL = ("ncc", "url", "ifr", "pyramid", "copa", "fewture", "ifr_dense", "ifr_release", "tsa")
 WITHOUT_RIVAL = (
     *("simpleshot", "probe", "mahalanobis", "bd_cspn", "laplacian_shot", "tim", "alpha_tim", "pt_map", "paddle"),
-    *("dipa", "finetune", "copa_tsa"),
+    *("pyramid_pool", "dipa", "finetune", "copa_tsa"),
 )
 """These run only at full precision, and are checked against our own answers on the host's CPU."""
 

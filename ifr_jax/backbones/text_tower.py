@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+_CAPTION = "a photo of {}."
 _TEXTS_AT_ONCE = 4
 _SHOWN_LETTERS = 40
 _REMEDY = "use the backbone 'best', or leave the names out"
@@ -69,6 +70,11 @@ def load_text_tower(name: Location) -> TextTower | None:
             encoder = nnx.eval_shape(lambda: TextEncoder(architecture, rngs=nnx.Rngs(0)))
             fill(encoder, tensors)
         return TextTower(encoder, tokenizer)
+
+
+def caption(label: Any, words: str | None = None) -> str:
+    """Returns the sentence that stands for a class, around its label or any words given in its place."""
+    return _CAPTION.format(words or str(label).replace("_", " "))
 
 
 def text_vectors(texts: Sequence[str], name: Any, backbone: Backbone) -> np.ndarray:

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ifr_jax.backbones.text_tower import caption
 from ifr_jax.classifier.targets import as_list
 from ifr_jax.errors import InputError, first_few
-
-_CAPTION = "a photo of {}."
 
 
 def checked_names(names: Any) -> bool | dict[Any, str]:
@@ -26,4 +25,4 @@ def captions(labels: Sequence[Any], names: bool | Mapping[Any, str]) -> list[str
     if unknown := [repr(label) for label in given if label not in labels]:
         known = first_few(list(map(repr, labels)))
         raise InputError(f"names has {first_few(unknown)}, but no class has such a label; the labels are {known}.")
-    return [_CAPTION.format(given.get(label, str(label).replace("_", " "))) for label in labels]
+    return [caption(label, given.get(label)) for label in labels]

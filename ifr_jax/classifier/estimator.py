@@ -18,8 +18,9 @@ from ifr_jax.classifier import saving
 from ifr_jax.classifier.class_names import captions, checked_names
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import Task, fit_model
-from ifr_jax.classifier.inputs import at_most, queries, read_labelled, sources
+from ifr_jax.classifier.inputs import Labelled, at_most, queries, read_labelled, sources
 from ifr_jax.classifier.labelling import label_stream
+from ifr_jax.classifier.names_only import labels_without_images, model_from_names
 from ifr_jax.classifier.pickles import alias_moved_classes
 from ifr_jax.classifier.targets import class_numbers, encode_labels
 from ifr_jax.core.method import Method
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _NEVER_PATHS = ("accurate", "fast")  # Elsewhere a local path takes precedence over a name.
-_MAX_IMAGES = 50_000
+_MAX_IMAGES, _MAX_UNLABELLED = 50_000, 100_000
 
 alias_moved_classes()  # Unpickling a classifier imports this module before any other.
 
@@ -79,25 +80,32 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None, unlabelled: Any = None) -> Self:
         """Learns from images and their labels; or, without labels, from class folders or a CSV of paths and labels.
 
-        `unlabelled` is more images, for a method that reads such.
+        `unlabelled` is more images, for a method that reads such; "pyramid" then becomes "pyramid_pool". With `names`,
+        the images may be an empty list, or every class folder empty: the names alone then decide.
         """
         check_integer("seed", self.seed, minimum=0, maximum=2**32 - 1)
         (method,) = named_methods([self.method] if isinstance(self.method, str) else {"given": self.method}).values()
-        images, labels, layout = read_labelled(X, y, "train", _MAX_IMAGES)
+        names = checked_names(self.names)
+        only_names = None if names is False else labels_without_images(X, y)
+        images, labels, layout = Labelled([], only_names) if only_names else read_labelled(X, y, "train", _MAX_IMAGES)
         classes, numbers = encode_labels(labels)
         if len(classes) < 2:
             raise InputError(f"A classifier needs images of 2 classes or more, and these have {len(classes)}.")
         if layout is None:  # A dataset's reader has warned already.
             warn_of_alike(classes.tolist(), "the labels")
-        if unlabelled is not None and not method.needs.unlabelled:
+        if unlabelled is not None and only_names:
+            raise InputError("Unlabelled images need some labelled ones; label a few, or leave them out.")
+        if unlabelled is not None and not (method := method.with_pool()).needs.unlabelled:
             raise InputError(f"Method {kind_of(method)} reads no unlabelled images; leave them out, or use another.")
-        pool = [] if unlabelled is None else at_most(queries(unlabelled), _MAX_IMAGES, "unlabelled")
-        names = checked_names(self.names)
+        pool = [] if unlabelled is None else at_most(queries(unlabelled), _MAX_UNLABELLED, "unlabelled")
         texts = None if names is False else captions(classes.tolist(), names)
         backbone = self._load_backbone()
         name_vectors = None if texts is None else text_vectors(texts, self.backbone, backbone)
-        task = Task(images, numbers, classes.tolist(), pool, name_vectors)
-        self.model_, report = fit_model(task, method, backbone, self.seed)
+        if only_names and name_vectors is not None:
+            self.model_, report = model_from_names(name_vectors, classes.tolist(), backbone)
+        else:
+            task = Task(images, numbers, classes.tolist(), pool, name_vectors)
+            self.model_, report = fit_model(task, method, backbone, self.seed)
         self.classes_, self.report_ = classes, dataclasses.replace(report, layout=layout)
         return self
 

@@ -53,6 +53,8 @@ class Report:
         return f"{sum(sizes.values()):,} images of {len(sizes)} classes{read}: {', '.join(listed)}"
 
     def _accuracy(self) -> str:
+        if not any(self.class_sizes.values()):
+            return "Only the classes' names are used: accuracy is unknown, and probabilities are not calibrated."
         if self.accuracy is None:
             return "No class has two distinct images: accuracy is unknown, and probabilities are not calibrated."
         correct = round(self.accuracy * self.num_held_out)

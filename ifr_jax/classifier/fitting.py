@@ -15,9 +15,9 @@ from ifr_jax.classifier.assessment import assess, folds
 from ifr_jax.classifier.copies import first_copies
 from ifr_jax.classifier.findings import Report
 from ifr_jax.classifier.model import Gallery, Model, predict_on_host
-from ifr_jax.classifier.name_scores import NameScores
 from ifr_jax.classifier.padding import pad
 from ifr_jax.core.method import Fitted, Method, Needs, can_specialize, fit_with_pool
+from ifr_jax.core.name_scores import NameScores
 from ifr_jax.core.queries import Queries
 from ifr_jax.core.readouts import IMAGES, MOMENTS, POOLED
 from ifr_jax.core.support import Support
@@ -35,6 +35,7 @@ from ifr_jax.runtime.progress import activity, progress_bar
 _QUIET_SECONDS = 3
 _DRAFT_MARGIN = 2  # A drafted JPEG stays this many times as large as the resized image, so the filter smooths it.
 
+_fit_names = jax.jit(NameScores.fit)
 _log = logging.getLogger(__name__)
 
 
@@ -141,9 +142,9 @@ def _cross_validate(
             state = fit_with_pool(method, support.replace(mask=mask), jax.random.key(seed), pool)
         logits, names = predict(state, queries), None
         if name_vectors is not None:
-            used = np.flatnonzero(is_used)
-            names = NameScores.fit(name_vectors, gallery.vectors[used], gallery.labels[used], predict(state, used))
-            logits += names(gallery.vectors[queries])
+            embeddings = Support(gallery.vectors, gallery.labels, support.num_classes, mask=is_used)
+            names = _fit_names(name_vectors, embeddings, predict(state, np.arange(len(fold))))
+            logits += np.asarray(names(gallery.vectors))[queries]
         bar.update()
         return Head(state, names), logits
 

@@ -12,9 +12,9 @@ from flax import struct
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.joint_preprocessing import Inputs
 from ifr_jax.backbones.wrapper import wrap
-from ifr_jax.classifier.name_scores import NameScores
 from ifr_jax.classifier.targets import as_classes
 from ifr_jax.core.method import Fitted, Method
+from ifr_jax.core.name_scores import NameScores
 from ifr_jax.core.readouts import POOLED
 from ifr_jax.core.shapes import Features
 from ifr_jax.data.images import PLAIN, Decoding
@@ -80,7 +80,7 @@ class Model(struct.PyTreeNode):
         for_names = [] if self.names is None else [POOLED]  # A method that reads images needs no pass otherwise.
         features, *pooled = self.embedder(pixels, [self.method.needs.representation, *for_names])
         logits = predict_on_host(self.method, self.state, features)
-        return self.scale * (logits if self.names is None else logits + self.names(*pooled))
+        return self.scale * (logits if self.names is None else logits + np.asarray(self.names(*pooled)))
 
     def pooled(self, pixels: Inputs) -> np.ndarray:
         """Returns the vector [C] of one resized image, as the gallery has them."""

@@ -13,8 +13,8 @@ from ifr_jax.backbones.saved_form import check_storable, describe_backbone, rest
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.classifier.findings import Report
 from ifr_jax.classifier.model import Gallery, Model
-from ifr_jax.classifier.name_scores import NameScores
 from ifr_jax.core.method import Fitted, Method, fit_with_pool
+from ifr_jax.core.name_scores import NameScores
 from ifr_jax.core.queries import Queries
 from ifr_jax.core.readouts import MAPS
 from ifr_jax.core.support import Support

@@ -47,9 +47,9 @@ def parser() -> argparse.ArgumentParser:
     keys = (
         f"{methods} {_PROTOCOLS} "
         "Keys: datasets and methods (comma-separated), data_dir, backbone, weights_dir, image_size, "
-        "preprocessing.FIELD, pooling, protocol, queries, split, num_episodes, seed, num_seeds, steps, trained_on, "
-        "runs, keep_predictions, grid.METHOD.FIELD, validation, precision, batch_size, cache_dir, and METHOD.FIELD. "
-        "For example: "
+        "preprocessing.FIELD, pooling, protocol, queries, names, split, num_episodes, seed, num_seeds, steps, "
+        "trained_on, runs, keep_predictions, grid.METHOD.FIELD, validation, precision, batch_size, cache_dir, "
+        "and METHOD.FIELD. For example: "
         "--config.datasets=photos --config.protocol=5way5shot --config.ifr.learning_rate=1"
     )
     _configured(
@@ -78,7 +78,7 @@ def _fit(fit: argparse.ArgumentParser) -> None:
     _image_size(fit)
     _pooling(fit)
     fit.add_argument(
-        "--unlabelled", type=_not_empty, metavar="FOLDER", help="more images, for a method that reads such"
+        "--unlabelled", type=_not_empty, metavar="FOLDER", help="more images, from which pyramid learns too"
     )
     fit.add_argument("--names", action="store_true", help="let the labels' words count too; needs --backbone best")
     fit.add_argument("--seed", type=int, default=0, metavar="N", help="decides folds and augmented views (0)")

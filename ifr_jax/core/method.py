@@ -1,6 +1,7 @@
 """What every method is: an immutable pytree of hyperparameters with a pure `fit` and `predict`."""
 
 import abc
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support, validate_support, without_padding
 from ifr_jax.core.validation import is_concrete, validate_features
 from ifr_jax.errors import InputError
-from ifr_jax.fields import check_limits, is_unset, setting_fields, settings_of
+from ifr_jax.fields import check_limits, former_value, is_unset, setting_fields, settings_of
 from ifr_jax.runtime.precision import callers_precision, cast_floats
 
 AUGMENTATIONS = ("crop", "color_jitter", "grayscale", "flip")
@@ -62,6 +63,11 @@ class Method(struct.PyTreeNode, abc.ABC):
     def __post_init__(self) -> None:
         check_limits(self)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Gives a pickle from before a setting existed the behaviour of that time."""
+        former = {field.name: former_value(field) for field in setting_fields(self)}
+        vars(self).update({name: value for name, value in former.items() if value is not dataclasses.MISSING} | state)
+
     @property
     def needs(self) -> Needs:
         """What `fit` and `predict` read."""
@@ -86,6 +92,10 @@ class Method(struct.PyTreeNode, abc.ABC):
     def backbone_facts(self) -> dict[str, Any]:
         """Returns what a backbone that was trained through this method keeps, for `for_backbone` to find."""
         return {}
+
+    def with_pool(self) -> "Method":
+        """Returns the method that a classifier uses in this one's place when it is given unlabelled images."""
+        return self
 
     def stopped_after(self, num_steps: int) -> "Method | None":
         """Returns the method with this many steps, or None if it takes no more than these anyway."""

@@ -14,10 +14,11 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import PRNGKeyArray
 
 from ifr_jax.core.method import Method, fit_with_pool
+from ifr_jax.core.name_scores import NameScores
 from ifr_jax.core.queries import Queries
 from ifr_jax.core.support import Support
 from ifr_jax.data.sampler import Episode, Sizes
-from ifr_jax.evaluation.table import NO_ROW, Table
+from ifr_jax.evaluation.table import NO_ROW, Rows, Table
 from ifr_jax.runtime.devices import local_mesh, over_devices, replicate, spread
 from ifr_jax.runtime.memory import working_bytes
 from ifr_jax.runtime.precision import PRECISION
@@ -129,6 +130,11 @@ def _with_first_axis(scores: Scores) -> Scores:
     return jax.tree.map(lambda x: x[None], scores)
 
 
+def _fit_names(table: Table, rows: Rows, support: Support, own_logits: jax.Array) -> NameScores:
+    vectors = table.name_vectors(rows)[support.members.argmax(axis=1)]
+    return NameScores.fit(vectors, support.replace(features=table.embeddings(rows)), own_logits)
+
+
 def _scores(method: Method, table: Table, one: Batch) -> Scores:
     episode, key = one.unpack()
     is_support, is_query = episode.support != NO_ROW, episode.query != NO_ROW
@@ -141,6 +147,9 @@ def _scores(method: Method, table: Table, one: Batch) -> Scores:
 
     state = fit_with_pool(method, support, key, Queries(query, is_query))
     logits = method.predict(state, query)
+    if table.name_width:
+        names = _fit_names(table, episode.support, support, method.predict(state, features))
+        logits += names(table.embeddings(episode.query))
 
     is_class = support.members.any(axis=1)
     predicted = jnp.where(is_class, logits, -jnp.inf).argmax(axis=1)

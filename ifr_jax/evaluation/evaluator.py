@@ -61,6 +61,7 @@ def evaluate(
     pooling: str | None = None,
     protocol: str = "standard",
     queries: str = BALANCED,
+    names: bool = False,
     split: str = "test",
     num_episodes: int = 600,
     seed: int = 0,
@@ -94,6 +95,8 @@ def evaluate(
             the mean if the work folder began with it, and otherwise what `load_backbone` chooses.
         protocol: "standard", "5shot", "1shot", or flat and fixed, as "5way5shot", or with every class "allway5shot".
         queries: "balanced" over the classes; in shares from a "dirichlet" distribution; or of only "half" of them.
+        names: Whether what the classes' names say is added to every method's logits, as far as each support bears it
+            out. The backbone must be given by name and have a text tower, as "best" has.
         split: "test", "valid" or "train", of datasets that have splits.
         num_episodes: For each dataset and seed.
         seed: Decides the episodes, the augmented views and any random start.

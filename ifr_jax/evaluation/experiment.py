@@ -32,7 +32,14 @@ def _record_queries(experiment: Experiment) -> Experiment:
     return experiment | {"config": {"queries": BALANCED, "transductive": [], "searches": {}, **experiment["config"]}}
 
 
-FORMAT = Format("results", "Give the --workdir of `ifr evaluate`.", upgrades=(_record_pooling, _record_queries))
+def _record_names(experiment: Experiment) -> Experiment:
+    """Version 3 did not read the classes' names."""
+    return experiment | {"config": {"names": False, **experiment["config"]}}
+
+
+FORMAT = Format(
+    "results", "Give the --workdir of `ifr evaluate`.", upgrades=(_record_pooling, _record_queries, _record_names)
+)
 """Of a whole work folder. Its upgrades take an experiment."""
 
 

@@ -78,7 +78,7 @@ class _Given:
     """A file as a `Supply`. Readouts see its features as a backbone's maps, and vectors as maps of one position."""
 
     def __init__(self, file: FeatureFile) -> None:
-        self._file, self.num_images = file, file.dataset.num_images
+        self._file, self.num_images, self.name_width = file, file.dataset.num_images, 0
         self._maps = file.features if is_maps(file.features) else file.features[:, None, None]
         joined = b"".join(content_hash(file.dataset.read(image)) for image in range(self.num_images))
         self._hashes = np.frombuffer(joined, np.uint8).reshape(self.num_images, -1)
@@ -113,6 +113,10 @@ class _Given:
         with full_precision():
             features = at_fixed_size(read, self._file.rows[images], _READ_AT_ONCE)
         return self.layout(column.readout).pack(features)
+
+    def name_rows(self, images: np.ndarray) -> np.ndarray:
+        """Given features have no text tower."""
+        return np.zeros((len(images), 0), np.float32)
 
     def _gives(self, readout: Readout) -> bool:
         """A readout takes vectors only if it says how, since one position is no map to attend over."""

@@ -63,6 +63,7 @@ def prepare(
     pooling: str | None,
     protocol: str,
     queries: str,
+    names: bool,
     split: str,
     num_episodes: int,
     seed: int,
@@ -85,6 +86,8 @@ def prepare(
     The work folder is held, and the cache open, until the stack is left.
     """
     check_counts(num_episodes, seed, num_seeds, batch_size)
+    if not isinstance(names, bool):
+        raise InputError(f"names must be True or False, not {names!r}.")
     check_choice("head_precision", head_precision, PRECISIONS)
     options = Options(head_precision, batch_size, Budget.of(device_memory_gb, host_memory_gb))
     steps, rules, seeds = validate_steps(steps), Protocol.named(protocol, queries), range(seed, seed + num_seeds)
@@ -98,7 +101,7 @@ def prepare(
     journal = Journal(folder)
     if (stored := journal.stored_experiment) is not None:  # Defaults may have changed since the run began.
         lineup = lineup.resume(stored["config"])
-    choice = BackboneChoice(backbone, image_size, preprocessing, pooling, precision)
+    choice = BackboneChoice(backbone, image_size, preprocessing, pooling, precision, names)
     supplies, lineup, backbone_config, record = supplier.supply(stack, choice, lineup, stored)
     config = {
         "datasets": list(sources.values()),
@@ -109,6 +112,7 @@ def prepare(
         "head_precision": head_precision,
         "protocol": protocol,
         "queries": queries,
+        "names": choice.names,
         "split": split,
         "num_episodes": num_episodes,
         "seed": seed,

@@ -36,6 +36,13 @@ class Supply(Protocol):
     def rows(self, images: np.ndarray, column: Column) -> np.ndarray:
         """Returns the images' packed features."""
 
+    @property
+    def name_width(self) -> int:
+        """The length of an embedding if the classes' names count, or else 0."""
+
+    def name_rows(self, images: np.ndarray) -> np.ndarray:
+        """Returns for each provided image its embedding, and then the vector of its class's name."""
+
 
 class BackboneChoice(NamedTuple):
     """The arguments of `evaluate` that say how images become features."""
@@ -45,6 +52,7 @@ class BackboneChoice(NamedTuple):
     preprocessing: Mapping[str, Any] | None
     pooling: str | None
     precision: str
+    names: bool = False
 
 
 class Supplied(NamedTuple):

@@ -33,7 +33,7 @@ _COPIES_OF_A_PIECE = 4  # As it is read, joined, laid out and sent.
 
 
 class Table(struct.PyTreeNode):
-    """Each row holds an image's packed features, and then the maps of its views.
+    """Each row holds an image's packed features, then the maps of its views, and then its `Supply.name_rows`.
 
     Attributes:
         matrix: In a table from `planned`, only its shape.
@@ -43,19 +43,20 @@ class Table(struct.PyTreeNode):
     layout: Layout = struct.field(pytree_node=False)
     view_layout: Layout = struct.field(pytree_node=False)
     num_views: int = struct.field(pytree_node=False)
+    name_width: int = struct.field(pytree_node=False, default=0)
 
     @classmethod
     def planned(cls, needs: Needs, supply: Supply, schedule: Schedule, budget: Budget) -> "Table":
         """Chooses the number of rows, in a way that does not depend on which episodes remain."""
         layout, view_layout = supply.layout(needs.representation), supply.layout(MAPS)
-        width = layout.width + needs.num_views * view_layout.width
+        width = layout.width + needs.num_views * view_layout.width + 2 * supply.name_width
         in_one_episode = schedule.largest.num_support + schedule.largest.num_query
         in_use, choices = min(supply.num_images, len(schedule) * in_one_episode), device_policy().table_rows
         wanted = min((size for size in choices if size >= in_use), default=max(choices))
         allowed = budget.table // (width * STORED_TYPE.itemsize)
         num_rows = max(min(wanted, allowed), min(in_one_episode, allowed) if budget.is_strict else in_one_episode)
         shape = jax.ShapeDtypeStruct((max(1, num_rows), width), jnp.float32)
-        return cls(shape, layout, view_layout, needs.num_views)
+        return cls(shape, layout, view_layout, needs.num_views, supply.name_width)
 
     @property
     def row_bytes(self) -> int:
@@ -70,8 +71,8 @@ class Table(struct.PyTreeNode):
         for start in range(0, len(slab.images), size):
             images, is_support = slab.images[start : start + size], slab.is_support[start : start + size]
             piece = np.zeros((size, width), np.float32)
-            plain, viewed = np.split(piece[: len(images)], [self.layout.width], axis=1)
-            plain[:] = supply.rows(images, Column(needs.representation))
+            plain, viewed, named = np.split(piece[: len(images)], [self.layout.width, self._names_start], axis=1)
+            plain[:], named[:] = supply.rows(images, Column(needs.representation)), supply.name_rows(images)
             for number, view in enumerate(views_of(needs, seed)):
                 columns = slice(number * self.view_layout.width, (number + 1) * self.view_layout.width)
                 viewed[is_support, columns] = supply.rows(images[is_support], Column(MAPS, view))
@@ -84,8 +85,19 @@ class Table(struct.PyTreeNode):
     def views(self, rows: Rows) -> Float[Array, "V N H W C"] | None:
         if self.num_views == 0:
             return None
-        packed = self._gather(rows, self.layout.width, self.matrix.shape[1])
+        packed = self._gather(rows, self.layout.width, self._names_start)
         return self.view_layout.unpack(packed.reshape(len(rows), self.num_views, -1)).swapaxes(0, 1)
+
+    def embeddings(self, rows: Rows) -> Float[Array, "N E"]:
+        return self._gather(rows, self._names_start, self._names_start + self.name_width)
+
+    def name_vectors(self, rows: Rows) -> Float[Array, "N E"]:
+        """These give away the images' classes, so they are for a support alone."""
+        return self._gather(rows, self._names_start + self.name_width, self.matrix.shape[1])
+
+    @property
+    def _names_start(self) -> int:
+        return self.matrix.shape[1] - 2 * self.name_width
 
     def _gather(self, rows: Rows, start: int, stop: int) -> Float[Array, "N D"]:
         return self.matrix.at[rows].get(mode="fill", fill_value=0)[:, start:stop]

@@ -11,6 +11,7 @@ _MAX_METHODS_ACROSS = 4
 """More methods than this go down the page, and each is compared only with the first."""
 
 _TRANSDUCTIVE_MARK = "*"
+NAMES_NOTE = "Every method is helped by the classes' names."
 TRANSDUCTIVE_NOTE = f"{_TRANSDUCTIVE_MARK} Transductive: it also reads the episode's queries, without their labels."
 
 
@@ -43,6 +44,7 @@ def format_summary(summary: Mapping[str, Any]) -> str:
         blocks += ["Paired differences (points), on the same episodes", _format_results(pairs, cells, are_many)]
 
     notes = [TRANSDUCTIVE_NOTE] if transductive else []
+    notes += [NAMES_NOTE] if config.get("names") else []
     notes += [format_search(*item) for item in config.get("searches", {}).items()]
     for dataset, row in summary["results"].items():
         notes.append(f"{dataset}: {summary['datasets'][dataset]['description']}")

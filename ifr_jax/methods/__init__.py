@@ -19,6 +19,7 @@ from ifr_jax.methods.paddle import PADDLE
 from ifr_jax.methods.probe import Probe
 from ifr_jax.methods.pt_map import PTMAP
 from ifr_jax.methods.pyramid import Pyramid
+from ifr_jax.methods.pyramid_pool import PyramidPool
 from ifr_jax.methods.registry import register
 from ifr_jax.methods.representation import Representation
 from ifr_jax.methods.simpleshot import SimpleShot
@@ -49,6 +50,7 @@ __all__ = [
     "Needs",
     "Probe",
     "Pyramid",
+    "PyramidPool",
     "Readout",
     "Representation",
     "SimpleShot",

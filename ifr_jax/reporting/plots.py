@@ -39,7 +39,7 @@ def difference_plots(differences: Mapping[Section, Table]) -> list[Plot]:
     """Gives a comparison that several backbones share a panel for each. A section's others share one plot."""
     alike = collections.defaultdict(list)
     for section, table in differences.items():
-        protocol = tuple(section.config[key] for key in ("protocol", "queries", "split", "seed"))
+        protocol = tuple(section.config[key] for key in ("protocol", "queries", "names", "split", "seed"))
         rows = [row for row in table.rows if row.kind == "dataset"]
         for column in table.columns:
             if any(column in row.cells for row in rows):

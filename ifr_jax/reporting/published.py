@@ -32,6 +32,7 @@ def quote(section: Section, dataset: DatasetResults, method: str) -> Quote | Non
     directory = dataset.record["meta_dataset"]
     if (
         [section.config[key] for key in ("protocol", "queries", "split")] != ["standard", "balanced", "test"]
+        or section.config["names"]
         or directory not in paper()["datasets"]
         or any(section.experiment["preprocessing"].get(key) != value for key, value in _PREPROCESSING.items())
         or dataset.record["warning"]

@@ -12,7 +12,7 @@ import numpy as np
 from ifr_jax.evaluation.depth import LEVELS
 from ifr_jax.evaluation.experiment import given_hashes
 from ifr_jax.evaluation.runs import Run
-from ifr_jax.evaluation.text_tables import format_search
+from ifr_jax.evaluation.text_tables import NAMES_NOTE, format_search
 
 _DATASET_IDENTITY = ("classes_sha256", "meta_dataset", LEVELS)
 
@@ -56,7 +56,8 @@ class Section:
 
     Attributes:
         methods: Each one's kind and hyperparameters, before any that a dataset replaces.
-        conditions: The kind of queries, split, seed, weights or given features, preprocessing, pooling and precision.
+        conditions: The kind of queries, use of names, split, seed, weights or given features, preprocessing, pooling
+            and precision.
         transductive: The methods that read the queries.
         searches: For each method whose settings a grid chose, a sentence that says so.
         trained_on: The backbone's training datasets; empty if unknown.
@@ -71,7 +72,7 @@ class Section:
         self.name = f"{number}. {runs[0].name}" + (f" and {len(runs) - 1} more" if runs[1:] else "")
         self.methods: dict[str, Mapping[str, Any]] = {}
         self.datasets: list[DatasetResults] = []
-        self.notes: list[str] = []
+        self.notes = [NAMES_NOTE] if self.config["names"] else []
         self._given_names: dict[str, str] = {}
 
         declared = {frozenset(run.experiment["config"]["trained_on"]) for run in runs} - {frozenset()}
@@ -166,7 +167,7 @@ def _conditions(run: Run) -> Hashable:
     backbone = experiment["weights_sha256"], json.dumps(experiment["preprocessing"], sort_keys=True)
     given = frozenset(given_hashes(experiment).values())
     features = backbone, given, experiment["pooled"], config["precision"], config["head_precision"]
-    return config["queries"], config["split"], config["seed"], features
+    return config["queries"], config["names"], config["split"], config["seed"], features
 
 
 def _is_unfinished(run: Run) -> bool:

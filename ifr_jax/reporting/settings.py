@@ -14,7 +14,7 @@ def list_settings(section: Section) -> list[tuple[str, str]]:
     """Returns all that decided the section's figures, with every hyperparameter."""
     config, experiment = section.config, section.experiment
     listed = [
-        *((key, str(config[key])) for key in ("protocol", "queries", "split", "seed", "backbone")),
+        *((key, str(config[key])) for key in ("protocol", "queries", "names", "split", "seed", "backbone")),
         *_of_features(experiment),
         ("head precision", config["head_precision"]),
         ("trained_on", ", ".join(sorted(section.trained_on)) or "unknown"),

@@ -1,0 +1,112 @@
+"""Pyramid, corrected by what it says of each unlabelled image's neighbours."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from ifr_jax.core.masking import zero_padding
+from ifr_jax.core.method import Needs
+from ifr_jax.core.prototypes import LOGIT_SCALE
+from ifr_jax.core.queries import Queries
+from ifr_jax.core.support import Support
+from ifr_jax.methods.pyramid import Pyramid
+from ifr_jax.methods.pyramid_groups import STAGES, Stages
+from ifr_jax.methods.pyramid_space import Discriminant, join, solve
+from ifr_jax.methods.registry import register
+from ifr_jax.runtime.precision import full_precision
+
+_BLOCK = 1024  # The most unlabelled images that are compared with one another, and the most labelled ones beside them.
+_SUPPORT_RIDGE = 0.03
+_BALANCING_ROUNDS = 3
+
+
+@register("pyramid_pool")
+class PyramidPool(Pyramid):
+    """Pyramid with unlabelled images, of whose classes' shares it assumes nothing.
+
+    Each unlabelled image takes the probabilities p that Pyramid gives to its neighbours, in Pyramid's own space. Ridge
+    regression finds the linear function f that is near p - 1/K on those images and near 0 on the labelled ones. Then
+
+        logit(x) = Pyramid's logit(x) + pool_weight x f(x)
+
+    A large pool is taken in blocks, whose functions are averaged, so the cost is linear in its size. Shuffle it first.
+
+    Attributes:
+        sharpness: Multiplies Pyramid's logits before they become probabilities.
+        closeness: A neighbour counts as exp(closeness x the two images' cosine).
+        pool_ridge: Of the regression.
+
+    Example:
+        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[jnp.arange(4) % 2] + 0.1
+        >>> state = PyramidPool().fit(support, unlabelled=Queries(pool))
+        >>> PyramidPool().predict(state, pool).argmax(axis=1).tolist()
+        [0, 1, 0, 1]
+    """
+
+    pool_weight: float = 3.0
+    sharpness: float = 2.0
+    closeness: float = 22.0
+    pool_ridge: float = 0.4
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(STAGES, unlabelled=True)
+
+    def _fit(self, support: Support, key: PRNGKeyArray, unlabelled: Queries) -> Discriminant:  # type: ignore[override]
+        alone = super()._fit(support, key)
+
+        def joined(stages: Stages, mask: Bool[Array, " N"]) -> Float[Array, "N D"]:
+            return zero_padding(join(alone.frame.read(stages), alone.weights), mask)
+
+        anchors = joined(*_take(support, _real_first(support.mask)[:_BLOCK]))
+
+        def add_block(total: Float[Array, "K D"], images: Int[Array, " B"]) -> tuple[Float[Array, "K D"], None]:
+            stages, mask = _take(unlabelled, images)
+            guesses = jax.nn.softmax(self.sharpness * alone.logits(stages), where=alone.present)
+            targets = guesses - alone.present / alone.present.sum()
+            share = mask.sum() / jnp.maximum(unlabelled.mask.sum(), 1)
+            return total + share.astype(total.dtype) * self._regress(anchors, joined(stages, mask), mask, targets), None
+
+        start = jnp.zeros((support.num_classes, anchors.shape[1]), anchors.dtype)
+        correction, _ = jax.lax.scan(add_block, start, _blocks(unlabelled.mask))
+        return alone.plus(self.pool_weight / LOGIT_SCALE * correction)
+
+    @full_precision()  # With rounded products, conjugate gradients would never reach its tolerance.
+    def _regress(
+        self,
+        anchors: Float[Array, "N D"],
+        pool: Float[Array, "B D"],
+        mask: Bool[Array, " B"],
+        targets: Float[Array, "B K"],
+    ) -> Float[Array, "K D"]:
+        """Returns the linear function that gives each image of the pool its neighbours' targets, and anchors zero."""
+        z, size = jnp.vstack([anchors, pool]), len(anchors)
+        gram = z @ z.T
+        smoothed = _neighbours(self.closeness * gram[size:, size:], mask) @ targets
+        ridges = jnp.where(jnp.arange(len(z)) < size, _SUPPORT_RIDGE, self.pool_ridge)
+        return solve(lambda a: a @ gram + a * ridges, jnp.pad(smoothed.T, ((0, 0), (size, 0)))) @ z
+
+
+def _real_first(mask: Bool[Array, " N"]) -> Int[Array, " N"]:
+    return jnp.argsort(~mask, stable=True)
+
+
+def _blocks(mask: Bool[Array, " Q"]) -> Int[Array, "blocks B"]:
+    """Returns the images' numbers in the fewest equal blocks, filled out with a number past the last."""
+    count = -(-len(mask) // _BLOCK)
+    return jnp.pad(_real_first(mask), (0, -len(mask) % count), constant_values=len(mask)).reshape(count, -1)
+
+
+def _take(source: Support | Queries, images: Int[Array, " B"]) -> tuple[Stages, Bool[Array, " B"]]:
+    """Returns some images' features and mask. A number past the last reads as padding."""
+    return jax.tree.map(lambda x: jnp.take(x, images, axis=0, fill_value=0), (source.features, source.mask))
+
+
+def _neighbours(logits: Float[Array, "B B"], mask: Bool[Array, " B"]) -> Float[Array, "B B"]:
+    """Returns how much each image listens to each other. Each is heard about equally, so that none becomes a hub."""
+    is_pair = jnp.outer(mask, mask) & ~jnp.eye(len(mask), dtype=bool)
+    weights = jax.nn.softmax(logits, where=is_pair)
+    for axis in (0, 1) * _BALANCING_ROUNDS:
+        sums = weights.sum(axis=axis, keepdims=True)
+        weights /= jnp.where(sums > 0, sums, 1)
+    return weights

@@ -1,0 +1,56 @@
+"""How much each of Pyramid's groups counts: a prior from the support's images, times evidence from their labels."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ifr_jax.core.prototypes import averaging
+from ifr_jax.methods.pyramid_constants import Constants
+from ifr_jax.methods.pyramid_groups import GROUPS, families_of
+from ifr_jax.methods.pyramid_space import TINY, Groups, image_shares
+
+_MIN_SPREAD = 1e-4  # Under the logarithm.
+
+
+def log_prior(constants: Constants, family: str, spreads: Float[Array, " G"]) -> Float[Array, " G"]:
+    """Returns the log of each group's weight before any label is read. A joint backbone's members count alike.
+
+    A group in which the images differ more has more to say. And the less the last stage tells the images apart, the
+    further they are from what the backbone was trained on, so the more its deep groups give way to shallow ones.
+    """
+
+    def of_member(name: str, log_spreads: Float[Array, " G"]) -> Float[Array, " G"]:
+        depths = np.array([group.quarter for group in GROUPS[name]], spreads.dtype)
+        by_spread = constants.spread_power * log_spreads
+        by_depth = constants.depth_power * depths * log_spreads[0]  # The first group is of the last stage.
+        return jax.nn.log_softmax(jnp.asarray(constants.priors[name], spreads.dtype) + by_spread + by_depth)
+
+    names = families_of(family)
+    parts = jax.lax.split(jnp.log(jnp.maximum(spreads, 0) + _MIN_SPREAD), [len(GROUPS[name]) for name in names])
+    return jnp.concatenate([of_member(name, part) for name, part in zip(names, parts, strict=True)])
+
+
+def separations(constants: Constants, groups: Groups, members: Float[Array, "K N"]) -> Float[Array, " G"]:
+    """Returns Fisher's criterion, lead^2 / noise, for each group alone.
+
+    The lead is how much more an image is like its classmates than like other classes' means. The noise is the variance
+    of the second likeness.
+    """
+    own, shares, shots = members.T, image_shares(members), members.sum(axis=1)
+    with_means = jnp.stack([x @ (averaging(members) @ x).T for x in groups])  # [G, N, K]
+    with_self = jnp.stack([jnp.sum(x**2, axis=1) for x in groups])
+
+    class_sizes = own @ shots
+    with_classmates = (class_sizes * jnp.sum(own * with_means, axis=2) - with_self) / jnp.maximum(class_sizes - 1, 1)
+    like_own = _mean(with_classmates, shares * (class_sizes > 1))
+
+    rivals = shares[:, None] * (1 - own) * (shots > 0)
+    like_rivals = _mean(with_means, rivals)
+    noise = _mean((with_means - like_rivals[:, None, None]) ** 2, rivals)
+    lead = jnp.maximum(like_own - like_rivals, 0)
+    return (lead + constants.least_lead) ** 2 / (noise + constants.least_noise)
+
+
+def _mean(values: Float[Array, " G *rest"], counts: Float[Array, " *rest"]) -> Float[Array, " G"]:
+    return jnp.sum(values * counts, axis=range(1, values.ndim)) / jnp.maximum(counts.sum(), TINY)
