@@ -37,9 +37,9 @@ def fit_pyramid(
         return [functional.normalize((x - centre) * scale) for x, centre, scale in parts]
 
     standardised, logits = standardise(groups), _log_prior(family, centres, shares)
-    if freedom and method.num_steps:
-        trust = freedom / (freedom + LEARNED.doubt * method.prior_strength)
-        logits = logits + trust * LEARNED.evidence_power * _separations(standardised, members, averaging).log()
+    if method.num_steps:
+        trust = freedom / max(freedom + LEARNED.doubt * method.prior_strength, TINY)
+        logits = logits + _log_evidence(standardised, members, averaging, trust)
     roots = logits.softmax(dim=0).sqrt()
 
     def join(parts: Sequence[Tensor]) -> Tensor:
@@ -62,7 +62,7 @@ def _log_prior(family: str, centres: Sequence[Tensor], shares: Tensor) -> Tensor
     return prior + LEARNED.spread_power * logs + LEARNED.depth_power * depths * logs[0]
 
 
-def _separations(groups: Sequence[Tensor], members: Tensor, averaging: Tensor) -> Tensor:
+def _log_evidence(groups: Sequence[Tensor], members: Tensor, averaging: Tensor, trust: float) -> Tensor:
     own, shares = members.T, averaging.mean(dim=0)
     with_means = torch.stack([x @ (averaging @ x).T for x in groups])  # [G, N, K]
     with_self = torch.stack([x.square().sum(dim=1) for x in groups])
@@ -73,7 +73,8 @@ def _separations(groups: Sequence[Tensor], members: Tensor, averaging: Tensor) -
     rivals = functional.normalize((shares[:, None] * (1 - own)).flatten(), p=1, dim=0)
     like_rivals = with_means.flatten(1) @ rivals
     noise = (with_means.flatten(1) - like_rivals[:, None]).square() @ rivals
-    return ((like_own - like_rivals).clamp(min=0) + LEARNED.least_lead).square() / (noise + LEARNED.least_noise)
+    by_lead = trust * LEARNED.lead_power * ((like_own - like_rivals).clamp(min=0) + LEARNED.least_lead).log()
+    return by_lead - LEARNED.noise_power * (noise + LEARNED.least_noise).log()
 
 
 @functools.cache

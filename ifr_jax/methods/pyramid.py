@@ -24,7 +24,7 @@ from ifr_jax.methods.pyramid_space import (
     solve_gram,
     standardise_support,
 )
-from ifr_jax.methods.pyramid_weights import log_prior, separations
+from ifr_jax.methods.pyramid_weights import log_evidence, log_prior
 from ifr_jax.methods.registry import METHODS, register
 from ifr_jax.runtime.precision import full_precision
 
@@ -117,7 +117,7 @@ def fit_hyperplanes(method: Pyramid, family: str, support: Standardised, constan
     logits = log_prior(constants, family, spreads)
     if method.num_steps:
         trust = freedom / jnp.maximum(freedom + constants.doubt * method.prior_strength, TINY)
-        logits += trust * constants.evidence_power * jnp.log(separations(constants, groups, members))
+        logits += log_evidence(constants, groups, members, trust)
     weights = jax.nn.softmax(logits)
 
     z = join(groups, weights)

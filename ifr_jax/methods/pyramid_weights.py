@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ifr_jax.core.prototypes import averaging
+from ifr_jax.core.shapes import Scalar
 from ifr_jax.methods.pyramid_constants import Constants
 from ifr_jax.methods.pyramid_groups import GROUPS, families_of
 from ifr_jax.methods.pyramid_space import TINY, Groups, image_shares
@@ -31,11 +32,13 @@ def log_prior(constants: Constants, family: str, spreads: Float[Array, " G"]) ->
     return jnp.concatenate([of_member(name, part) for name, part in zip(names, parts, strict=True)])
 
 
-def separations(constants: Constants, groups: Groups, members: Float[Array, "K N"]) -> Float[Array, " G"]:
-    """Returns Fisher's criterion, lead^2 / noise, for each group alone.
+def log_evidence(
+    constants: Constants, groups: Groups, members: Float[Array, "K N"], trust: Scalar
+) -> Float[Array, " G"]:
+    """Returns the log of Fisher's criterion for each group alone: a power of its lead, over a power of its noise.
 
-    The lead is how much more an image is like its classmates than like other classes' means. The noise is the variance
-    of the second likeness.
+    The lead is how much more an image is like its classmates than like other classes' means. It needs classmates, so it
+    counts by `trust`, from 0 to 1. The noise is the variance of the second likeness, which one shot can measure.
     """
     own, shares, shots = members.T, image_shares(members), members.sum(axis=1)
     with_means = jnp.stack([x @ (averaging(members) @ x).T for x in groups])  # [G, N, K]
@@ -49,7 +52,8 @@ def separations(constants: Constants, groups: Groups, members: Float[Array, "K N
     like_rivals = _mean(with_means, rivals)
     noise = _mean((with_means - like_rivals[:, None, None]) ** 2, rivals)
     lead = jnp.maximum(like_own - like_rivals, 0)
-    return (lead + constants.least_lead) ** 2 / (noise + constants.least_noise)
+    by_lead = trust * constants.lead_power * jnp.log(lead + constants.least_lead)
+    return by_lead - constants.noise_power * jnp.log(noise + constants.least_noise)
 
 
 def _mean(values: Float[Array, " G *rest"], counts: Float[Array, " *rest"]) -> Float[Array, " G"]:
