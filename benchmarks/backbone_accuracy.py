@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.embedded import NUM_EPISODES, TUNING, format_by_domain
 from ifr_jax import evaluate, load_backbone
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.names import WHOLE_FRAME
-from ifr_jax.evaluation.results import estimate
 
-DOMAINS = ("rsscn7", "coffee_leaf", "trashnet", "pacs_sketch", "mstar_radar")
 BACKBONES = (
     "fast",
     "timm/resnet50.a1_in1k",
@@ -23,7 +22,6 @@ BACKBONES = (
 )
 METHODS = ("pyramid", "ncc")
 SHOTS = (1, 5)
-NUM_EPISODES = 200
 
 
 def accuracies(backbone: Backbone, domain: Path, shots: int) -> dict[str, np.ndarray]:
@@ -42,12 +40,10 @@ def main() -> None:
     for name in flags.backbones:
         backbone = load_backbone(name, preprocessing=WHOLE_FRAME)
         for shots in SHOTS:
-            by_domain = [accuracies(backbone, flags.data / domain, shots) for domain in DOMAINS]
+            by_domain = [accuracies(backbone, flags.data / domain, shots) for domain in TUNING]
             for method in METHODS:
                 samples = [100 * domain[method] for domain in by_domain]
-                overall = "{mean:.1f} ± {ci95:.1f}".format(**estimate(samples))
-                each = ", ".join(f"{sample.mean():.1f}" for sample in samples)
-                print(f"{name}, {method}, {shots}-shot: {overall} ({each})", flush=True)
+                print(f"{name}, {method}, {shots}-shot: {format_by_domain(samples)}", flush=True)
 
 
 if __name__ == "__main__":

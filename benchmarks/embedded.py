@@ -1,5 +1,6 @@
 """Whole domains as features in memory, by way of the feature cache."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,8 @@ import numpy as np
 
 from ifr_jax.classifier.inputs import read_labelled
 from ifr_jax.core.readouts import POOLED
+from ifr_jax.evaluation.results import estimate
+from ifr_jax.evaluation.text_tables import format_estimate
 from ifr_jax.features.cache import FeatureCache, with_any_cache
 from ifr_jax.features.columns import Request
 from ifr_jax.features.embedder import Embedder
@@ -14,7 +17,7 @@ from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods.pyramid_groups import STAGES, Stages
 
 TUNING = ("rsscn7", "coffee_leaf", "trashnet", "pacs_sketch", "mstar_radar")
-TEST = ("clothing", "blood_cells", "colon_histology", "pacs_cartoon", "seedlings")
+NUM_EPISODES, NUM_QUERIES = 200, 15
 
 
 class Domain(NamedTuple):
@@ -47,3 +50,10 @@ def embed_domain(embedder: Embedder, source: Any, labels: Any = None) -> Domain:
         return Domain(store.read(everything, STAGES), store.read(everything, POOLED), numbers, classes.tolist())
 
     return with_any_cache(embedder.fingerprint, embed)
+
+
+def format_by_domain(samples: Iterable[Any]) -> str:
+    """Returns the mean over the domains with any 95% interval, and then each domain's own."""
+    arrays = list(map(np.array, samples))
+    overall, each = estimate(arrays), ", ".join(f"{sample.mean():.1f}" for sample in arrays)
+    return f"{format_estimate(overall['mean'], overall['ci95'], decimals=1)} ({each})"

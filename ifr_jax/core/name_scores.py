@@ -10,7 +10,7 @@ from ifr_jax.core.shapes import Scalar
 from ifr_jax.core.support import Support
 from ifr_jax.runtime.precision import full_precision
 
-_TRUST = 0.08  # Chosen with `python -m benchmarks.class_names`.
+TRUST = 0.08  # Chosen with `python -m benchmarks.class_names`.
 _PRIOR_FREEDOM = 4  # So many imagined degrees of freedom in which the names explain nothing.
 _TINY = 1e-12
 
@@ -29,7 +29,7 @@ class NameScores(NamedTuple):
     @classmethod
     @full_precision()
     def fit(
-        cls, vectors: Float[Array, "K E"], support: Support, logits: Float[Array, "N K"], trust: Scalar = _TRUST
+        cls, vectors: Float[Array, "K E"], support: Support, logits: Float[Array, "N K"], trust: Scalar = TRUST
     ) -> Self:
         """Fits to the embeddings of the images that a method was fitted to, given its logits for them.
 

@@ -43,9 +43,9 @@ class PyramidPool(Pyramid):
         [0, 1, 0, 1]
     """
 
-    pool_weight: float = 3.0
-    sharpness: float = 2.0
-    closeness: float = 22.0
+    pool_weight: float = 3.5
+    sharpness: float = 3.0
+    closeness: float = 18.0
     pool_ridge: float = 0.4
 
     @property
