@@ -53,7 +53,10 @@ def embed_domain(embedder: Embedder, source: Any, labels: Any = None) -> Domain:
 
 
 def format_by_domain(samples: Iterable[Any]) -> str:
-    """Returns the mean over the domains with any 95% interval, and then each domain's own."""
+    """Of samples in points, returns the mean over the domains with any 95% interval, and then each domain's own."""
     arrays = list(map(np.array, samples))
-    overall, each = estimate(arrays), ", ".join(f"{sample.mean():.1f}" for sample in arrays)
+    overall, each = (
+        estimate([sample / 100 for sample in arrays]),
+        ", ".join(f"{sample.mean():.1f}" for sample in arrays),
+    )
     return f"{format_estimate(overall['mean'], overall['ci95'], decimals=1)} ({each})"

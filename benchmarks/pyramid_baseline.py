@@ -78,31 +78,28 @@ def _log_evidence(groups: Sequence[Tensor], members: Tensor, averaging: Tensor, 
 
 
 @functools.cache
-def _probes(num_channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.as_tensor(pyramid.probes(num_channels), dtype=dtype, device=device)
+def _waves(num_channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.as_tensor(pyramid.probe_waves(num_channels), dtype=dtype, device=device)
 
 
 def _hyperplanes(z: Tensor, members: Tensor, averaging: Tensor, factor: float) -> tuple[Tensor, Tensor]:
     means, freedom = averaging @ z, max(len(z) - len(members), 1)
     deviations = z - members.T @ means
-    variance = deviations.square().sum() / freedom
     ridge = factor * LEARNED.ridge * freedom**LEARNED.freedom_power
-    ridge = ridge * variance.clamp(min=pyramid._MIN_VARIANCE) ** LEARNED.variance_power
 
     gram = deviations @ deviations.T
     gram.diagonal().add_(ridge)
     root, _ = torch.linalg.cholesky_ex(gram)  # Unlike `cholesky`, this does not wait for the device.
     whitened = means - torch.cholesky_solve(deviations @ means.T, root).T @ deviations
 
-    sketch = functional.normalize(deviations @ _probes(z.shape[1], z.dtype, z.device))
-    sketch = deviations.norm(dim=1, keepdim=True) * sketch
-    sketch = sketch - members.T @ (averaging @ sketch)
-    leverage = torch.minimum(
-        (torch.cholesky_solve(sketch, root) * sketch).sum() / freedom, variance / (variance + ridge)
-    )
-    noise = ridge * leverage / (1 - leverage)
+    phases = deviations @ _waves(z.shape[1], z.dtype, z.device)
+    probes = (phases * (deviations.square().sum() / len(z) + pyramid._MIN_PROBED).rsqrt() + torch.pi / 4).sin()
+    probes = probes - members.T @ (averaging @ probes)
+    inverse_sum = (torch.cholesky_solve(probes, root) * probes).sum()
+    noise = (probes.square().sum() - ridge * inverse_sum) / (inverse_sum + TINY)
 
     squared_lengths = (whitened * means).sum(dim=1)
-    offsets = (LEARNED.noise_allowance * noise / members.sum(dim=1) - squared_lengths) / 2
+    allowance = LEARNED.noise_allowance + LEARNED.centre_allowance / len(members)
+    offsets = (allowance * noise / members.sum(dim=1) - squared_lengths) / 2
     scale = (squared_lengths.mean() + TINY).rsqrt()
     return scale * whitened, scale * offsets

@@ -48,8 +48,8 @@ START = Constants(
     least_noise=0.003,
     ridge=0.1,
     freedom_power=0.4,
-    variance_power=1.5,
     noise_allowance=1.0,
+    centre_allowance=0.5,
 )
 
 

@@ -10,7 +10,7 @@ from ifr_jax.core.shapes import Scalar
 from ifr_jax.core.support import Support
 from ifr_jax.runtime.precision import full_precision
 
-TRUST = 0.08  # Chosen with `python -m benchmarks.class_names`.
+TRUST = 0.14  # Chosen with `python -m benchmarks.class_names`.
 _PRIOR_FREEDOM = 4  # So many imagined degrees of freedom in which the names explain nothing.
 _TINY = 1e-12
 
@@ -35,7 +35,7 @@ class NameScores(NamedTuple):
 
         If an image's own name leads the others by m, amid noise of variance v, then m / v turns cosines into log-odds.
         One standard error is taken off m, so that meaningless names seldom count. The lead of the method's own logits
-        brings the result to their scale.
+        brings the result to their scale. Images repeat what names say, so trust falls as the root of the shots.
         """
         members = support.members.astype(vectors.dtype)
         present = members.any(axis=1)
@@ -60,4 +60,5 @@ class NameScores(NamedTuple):
         imagined = _PRIOR_FREEDOM * total(scores**2) / freedom
         variance = (unexplained + imagined) / (freedom - 1 + _PRIOR_FREEDOM) + _TINY
         sure_lead = lead(scores) - jnp.sqrt(variance / (total(targets**2) + _TINY))
-        return cls(vectors, offsets, trust * jnp.maximum(lead(logits), 0) * jnp.maximum(sure_lead, 0) / variance)
+        log_odds = jnp.maximum(sure_lead, 0) / variance
+        return cls(vectors, offsets, trust * jnp.sqrt(num_classes / size) * jnp.maximum(lead(logits), 0) * log_odds)

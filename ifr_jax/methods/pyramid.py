@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ifr_jax.core.method import Fitted, Method, Needs
-from ifr_jax.core.prototypes import averaging, unit
+from ifr_jax.core.prototypes import averaging
 from ifr_jax.core.shapes import Features, Scalar
 from ifr_jax.core.support import Support
 from ifr_jax.fields import settings_of, static
@@ -31,8 +31,8 @@ from ifr_jax.runtime.precision import full_precision
 STANDARDISING = 2.0
 """How strongly channels are evened out."""
 
-_MIN_VARIANCE = 0.5  # With a smaller ridge, one wrong label whitens away what tells tight classes apart.
-_NUM_PROBES = 16
+_NUM_PROBES, _PROBE_FREQUENCY = 16, 5.0
+_MIN_PROBED = 1e-4  # A variance so small may be rounding, which must not decide the probes.
 _ADAM_RATE, _ADAM_STEPS = 0.17, 20
 
 _log = logging.getLogger(__name__)
@@ -112,7 +112,8 @@ def fit_hyperplanes(method: Pyramid, family: str, support: Standardised, constan
     """Weighs the groups, and fits the discriminant to them."""
     _, groups, spreads, members = support
     shots = members.sum(axis=1)
-    freedom = shots.sum() - jnp.sum(shots > 0)
+    num_classes = jnp.sum(shots > 0)
+    freedom = shots.sum() - num_classes
 
     logits = log_prior(constants, family, spreads)
     if method.num_steps:
@@ -122,46 +123,43 @@ def fit_hyperplanes(method: Pyramid, family: str, support: Standardised, constan
 
     z = join(groups, weights)
     means = averaging(members) @ z
-    deviations, freedom = z - members.T @ means, jnp.maximum(freedom, 1)
-    variance = jnp.maximum(jnp.sum(deviations**2) / freedom, _MIN_VARIANCE)
-    ridge = method.ridge * constants.ridge * freedom**constants.freedom_power * variance**constants.variance_power
-    whitened, noise = _whiten(means, deviations, members, freedom, ridge)
+    ridge = method.ridge * constants.ridge * jnp.maximum(freedom, 1) ** constants.freedom_power
+    whitened, noise = _whiten(means, z - members.T @ means, members, ridge)
 
     squared_lengths = jnp.sum(whitened * means, axis=1)
-    offsets = (constants.noise_allowance * noise / jnp.maximum(shots, 1) - squared_lengths) / 2
-    scale = jax.lax.rsqrt(squared_lengths.sum() / jnp.sum(shots > 0) + TINY)
+    allowance = constants.noise_allowance + constants.centre_allowance / num_classes
+    offsets = (allowance * noise / jnp.maximum(shots, 1) - squared_lengths) / 2
+    scale = jax.lax.rsqrt(squared_lengths.sum() / num_classes + TINY)
     return Hyperplanes(weights, scale * whitened, scale * offsets)
 
 
 @full_precision()
 def _whiten(
-    means: Float[Array, "K D"],
-    deviations: Float[Array, "N D"],
-    members: Float[Array, "K N"],
-    freedom: Scalar,
-    ridge: Scalar,
+    means: Float[Array, "K D"], deviations: Float[Array, "N D"], members: Float[Array, "K N"], ridge: Scalar
 ) -> tuple[Float[Array, "K D"], Scalar]:
     """Returns the means times S^-1, by Woodbury's identity, and a new deviation's expected squared length under S^-1.
 
-    Left out of S, a deviation of leverage h has the squared length ridge h / (1 - h). The mean leverage is estimated
-    from a short sketch of the deviations, which adds a few columns to the solve where the exact one would add N.
+    Leaving each deviation out of S gives that length as the harmonic mean of the scatter's eigenvalues plus the ridge,
+    less the ridge. A few probes estimate the mean, where the exact one would need a solve for every image.
     """
-    sketch = _sketch(deviations, members).T
-    solved = solve_gram(deviations, ridge, jnp.vstack([means @ deviations.T, sketch]))
-    of_means, of_sketch = jnp.split(solved, [len(means)])
-
-    variance = jnp.sum(deviations**2) / freedom
-    leverage = jnp.minimum(jnp.sum(of_sketch * sketch) / freedom, variance / (variance + ridge + TINY))
-    return means - of_means @ deviations, ridge * leverage / (1 - leverage + TINY)
+    probes = _probes(deviations, members).T
+    solved = solve_gram(deviations, ridge, jnp.vstack([means @ deviations.T, probes]))
+    of_means, of_probes = jnp.split(solved, [len(means)])
+    inverse_sum = jnp.sum(probes * of_probes)
+    return means - of_means @ deviations, (jnp.sum(probes**2) - ridge * inverse_sum) / (inverse_sum + TINY)
 
 
-def _sketch(deviations: Float[Array, "N D"], members: Float[Array, "K N"]) -> Float[Array, "N P"]:
-    """Returns short vectors with about the deviations' lengths and angles, and like them of mean zero in each class."""
-    lengths = jnp.sqrt(jnp.sum(deviations**2, axis=1, keepdims=True) + TINY)
-    sketch = lengths * unit(deviations @ probes(deviations.shape[1]).astype(deviations.dtype))
-    return sketch - members.T @ (averaging(members) @ sketch)
+def _probes(deviations: Float[Array, "N D"], members: Float[Array, "K N"]) -> Float[Array, "N P"]:
+    """Returns unrelated random numbers for each image, with mean zero in each class.
+
+    They are fast waves in the image's own deviation, so neither the images' order nor padding changes them.
+    """
+    variance = jnp.sum(deviations**2) / members.sum()
+    waves = probe_waves(deviations.shape[1]).astype(deviations.dtype)
+    probes = jnp.sin(deviations @ waves * jax.lax.rsqrt(variance + _MIN_PROBED) + jnp.pi / 4) / _NUM_PROBES
+    return members.sum(axis=0)[:, None] * probes - members.T @ (averaging(members) @ probes)
 
 
-def probes(num_channels: int) -> Float[np.ndarray, "D P"]:
-    """Returns fixed random directions. NumPy's older generator is the one whose numbers never change."""
-    return np.random.RandomState(0).standard_normal((num_channels, _NUM_PROBES))
+def probe_waves(num_channels: int) -> Float[np.ndarray, "D P"]:
+    """Returns fixed random frequencies. NumPy's older generator is the one whose numbers never change."""
+    return np.random.RandomState(0).normal(0, _PROBE_FREQUENCY, (num_channels, _NUM_PROBES))

@@ -14,9 +14,9 @@ class Constants(NamedTuple):
         lead_power, noise_power: With many images, a group's weight is its prior x lead^lead_power / noise^noise_power.
         doubt: Times `prior_strength`, the degrees of freedom at which `lead_power` is halved.
         least_lead, least_noise: Added to the lead and the noise, which few images measure poorly.
-        ridge, freedom_power, variance_power: The scatter is divided by `ridge` times these powers of its degrees of
-            freedom and of the variance within classes.
+        ridge, freedom_power: The scatter is divided by ridge x (its degrees of freedom)^freedom_power.
         noise_allowance: How many times its expected noise is taken off the distance to a class's mean.
+        centre_allowance: Over the number of classes, added to that: a mean's noise also moves the groups' centre.
     """
 
     priors: Mapping[str, Any]
@@ -29,25 +29,25 @@ class Constants(NamedTuple):
     least_noise: Any
     ridge: Any
     freedom_power: Any
-    variance_power: Any
     noise_allowance: Any
+    centre_allowance: Any
 
 
 LEARNED = Constants(
     priors={
-        "four stages": (1.12, 0.79, 0.28, 1.43, -0.7, -0.37, -1.09, -0.69, 0.38, -0.18, -0.31, -0.26),
-        "tokens": (2.28, 1.08, -0.36, 0.74, 0.17, -0.52, -0.57, -0.47, -1.07, -1.22),
+        "four stages": (0.94, 0.81, -0.04, 1.47, -0.43, -0.63, -1.04, -0.65, 0.53, -0.28, -0.24, -0.12),
+        "tokens": (2.24, 1.04, -0.51, 0.79, 0.19, -0.48, -0.46, -0.45, -1.11, -1.19),
         "output": (1.0, 0.0, 0.0),
     },
-    spread_power=0.438,
-    depth_power=0.764,
-    lead_power=3.09,
-    noise_power=0.913,
-    doubt=21.8,
-    least_lead=0.0974,
-    least_noise=0.004,
-    ridge=0.134,
-    freedom_power=0.371,
-    variance_power=1.62,
-    noise_allowance=1.17,
+    spread_power=0.43,
+    depth_power=0.746,
+    lead_power=2.63,
+    noise_power=0.925,
+    doubt=24.0,
+    least_lead=0.0535,
+    least_noise=0.00365,
+    ridge=0.095,
+    freedom_power=0.299,
+    noise_allowance=1.1,
+    centre_allowance=0.689,
 )
