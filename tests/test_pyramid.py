@@ -1,8 +1,11 @@
 """Pyramid against its equations, on every backbone, and on large supports."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
+import scipy.stats
 from flax import nnx
 
 from ifr_jax import Preprocessing, Support
@@ -10,16 +13,27 @@ from ifr_jax.backbones import Outputs, Stage
 from ifr_jax.backbones.models.resnet import ResNet18, ResNetArchitecture
 from ifr_jax.backbones.models.swin import Swin, SwinArchitecture
 from ifr_jax.backbones.models.vit import ViT, ViTArchitecture
-from ifr_jax.methods import NCC, Pyramid, pyramid, pyramid_groups
-from ifr_jax.methods.pyramid_groups import RECIPES, STAGES, Stages
-from tests.samples import OneLayer, logits_of
+from ifr_jax.methods import NCC, Pyramid, pyramid_groups, pyramid_space
+from ifr_jax.methods.pyramid_constants import LEARNED
+from ifr_jax.methods.pyramid_groups import GROUPS, STAGES, Stages
+from ifr_jax.methods.pyramid_weights import log_prior
+from ifr_jax.methods.stored import restore_method, resume_method
+from tests.samples import OneLayer, logits_of, untraced
+
+RELEASED = [
+    ("tokens", 0.1, [1.3848, -2.4547]),
+    ("tokens", 2, [8.4427, -9.0533]),
+    ("four stages", 0.1, [7.4367, -7.8926]),
+    ("four stages", 2, [8.3432, -8.9369]),
+]
+"""The logits that release 19b2ac5 gives."""
 
 
-def episode(shots, informative=(0, 1, 2), seed=0):
+def episode(shots, informative=(0, 1, 2), seed=0, signal=1):
     """Returns a support of three groups, of which only some tell the classes apart, and 20 queries a class."""
     rng = np.random.default_rng(seed)
     labels = np.concatenate([np.repeat(np.arange(len(shots)), n) for n in (shots, 20)])
-    centres = [rng.normal(size=(len(shots), 24)) * (g in informative) for g in range(3)]
+    centres = [signal * rng.normal(size=(len(shots), 24)) * (g in informative) for g in range(3)]
     groups = [3 + centre[labels] + rng.normal(size=(len(labels), 24)) for centre in centres]
     size = sum(shots)
     support, query = (Stages(tuple(x[part] for x in groups), "output") for part in (slice(size), slice(size, None)))
@@ -30,44 +44,115 @@ def unit(x):
     return x / np.linalg.norm(x, axis=1, keepdims=True)
 
 
+def in_its_space(method, support, query, strength):
+    """Returns the support's and the queries' joined vectors, by the documented steps."""
+    labels, pairs = support.labels, zip(support.features.groups, query.groups, strict=True)
+
+    def balanced_mean(x):
+        return np.mean([x[: len(labels)][labels == k].mean(axis=0) for k in range(support.num_classes)], axis=0)
+
+    def placed(x):
+        variance = balanced_mean((x - balanced_mean(x)) ** 2)
+        return unit((x - balanced_mean(x)) / np.sqrt(1 + strength * variance / variance.mean()))
+
+    groups = [placed(np.asarray(x)) for x in pyramid_space.compress([np.vstack(pair) for pair in pairs])]
+    z = np.hstack([np.sqrt(w) * x for w, x in zip(method.group_weights(method.fit(support)), groups, strict=True)])
+    return np.split(z, [len(labels)])
+
+
+def means_and_deviations(z, labels):
+    means = np.stack([z[labels == k].mean(axis=0) for k in range(labels.max() + 1)])
+    return means, z - means[labels]
+
+
 @pytest.mark.parametrize("max_gram_size", [2048, 0])
 def test_it_is_the_discriminant_of_its_docstring(float64, monkeypatch, max_gram_size):
-    monkeypatch.setattr(pyramid, "_MAX_GRAM_SIZE", max_gram_size)
-    support, query, _ = episode((1, 7, 3))
-    method, labels = Pyramid(num_steps=3 + bool(max_gram_size)), support.labels  # Each case has its own trace.
-    state = method.fit(support)
+    monkeypatch.setattr(pyramid_space, "_MAX_GRAM_SIZE", max_gram_size)
+    shots, method = np.array([1, 30, 3]), untraced(Pyramid())
+    support, query, _ = episode(shots)
+    z, queries = in_its_space(method, support, query, strength=2)
+    means, deviations = means_and_deviations(z, support.labels)
+    ridge = LEARNED.ridge * 31**LEARNED.freedom_power
+    inverse = np.linalg.inv(np.eye(72) + deviations.T @ deviations / ridge)
+    distances = np.einsum("qkd,de,qke->qk", queries[:, None] - means, inverse, queries[:, None] - means)
 
-    def class_means(x):
-        return np.stack([x[: len(labels)][labels == k].mean(axis=0) for k in range(3)])
+    scale = 5 / np.sqrt(np.diag(means @ inverse @ means.T).mean())
+    rest = logits_of(method, support, query) / scale + distances - np.diag(queries @ inverse @ queries.T)[:, None]
+    noise = rest * shots / (LEARNED.noise_allowance + LEARNED.centre_allowance / 3)
+    np.testing.assert_allclose(noise, noise[0, 0], atol=1e-7)
+    eigenvalues = np.linalg.eigvalsh(deviations @ deviations.T)[-31:]
+    assert noise[0, 0] == pytest.approx(scipy.stats.hmean(eigenvalues + ridge) - ridge, rel=0.1)
 
-    def standardised(x):
-        variance = class_means(x**2).mean(axis=0)
-        return x / np.sqrt(1 + 1.4 * 11 / (11 + 36) * variance / variance.mean())
 
-    both = pyramid.compress(
-        [jax.numpy.concatenate(pair) for pair in zip(support.features.groups, query.groups, strict=True)]
-    )
-    weighted = zip(method.group_weights(state), both, strict=True)
-    z = np.hstack([np.sqrt(w) * unit(standardised(x - class_means(x).mean(axis=0))) for w, x in weighted])
-    means = class_means(z)
-    deviations = z[: len(labels)] - means[labels]
+def test_the_first_recipe_is_the_discriminant_of_its_docstring(float64):
+    (support, query, _), method = episode((1, 7, 3)), Pyramid(recipe=1, num_steps=3)
+    z, queries = in_its_space(method, support, query, strength=1.4 * 11 / (11 + 36))
+    means, deviations = means_and_deviations(z, support.labels)
     within = np.sum(deviations**2) / (11 - 3)
     inverse = np.linalg.inv(np.eye(72) + deviations.T @ deviations / (method.ridge * max(within, 0.64) ** 3))
-    expected = 10 * z[len(labels) :] @ inverse @ means.T / np.sqrt(np.diag(means @ inverse @ means.T))
+    expected = 10 * queries @ inverse @ means.T / np.sqrt(np.diag(means @ inverse @ means.T))
     expected *= np.sqrt(1 + within / (1 - within) / np.array([1, 7, 3]))
-    np.testing.assert_allclose(method.predict(state, query), expected, atol=1e-9)
+    np.testing.assert_allclose(logits_of(method, support, query), expected, atol=1e-9)
 
 
-def test_weights_follow_the_evidence_and_stay_at_the_prior_with_one_shot():
-    method, prior = Pyramid(), jax.nn.softmax(np.array(RECIPES["output"].prior.varied))
-    assert method.group_weights(method.fit(episode((9, 9, 9), informative=(2,))[0]))[2] > 0.7 > 2 * prior[2]
-    np.testing.assert_allclose(method.group_weights(method.fit(episode((1, 1, 1))[0])), prior, atol=1e-6)
+def family_episode(family, spread):
+    """Returns three images a class and one query, whose groups vary by this much about one point."""
+    rng, labels = np.random.RandomState(0), np.arange(7) % 2
+    groups = [1 + spread * (rng.randn(2, 8)[labels] + rng.randn(7, 8)) for _ in GROUPS[family]]
+    support, query = (Stages(tuple(np.float32(x[part]) for x in groups), family) for part in (slice(6), slice(6, 7)))
+    return Support(support, labels[:6], 2), query
 
 
 @pytest.mark.slow
-def test_a_large_class_does_not_lose_its_queries_to_a_small_one():
-    support, query, labels = episode((80, 3))
-    assert np.mean(logits_of(Pyramid(), support, query).argmax(axis=1) == labels) > 0.95
+@pytest.mark.parametrize(("family", "spread", "released"), RELEASED)
+def test_the_first_recipe_gives_the_released_logits(family, spread, released):
+    np.testing.assert_allclose(logits_of(Pyramid(recipe=1), *family_episode(family, spread))[0], released, atol=1e-3)
+
+
+def test_what_was_stored_without_a_recipe_keeps_the_first():
+    stored = {"method": "pyramid", "ridge": 1.0, "prior_strength": 0.04, "learning_rate": 0.17, "num_steps": 20}
+    assert restore_method(stored).recipe == resume_method(Pyramid(), stored).recipe == 1
+    older = Pyramid()
+    del vars(older)["recipe"]
+    assert [pickle.loads(pickle.dumps(method)).recipe for method in (older, Pyramid())] == [1, 2]
+
+
+def test_settings_that_only_the_first_recipe_reads_are_not_quietly_ignored(caplog):
+    for method in (Pyramid(), Pyramid(num_steps=0), Pyramid(recipe=1, learning_rate=0.5)):
+        method.for_backbone(None)
+    assert not caplog.text
+    Pyramid(learning_rate=0.5).for_backbone(None)
+    assert "they need recipe=1" in caplog.text
+
+
+def test_weights_follow_the_evidence_unless_held_at_the_prior():
+    support = episode((9, 9, 9), informative=(2,))[0]
+    free, held = (method.group_weights(method.fit(support)) for method in (Pyramid(), Pyramid(prior_strength=1e6)))
+    assert free[2] > 0.7 > held[2]
+
+
+@pytest.mark.parametrize("family", ["tokens", "four stages"])
+def test_the_prior_turns_to_shallow_groups_when_the_last_stage_sees_little_difference(family):
+    depths = np.array([group.quarter for group in GROUPS[family]])
+    familiar, strange = (np.exp(log_prior(LEARNED, family, np.full(len(depths), s))) @ depths for s in (0.8, 0.05))
+    assert familiar > 3.3 and strange < 2.7
+
+
+@pytest.mark.slow
+def test_many_images_of_one_class_do_not_erase_a_rare_one():
+    def recalls(shots, seed):
+        support, query, labels = episode(shots, seed=seed, signal=0.25)
+        return (logits_of(Pyramid(), support, query).argmax(axis=1) == labels).reshape(2, -1).mean(axis=1)
+
+    even, uneven = (np.mean([recalls(shots, seed) for seed in range(40)], axis=0) for shots in ((3, 3), (3, 60)))
+    assert even[0] < 0.8 and uneven[0] > even[0] - 0.03 and uneven[1] > 0.55
+
+
+@pytest.mark.slow
+def test_a_joint_backbone_leans_on_the_member_that_tells_the_classes_apart():
+    useless, useful = (episode((5, 5, 5), informative)[0] for informative in ((), (0, 1, 2)))
+    support = useful.replace(features=Stages(useless.features.groups + useful.features.groups, "output+output"))
+    assert Pyramid().group_weights(Pyramid().fit(support))[3:].sum() > 0.95
 
 
 @pytest.mark.slow
@@ -108,7 +193,7 @@ def test_windows_average_and_are_symmetric(size):
 def test_every_backbone_gives_the_groups_of_its_prior(module, architecture):
     backbone = nnx.eval_shape(lambda: module(architecture, Preprocessing(32), rngs=nnx.Rngs(0)))
     found = jax.eval_shape(module.stages, backbone, np.zeros((2, 32, 32, 3), np.float32))
-    assert [(group.ndim, len(group)) for group in found.groups] == [(2, 2)] * len(RECIPES[found.family].groups)
+    assert [(group.ndim, len(group)) for group in found.groups] == [(2, 2)] * len(GROUPS[found.family])
 
 
 def test_the_evaluator_embeds_each_image_once_for_maps_and_stages(run, embedded, bars, vit):
@@ -145,7 +230,7 @@ def test_stages_are_refused_by_a_method_that_needs_maps():
         ((), False, "four stages"),
     ],
 )
-def test_the_stages_parts_choose_the_recipe(summaries, has_midway, family):
+def test_the_stages_parts_choose_the_groups(summaries, has_midway, family):
     rng = np.random.default_rng(0)
     maps, vectors = jax.device_put((rng.random((4, 2, 3, 3, 6), np.float32), rng.random((4, 2, 5), np.float32)))
     stages = [Stage(maps[n], vectors[n] if n in summaries else None, maps[n] if has_midway else None) for n in range(4)]
