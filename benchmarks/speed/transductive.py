@@ -85,5 +85,5 @@ def rows(dataset: str, peak: float) -> Iterator[Row]:
     embedded = ifr_jax.embed(dataset)
     episodes = draw_episodes(np.asarray(embedded.labels))
     for name, method in METHODS.items():
-        if method().needs.unlabelled:
+        if method().needs.unlabelled and name != "pyramid_pool":  # Our own method has no original to race.
             yield compare(name, embedded.features, episodes, peak)
