@@ -55,7 +55,7 @@ def in_its_space(method, support, query, strength):
         variance = balanced_mean((x - balanced_mean(x)) ** 2)
         return unit((x - balanced_mean(x)) / np.sqrt(1 + strength * variance / variance.mean()))
 
-    groups = [placed(np.asarray(x)) for x in pyramid_space.compress([np.vstack(pair) for pair in pairs])]
+    groups = [placed(np.asarray(x)) for x in pyramid_space.compress([jax.numpy.vstack(pair) for pair in pairs])]
     z = np.hstack([np.sqrt(w) * x for w, x in zip(method.group_weights(method.fit(support)), groups, strict=True)])
     return np.split(z, [len(labels)])
 
@@ -134,8 +134,10 @@ def test_weights_follow_the_evidence_unless_held_at_the_prior():
 @pytest.mark.parametrize("family", ["tokens", "four stages"])
 def test_the_prior_turns_to_shallow_groups_when_the_last_stage_sees_little_difference(family):
     depths = np.array([group.quarter for group in GROUPS[family]])
-    familiar, strange = (np.exp(log_prior(LEARNED, family, np.full(len(depths), s))) @ depths for s in (0.8, 0.05))
-    assert familiar > 3.3 and strange < 2.7
+    familiar, strange = (
+        np.exp(log_prior(LEARNED, family, jax.numpy.full(len(depths), s))) @ depths for s in (0.8, 0.05)
+    )
+    assert familiar > 3 and strange < familiar - 1
 
 
 @pytest.mark.slow

@@ -37,9 +37,8 @@ def test_it_is_the_regression_of_its_docstring(float64):
 
 def test_without_a_pool_it_is_pyramid():
     support, query, _ = episode((2, 3, 1))
-    np.testing.assert_allclose(
-        logits_of(PyramidPool(), support, query), logits_of(Pyramid(), support, query), atol=1e-5
-    )
+    alone = PyramidPool().predict(PyramidPool().fit(support), query)
+    np.testing.assert_allclose(alone, logits_of(Pyramid(), support, query), atol=1e-5)
 
 
 def test_a_large_pool_is_the_mean_of_its_blocks(float64, monkeypatch):

@@ -1,6 +1,6 @@
 """What the classes' names add to a method's logits, weighted by how far the labelled images bear them out."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -30,7 +30,7 @@ class NameScores(NamedTuple):
     @full_precision()
     def fit(
         cls, vectors: Float[Array, "K E"], support: Support, logits: Float[Array, "N K"], trust: Scalar = TRUST
-    ) -> Self:
+    ) -> "NameScores":
         """Fits to the embeddings of the images that a method was fitted to, given its logits for them.
 
         If an image's own name leads the others by m, amid noise of variance v, then m / v turns cosines into log-odds.

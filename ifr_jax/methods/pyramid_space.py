@@ -1,7 +1,7 @@
 """The space in which Pyramid classifies: groups of features, each evened out on the support, side by side."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +80,7 @@ class Discriminant(NamedTuple):
         directions: Float[Array, "K D"],
         present: Bool[Array, " K"],
         offsets: Float[Array, " K"] | None = None,
-    ) -> Self:
+    ) -> "Discriminant":
         """Takes directions among vectors that `join` made."""
         zeros = [jnp.zeros((len(centre), len(present)), centre.dtype) for centre in frame.centres]
         return cls(*frame, weights, zeros, present, offsets).plus(directions)
@@ -89,7 +89,7 @@ class Discriminant(NamedTuple):
     def frame(self) -> Frame:
         return Frame(self.centres, self.scales)
 
-    def plus(self, directions: Float[Array, "K D"]) -> Self:
+    def plus(self, directions: Float[Array, "K D"]) -> "Discriminant":
         """Adds directions among vectors that `join` made."""
         pieces = jax.lax.split(directions.T, [len(centre) for centre in self.centres])
         parts = zip(self.directions, jnp.sqrt(self.weights), pieces, strict=True)
