@@ -15,7 +15,6 @@ from benchmarks.baseline import count_classes
 from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.methods import pyramid, pyramid_space, pyramid_weights
 from ifr_jax.methods.pyramid_constants import LEARNED
-from ifr_jax.methods.pyramid_groups import GROUPS
 from ifr_jax.methods.pyramid_space import TINY
 
 
@@ -36,9 +35,9 @@ def fit_pyramid(
         parts = zip(compressed, centres, scales, strict=True)
         return [functional.normalize((x - centre) * scale) for x, centre, scale in parts]
 
-    standardised, logits = standardise(groups), _log_prior(family, centres, shares)
+    trust = freedom / max(freedom + LEARNED.doubt * method.prior_strength, TINY) if method.num_steps else 0
+    standardised, logits = standardise(groups), _log_prior(family, centres, shares, trust)
     if method.num_steps:
-        trust = freedom / max(freedom + LEARNED.doubt * method.prior_strength, TINY)
         logits = logits + _log_evidence(standardised, members, averaging, trust)
     roots = logits.softmax(dim=0).sqrt()
 
@@ -54,12 +53,12 @@ def _compress(group: Tensor) -> Tensor:
     return functional.normalize(x * (x.square() + pyramid_space._SMOOTHING / x.shape[1]).pow(-1 / 8))
 
 
-def _log_prior(family: str, centres: Sequence[Tensor], shares: Tensor) -> Tensor:
+def _log_prior(family: str, centres: Sequence[Tensor], shares: Tensor, trust: float) -> Tensor:
     biased = 1 - torch.stack([centre @ centre for centre in centres])
     spreads = biased / (1 - shares @ shares).clamp(min=pyramid_space._MIN_UNBIASING)
     logs = (spreads.clamp(min=0) + pyramid_weights._MIN_SPREAD).log()
-    prior, depths = shares.new_tensor([LEARNED.priors[family], [group.quarter for group in GROUPS[family]]])
-    return prior + LEARNED.spread_power * logs + LEARNED.depth_power * depths * logs[0]
+    start, slope, standing = shares.new_tensor(LEARNED.priors[family])
+    return (start + slope * logs[0] + LEARNED.spread_power * logs).lerp(standing, trust)
 
 
 def _log_evidence(groups: Sequence[Tensor], members: Tensor, averaging: Tensor, trust: float) -> Tensor:

@@ -20,27 +20,23 @@ from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Pyramid
 from ifr_jax.methods.pyramid import STANDARDISING, fit_hyperplanes
-from ifr_jax.methods.pyramid_constants import LEARNED, Constants
-from ifr_jax.methods.pyramid_groups import Stages
-from ifr_jax.methods.pyramid_space import Standardised, join, standardise_support
+from ifr_jax.methods.pyramid_constants import LEARNED, Constants, GroupLogits
+from ifr_jax.methods.pyramid_groups import GROUPS, Stages
+from ifr_jax.methods.pyramid_space import Frame, Standardised, join, standardise_support
 
-MADE = {
-    "fast": ("photos", "clutter", "textures", "characters", "bold", "badges"),
-    "accurate": ("photos", "characters"),
-    "best": (),
-}
-"""For each backbone, the domains made from training classes that it sees beside the five real ones."""
+SEES_MADE_DOMAINS = {"fast": True, "accurate": True, "best": False}
+"""Whether each backbone embeds the domains made from training classes, beside the five real ones."""
 
 NUM_MADE_CLASSES, QUERIES, STEPS, BATCHES = 24, 8, 200, 25
-RATE, PRIOR_PENALTY, JITTER = 0.1, 0.002, 1e-5
+RATE, PRIOR_PENALTY, JITTER = 0.1, 0.003, 1e-5
 
-CLASS_TOKEN_LEAD = 1.2
-"""Over the last patches' logit, and not learned. Patches mislead on fine-grained photos, and no domain here is such."""
+CLASS_TOKEN_LEAD, PHOTOS_SPREAD = 1.2, 0.75
+"""At such a spread, the class token's guessed logit leads the last patches' by so much. This is not learned: patches
+mislead on fine-grained photos, and no domain here is such."""
 
 START = Constants(
-    priors={"four stages": np.zeros(12), "tokens": np.zeros(10)},
+    priors={family: GroupLogits(*np.zeros((3, len(GROUPS[family])))) for family in ("four stages", "tokens")},
     spread_power=1.0,
-    depth_power=1.0,
     lead_power=2.0,
     noise_power=1.0,
     doubt=50.0,
@@ -105,21 +101,21 @@ def draw_episode(domain: Domain, shape: Shape, rng: np.random.Generator) -> Epis
     classes = rng.permutation(len(domain.classes))[: len(shape.shots)]
     products, spreads = _products(shape, *map(domain.stages_of, domain.draw(classes, shape.shots, QUERIES, rng)))
     size = products.shape[2]
-    factors = np.linalg.cholesky(np.float64(products)[:, :size] + JITTER * np.eye(size))
+    factors = np.linalg.cholesky(np.asarray(products, np.float64)[:, :size] + JITTER * np.eye(size))
     groups = [
         scipy.linalg.solve_triangular(f, p.T, lower=True).T for f, p in zip(factors, np.asarray(products), strict=True)
     ]
-    return Episodes(np.float32(groups), np.asarray(spreads))
+    return Episodes(np.array(groups, np.float32), np.asarray(spreads))
 
 
 def embedded_domains(data: Path) -> Iterator[tuple[str, str, Domain]]:
     """Yields a backbone's name, a domain's name and its features."""
     made = dict(domains(data, NUM_MADE_CLASSES))
-    for backbone, names in MADE.items():
+    for backbone, sees_made in SEES_MADE_DOMAINS.items():
         embedder = Embedder(load_backbone(backbone))
         for name in TUNING:
             yield backbone, name, embed_domain(embedder, data / name)
-        for name in names:
+        for name in made if sees_made else ():
             images = [image for own in made[name] for image in own]
             yield backbone, name, embed_domain(embedder, images, np.repeat(np.arange(NUM_MADE_CLASSES), SHOTS))
 
@@ -142,10 +138,14 @@ def _stack(trees: list[Episodes]) -> Episodes:
 
 
 def decoded(moves: Constants) -> Constants:
-    """Returns the constants. The priors' logits move by steps, and the other numbers by factors."""
-    constants = jax.tree.map(lambda start, move: start * jnp.exp(move), START, moves)
-    tokens = moves.priors["tokens"]
-    return constants._replace(priors=moves.priors | {"tokens": tokens.at[1].set(tokens[0] - CLASS_TOKEN_LEAD)})
+    """Returns the constants. Logits move by steps, slopes from their groups' depths, and the rest by factors."""
+    priors = {}
+    for family, (start, slope, standing) in moves.priors.items():
+        slope += np.array([group.quarter for group in GROUPS[family]])
+        if family == "tokens":
+            start = start.at[1].set(start[0] - CLASS_TOKEN_LEAD + (slope[0] - slope[1]) * np.log(PHOTOS_SPREAD))
+        priors[family] = GroupLogits(start, slope, standing)
+    return jax.tree.map(lambda start, move: start * jnp.exp(move), START, moves)._replace(priors=priors)
 
 
 def logits_of(constants: Constants, kind: Kind, episodes: Episodes) -> jax.Array:
@@ -155,7 +155,9 @@ def logits_of(constants: Constants, kind: Kind, episodes: Episodes) -> jax.Array
 
     def of_episode(groups: jax.Array, spreads: jax.Array) -> jax.Array:
         support, queries = map(list, jnp.split(groups, [len(labels)], axis=1))
-        fitted = fit_hyperplanes(Pyramid(), kind.family, Standardised(None, support, spreads, members), constants)
+        fitted = fit_hyperplanes(
+            Pyramid(), kind.family, Standardised(Frame([], []), support, spreads, members), constants
+        )
         return LOGIT_SCALE * (join(queries, fitted.weights) @ fitted.directions.T + fitted.offsets)
 
     return jax.vmap(jax.vmap(of_episode))(*episodes)
@@ -164,7 +166,7 @@ def logits_of(constants: Constants, kind: Kind, episodes: Episodes) -> jax.Array
 def loss(parameters: Any, batches: Mapping[Kind, Episodes], is_used: Mapping[Kind, Any]) -> jax.Array:
     """Each kind and domain has its own temperature, so that the constants serve accuracy and not calibration."""
     moves, log_scales = parameters
-    total = PRIOR_PENALTY * sum(prior @ prior for prior in moves.priors.values())
+    total = PRIOR_PENALTY * jnp.sum(jnp.hstack(jax.tree.leaves(moves.priors)) ** 2)
     for kind, episodes in batches.items():
         logits = jnp.exp(log_scales[kind])[:, None, None, None] * logits_of(decoded(moves), kind, episodes)
         targets = jax.nn.one_hot(SHAPES[kind.shape].query_labels, logits.shape[-1])
@@ -200,13 +202,10 @@ def accuracies(constants: Constants, drawn: Mapping[Kind, Episodes]) -> dict[Kin
 
 def print_constants(constants: Constants) -> None:
     for family, prior in constants.priors.items():
-        print(f"{family}: {tuple(np.float64(prior).round(2).tolist())}")
+        print(f'"{family}": {GroupLogits(*map(tuple, np.array(prior, np.float64).round(2).tolist()))},')
     print(*(f"{name}={float(value):.3g}," for name, value in constants._asdict().items() if name != "priors"), sep="\n")
-    shipped = LEARNED._replace(priors={family: np.array(LEARNED.priors[family]) for family in constants.priors})
-    difference = max(
-        np.abs(a - b).max() for a, b in zip(shipped.priors.values(), constants.priors.values(), strict=True)
-    )
-    ratio = max(abs(found / value - 1) for found, value in zip(constants[1:], shipped[1:], strict=True))
+    difference = max(np.abs(np.subtract(own, LEARNED.priors[name])).max() for name, own in constants.priors.items())
+    ratio = max(abs(found / value - 1) for found, value in zip(constants[1:], LEARNED[1:], strict=True))
     print(f"The shipped priors are within {difference:.3f} of these, and the rest within {ratio:.1%}.", flush=True)
 
 
@@ -230,8 +229,10 @@ def main() -> None:
             for row in np.flatnonzero(own == left_out):
                 pairs[origins[kind][row][0], kind.shape].append((seen[kind][row], unseen[kind][row]))
     print("Accuracy with the domain seen / left out: the mean, and then", ", ".join(TUNING))
-    for (backbone, shape), own in sorted(pairs.items()):
-        print(f"{backbone}, {shape}:", ", ".join("{:.1f} / {:.1f}".format(*pair) for pair in [np.mean(own, 0), *own]))
+    for (backbone, shape), found in sorted(pairs.items()):
+        print(
+            f"{backbone}, {shape}:", ", ".join("{:.1f} / {:.1f}".format(*pair) for pair in [np.mean(found, 0), *found])
+        )
 
 
 if __name__ == "__main__":

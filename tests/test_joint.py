@@ -110,8 +110,8 @@ def test_each_member_starts_with_an_equal_share_under_its_own_prior():
     expected = [jax.nn.softmax(np.array(x)) / 2 for x in (prior_of("tokens").varied, prior_of("four stages").alike)]
     np.testing.assert_allclose(found, np.hstack(expected), atol=1e-4)
 
-    found = jax.nn.softmax(log_prior(LEARNED, "tokens+four stages", jax.numpy.hstack(list(spreads.values()))))
-    expected = [np.exp(log_prior(LEARNED, family, jax.numpy.asarray(own))) / 2 for family, own in spreads.items()]
+    found = jax.nn.softmax(log_prior(LEARNED, "tokens+four stages", jax.numpy.hstack(list(spreads.values())), 0.0))
+    expected = [np.exp(log_prior(LEARNED, family, jax.numpy.asarray(own), 0.0)) / 2 for family, own in spreads.items()]
     np.testing.assert_allclose(found, np.hstack(expected), atol=1e-6)
 
 

@@ -134,10 +134,12 @@ def test_weights_follow_the_evidence_unless_held_at_the_prior():
 @pytest.mark.parametrize("family", ["tokens", "four stages"])
 def test_the_prior_turns_to_shallow_groups_when_the_last_stage_sees_little_difference(family):
     depths = np.array([group.quarter for group in GROUPS[family]])
-    familiar, strange = (
-        np.exp(log_prior(LEARNED, family, jax.numpy.full(len(depths), s))) @ depths for s in (0.8, 0.05)
-    )
-    assert familiar > 3 and strange < familiar - 1
+
+    def mean_depth(spread, trust):
+        return np.exp(log_prior(LEARNED, family, jax.numpy.full(len(depths), spread), trust)) @ depths
+
+    assert mean_depth(0.05, trust=0.0) < mean_depth(0.8, trust=0.0) - 1
+    assert mean_depth(0.05, trust=1.0) == pytest.approx(mean_depth(0.8, trust=1.0))
 
 
 @pytest.mark.slow

@@ -104,7 +104,7 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
             backbone=embedder.backbone,
             method=method,
             state=empty.replace(learned=jax.device_put(learned)),
-            names=NameScores(**names) if names else None,
+            names=NameScores(**jax.device_put(names)) if names else None,
             scale=metadata["scale"],
             gallery=gallery,
             support=fill_leaves({"features": features}, kept)["features"] if kept else None,

@@ -115,9 +115,9 @@ def fit_hyperplanes(method: Pyramid, family: str, support: Standardised, constan
     num_classes = jnp.sum(shots > 0)
     freedom = shots.sum() - num_classes
 
-    logits = log_prior(constants, family, spreads)
+    trust = freedom / jnp.maximum(freedom + constants.doubt * method.prior_strength, TINY) if method.num_steps else 0.0
+    logits = log_prior(constants, family, spreads, trust)
     if method.num_steps:
-        trust = freedom / jnp.maximum(freedom + constants.doubt * method.prior_strength, TINY)
         logits += log_evidence(constants, groups, members, trust)
     weights = jax.nn.softmax(logits)
 

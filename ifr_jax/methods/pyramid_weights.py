@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from ifr_jax.core.prototypes import averaging
@@ -14,18 +13,18 @@ from ifr_jax.methods.pyramid_space import TINY, Groups, image_shares
 _MIN_SPREAD = 1e-4  # Under the logarithm.
 
 
-def log_prior(constants: Constants, family: str, spreads: Float[Array, " G"]) -> Float[Array, " G"]:
-    """Returns the log of each group's weight before any label is read. A joint backbone's members count alike.
+def log_prior(constants: Constants, family: str, spreads: Float[Array, " G"], trust: Scalar) -> Float[Array, " G"]:
+    """Returns the log of each group's weight before its evidence. A joint backbone's members count alike.
 
-    A group in which the images differ more has more to say. And the less the last stage tells the images apart, the
-    further they are from what the backbone was trained on, so the more its deep groups give way to shallow ones.
+    Without classmates it is a guess from the images alone. A group in which they differ more has more to say. And the
+    less the last stage tells them apart, the further they are from what the backbone was trained on, and the more deep
+    groups give way to shallow ones. The guess can be wrong, so it fades as `trust` in the labels goes from 0 to 1.
     """
 
     def of_member(name: str, log_spreads: Float[Array, " G"]) -> Float[Array, " G"]:
-        depths = np.array([group.quarter for group in GROUPS[name]], spreads.dtype)
-        by_spread = constants.spread_power * log_spreads
-        by_depth = constants.depth_power * depths * log_spreads[0]  # The first group is of the last stage.
-        return jax.nn.log_softmax(jnp.asarray(constants.priors[name], spreads.dtype) + by_spread + by_depth)
+        start, slope, standing = (jnp.asarray(values, spreads.dtype) for values in constants.priors[name])
+        guess = start + slope * log_spreads[0] + constants.spread_power * log_spreads  # Group 0 is of the last stage.
+        return jax.nn.log_softmax((1 - trust) * guess + trust * standing)
 
     names = families_of(family)
     parts = jax.lax.split(jnp.log(jnp.maximum(spreads, 0) + _MIN_SPREAD), [len(GROUPS[name]) for name in names])
