@@ -119,7 +119,7 @@ def test_results_are_written_with_their_settings(run, shapes, tmp_path):
     assert (len(rows), rows[-1][0]) == (16, "'=1+1")
     summary = json.loads((tmp_path / "out" / "summary.json").read_text())
     assert summary == evaluation.summary
-    assert (summary["format_version"], summary["precision"], summary["config"]["image_size"]) == (3, "highest", 16)
+    assert (summary["format_version"], summary["precision"], summary["config"]["image_size"]) == (4, "highest", 16)
     assert summary["config"]["methods"]["url"] == {"method": "url", "learning_rate": 1.0, "num_steps": 2}
     assert summary["config"]["per_dataset"]["=1+1"]["url"]["learning_rate"] == 0.25
     assert summary["results"]["shapes"]["accuracy"]["ncc"]["mean"] == np.mean([float(row[6]) for row in rows[:4]])

@@ -56,6 +56,7 @@ def make_run(scores, name="run", methods=None, records=None, images="x", weights
             "steps": [],
             "trained_on": [],
             "queries": "balanced",
+            "names": False,
             "transductive": [],
             "searches": {},
         },
@@ -149,6 +150,7 @@ def test_each_method_is_compared_with_one_baseline(names, asked, expected):
     [
         {"protocol": "5shot"},
         {"queries": "half"},
+        {"names": True},
         {"split": "valid"},
         {"seed": 1},
         {"weights": "other"},
@@ -280,6 +282,7 @@ def test_the_paper_is_matched_by_settings(method, dataset, trained_on, expected)
     [
         {"protocol": "5shot"},
         {"queries": "half"},
+        {"names": True},
         {"split": "valid"},
         {"dataset": None},
         {"dataset": "ilsvrc_2012_v2"},

@@ -126,8 +126,8 @@ def test_files_of_another_program_or_release_are_left_alone(run, out):
     with pytest.raises(ValueError, match="results that this version cannot read"):
         run(workdir=out)
     (out / "parts").mkdir()
-    (out / "parts" / "1.json.gz").write_bytes(gzip.compress(json.dumps({"format_version": 4}).encode()))
-    with pytest.raises(ValueError, match="format version 4, not 3; upgrade"):
+    (out / "parts" / "1.json.gz").write_bytes(gzip.compress(json.dumps({"format_version": 5}).encode()))
+    with pytest.raises(ValueError, match="format version 5, not 4; upgrade"):
         run(workdir=out)
     assert (out / "episodes.csv").read_text() == "mine"
 

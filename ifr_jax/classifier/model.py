@@ -19,6 +19,7 @@ from ifr_jax.core.readouts import POOLED
 from ifr_jax.core.shapes import Features
 from ifr_jax.data.images import PLAIN, Decoding
 from ifr_jax.features.embedder import Embedder
+from ifr_jax.features.filling import THUMBNAIL_SIZE
 from ifr_jax.features.forward import features_of
 from ifr_jax.features.originals import Source
 from ifr_jax.runtime.blocks import at_fixed_size
@@ -34,6 +35,11 @@ class Gallery(NamedTuple):
     vectors: np.ndarray
     labels: np.ndarray
 
+    @classmethod
+    def empty(cls, num_channels: int) -> "Gallery":
+        thumbnails = np.zeros((0, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3), np.uint8)
+        return cls(thumbnails, np.zeros((0, num_channels), np.float32), np.zeros(0, int))
+
 
 class Model(struct.PyTreeNode):
     """All that prediction needs, and what was learned about the support.
@@ -42,8 +48,8 @@ class Model(struct.PyTreeNode):
         method: Specialised for the support.
         names: What the classes' names add to the method's logits, if they were asked for.
         scale: Multiplies the logits, so that their softmax is calibrated.
-        support: What the method read of each support image. It is None if that was the image itself, or if the
-            classifier was saved in version 1.
+        support: What the method read of each support image. It is None if that was the image itself, if there are
+            no images, or if the classifier was saved in version 1.
         held_out: The logits [N, K] that each support image got when its fold was left out, before `scale`; NaN for one
             that never was. It is None in version 1.
         labels: Of the classes, in the order of the scores.

@@ -14,7 +14,6 @@ from ifr_jax.classifier.targets import as_list
 from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.core.support import Support
 from ifr_jax.data.images import PLAIN
-from ifr_jax.features.filling import THUMBNAIL_SIZE
 from ifr_jax.methods import NCC
 
 _COSINE_SCALE = 100.0  # About what CLIP and SigLIP were trained with.
@@ -43,7 +42,7 @@ def model_from_names(vectors: np.ndarray, labels: Sequence[Any], backbone: Backb
         state=method.fit(Support(vectors, numbers, len(labels))),
         names=None,
         scale=_COSINE_SCALE / LOGIT_SCALE,
-        gallery=Gallery(np.zeros((0, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3), np.uint8), vectors[:0], numbers[:0]),
+        gallery=Gallery.empty(vectors.shape[1]),
         support=None,
         held_out=None,
         labels=tuple(labels),

@@ -78,7 +78,7 @@ def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -
         "backbone": to_tensors(model.backbone.network),
         "state": model.state.learned,
         "names": model.names,
-        "gallery": model.gallery,
+        "gallery": model.gallery if len(model.gallery.labels) else None,  # Orbax stores no empty array.
         "support": {"features": model.support},
         "held_out": model.held_out,
     }
@@ -93,7 +93,8 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
         embedder = Embedder(build(checkpoint))
         stored = restore_method(metadata["method"])  # Its settings have been through `for_backbone` already.
         method = stored.for_backbone(embedder.backbone).replace(**settings_of(stored))
-        labels, gallery = tuple(ast.literal_eval(metadata["classes"])), Gallery(**section(arrays, "gallery"))
+        labels, shown = tuple(ast.literal_eval(metadata["classes"])), section(arrays, "gallery")
+        gallery = Gallery(**shown) if shown else Gallery.empty(embedder.backbone.pooled_width())
         num_support = metadata["num_support"] or len(gallery.labels)
         padded_labels = np.resize(gallery.labels, num_support)
         empty = _empty_state(method, embedder, padded_labels, len(labels), metadata["num_unlabelled"])

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from ifr_jax.core.prototypes import averaging, unit
@@ -23,8 +24,8 @@ class NameScores(NamedTuple):
     weight: Float[Array, ""]
 
     @full_precision()  # The cosines differ little, and the weight is large.
-    def __call__(self, embeddings: Float[Array, "Q E"]) -> Float[Array, "Q K"]:
-        return self.weight * (unit(embeddings) @ self.vectors.T - self.offsets)
+    def __call__(self, embeddings: Float[Array | np.ndarray, "Q E"]) -> Float[Array, "Q K"]:
+        return self.weight * (unit(jnp.asarray(embeddings)) @ self.vectors.T - self.offsets)
 
     @classmethod
     @full_precision()
