@@ -1,4 +1,4 @@
-"""Six domains for choosing Pyramid's constants, made from the training classes of CIFAR-100 and Omniglot alone."""
+"""Eight domains for choosing Pyramid's constants, made from the training classes of CIFAR-100 and Omniglot alone."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,6 +34,21 @@ def domains(data: Path, num_classes: int) -> Iterator[tuple[str, Classes]]:
     yield "characters", load(characters[-num_classes:])
     yield "bold", [[_bold(i, rng) for i in images] for images in some(characters)]
     yield "badges", [[_badge(images[j % 3], other(), rng) for j in range(SHOTS)] for images in some(characters)]
+    yield "recoloured", [[_recoloured(i, rng) for i in images] for images in some(photos)]
+    yield "tinted", [[_tinted(i, rng) for i in images] for images in some(characters)]
+
+
+def _recoloured(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Turns the hue by any angle, so that colour says nothing of the class."""
+    hue, *rest = photo.convert("HSV").split()
+    turn = int(rng.integers(256))
+    return Image.merge("HSV", [hue.point(lambda value: (value + turn) % 256), *rest]).convert("RGB")
+
+
+def _tinted(character: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Writes the character in any dark ink on any pale paper."""
+    ink, paper = (tuple(rng.integers(low, low + 70, 3).tolist()) for low in (30, 185))
+    return ImageOps.colorize(character.convert("L"), ink, paper)
 
 
 def _texture(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
