@@ -166,7 +166,7 @@ def test_a_classifiers_model_runs_at_full_precision(classifier):
 @pytest.mark.parametrize("precision", REDUCED)
 @pytest.mark.parametrize("name", slow_except(CASES, "ncc", "url"))
 def test_a_reduced_precision_reaches_a_head(name, precision, accelerator):
-    exempt = {FULL} if name in ("pyramid", "probe", "mahalanobis") else set()  # Their variances and solves.
+    exempt = {FULL} if name in ("pyramid", "pyramid_pool", "probe", "mahalanobis") else set()  # Variances and solves.
     with products_in(precision):
         assert precisions(episode_total, method_named(name), SUPPORT.features, QUERY) == {ROUNDED[precision]} | exempt
 

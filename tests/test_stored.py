@@ -176,7 +176,7 @@ def test_unfinished_results_are_finished_alike(more, in_a_copy_of):
 def test_every_method_gives_its_stored_accuracies_in_a_new_workdir(more, in_a_copy_of):
     in_a_copy_of(more)
     shutil.rmtree("results/resnet")
-    assert main(MORE["results"]["resnet"]["command"]) == 0
+    assert main([*MORE["results"]["resnet"]["command"], "--config.pyramid.recipe=1"]) == 0
     assert accuracies("results/resnet") == MORE["results"]["resnet"]["accuracies"]
 
 

@@ -12,6 +12,7 @@ from ifr_jax.core.method import Fitted, Method, Needs
 from ifr_jax.core.prototypes import averaging
 from ifr_jax.core.shapes import Features, Scalar
 from ifr_jax.core.support import Support
+from ifr_jax.core.validation import is_concrete
 from ifr_jax.fields import settings_of, static
 from ifr_jax.methods.pyramid_constants import LEARNED, Constants
 from ifr_jax.methods.pyramid_first import fit_first_recipe
@@ -51,7 +52,7 @@ class Pyramid(Method):
     """Our own method, which uses fine-grained features beside high-level ones.
 
     Each group g of features from the backbone's stages is centred and partly standardised on the support, and scaled
-    to unit length. Its weight w_g is a prior times its Fisher criterion on the support. With z all the groups side by
+    to unit length. Its weight w_g is a prior times Fisher's criterion on the support. With z all the groups side by
     side, each times the root of its weight, and m_k the mean z of the n_k images of class k,
 
         logit_k(x) ~ -(z - m_k) S^-1 (z - m_k) + noise / n_k,    S = I + (the within-class scatter) / ridge,
@@ -90,7 +91,8 @@ class Pyramid(Method):
         return state.learned.weights
 
     def for_backbone(self, backbone: Any) -> Method:
-        if self.recipe > 1 and (self.learning_rate != _ADAM_RATE or self.num_steps not in (0, _ADAM_STEPS)):
+        sets_rate = is_concrete(self.learning_rate) and not np.isclose(self.learning_rate, _ADAM_RATE)
+        if self.recipe > 1 and (sets_rate or self.num_steps not in (0, _ADAM_STEPS)):
             _log.warning("Pyramid takes no Adam steps, so learning_rate and num_steps do nothing; they need recipe=1.")
         return self
 
