@@ -37,8 +37,8 @@ def fit_pyramid(
 
     trust = freedom / max(freedom + LEARNED.doubt * method.prior_strength, TINY) if method.num_steps else 0
     standardised, logits = standardise(groups), _log_prior(family, centres, shares, trust)
-    if method.num_steps:
-        logits = logits + _log_evidence(standardised, members, averaging, trust)
+    if trust:
+        logits = logits + trust * _log_evidence(standardised, members, averaging)
     roots = logits.softmax(dim=0).sqrt()
 
     def join(parts: Sequence[Tensor]) -> Tensor:
@@ -58,10 +58,10 @@ def _log_prior(family: str, centres: Sequence[Tensor], shares: Tensor, trust: fl
     spreads = biased / (1 - shares @ shares).clamp(min=pyramid_space._MIN_UNBIASING)
     logs = (spreads.clamp(min=0) + pyramid_weights._MIN_SPREAD).log()
     start, slope, standing = shares.new_tensor(LEARNED.priors[family])
-    return (start + slope * logs[0] + LEARNED.spread_power * logs).lerp(standing, trust)
+    return (start + slope * logs[0]).lerp(standing, trust)
 
 
-def _log_evidence(groups: Sequence[Tensor], members: Tensor, averaging: Tensor, trust: float) -> Tensor:
+def _log_evidence(groups: Sequence[Tensor], members: Tensor, averaging: Tensor) -> Tensor:
     own, shares = members.T, averaging.mean(dim=0)
     with_means = torch.stack([x @ (averaging @ x).T for x in groups])  # [G, N, K]
     with_self = torch.stack([x.square().sum(dim=1) for x in groups])
@@ -72,7 +72,7 @@ def _log_evidence(groups: Sequence[Tensor], members: Tensor, averaging: Tensor, 
     rivals = functional.normalize((shares[:, None] * (1 - own)).flatten(), p=1, dim=0)
     like_rivals = with_means.flatten(1) @ rivals
     noise = (with_means.flatten(1) - like_rivals[:, None]).square() @ rivals
-    by_lead = trust * LEARNED.lead_power * ((like_own - like_rivals).clamp(min=0) + LEARNED.least_lead).log()
+    by_lead = LEARNED.lead_power * ((like_own - like_rivals).clamp(min=0) + LEARNED.least_lead).log()
     return by_lead - LEARNED.noise_power * (noise + LEARNED.least_noise).log()
 
 

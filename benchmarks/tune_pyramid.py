@@ -21,6 +21,7 @@ from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Pyramid
 from ifr_jax.methods.pyramid import STANDARDISING, fit_hyperplanes
 from ifr_jax.methods.pyramid_constants import LEARNED, Constants, GroupLogits
+from ifr_jax.methods.pyramid_first import PRIORS
 from ifr_jax.methods.pyramid_groups import GROUPS, Stages
 from ifr_jax.methods.pyramid_space import Frame, Standardised, join, standardise_support
 
@@ -28,15 +29,19 @@ SEES_MADE_DOMAINS = {"fast": True, "accurate": True, "best": False}
 """Whether each backbone embeds the domains made from training classes, beside the five real ones."""
 
 NUM_MADE_CLASSES, QUERIES, STEPS, BATCHES = 24, 8, 200, 25
-RATE, PRIOR_PENALTY, JITTER = 0.1, 0.003, 1e-5
+RATE, JITTER = 0.1, 1e-5
 
-CLASS_TOKEN_LEAD, PHOTOS_SPREAD = 1.2, 0.75
-"""At such a spread, the class token's guessed logit leads the last patches' by so much. This is not learned: patches
-mislead on fine-grained photos, and no domain here is such."""
+GUESS_PENALTY, STANDING_PENALTY = 0.05, 0.003
+"""On squared moves. Five real domains are too few to learn a guess that holds elsewhere, so it stays near its start."""
+
+SPREADS = {"four stages": (0.45, 0.18), "tokens": (0.6, 0.15)}
+"""Of the last stage, on varied and on alike images. The guess starts as recipe 1's two priors at these."""
+
+CLASS_TOKEN_LEAD = 1.2
+"""Over the last patches' logit, on varied images. Patches mislead on fine-grained photos, which no domain here has."""
 
 START = Constants(
     priors={family: GroupLogits(*np.zeros((3, len(GROUPS[family])))) for family in ("four stages", "tokens")},
-    spread_power=1.0,
     lead_power=2.0,
     noise_power=1.0,
     doubt=50.0,
@@ -138,13 +143,15 @@ def _stack(trees: list[Episodes]) -> Episodes:
 
 
 def decoded(moves: Constants) -> Constants:
-    """Returns the constants. Logits move by steps, slopes from their groups' depths, and the rest by factors."""
+    """Returns the constants. Logits move by steps, and the other numbers by factors."""
     priors = {}
-    for family, (start, slope, standing) in moves.priors.items():
-        slope += np.array([group.quarter for group in GROUPS[family]])
+    for family, (varied_move, alike_move, standing) in moves.priors.items():
+        varied, alike = varied_move + np.array(PRIORS[family].varied), alike_move + np.array(PRIORS[family].alike)
         if family == "tokens":
-            start = start.at[1].set(start[0] - CLASS_TOKEN_LEAD + (slope[0] - slope[1]) * np.log(PHOTOS_SPREAD))
-        priors[family] = GroupLogits(start, slope, standing)
+            varied = varied.at[:2].set(varied[:2].mean() + CLASS_TOKEN_LEAD * np.array([0.5, -0.5]))
+        log_varied, log_alike = np.log(SPREADS[family])
+        slope = (varied - alike) / (log_varied - log_alike)
+        priors[family] = GroupLogits(varied - slope * log_varied, slope, standing)
     return jax.tree.map(lambda start, move: start * jnp.exp(move), START, moves)._replace(priors=priors)
 
 
@@ -166,7 +173,8 @@ def logits_of(constants: Constants, kind: Kind, episodes: Episodes) -> jax.Array
 def loss(parameters: Any, batches: Mapping[Kind, Episodes], is_used: Mapping[Kind, Any]) -> jax.Array:
     """Each kind and domain has its own temperature, so that the constants serve accuracy and not calibration."""
     moves, log_scales = parameters
-    total = PRIOR_PENALTY * jnp.sum(jnp.hstack(jax.tree.leaves(moves.priors)) ** 2)
+    squares = jnp.sum(jnp.hstack([jnp.stack(own) for own in moves.priors.values()]) ** 2, axis=1)
+    total = squares @ np.array([GUESS_PENALTY, GUESS_PENALTY, STANDING_PENALTY])
     for kind, episodes in batches.items():
         logits = jnp.exp(log_scales[kind])[:, None, None, None] * logits_of(decoded(moves), kind, episodes)
         targets = jax.nn.one_hot(SHAPES[kind.shape].query_labels, logits.shape[-1])

@@ -118,9 +118,7 @@ def fit_hyperplanes(method: Pyramid, family: str, support: Standardised, constan
     freedom = shots.sum() - num_classes
 
     trust = freedom / jnp.maximum(freedom + constants.doubt * method.prior_strength, TINY) if method.num_steps else 0.0
-    logits = log_prior(constants, family, spreads, trust)
-    if method.num_steps:
-        logits += log_evidence(constants, groups, members, trust)
+    logits = log_prior(constants, family, spreads, trust) + trust * log_evidence(constants, groups, members)
     weights = jax.nn.softmax(logits)
 
     z = join(groups, weights)

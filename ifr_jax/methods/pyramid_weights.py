@@ -16,14 +16,13 @@ _MIN_SPREAD = 1e-4  # Under the logarithm.
 def log_prior(constants: Constants, family: str, spreads: Float[Array, " G"], trust: Scalar) -> Float[Array, " G"]:
     """Returns the log of each group's weight before its evidence. A joint backbone's members count alike.
 
-    Without classmates it is a guess from the images alone. A group in which they differ more has more to say. And the
-    less the last stage tells them apart, the further they are from what the backbone was trained on, and the more deep
-    groups give way to shallow ones. The guess can be wrong, so it fades as `trust` in the labels goes from 0 to 1.
+    Without classmates it is a guess from the images alone. The less the last stage tells them apart, the more its
+    groups give way to those of the middle. The guess can be wrong, so it fades as `trust` in the labels nears 1.
     """
 
     def of_member(name: str, log_spreads: Float[Array, " G"]) -> Float[Array, " G"]:
         start, slope, standing = (jnp.asarray(values, spreads.dtype) for values in constants.priors[name])
-        guess = start + slope * log_spreads[0] + constants.spread_power * log_spreads  # Group 0 is of the last stage.
+        guess = start + slope * log_spreads[0]  # Group 0 is of the last stage.
         return jax.nn.log_softmax((1 - trust) * guess + trust * standing)
 
     names = families_of(family)
@@ -31,13 +30,11 @@ def log_prior(constants: Constants, family: str, spreads: Float[Array, " G"], tr
     return jnp.concatenate([of_member(name, part) for name, part in zip(names, parts, strict=True)])
 
 
-def log_evidence(
-    constants: Constants, groups: Groups, members: Float[Array, "K N"], trust: Scalar
-) -> Float[Array, " G"]:
+def log_evidence(constants: Constants, groups: Groups, members: Float[Array, "K N"]) -> Float[Array, " G"]:
     """Returns the log of Fisher's criterion for each group alone: a power of its lead, over a power of its noise.
 
-    The lead is how much more an image is like its classmates than like other classes' means. It needs classmates, so it
-    counts by `trust`, from 0 to 1. The noise is the variance of the second likeness, which one shot can measure.
+    The lead is how much more an image is like its classmates than like other classes' means. The noise is the variance
+    of the second likeness.
     """
     own, shares, shots = members.T, image_shares(members), members.sum(axis=1)
     with_means = jnp.stack([x @ (averaging(members) @ x).T for x in groups])  # [G, N, K]
@@ -51,7 +48,7 @@ def log_evidence(
     like_rivals = _mean(with_means, rivals)
     noise = _mean((with_means - like_rivals[:, None, None]) ** 2, rivals)
     lead = jnp.maximum(like_own - like_rivals, 0)
-    by_lead = trust * constants.lead_power * jnp.log(lead + constants.least_lead)
+    by_lead = constants.lead_power * jnp.log(lead + constants.least_lead)
     return by_lead - constants.noise_power * jnp.log(noise + constants.least_noise)
 
 
