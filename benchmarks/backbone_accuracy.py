@@ -9,6 +9,7 @@ from benchmarks.embedded import NUM_EPISODES, TUNING, format_by_domain
 from ifr_jax import evaluate, load_backbone
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.names import WHOLE_FRAME
+from ifr_jax.methods import NCC, Pyramid
 
 BACKBONES = (
     "fast",
@@ -20,7 +21,7 @@ BACKBONES = (
     "facebook/dinov2-base",
     "best",
 )
-METHODS = ("pyramid", "ncc")
+METHODS = {"pyramid": Pyramid(recipe=1), "ncc": NCC()}  # The second recipe was learned on these domains.
 SHOTS = (1, 5)
 
 
