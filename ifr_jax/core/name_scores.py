@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ifr_jax.core.prototypes import averaging, unit
+from ifr_jax.core.prototypes import image_shares, unit
 from ifr_jax.core.shapes import Scalar
 from ifr_jax.core.support import Support
 from ifr_jax.runtime.precision import full_precision
@@ -41,7 +41,7 @@ class NameScores(NamedTuple):
         members = support.members.astype(vectors.dtype)
         present = members.any(axis=1)
         size, num_classes = members.sum(), present.sum()
-        shares = averaging(members).sum(axis=0) / num_classes  # Every class counts alike.
+        shares = image_shares(members)
         counts = size * shares[:, None] * present
         targets = members.T - 1 / num_classes
 

@@ -36,6 +36,11 @@ def averaging(counts: Float[Array, "K N"]) -> Float[Array, "K N"]:
     return counts / jnp.maximum(counts.sum(axis=1, keepdims=True), 1)
 
 
+def image_shares(members: Float[Array, "K N"]) -> Float[Array, " N"]:
+    """Returns each image's share of a mean in which every class counts alike."""
+    return averaging(members).sum(axis=0) / members.any(axis=1).sum()
+
+
 def cosine_logits(
     vectors: Float[Array, "Q C"], prototypes: Prototypes, scale: Scalar = LOGIT_SCALE
 ) -> Float[Array, "Q K"]:

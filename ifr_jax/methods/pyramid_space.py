@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ifr_jax.core.masking import EXCLUDED, zero_padding
-from ifr_jax.core.prototypes import LOGIT_SCALE, averaging, unit
+from ifr_jax.core.prototypes import LOGIT_SCALE, image_shares, unit
 from ifr_jax.core.shapes import Features, Scalar
 from ifr_jax.core.support import Support
 from ifr_jax.errors import InputError
@@ -111,11 +111,6 @@ def compress(groups: Groups) -> Groups:
         return unit(x * jax.lax.rsqrt(jnp.sqrt(sizes)))
 
     return [compress_one(jnp.asarray(group)) for group in groups]
-
-
-def image_shares(members: Float[Array, "K N"]) -> Float[Array, " N"]:
-    """Returns each image's share of a mean in which every class counts alike."""
-    return averaging(members).sum(axis=0) / members.any(axis=1).sum()
 
 
 def standardise_support(support: Support, strength: Scalar) -> Standardised:

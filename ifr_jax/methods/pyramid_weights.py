@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ifr_jax.core.prototypes import averaging
+from ifr_jax.core.prototypes import averaging, image_shares
 from ifr_jax.core.shapes import Scalar
 from ifr_jax.methods.pyramid_constants import Constants
 from ifr_jax.methods.pyramid_groups import GROUPS, families_of
-from ifr_jax.methods.pyramid_space import TINY, Groups, image_shares
+from ifr_jax.methods.pyramid_space import TINY, Groups
 
 _MIN_SPREAD = 1e-4  # Under the logarithm.
 
