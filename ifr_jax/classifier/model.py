@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.joint_preprocessing import Inputs
 from ifr_jax.backbones.wrapper import wrap
+from ifr_jax.classifier.copies import first_copies
+from ifr_jax.classifier.familiarity import Familiarity
 from ifr_jax.classifier.targets import as_classes
 from ifr_jax.core.method import Fitted, Method
 from ifr_jax.core.name_scores import NameScores
-from ifr_jax.core.readouts import POOLED
+from ifr_jax.core.readouts import POOLED, Readout
 from ifr_jax.core.shapes import Features
 from ifr_jax.data.images import PLAIN, Decoding
 from ifr_jax.features.embedder import Embedder
@@ -29,9 +32,12 @@ _QUERIES_AT_ONCE = 16
 
 
 class Gallery(NamedTuple):
-    """For each support image, a thumbnail [N, T, T, 3] in bytes, its pooled features [N, C] and its class [N]."""
+    """For each support image, a thumbnail [N, T, T, 3] in bytes, its pooled features [N, C] and its class [N].
 
-    thumbnails: np.ndarray
+    A private classifier has no thumbnails.
+    """
+
+    thumbnails: np.ndarray | None
     vectors: np.ndarray
     labels: np.ndarray
 
@@ -39,6 +45,13 @@ class Gallery(NamedTuple):
     def empty(cls, num_channels: int) -> "Gallery":
         thumbnails = np.zeros((0, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3), np.uint8)
         return cls(thumbnails, np.zeros((0, num_channels), np.float32), np.zeros(0, int))
+
+
+class Scores(NamedTuple):
+    """Calibrated logits [Q, K]; and familiarity [Q], which is NaN if the classifier has none."""
+
+    logits: Any
+    familiarity: Any
 
 
 class Model(struct.PyTreeNode):
@@ -52,6 +65,8 @@ class Model(struct.PyTreeNode):
             no images, or if the classifier was saved in version 1.
         held_out: The logits [N, K] that each support image got when its fold was left out, before `scale`; NaN for one
             that never was. It is None in version 1.
+        copies: For each support image, the first that looks the same. It is None before version 5.
+        paths: The support images' paths or other names. They are None in a private classifier, and before version 5.
         labels: Of the classes, in the order of the scores.
         num_support, num_unlabelled: How many images of each kind the method was given, padding included.
         decoding: How the support's files were read, and so how every other must be.
@@ -69,6 +84,8 @@ class Model(struct.PyTreeNode):
     num_support: int = struct.field(pytree_node=False)
     num_unlabelled: int = struct.field(pytree_node=False)
     decoding: Decoding = struct.field(pytree_node=False)
+    copies: np.ndarray | None = None
+    paths: tuple[str, ...] | None = struct.field(pytree_node=False, default=None)
 
     def pixels(self, source: Source) -> Inputs:
         """Reads and resizes an image as the support's were, in the preprocessing's compact type."""
@@ -77,9 +94,20 @@ class Model(struct.PyTreeNode):
     def __call__(self, pixels: Inputs) -> jax.Array:
         """Returns calibrated logits [Q, K] for resized pixels [Q, size, size, 3] from 0 to 1."""
         with callers_precision():
-            features, pooled = features_of(self.backbone, pixels, [self.method.needs.representation, POOLED])
-            logits = self.method.predict(self.state, features)
-            return self.scale * (logits if self.names is None else logits + self.names(pooled))
+            return self._logits(*features_of(self.backbone, pixels, self.readouts))
+
+    def scores(self, pixels: Inputs) -> Scores:
+        """Returns familiarity too. The model itself must be concrete."""
+        with jax.ensure_compile_time_eval():
+            familiarity = self.familiarity
+        with callers_precision():
+            features, pooled = features_of(self.backbone, pixels, self.readouts)
+            unknown = jnp.full(len(pooled), jnp.nan)
+            return Scores(self._logits(features, pooled), unknown if familiarity is None else familiarity(pooled))
+
+    def _logits(self, features: Features, pooled: jax.Array) -> jax.Array:
+        logits = self.method.predict(self.state, features)
+        return self.scale * (logits if self.names is None else logits + self.names(pooled))
 
     def logits(self, pixels: Sequence[Inputs]) -> np.ndarray:
         """Returns the same in NumPy, for any number of images, by the programs that fitting compiled."""
@@ -92,6 +120,22 @@ class Model(struct.PyTreeNode):
         """Returns the vector [C] of one resized image, as the gallery has them."""
         (vectors,) = self.embedder([pixels], [POOLED])
         return vectors[0]
+
+    @property
+    def readouts(self) -> tuple[Readout, Readout]:
+        return self.method.needs.representation, POOLED
+
+    @functools.cached_property
+    def familiarity(self) -> Familiarity | None:
+        """None without two support images that differ."""
+        thumbnails, vectors, labels = self.gallery
+        if self.copies is not None:
+            return Familiarity.fit(vectors, self.copies)
+        return (
+            Familiarity.fit(vectors, first_copies(thumbnails, labels))
+            if thumbnails is not None and len(labels)
+            else None
+        )
 
     @property
     def classes(self) -> np.ndarray:
