@@ -69,7 +69,7 @@ def test_explain_draws_a_row_for_each_classifier(saved, vit, tmp_path):
     other = Classifier("ncc", vit).fit("bars")
     other.save("other")
     assert main(["explain", str(saved), "bars/flat/2.png", "--output", "why.png", "--compare", "other"]) == 0
-    assert Image.open("why.png").size == (1200, 490)
+    assert Image.open("why.png").size == (1200, 580)
     figure = other.explain("bars/flat/2.png", label="upright")
     assert [axes.get_title().split(" (")[0] for axes in figure.axes[1:3]] == [
         "evidence for\nupright",

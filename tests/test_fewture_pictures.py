@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 from flax import nnx
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 from PIL import Image
 
 import ifr_jax
 from ifr_jax.cli.main import main
 from ifr_jax.methods import NCC, FewTURE
+from ifr_jax.pictures.panels import Key, overlay
 from tests.samples import write_classes
 
 
@@ -53,6 +55,17 @@ def test_the_mark_that_tells_classes_apart_is_yellow(marked):
         assert (red - blue > 150) == ((row, column) == (0, 2))
 
 
+def test_the_key_reaches_the_strongest_cell_and_the_image_shows_through():
+    axes, values = Figure().add_subplot(), np.array([[-40.0, 10.0, *[0.1] * 98]])
+    overlay(axes, np.zeros((1, 1, 3)), values, Key("fell", "weight", "rose"), power=0.5)
+    (key,) = axes.child_axes
+    assert [label.get_text() for label in key.get_xticklabels()] == ["\N{MINUS SIGN}40\nfell", "0\nweight", "+40\nrose"]
+    tints, shades = (panel.images[1].get_array()[0] for panel in (axes, key))
+    np.testing.assert_allclose(tints[:3, 3] / tints[0, 3], [1, 0.5, 0.05])
+    np.testing.assert_allclose(tints[0], shades[0])
+    assert tints[0, 3] < 0.7
+
+
 def test_the_method_and_a_learned_temperature_are_used(marked):
     def draw(learned=None, **fields):
         return overlays(ifr_jax.draw_token_weights(marked, backbone=Colours(learned), method=FewTURE(**fields)))
@@ -79,7 +92,7 @@ def command(tmp_path, monkeypatch):
 def test_the_command_draws_what_a_small_folder_has(command, capsys):
     assert main([*command, "photos"]) == 0
     assert capsys.readouterr().out == "Wrote new/weights.png.\n"
-    assert Image.open("new/weights.png").size == (3 * 200, 2 * 2 * 200 + 30)
+    assert Image.open("new/weights.png").size == (3 * 200, 40 + 2 * (2 * 200 + 50))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ import re
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
+from PIL import Image
 
 from ifr_jax import evaluate
 from ifr_jax.cli.arguments import evaluation_arguments
@@ -19,7 +21,7 @@ from ifr_jax.methods import IFR, NCC, URL, IFRRelease
 from ifr_jax.methods.stored import describe_method
 from ifr_jax.reporting import escaping
 from ifr_jax.reporting.chapters import compose
-from ifr_jax.reporting.charts import draw
+from ifr_jax.reporting.charts import _draw_curves, draw
 from ifr_jax.reporting.markup import as_html, as_latex, as_markdown
 from ifr_jax.reporting.published import paper
 from ifr_jax.reporting.sections import merge
@@ -106,7 +108,8 @@ class Page(html.parser.HTMLParser):
 
 
 def page(report):
-    return as_html(report, {plot.name: b"" for chapter in report for plot in chapter.plots}, {})
+    Image.new("L", (140, 1)).save(png := io.BytesIO(), "png")
+    return as_html(report, {plot.name: png.getvalue() for chapter in report for plot in chapter.plots}, {})
 
 
 def test_averages_ranks_and_differences_are_those_worked_out_by_hand():
@@ -352,6 +355,21 @@ def test_a_curve_ends_at_the_methods_own_steps_and_stays_out_of_the_tables():
     points = {(row["method"], row["steps"]): row["mean"] for row in lines("steps", run)}
     assert points == {("url", "0"): "0.2", ("url", "10"): "0.4", ("url", "40"): "0.6", ("ncc", ""): "0.2"}
     assert means("accuracy", run) == {("a", "url"): 0.7, ("a", "ncc"): 0.25}
+
+
+def test_curves_and_level_lines_have_their_intervals():
+    scores = {"a": {"url": [0.6, 0.8], ("url", 0): [0.2, 0.6], "ncc": [0.2, 0.3]}}
+    (chapter,) = chapters(make_run(scores, methods={"url": URL(), "ncc": NCC()}, steps=[0]))
+    _draw_curves(axes := Figure().add_subplot(), chapter.plots[-1].panels[0])
+    (band,), (level,) = axes.collections, axes.patches
+    corners = np.unique(band.get_paths()[0].vertices, axis=0)
+    np.testing.assert_allclose(corners, [(0, 12.28), (0, 67.72), (40, 56.14), (40, 83.86)], atol=0.01)
+    np.testing.assert_allclose(level.get_bbox().intervaly, (18.07, 31.93), atol=0.01)
+
+
+def test_an_image_has_a_source_for_readers_that_know_no_srcset():
+    report = chapters(make_run({"a": {"url": [0.6, 0.8], "ncc": [0.2, 0.3]}}))
+    assert re.search(r'<img src="data:image/png;base64,[^"]+" width="100"', page(report))
 
 
 @pytest.mark.filterwarnings("error")  # matplotlib warns of a missing glyph, and of a layout that does not fit.

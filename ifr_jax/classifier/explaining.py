@@ -1,6 +1,7 @@
 """Where in an image the evidence for a label lies, found by covering each part in turn."""
 
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,16 +13,19 @@ from ifr_jax.backbones.joint_preprocessing import Inputs, per_input, shown_input
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.classifier.model import Model
 from ifr_jax.classifier.targets import as_list, class_numbers
+from ifr_jax.errors import InputError
 from ifr_jax.features.originals import Source
 from ifr_jax.methods.registry import kind_of
-from ifr_jax.pictures.panels import PANEL_INCHES, overlay, title
+from ifr_jax.pictures.panels import KEY_INCHES, PANEL_INCHES, TITLE_INCHES, Key, caption, overlay, title
 from ifr_jax.runtime.threads import chunks, pipeline
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _STEPS = 8  # A cover is two of these steps wide, and moves by one.
 _NUM_NEAREST = 4
+_KEY = Key("against", "log-odds", "for")
 
 
 def evidence(model: Model, image: Image.Image, label: int) -> np.ndarray:
@@ -68,12 +72,18 @@ def _distances(size: int, span: float = 1) -> np.ndarray:
 
 
 def draw_explanation(image: Source, models: Sequence[Model], label: Any) -> "Figure":
-    """Returns a row for each model: what its backbone saw, the evidence, and the nearest support images."""
+    """Returns a row for each model: what its backbone saw, the evidence, and any nearest support images."""
     from matplotlib.figure import Figure
 
+    if any(len(model.labels) < 2 for model in models):
+        raise InputError(
+            "Evidence is for one class against the others, and this classifier has only one; "
+            "add a second class, or judge the image by its familiarity."
+        )
     wanted = [None if label is None else class_numbers(as_list([label]), model.labels).item() for model in models]
-    columns = 2 + min(_NUM_NEAREST, max(len(model.gallery.labels) for model in models))
-    figure = Figure(figsize=(PANEL_INCHES * columns, (PANEL_INCHES + 0.45) * len(models)), layout="constrained")
+    columns = 2 + min(_NUM_NEAREST, max(map(_num_thumbnails, models)))
+    row_height = TITLE_INCHES + PANEL_INCHES + KEY_INCHES
+    figure = Figure(figsize=(PANEL_INCHES * columns, row_height * len(models)), layout="constrained")
     for row, model, number in zip(figure.subplots(len(models), columns, squeeze=False), models, wanted, strict=True):
         decoded = image.decoded_by(model.decoding).load()
         pixels = model.backbone.preprocessing.resize(decoded)
@@ -83,11 +93,24 @@ def draw_explanation(image: Source, models: Sequence[Model], label: Any) -> "Fig
             axes.set_axis_off()
         row[0].imshow(shown_input(pixels))
         title(row[0], kind_of(model.method), str(model.backbone.architecture).partition(" with ")[0])
-        overlay(row[1], shown_input(pixels), evidence(model, decoded, number), percentile=100)
+        overlay(row[1], shown_input(pixels), evidence(model, decoded, number), _KEY)
         title(row[1], "evidence for", f"{model.classes[number]} ({probabilities[number]:.0%})")
-        thumbnails, vectors, labels = model.gallery
-        nearest = np.argsort(-(vectors @ model.pooled(pixels)) / (np.linalg.norm(vectors, axis=1) + 1e-12))
-        for rank, (axes, index) in enumerate(zip(row[2:], nearest, strict=False), start=1):
-            axes.imshow(thumbnails[index], interpolation="bilinear")
-            title(axes, f"nearest {rank}", str(model.classes[labels[index]]))
+        _draw_nearest(row[2:], model, pixels)
     return figure
+
+
+def _num_thumbnails(model: Model) -> int:
+    return 0 if model.gallery.thumbnails is None else len(model.gallery.thumbnails)
+
+
+def _draw_nearest(panels: Sequence["Axes"], model: Model, pixels: Inputs) -> None:
+    """Shows the support images with the largest cosines, each with its class, and its folder and file if known."""
+    thumbnails, vectors, labels = model.gallery
+    if thumbnails is None:
+        return
+    nearest = np.argsort(-(vectors @ model.pooled(pixels)) / (np.linalg.norm(vectors, axis=1) + 1e-12))
+    for rank, (axes, index) in enumerate(zip(panels, nearest, strict=False), start=1):
+        axes.imshow(thumbnails[index], interpolation="bilinear")
+        title(axes, f"nearest {rank}", str(model.classes[labels[index]]))
+        if model.paths is not None:
+            caption(axes, "/".join(PurePath(model.paths[index]).parts[-2:]))

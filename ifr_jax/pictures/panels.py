@@ -1,6 +1,6 @@
-"""One image of a figure, with a map laid over it or a title above it."""
+"""One image of a figure, with a map laid over it, a title above it, or a key or a caption below it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,25 +10,57 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 PANEL_INCHES = 2.0
+TITLE_INCHES, KEY_INCHES = 0.4, 0.5
 
-_MAX_TITLE_LENGTH = 26
+_MAX_TITLE_LENGTH, _MAX_CAPTION_LENGTH = 26, 30
+_TITLE_SIZE, _CAPTION_SIZE = 9, 8  # Points.
 _POSITIVE, _NEGATIVE = (1.0, 0.8, 0.0), (0.0, 0.2, 0.9)  # Yellow and blue.
+_MAX_OPACITY = 0.65  # So that the image shows through the strongest tint.
+_KEY_BOUNDS, _KEY_SHADES = (0.12, -0.09, 0.76, 0.06), 101  # The bounds are shares of the image.
 
 
-def overlay(axes: "Axes", pixels: np.ndarray, values: np.ndarray, percentile: float) -> None:
-    """Shows an image in grey, tinted by the sign of a map [H, W]. The tint is full at a percentile of its sizes."""
-    sizes = np.abs(values)
-    opacity = 0.85 * np.minimum(sizes / (np.percentile(sizes, percentile) or sizes.max() or 1), 1)
+class Key(NamedTuple):
+    """What a map's negative values mean, what it measures, and what its positive values mean."""
+
+    negative: str
+    quantity: str
+    positive: str
+
+
+def overlay(axes: "Axes", pixels: np.ndarray, values: np.ndarray, key: Key, power: float = 1) -> None:
+    """Shows an image in grey, tinted by a map [H, W], above a key that ends at the map's largest size.
+
+    The tint grows as a power of the size. One below 1 keeps small values visible beside large ones.
+    """
+    limit = float(np.abs(values).max())
+    _tint(axes, pixels.mean(axis=2), values / (limit or 1), power)
+
+    bar = axes.inset_axes(_KEY_BOUNDS)
+    _tint(bar, np.full((1, 1), 0.5), np.linspace(-1, 1, _KEY_SHADES)[None], power)
+    labels = [f"\N{MINUS SIGN}{limit:.3g}\n{key.negative}", f"0\n{key.quantity}", f"+{limit:.3g}\n{key.positive}"]
+    bar.set_xticks([0, 0.5, 1], labels, fontsize=_CAPTION_SIZE)
+    bar.tick_params(length=2, pad=1)
+    bar.set(yticks=[], aspect="auto")
+
+
+def _tint(axes: "Axes", brightness: np.ndarray, shares: np.ndarray, power: float) -> None:
     frame: dict[str, Any] = {"extent": (0, 1, 0, 1), "origin": "upper", "vmin": 0, "vmax": 1}
-    axes.imshow(0.2 + 0.5 * pixels.mean(axis=2), cmap="gray", **frame)
-    tint = np.dstack([np.where(values[..., None] > 0, _POSITIVE, _NEGATIVE), opacity])
-    axes.imshow(tint, interpolation="nearest", **frame)
+    axes.imshow(0.2 + 0.5 * brightness, cmap="gray", **frame)
+    colours = np.where(shares[..., None] > 0, _POSITIVE, _NEGATIVE)
+    axes.imshow(np.dstack([colours, _MAX_OPACITY * np.abs(shares) ** power]), interpolation="nearest", **frame)
 
 
 def title(axes: "Axes", *lines: str) -> None:
     """Writes names as plain text."""
     shown = "\n".join(drawable(line, _MAX_TITLE_LENGTH) for line in lines)
-    axes.set_title(shown, fontsize=9, parse_math=False, usetex=False)
+    axes.set_title(shown, fontsize=_TITLE_SIZE, parse_math=False, usetex=False)
+
+
+def caption(axes: "Axes", text: str) -> None:
+    """Writes a name below the image, as plain text."""
+    place: dict[str, Any] = {"transform": axes.transAxes, "horizontalalignment": "center", "verticalalignment": "top"}
+    shown = drawable(text, _MAX_CAPTION_LENGTH)
+    axes.text(0.5, -0.03, shown, fontsize=_CAPTION_SIZE, parse_math=False, usetex=False, **place)
 
 
 def drawable(text: str, length: int | None = None) -> str:

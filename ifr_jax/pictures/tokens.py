@@ -20,7 +20,7 @@ from ifr_jax.features.originals import source_in
 from ifr_jax.features.probing import decoding_for
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import FewTURE
-from ifr_jax.pictures.panels import PANEL_INCHES, overlay, title
+from ifr_jax.pictures.panels import KEY_INCHES, PANEL_INCHES, TITLE_INCHES, Key, overlay, title
 from ifr_jax.runtime.precision import full_precision
 from ifr_jax.storage.paths import Location
 
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MAX_WAYS, _MAX_SHOTS = 20, 10
+_KEY = Key("fell", "weight", "rose")
+_TINT_POWER = 0.5  # A few tokens often dwarf the rest.
 
 
 def draw_token_weights(
@@ -42,17 +44,24 @@ def draw_token_weights(
     """Fits FewTURE to a random support set, and shows which parts of each image it gave weight to.
 
     A column is a class. Each image appears as the backbone saw it, and again below that in grey, tinted
-    yellow where the weights rose and blue where they fell.
+    yellow where the weights rose and blue where they fell. Each image has its own scale, which the key below it gives.
 
     Args:
         folder: Class folders, or any other dataset that `evaluate` takes.
         backbone: What `load_backbone` takes, or what it returned.
-        method: By default, `FewTURE()`.
-        ways, shots: The most classes, and the most images of each. A dataset with fewer gives all it has.
-        seed: Decides which they are.
+        method: A `FewTURE` with your own hyperparameters. By default, `FewTURE()`.
+        ways: How many classes to draw, from 2 to 20. A dataset with fewer gives all it has.
+        shots: How many images of each class, from 1 to 10. A class with fewer gives all it has.
+        seed: Decides which classes and images they are.
 
     Returns:
         A matplotlib figure that pyplot does not know of. Write it with its `savefig`.
+
+    Example:
+        ```python
+        figure = ifr_jax.draw_token_weights("photos", backbone="accurate", ways=3, shots=2)
+        figure.savefig("weights.png")
+        ```
     """
     check_integer("ways", ways, minimum=2, maximum=_MAX_WAYS)
     check_integer("shots", shots, minimum=1, maximum=_MAX_SHOTS)
@@ -99,13 +108,14 @@ def _figure(pixels: Sequence[np.ndarray], weights: np.ndarray, labels: np.ndarra
     from matplotlib.figure import Figure
 
     rows, columns = 2 * np.bincount(labels).max(), len(names)
-    figure = Figure(figsize=(PANEL_INCHES * columns, PANEL_INCHES * rows + 0.3), layout="constrained")
+    height = TITLE_INCHES + rows * (PANEL_INCHES + KEY_INCHES / 2)
+    figure = Figure(figsize=(PANEL_INCHES * columns, height), layout="constrained")
     grid = figure.add_gridspec(rows, columns)
     for label, name in enumerate(names):
         for shot, image in enumerate(np.flatnonzero(labels == label).tolist()):
             plain, overlaid = (figure.add_subplot(grid[2 * shot + below, label]) for below in (0, 1))
             plain.imshow(pixels[image])
-            overlay(overlaid, pixels[image], weights[image], percentile=95)  # A few tokens often dwarf the rest.
+            overlay(overlaid, pixels[image], weights[image], _KEY, _TINT_POWER)
             plain.set_axis_off()
             overlaid.set_axis_off()
             if shot == 0:

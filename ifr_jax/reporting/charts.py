@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ifr_jax.pictures.panels import drawable
 from ifr_jax.reporting.plots import Bars, Curves, Plot
+from ifr_jax.reporting.tabulation import Cell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,6 +22,7 @@ _DOTS_PER_INCH = 150
 _BARS = {True: ("seen", "#e69f00"), False: ("unseen", "#0072b2"), None: ("", "#0072b2")}
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _MARKERS = "os^Dv"
+_BAND_OPACITY = 0.15
 
 
 def draw(plot: Plot, max_columns: int, formats: Sequence[str]) -> list[bytes]:
@@ -66,10 +68,16 @@ def draw(plot: Plot, max_columns: int, formats: Sequence[str]) -> list[bytes]:
     return files
 
 
+def _interval(cell: Cell) -> tuple[float, float]:
+    """Returns its ends, in points."""
+    half_width = cell.ci95 or 0
+    return 100 * (cell.mean - half_width), 100 * (cell.mean + half_width)
+
+
 def _scale(panels: Sequence[Bars]) -> tuple[float, float]:
     """Returns limits, in points, that hold zero and every panel's intervals."""
     cells = [row.cells[panel.column] for panel in panels for row in panel.rows if panel.column in row.cells]
-    ends = [0, *(100 * (cell.mean + side * (cell.ci95 or 0)) for cell in cells for side in (-1, 1))]
+    ends = [0, *(end for cell in cells for end in _interval(cell))]
     margin = 0.05 * (max(ends) - min(ends)) or 1
     return min(ends) - margin, max(ends) + margin
 
@@ -99,16 +107,20 @@ def _draw_curves(axes: "Axes", panel: Curves) -> dict[str, Any]:
     key = {}
     for index, (method, points) in enumerate(panel.points.items()):
         colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index // len(_COLOURS) % len(_MARKERS)]
+        band: dict[str, Any] = {"color": colour, "alpha": _BAND_OPACITY, "linewidth": 0}
         if None in points:
             key[method] = axes.axhline(100 * points[None].mean, color=colour, linestyle="--", linewidth=1)
+            axes.axhspan(*_interval(points[None]), **band)
         if steps := sorted(step for step in points if step is not None):
             means = [100 * points[step].mean for step in steps]
             (key[method],) = axes.plot(steps, means, color=colour, marker=marker, markersize=3, linewidth=1)
+            lows, highs = zip(*(_interval(points[step]) for step in steps), strict=True)
+            axes.fill_between(steps, lows, highs, **band)
     axes.locator_params(axis="x", integer=True, nbins=6)
     axes.grid(linewidth=0.4)
     axes.set_title(_plain(panel.row.label, _TITLE_LETTERS), fontsize=_TITLE_SIZE)
     axes.set_xlabel(f"Steps ({panel.row.episodes} episodes)", fontsize=_TEXT_SIZE)
-    axes.set_ylabel("Accuracy (%)", fontsize=_TEXT_SIZE)
+    axes.set_ylabel("Accuracy (%), 95% interval", fontsize=_TEXT_SIZE)
     return key
 
 

@@ -1,9 +1,11 @@
 """The report as Markdown, LaTeX and HTML."""
 
 import base64
+import io
 from collections.abc import Callable, Mapping, Sequence
 
 import jinja2
+from PIL import Image
 
 from ifr_jax.evaluation.text_tables import format_estimate, format_grid
 from ifr_jax.reporting import escaping
@@ -19,6 +21,7 @@ _LATEX_PREAMBLE = r"""\documentclass{article}
 \raggedright
 \begin{document}"""
 _LATEX_COLUMNS = 6  # Even, so that a quoted column stays beside its measured one.
+_PIXEL_DENSITY = 1.4  # A plot's pixels to each of the page's.
 
 
 def as_markdown(chapters: Sequence[Chapter]) -> str:
@@ -62,6 +65,7 @@ def as_html(chapters: Sequence[Chapter], wide: Mapping[str, bytes], narrow: Mapp
         lstrip_blocks=True,
     )
     environment.filters["data_uri"] = lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    environment.filters["width"] = lambda png: round(Image.open(io.BytesIO(png)).width / _PIXEL_DENSITY)
     environment.globals |= {"figure": _figure, "episodes": _episodes, "is_best": _is_best}
     return environment.get_template("page.html.jinja").render(chapters=chapters, wide=wide, narrow=narrow)
 
