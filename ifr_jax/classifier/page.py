@@ -1,0 +1,225 @@
+"""One self-contained page on how a classifier did on labelled images."""
+
+import base64
+import collections
+import io
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+import scipy.stats
+from PIL import Image
+
+from ifr_jax.classifier.outcomes import SUSPECT_PROBABILITY, Outcomes
+from ifr_jax.data.images import in_rgb
+from ifr_jax.text import spelled_out
+
+_MAX_RECALLS = 1000
+_MAX_MATRIX_CLASSES = 20
+_MAX_CONFUSIONS = 5
+_MAX_CARDS = 60  # Of the suspects, and again of the other mistakes.
+_THUMBNAIL_SIZE = (192, 192)
+_MARKED_REJECT = 0.05
+_REFUSED_SHARES = np.linspace(0, 0.95, 96)  # The accuracy of the last few images would be noise.
+_AXIS_SPANS = (0.05, 0.1, 0.25, 0.5, 1.0)  # Each has five steps of whole percents.
+_SMALLEST_SHARE = 0.001
+
+Thumbnail = Callable[[int], Image.Image | None]
+
+
+class _Recall(NamedTuple):
+    place: int
+    right: int
+    size: int
+
+
+class _Matrix(NamedTuple):
+    """Counts by given and predicted label. Each is a place in the labels, or None for all that are not shown."""
+
+    rows: list[int | None]
+    columns: list[int | None]
+    counts: list[list[int]]
+
+
+class _Card(NamedTuple):
+    path: str
+    picture: str | None
+    given: int
+    predicted: int
+    probability: float
+    familiarity: float | None
+
+
+class _Point(NamedTuple):
+    refused: float
+    accuracy: float
+
+
+class _Rejection(NamedTuple):
+    """What `--reject` does. The point is None if it refuses every image."""
+
+    share: float
+    refused: int
+    refused_unknown: int
+    point: _Point | None
+
+
+def render_page(outcomes: Outcomes, title: str, caveat: str, thumbnail: Thumbnail) -> str:
+    """Returns HTML that has no script and refers to no other file.
+
+    Args:
+        outcomes: What to show.
+        title: The heading.
+        caveat: What the figures cannot know.
+        thumbnail: Returns the picture of a row, of any size, or None. It is asked only for the rows that are shown.
+    """
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"percent": _percent, "number": "{:,}".format, "counted": _counted, "text": spelled_out}
+    total = len(outcomes.given)
+    findings = _summary(outcomes) | _galleries(outcomes, thumbnail) | _refusals(outcomes) if total else {}
+    return environment.get_template("page.html.jinja").render(findings, title=title, caveat=caveat, total=total)
+
+
+def _summary(outcomes: Outcomes) -> dict[str, Any]:
+    total, num_classes = outcomes.probabilities.shape
+    num_right = int(outcomes.is_right.sum())
+    # By place and not by label, because labels such as 1 and True would be one key.
+    by_place = outcomes._replace(labels=range(len(outcomes.labels)))
+    sizes = np.bincount(outcomes.given)
+    recalls = [_Recall(place, round(share * sizes[place]), sizes[place]) for place, share in by_place.recalls.items()]
+    recalls.sort(key=lambda recall: (recall.right / recall.size, -recall.size))
+    pairs = collections.Counter(zip(outcomes.given.tolist(), outcomes.predicted.tolist(), strict=True))
+    confusions = [(given, predicted, count) for (given, predicted), count in pairs.most_common() if given != predicted]
+    return {
+        "names": _label_names(outcomes.labels),
+        "num_classes": num_classes,
+        "num_right": num_right,
+        "interval": scipy.stats.binomtest(num_right, total).proportion_ci(method="wilson"),
+        "num_unknown": int(sizes[num_classes:].sum()),
+        "num_recalls": len(recalls),
+        "recalls": recalls[:_MAX_RECALLS],
+        "balanced_accuracy": np.mean([recall.right / recall.size for recall in recalls]),
+        "never_predicted": by_place.never_predicted,
+        "unknown": [recall.place for recall in recalls if recall.place >= num_classes],
+        "untested": np.setdiff1d(np.arange(num_classes), outcomes.given).tolist(),
+        "confusions": confusions[:_MAX_CONFUSIONS],
+        "matrix": _matrix(pairs, confusions, num_classes),
+    }
+
+
+def _label_names(labels: Sequence[Any]) -> list[str]:
+    """Quotes a string that would look blank, or like another label, as "1" does beside 1."""
+    texts = [str(label) for label in labels]
+    uses = collections.Counter(texts)
+    names = []
+    for label, text in zip(labels, texts, strict=True):
+        is_clear = text and text == text.strip(" ") and uses[text] == 1
+        names.append(spelled_out(f'"{text}"' if isinstance(label, str) and not is_clear else text))
+    return names
+
+
+def _matrix(pairs: dict[tuple[int, int], int], confusions: list[tuple[int, int, int]], num_classes: int) -> _Matrix:
+    """Shows the labels of the commonest confusions if there are too many, and adds up the others."""
+    given_places = {given for given, _ in pairs}
+    confused = [place for given, predicted, _ in confusions for place in (given, predicted)]
+    ranked = list(dict.fromkeys([*confused, *sorted(given_places), *range(num_classes)]))
+    shown = sorted(ranked[:_MAX_MATRIX_CLASSES])
+    counts: collections.Counter[tuple[int | None, int | None]] = collections.Counter()
+    for (given, predicted), count in pairs.items():
+        counts[given if given in shown else None, predicted if predicted in shown else None] += count
+    others = [None] if len(ranked) > len(shown) else []
+    rows = [*(place for place in shown if place in given_places), *others]
+    columns = [*(place for place in shown if place < num_classes), *others]
+    return _Matrix(rows, columns, [[counts[row, column] for column in columns] for row in rows])
+
+
+def _galleries(outcomes: Outcomes, thumbnail: Thumbnail) -> dict[str, Any]:
+    mistakes, suspects = outcomes.mistakes, outcomes.suspects
+    others = mistakes[~np.isin(mistakes, suspects)]
+    return {
+        "folder": _common_folder([str(image) for image in outcomes.images]),
+        "suspect_probability": SUSPECT_PROBABILITY,
+        "num_suspects": len(suspects),
+        "suspects": [_card(outcomes, row, thumbnail) for row in suspects[:_MAX_CARDS].tolist()],
+        "num_others": len(others),
+        "others": [_card(outcomes, row, thumbnail) for row in others[:_MAX_CARDS].tolist()],
+    }
+
+
+def _common_folder(paths: list[str]) -> str:
+    """Returns the start that all paths share, up to and with its last separator."""
+    first, last = min(paths), max(paths)
+    folders = [first[:end] for end, character in enumerate(first, 1) if character in ("/", os.sep)]
+    return max(filter(last.startswith, folders), default="")
+
+
+def _card(outcomes: Outcomes, row: int, thumbnail: Thumbnail) -> _Card:
+    picture, probabilities = thumbnail(row), outcomes.probabilities[row]
+    return _Card(
+        path=str(outcomes.images[row]),
+        picture=None if picture is None else _data_uri(picture),
+        given=int(outcomes.given[row]),
+        predicted=int(probabilities.argmax()),
+        probability=float(probabilities.max()),
+        familiarity=None if outcomes.familiarity is None else float(outcomes.familiarity[row]),
+    )
+
+
+def _data_uri(picture: Image.Image) -> str:
+    small, file = in_rgb(picture).copy(), io.BytesIO()
+    small.thumbnail(_THUMBNAIL_SIZE)
+    small.info.clear()  # Pillow would pass on the photograph's comment.
+    small.save(file, "JPEG", optimize=True)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _refusals(outcomes: Outcomes) -> dict[str, Any]:
+    curves = {"probability": _curve(outcomes.sureness, outcomes.is_right)}
+    rejection = None
+    if outcomes.familiarity is not None:
+        rejection = _rejection(outcomes, outcomes.familiarity < _MARKED_REJECT)
+        marked = [rejection.point] if rejection.point else []
+        curves["familiarity"] = sorted({*_curve(outcomes.familiarity, outcomes.is_right), *marked})
+    lowest = min(point.accuracy for curve in curves.values() for point in curve)
+    return {"curves": curves, "rejection": rejection, "span": next(s for s in _AXIS_SPANS if lowest >= 1 - s)}
+
+
+def _curve(scores: np.ndarray, is_right: np.ndarray) -> list[_Point]:
+    """Refuses the lowest scores first. Equal scores go together, since no threshold can part them."""
+    order = np.argsort(scores)
+    scores, is_right = scores[order], is_right[order]
+    thresholds = scores[(_REFUSED_SHARES * len(scores)).astype(int)]
+    counts = np.unique(np.searchsorted(scores, thresholds)).tolist()
+    return [_Point(count / len(scores), float(is_right[count:].mean())) for count in counts]
+
+
+def _rejection(outcomes: Outcomes, is_refused: np.ndarray) -> _Rejection:
+    kept = outcomes.is_right[~is_refused]
+    is_unknown = outcomes.given >= outcomes.probabilities.shape[1]
+    return _Rejection(
+        share=_MARKED_REJECT,
+        refused=int(is_refused.sum()),
+        refused_unknown=int(is_refused[is_unknown].sum()),
+        point=_Point(float(is_refused.mean()), float(kept.mean())) if len(kept) else None,
+    )
+
+
+def _percent(share: float) -> str:
+    """Never rounds to all or to none."""
+    if 0 < share < _SMALLEST_SHARE:
+        return f"under {_SMALLEST_SHARE:.1%}"
+    if 1 - _SMALLEST_SHARE < share < 1:
+        return f"over {1 - _SMALLEST_SHARE:.1%}"
+    return f"{share:.0%}" if share in (0, 1) else f"{share:.1%}"
+
+
+def _counted(count: int, one: str, several: str | None = None) -> str:
+    return f"1 {one}" if count == 1 else f"{count:,} {several or one + 's'}"
