@@ -120,7 +120,8 @@ def test_it_works_with_scikit_learn(classifier, bars):
     [
         (FOUR, None, "have no labels"),
         (FOUR, [0, 1, 0], "4 images and 3 labels"),
-        (FOUR, [0, 0, 0, 0], "2 classes or more, and these have 1"),
+        ([FLAT, FLAT], [0, 0], "One class needs 2 images or more that differ"),
+        ([], [], "needs images"),
         (FOUR, [0, 1, np.nan, 1], "NaN"),
         (FOUR, [[0, 1], [1, 0], [0, 1], [1, 0]], "one-hot rows"),
         (FOUR, np.eye(2)[[0, 1, 0, 1]], "one-hot rows"),
@@ -180,9 +181,10 @@ def test_one_shot_works_and_says_what_it_cannot_know(vit):
 
 def test_folds_keep_copies_together_and_never_empty_a_class():
     labels, copies = np.array([0, 0, 0, 1, 1, 2, 3, 3]), np.array([0, 0, 2, 3, 3, 5, 6, 7])
-    assert [(fold[0] == fold[1] != fold[2], *fold[3:6], fold[6] != fold[7]) for fold in [folds(labels, copies, 0)]] == [
-        (True, -1, -1, -1, True)
-    ]
+    assert [
+        (fold[0] == fold[1] != fold[2], *fold[3:6], fold[6] != fold[7])
+        for fold in [folds(labels, copies, np.eye(8), 0)]
+    ] == [(True, -1, -1, -1, True)]
 
 
 def test_calibration_recovers_the_true_scale_and_is_never_certain():

@@ -73,7 +73,7 @@ def test_a_model_is_a_pytree_with_a_pure_function_and_keeps_its_support(classifi
     pixels = np.stack([model.backbone.preprocessing.resize(Image.open(p).convert("RGB")) for p in bars.glob("*/0.png")])
     np.testing.assert_allclose(jax.jit(type(model).__call__)(model, pixels), model.logits(pixels), atol=1e-3)
     np.testing.assert_equal(jax.tree.leaves(loaded.support), jax.tree.leaves(model.support))
-    assert len(loaded.support.groups[0]) == 10
+    assert len(loaded.support_features().groups[0]) == 10
     assert np.mean(loaded.held_out.argmax(axis=1) == loaded.gallery.labels) == classifier.report_.accuracy
 
 

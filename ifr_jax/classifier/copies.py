@@ -4,8 +4,6 @@ import hashlib
 
 import numpy as np
 
-from ifr_jax.classifier.assessment import members_of
-
 _COARSE_SIDE = 16
 _TOLERANCE = 0.05  # Two coarse thumbnails' difference, as a share of their contrast.
 _MAX_LEVELS = 16  # And the thumbnails' largest difference anywhere, of 255: a scratch tells two images apart.
@@ -17,9 +15,15 @@ _MAX_COMPARED = 16  # The others with which one image is compared in full.
 _MAX_SURVIVING = 0.9  # A mark that leaves more of the candidates than this share is the last one tried.
 
 
+def members_of(groups: np.ndarray) -> list[np.ndarray]:
+    """Returns the images of each group, in order, given each image's group."""
+    order = np.argsort(groups, kind="stable")
+    return np.split(order, 1 + np.flatnonzero(np.diff(groups[order])))
+
+
 def first_copies(thumbnails: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Returns for each image the first that looks the same, as a copy does after resizing or compression."""
-    exact = _first_equal(thumbnails)
+    exact = first_equal(thumbnails)
     first = _first_alike(thumbnails, exact)
     # If a whole class looks the same, as flawless parts under a fixed camera do, only exact copies count.
     classes = (first[members] for members in members_of(labels))
@@ -27,9 +31,10 @@ def first_copies(thumbnails: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.where(np.isin(first, swallowing), exact, first)
 
 
-def _first_equal(thumbnails: np.ndarray) -> np.ndarray:
+def first_equal(arrays: np.ndarray) -> np.ndarray:
+    """Returns for each array the first with the very same values."""
     seen: dict[bytes, int] = {}
-    digests = (hashlib.sha256(thumbnail.tobytes()).digest() for thumbnail in thumbnails)
+    digests = (hashlib.sha256(array.tobytes()).digest() for array in arrays)
     return np.array([seen.setdefault(digest, image) for image, digest in enumerate(digests)])
 
 

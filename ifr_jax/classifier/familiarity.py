@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ifr_jax.core.prototypes import unit
+from ifr_jax.runtime.blocks import runs_of
 from ifr_jax.runtime.precision import full_precision
 
 _MAX_HELD_OUT = 1000
@@ -68,4 +69,4 @@ def held_out_distances(directions: np.ndarray, copies: np.ndarray, images: np.nd
         is_other = copies[some, None] != copies
         return 1 - np.max(directions[some] @ directions.T, axis=1, where=is_other, initial=-1)
 
-    return np.concatenate([distances(some) for some in np.array_split(images, -(-len(images) // _MAX_HELD_OUT))])
+    return np.concatenate([distances(some) for some in runs_of(images, _MAX_HELD_OUT)])

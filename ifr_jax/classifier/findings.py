@@ -1,16 +1,25 @@
-"""What `fit` found, as an object and as text."""
+"""What `fit` or `score` found, as an object and as text."""
 
+import collections
 import dataclasses
+import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
-import scipy.stats
-
+from ifr_jax.classifier.outcomes import Outcomes
 from ifr_jax.data.labels import alike_labels
 from ifr_jax.data.levels import Levels
 from ifr_jax.text import spelled_out
 
+CAVEAT = (
+    "These figures come from the labelled images themselves. They cannot know how later images will differ, as by "
+    "another day, camera or object, and on those the accuracy can be far lower. Check it with `ifr score`."
+)
+
 _MAX_LINES, _MAX_CLASSES = 10, 50
+_RECALL = "Recall by class"
+
+Mistake = tuple[str, Any, Any, float]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -18,31 +27,77 @@ class Report:
     """What `fit` found. It prints as `ifr fit` does.
 
     Attributes:
-        accuracy: The share of held-out images that were labelled as given; None if no class has two distinct images.
+        accuracy: The share of held-out images that were labelled as given. It is None if there is only one class, or
+            if no class has two distinct images.
         confusions: (given label, predicted label, count), the commonest first.
-        suspects: (image, given label, predicted label, its probability), the surest first.
+        suspects: (image, given label, predicted label, its probability) where that is 0.8 or more, the surest first.
         duplicates: Groups of images that look the same.
         layout: How a folder or CSV was read.
         levels: (kind of number, black, white) for the images of more than 8 bits, if there are any.
+        recalls: For each class that was tested, the share of its images that were labelled as given.
+        mistakes: Every image that was not, in the form of `suspects`.
+        never_predicted: The tested classes that no image was given.
     """
 
     class_sizes: dict[Any, int]
-    num_held_out: int
-    accuracy: float | None
-    confusions: list[tuple[Any, Any, int]]
-    suspects: list[tuple[str, Any, Any, float]]
-    duplicates: list[list[str]]
+    num_held_out: int = 0
+    accuracy: float | None = None
+    confusions: list[tuple[Any, Any, int]] = dataclasses.field(default_factory=list)
+    suspects: list[Mistake] = dataclasses.field(default_factory=list)
+    duplicates: list[list[str]] = dataclasses.field(default_factory=list)
     layout: str | None = None
     levels: Sequence[tuple[Any, ...]] = ()
+    recalls: dict[Any, float] | None = None
+    mistakes: Sequence[Mistake] = ()
+    never_predicted: Sequence[Any] = ()
+
+    @property
+    def balanced_accuracy(self) -> float | None:
+        """The mean of the recalls, which a large class cannot sway."""
+        return statistics.fmean(self.recalls.values()) if self.recalls else None
+
+    def with_outcomes(self, outcomes: Outcomes) -> Self:
+        """Returns the report with what these images show."""
+        given, predicted = ([outcomes.labels[k] for k in numbers] for numbers in (outcomes.given, outcomes.predicted))
+        rows = list(zip(outcomes.images, given, predicted, outcomes.sureness.tolist(), strict=True))
+        pairs = collections.Counter((given[row], predicted[row]) for row in sorted(outcomes.mistakes))
+        return dataclasses.replace(
+            self,
+            num_held_out=len(rows),
+            accuracy=float(outcomes.is_right.mean()),
+            confusions=[(*pair, count) for pair, count in pairs.most_common()],
+            suspects=[rows[row] for row in outcomes.suspects],
+            recalls=outcomes.recalls,
+            mistakes=[rows[row] for row in outcomes.mistakes],
+            never_predicted=outcomes.never_predicted,
+        )
+
+    def without_paths(self) -> Self:
+        """Returns the report with nothing that names a file."""
+        return dataclasses.replace(self, suspects=[], duplicates=[], layout=None, mistakes=())
 
     def __repr__(self) -> str:
-        lines = [self._classes(), *(f"It reads {Levels(*levels)}." for levels in self.levels), self._accuracy()]
-        for title, items in self._sections().items():
-            if items:
-                lines += ["", f"{title}:", *(f"  {item}" for item in items[:_MAX_LINES])]
-            if len(items) > _MAX_LINES:
-                lines.append(f"  and {len(items) - _MAX_LINES} more")
-        return "\n".join(map(spelled_out, lines))
+        lines = [self._classes(), *(f"It reads {Levels(*levels)}." for levels in self.levels)]
+        lines += (
+            [self._why_untested()] if self.accuracy is None else [*self._accuracy("Cross-validated accuracy"), CAVEAT]
+        )
+        alone = [str(label) for label, size in self.class_sizes.items() if size == 1]
+        sections = {
+            "Not tested, with only one image": alone if self.num_held_out else [],
+            "Separate classes, though spelled alike": alike_labels(self.class_sizes),
+            **self._findings(),
+            "Duplicates": [_equation(group) for group in self.duplicates],
+        }
+        shortened = {
+            title: _first(items, _MAX_CLASSES if title == _RECALL else _MAX_LINES) for title, items in sections.items()
+        }
+        return _text(lines, shortened)
+
+    def as_score(self) -> str:
+        """Returns the text for images that were not fitted to, with every mistake."""
+        findings = self._findings()
+        findings["Most often confused"] = _first(findings["Most often confused"], _MAX_LINES)
+        return _text([self._classes(), *self._accuracy("Accuracy")], findings)
 
     def _classes(self) -> str:
         sizes = self.class_sizes
@@ -50,29 +105,52 @@ class Report:
         if len(listed) > _MAX_CLASSES:
             listed[_MAX_CLASSES:] = ["..."]
         read = f", read as {self.layout}" if self.layout else ""
-        return f"{sum(sizes.values()):,} images of {len(sizes)} classes{read}: {', '.join(listed)}"
+        classes = "1 class" if len(sizes) == 1 else f"{len(sizes)} classes"
+        return f"{sum(sizes.values()):,} images of {classes}{read}: {', '.join(listed)}"
 
-    def _accuracy(self) -> str:
+    def _why_untested(self) -> str:
         if not any(self.class_sizes.values()):
             return "Only the classes' names are used: accuracy is unknown, and probabilities are not calibrated."
-        if self.accuracy is None:
-            return "No class has two distinct images: accuracy is unknown, and probabilities are not calibrated."
+        if len(self.class_sizes) == 1:
+            return "With one class, every image gets its label. `ifr predict --reject` finds those that are unlike it."
+        return "No class has two distinct images: accuracy is unknown, and probabilities are not calibrated."
+
+    def _accuracy(self, name: str) -> list[str]:
+        import scipy.stats  # It is slow to import, and prediction has no need of it.
+
+        assert self.accuracy is not None
         correct = round(self.accuracy * self.num_held_out)
         low, high = scipy.stats.binomtest(correct, self.num_held_out).proportion_ci(method="wilson")
-        return (
-            f"Cross-validated accuracy: {self.accuracy:.1%} of {self.num_held_out:,} images "
-            f"(95% interval {low:.0%} to {high:.0%})."
-        )
+        lines = [f"{name}: {self.accuracy:.1%} of {self.num_held_out:,} images (95% interval {low:.0%} to {high:.0%})."]
+        if self.recalls:
+            lines.append(f"Balanced accuracy, in which every class counts alike: {self.balanced_accuracy:.1%}.")
+        return lines
 
-    def _sections(self) -> dict[str, list[str]]:
-        alone = [str(label) for label, size in self.class_sizes.items() if size == 1]
+    def _findings(self) -> dict[str, list[str]]:
+        recalls, suspects = sorted((self.recalls or {}).items(), key=lambda pair: pair[1]), set(self.suspects)
         return {
-            "Not tested, with only one image": alone if self.num_held_out else [],
-            "Separate classes, though spelled alike": alike_labels(self.class_sizes),
+            "Warning: these classes were never predicted": list(map(str, self.never_predicted)),
+            _RECALL: [f"{label}: {recall:.0%} of {self.class_sizes[label]:,}" for label, recall in recalls],
             "Most often confused": [f"{given} taken for {other}: {count}" for given, other, count in self.confusions],
-            "May be mislabelled": [f"{name}: {given}, but {p:.0%} {other}" for name, given, other, p in self.suspects],
-            "Duplicates": [_equation(group) for group in self.duplicates],
+            "May be mislabelled": list(map(_line, self.suspects)),
+            "Other mistakes": [_line(mistake) for mistake in self.mistakes if mistake not in suspects],
         }
+
+
+def _text(lines: list[str], sections: dict[str, list[str]]) -> str:
+    for title, items in sections.items():
+        if items:
+            lines = [*lines, "", f"{title}:", *(f"  {item}" for item in items)]
+    return "\n".join(map(spelled_out, lines))
+
+
+def _first(items: list[str], count: int) -> list[str]:
+    return items if len(items) <= count else [*items[:count], f"and {len(items) - count:,} more"]
+
+
+def _line(mistake: Mistake) -> str:
+    image, given, predicted, probability = mistake
+    return f"{image}: {given}, but {probability:.0%} {predicted}"
 
 
 def _equation(group: list[str]) -> str:

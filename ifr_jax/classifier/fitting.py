@@ -1,61 +1,34 @@
-"""From labelled images to a model, by the same store, `fit` and `predict` that the evaluator uses."""
+"""From labelled images to a model, by the same `fit` and `predict` that the evaluator uses."""
 
-import dataclasses
-import functools
 import logging
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+import scipy.special
 
-from ifr_jax.backbones.contract import Backbone
-from ifr_jax.backbones.joint_preprocessing import AnyPreprocessing, per_input
-from ifr_jax.classifier.assessment import assess, folds
-from ifr_jax.classifier.copies import first_copies
+from ifr_jax.classifier.adding import all_copies, all_paths
+from ifr_jax.classifier.assessment import calibrating_scale, folds
+from ifr_jax.classifier.copies import members_of
+from ifr_jax.classifier.familiarity import held_out_distances, unit_rows
 from ifr_jax.classifier.findings import Report
-from ifr_jax.classifier.model import Gallery, Model, predict_on_host
-from ifr_jax.classifier.padding import pad
-from ifr_jax.core.method import Fitted, Method, Needs, can_specialize, fit_with_pool
+from ifr_jax.classifier.gathering import Embedded, Task, choose_decoding, gather
+from ifr_jax.classifier.model import Model, keepable, predict_on_host
+from ifr_jax.classifier.outcomes import Outcomes
+from ifr_jax.core.method import Fitted, Method, fit_with_pool
 from ifr_jax.core.name_scores import NameScores
-from ifr_jax.core.queries import Queries
-from ifr_jax.core.readouts import IMAGES, MOMENTS, POOLED
+from ifr_jax.core.readouts import IMAGES
 from ifr_jax.core.support import Support
 from ifr_jax.data.images import Decoding
 from ifr_jax.errors import InputError
-from ifr_jax.features.cache import FeatureCache, with_any_cache
-from ifr_jax.features.columns import Request, requests_for
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.originals import Source
-from ifr_jax.features.probing import measure_levels
-from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.precision import full_precision
 from ifr_jax.runtime.progress import activity, progress_bar
 
 _QUIET_SECONDS = 3
-_DRAFT_MARGIN = 2  # A drafted JPEG stays this many times as large as the resized image, so the filter smooths it.
 
 _fit_names = jax.jit(NameScores.fit)
 _log = logging.getLogger(__name__)
-
-
-class Task(NamedTuple):
-    """Images with their classes' numbers, the classes' labels, any unlabelled images and any names' vectors."""
-
-    images: Sequence[Source]
-    numbers: np.ndarray
-    labels: Sequence[Any]
-    pool: Sequence[Source]
-    name_vectors: np.ndarray | None = None
-
-
-class Embedded(NamedTuple):
-    """A task as a specialised method reads it, with the support and the pool padded."""
-
-    method: Method
-    support: Support
-    pool: Queries | None
-    gallery: Gallery
 
 
 class Head(NamedTuple):
@@ -65,61 +38,67 @@ class Head(NamedTuple):
     names: NameScores | None
 
 
-def fit_model(task: Task, method: Method, backbone: Backbone, seed: int) -> tuple[Model, Report]:
+def fit_model(task: Task, method: Method, embedder: Embedder, seed: int) -> tuple[Model, Report]:
     """Fits to all the images, and again without each fold of them to assess and calibrate the result."""
-    embedder = Embedder(backbone)
-    decoding = _choose_decoding(task.images, backbone.preprocessing)
-    embed = functools.partial(_embed, task, method.for_backbone(backbone), embedder, decoding, seed)
-    embedded = with_any_cache(embedder.fingerprint, embed)
+    decoding = _decoding(task, embedder)
+    embedded = gather(task, method, embedder, decoding, seed)
+    gallery, size = embedded.gallery, len(task.numbers)
     with activity("looking for duplicates"):
-        copies = first_copies(embedded.gallery.thumbnails, task.numbers)
-    fold = folds(task.numbers, copies, seed)
+        copies = all_copies(task.earlier, gallery)
+    if len(task.labels) == 1 and not copies.any():
+        raise InputError("One class needs 2 images or more that differ, to learn how alike they are; add some.")
+    fold = folds(task.numbers, copies, gallery.vectors, seed) if len(task.labels) > 1 else np.full(size, -1)
     (state, names), held_out = _cross_validate(embedded, task.name_vectors, fold, seed)
     if names is not None and not names.weight:
         _log.warning("These images do not bear out the classes' names, so the names are given no weight.")
-    scale, report = assess(held_out, fold, task.numbers, copies, [image.name for image in task.images], task.labels)
-    features = jax.tree.map(lambda x: x[: len(task.images)], embedded.support.features)
+
+    is_held, reads_images = fold >= 0, embedded.method.needs.representation == IMAGES
+    is_private = task.earlier is not None and task.earlier.is_private
     model = Model(
-        backbone=backbone,
+        backbone=embedder.backbone,
         method=embedded.method,
         state=state,
         names=names,
-        scale=scale,
-        gallery=embedded.gallery,
-        support=None if embedded.method.needs.representation == IMAGES else features,
+        scale=calibrating_scale(held_out[is_held], task.numbers[is_held]) if is_held.any() else 1.0,
+        gallery=gallery._replace(thumbnails=None) if is_private else gallery,
+        support=None if reads_images else keepable(jax.tree.map(lambda x: x[:size], embedded.support.features)),
         held_out=held_out.astype(np.float32),
         labels=tuple(task.labels),
         num_unlabelled=0 if embedded.pool is None else len(embedded.pool.mask),
         num_support=len(embedded.support.mask),
         decoding=decoding,
+        copies=copies,
+        paths=all_paths(task.earlier, [image.name for image in task.images]),
     )
-    return model, dataclasses.replace(report, levels=tuple(map(tuple, decoding.levels)))
+    return model, _report(model)
 
 
-def _choose_decoding(images: Sequence[Source], preprocessing: AnyPreprocessing) -> Decoding:
-    levels = measure_levels("images", images.__getitem__, len(images))
-    is_smoothed = all(own.interpolation != "aligned" for own in jax.tree.leaves(per_input(preprocessing)))
-    return Decoding(levels, _DRAFT_MARGIN * preprocessing.resized_side if is_smoothed else None)
+def held_out_outcomes(model: Model, with_familiarity: bool = False) -> tuple[np.ndarray, Outcomes]:
+    """Returns the support images that a model just fitted has held out, and how each then fared."""
+    assert model.held_out is not None and model.paths is not None
+    held = np.flatnonzero(~np.isnan(model.held_out[:, 0]))
+    probabilities = scipy.special.softmax(model.scale * model.held_out[held].astype(float), axis=1)
+    familiarity = None
+    if with_familiarity and len(held) and model.familiarity is not None:
+        distances = held_out_distances(unit_rows(model.gallery.vectors), model.first_copies(), held)
+        familiarity = np.asarray(model.familiarity.at(distances))
+    paths = [model.paths[image] for image in held]
+    return held, Outcomes(model.labels, paths, model.gallery.labels[held], probabilities, familiarity)
 
 
-def _embed(
-    task: Task, method: Method, embedder: Embedder, decoding: Decoding, seed: int, cache: FeatureCache
-) -> Embedded:
-    sources = [source.decoded_by(decoding) for source in (*task.images, *task.pool)]
-    labelled = np.arange(len(task.images))
-    unlabelled = len(labelled) + np.random.default_rng(seed).permutation(len(task.pool))  # Folders group by class.
-    store = FeatureStore("images", sources.__getitem__, len(sources), embedder, cache, keeps_thumbnails=True)
-    shown = Request(POOLED, labelled)
-    if can_specialize(method):
-        store.embed([shown, Request(method.needs.representation, labelled)])
-        method = method.specialize(store.read_support(labelled, task.numbers, Needs(MOMENTS)))
-    store.embed([shown, *requests_for(method.needs, seed, labelled, unlabelled)])
+def _report(model: Model) -> Report:
+    assert model.paths is not None
+    sizes = dict(zip(model.labels, np.bincount(model.gallery.labels).tolist(), strict=True))
+    groups = (group for group in members_of(model.first_copies()) if len(group) > 1)
+    duplicates = [[model.paths[image] for image in group] for group in groups]
+    report = Report(sizes, duplicates=duplicates, levels=tuple(map(tuple, model.decoding.levels)))
+    held, outcomes = held_out_outcomes(model)
+    return report.with_outcomes(outcomes) if len(held) else report
 
-    padded, padded_pool = pad(labelled, method.needs), pad(unlabelled, method.needs)
-    support = store.read_support(padded.images, task.numbers[padded.images], method.needs, seed)
-    pool = Queries(store.read(padded_pool.images, method.needs.representation), padded_pool.mask) if task.pool else None
-    gallery = Gallery(store.thumbnails(labelled), store.read(labelled, POOLED), task.numbers)
-    return Embedded(method, support.replace(mask=padded.mask), pool, gallery)
+
+def _decoding(task: Task, embedder: Embedder) -> Decoding:
+    """An earlier model's images cannot be read again, so new ones are read as those were."""
+    return choose_decoding(task.images, embedder.preprocessing) if task.earlier is None else task.earlier.decoding
 
 
 def _cross_validate(

@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +12,18 @@ from PIL import Image
 
 from ifr_jax.classifier.targets import as_list
 from ifr_jax.data.in_memory import from_array, from_pil
+from ifr_jax.data.labels import warn_of_alike
 from ifr_jax.data.sources import locate, open_dataset
+from ifr_jax.data.sources.image_files import has_image_extension
 from ifr_jax.data.sources.listings import Skipped, count_by_extension, images_under
 from ifr_jax.errors import InputError
 from ifr_jax.features.originals import Content, Source, source_in
 from ifr_jax.runtime.caches import cache_folder
 from ifr_jax.runtime.progress import activity
 from ifr_jax.storage import files
-from ifr_jax.storage.paths import standard_spelling
+from ifr_jax.storage.paths import Location, standard_spelling
+
+MAX_UNLABELLED = 100_000
 
 _COLOURS = 3
 
@@ -73,9 +77,9 @@ def at_most(images: Iterable[Source], limit: int | None, kind: str) -> list[Sour
 
 
 def read_labelled(images: Any, labels: Any, split: str, limit: int | None = None) -> Labelled:
-    """Returns images and their labels. Without labels, `images` is a dataset, and the log says how it was read."""
+    """Returns images and their labels. Without labels, `images` is one dataset or several, as the log says."""
     if labels is None:
-        return _read_dataset(images, split, limit)
+        return _read_datasets(images if isinstance(images, list | tuple) else [images], split, limit)
     labels = as_list(labels)
     found = at_most(sources(images), limit, "labelled")
     if len(found) != len(labels):
@@ -83,9 +87,24 @@ def read_labelled(images: Any, labels: Any, split: str, limit: int | None = None
     return Labelled(found, labels)
 
 
-def _read_dataset(source: Any, split: str, limit: int | None) -> Labelled:
-    if not isinstance(source, str | os.PathLike):
+def _read_datasets(given: Sequence[Any], split: str, limit: int | None) -> Labelled:
+    """Classes of one name, in several datasets, are one class."""
+    if not (given and all(map(_may_be_dataset, given))):
         raise InputError("The images have no labels; give those too, or a folder with a subfolder for each class.")
+    parts = [_read_dataset(source, split, limit) for source in given]
+    images = at_most((image for part in parts for image in part.images), limit, "labelled")
+    labels = [label for part in parts for label in part.labels]
+    if len(parts) > 1:
+        warn_of_alike(dict.fromkeys(labels), "these sources together")
+    return Labelled(images, labels, " and ".join(dict.fromkeys(str(part.layout) for part in parts)))
+
+
+def _may_be_dataset(source: Any) -> bool:
+    is_path = isinstance(source, str | os.PathLike)
+    return is_path and not (has_image_extension(os.fspath(source)) and files.is_file(source))
+
+
+def _read_dataset(source: Location, split: str, limit: int | None) -> Labelled:
     with activity(f"listing {source}"):
         dataset = open_dataset(locate(source), split, cache_folder())
     for name, size in dataset.class_sizes.items():
@@ -117,10 +136,10 @@ def files_at(path: str | os.PathLike[str]) -> Iterator[str | InputError]:
         yield InputError(f"{path} holds no images; check the path.")
 
 
-def file_source(found: str | InputError) -> Source:
-    """Returns the image for something that `files_at` gave."""
+def file_source(found: str | InputError, path: str = "") -> Source:
+    """Returns the image for something that `files_at` gave. An error is named by the path that was listed."""
     if isinstance(found, InputError):
-        return Source("", functools.partial(_refuse, found))
+        return Source(path, functools.partial(_refuse, found))
     return Source(found, functools.partial(files.read_or_refuse, found), functools.partial(files.stamp, found))
 
 

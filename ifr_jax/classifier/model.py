@@ -21,14 +21,17 @@ from ifr_jax.core.name_scores import NameScores
 from ifr_jax.core.readouts import POOLED, Readout
 from ifr_jax.core.shapes import Features
 from ifr_jax.data.images import PLAIN, Decoding
+from ifr_jax.errors import InputError
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.filling import THUMBNAIL_SIZE
 from ifr_jax.features.forward import features_of
 from ifr_jax.features.originals import Source
 from ifr_jax.runtime.blocks import at_fixed_size
 from ifr_jax.runtime.precision import callers_precision, full_precision
+from ifr_jax.storage.arrays import Tensors, fill_leaves, named_leaves
 
 _QUERIES_AT_ONCE = 16
+_FEATURES = "features"
 
 
 class Gallery(NamedTuple):
@@ -61,8 +64,8 @@ class Model(struct.PyTreeNode):
         method: Specialised for the support.
         names: What the classes' names add to the method's logits, if they were asked for.
         scale: Multiplies the logits, so that their softmax is calibrated.
-        support: What the method read of each support image. It is None if that was the image itself, if there are
-            no images, or if the classifier was saved in version 1.
+        support: What the method read of each support image, as `keepable` gives it. It is None if that was the image
+            itself, if there are no images, or if the classifier was saved in version 1.
         held_out: The logits [N, K] that each support image got when its fold was left out, before `scale`; NaN for one
             that never was. It is None in version 1.
         copies: For each support image, the first that looks the same. It is None before version 5.
@@ -78,7 +81,7 @@ class Model(struct.PyTreeNode):
     names: NameScores | None
     scale: float
     gallery: Gallery
-    support: Features | None
+    support: Tensors | None
     held_out: np.ndarray | None
     labels: tuple[Any, ...] = struct.field(pytree_node=False)
     num_support: int = struct.field(pytree_node=False)
@@ -110,16 +113,59 @@ class Model(struct.PyTreeNode):
         return self.scale * (logits if self.names is None else logits + self.names(pooled))
 
     def logits(self, pixels: Sequence[Inputs]) -> np.ndarray:
-        """Returns the same in NumPy, for any number of images, by the programs that fitting compiled."""
-        for_names = [] if self.names is None else [POOLED]  # A method that reads images needs no pass otherwise.
-        features, *pooled = self.embedder(pixels, [self.method.needs.representation, *for_names])
-        logits = predict_on_host(self.method, self.state, features)
-        return self.scale * (logits if self.names is None else logits + np.asarray(self.names(*pooled)))
+        """Returns calibrated logits in NumPy, for any number of images, by the programs that fitting compiled."""
+        return self.answer(pixels)[0]
+
+    def answer(
+        self, pixels: Sequence[Inputs], pools: bool = False, singly: bool = False
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Returns the same, and pooled features if it `pools`. `singly` takes one image at a time, with no padding."""
+        needs_pooled = pools or self.names is not None  # A method that reads images needs no pass otherwise.
+        features, *rest = self.embedder(pixels, self.readouts if needs_pooled else self.readouts[:1], singly=singly)
+        pooled = rest[0] if rest else None
+        return self.logits_of(features, pooled, 1 if singly else _QUERIES_AT_ONCE), pooled
+
+    def logits_of(self, features: Features, pooled: np.ndarray | None, at_once: int = _QUERIES_AT_ONCE) -> np.ndarray:
+        """Returns calibrated logits in NumPy, given the `readouts`."""
+        logits = predict_on_host(self.method, self.state, features, at_once)
+        if self.names is not None:
+            logits += at_fixed_size(functools.partial(_call, self.names), pooled, at_once)
+        return self.scale * logits
+
+    def familiarity_of(self, pooled: np.ndarray) -> np.ndarray:
+        """Returns the familiarity of any number of pooled vectors, in NumPy."""
+        self.check_familiarity()
+        return at_fixed_size(functools.partial(_call, self.familiarity), pooled, _QUERIES_AT_ONCE).astype(np.float64)
+
+    def check_familiarity(self) -> None:
+        if self.familiarity is None:
+            raise InputError("To tell what is familiar, a classifier needs 2 labelled images that differ; add some.")
 
     def pooled(self, pixels: Inputs) -> np.ndarray:
         """Returns the vector [C] of one resized image, as the gallery has them."""
         (vectors,) = self.embedder([pixels], [POOLED])
         return vectors[0]
+
+    def support_features(self) -> Features:
+        """Returns `support` in the form of the method's readout."""
+        assert self.support is not None
+        shapes = self.embedder.layout(self.method.needs.representation).for_images(len(self.gallery.labels))
+        return fill_leaves({_FEATURES: shapes}, self.support)[_FEATURES]
+
+    def first_copies(self) -> np.ndarray:
+        """Returns `copies`, which for an older classifier follow from its thumbnails."""
+        thumbnails, _, labels = self.gallery
+        if self.copies is not None:
+            return self.copies
+        return first_copies(thumbnails, labels) if thumbnails is not None and len(labels) else labels
+
+    def made_private(self) -> "Model":
+        """Returns the model without its thumbnails and paths."""
+        return self.replace(gallery=self.gallery._replace(thumbnails=None), copies=self.first_copies(), paths=None)
+
+    @property
+    def is_private(self) -> bool:
+        return self.gallery.thumbnails is None
 
     @property
     def readouts(self) -> tuple[Readout, Readout]:
@@ -128,14 +174,7 @@ class Model(struct.PyTreeNode):
     @functools.cached_property
     def familiarity(self) -> Familiarity | None:
         """None without two support images that differ."""
-        thumbnails, vectors, labels = self.gallery
-        if self.copies is not None:
-            return Familiarity.fit(vectors, self.copies)
-        return (
-            Familiarity.fit(vectors, first_copies(thumbnails, labels))
-            if thumbnails is not None and len(labels)
-            else None
-        )
+        return Familiarity.fit(self.gallery.vectors, self.first_copies())
 
     @property
     def classes(self) -> np.ndarray:
@@ -156,8 +195,18 @@ class Model(struct.PyTreeNode):
         vars(self).update({"num_support": len(state["gallery"].labels), "decoding": PLAIN, "names": None} | state)
 
 
-def predict_on_host(method: Method, state: Fitted, features: Features) -> np.ndarray:
+def keepable(features: Features) -> Tensors:
+    """Returns features as named arrays, which load without tracing the backbone."""
+    return named_leaves({_FEATURES: features})
+
+
+@jax.jit
+def _call(scores: NameScores | Familiarity, pooled: jax.Array) -> jax.Array:
+    return scores(pooled)
+
+
+def predict_on_host(method: Method, state: Fitted, features: Features, at_once: int = _QUERIES_AT_ONCE) -> np.ndarray:
     """Returns float64 logits for any number of queries, with one compiled program."""
     with full_precision():
-        logits = at_fixed_size(functools.partial(method.predict, state), features, _QUERIES_AT_ONCE)
+        logits = at_fixed_size(functools.partial(method.predict, state), features, at_once)
     return logits.astype(np.float64)

@@ -14,6 +14,7 @@ from ifr_jax.classifier.targets import as_list
 from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.core.support import Support
 from ifr_jax.data.images import PLAIN
+from ifr_jax.data.sources.listings import Folder
 from ifr_jax.methods import NCC
 
 _COSINE_SCALE = 100.0  # About what CLIP and SigLIP were trained with.
@@ -25,12 +26,8 @@ def labels_without_images(images: Any, labels: Any) -> list[Any] | None:
         return as_list(labels) if isinstance(images, list | tuple) and not images else None
     if not (isinstance(images, str | os.PathLike) and (folder := Path(images).expanduser()).is_dir()):
         return None
-    classes = [path for path in _visible(folder) if path.is_dir()]
-    return [path.name for path in classes] if classes and not any(map(_visible, classes)) else None
-
-
-def _visible(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if not path.name.startswith(".")]
+    classes = Folder(folder).folders
+    return [own.name for own in classes] if classes and not any(own.files or own.folders for own in classes) else None
 
 
 def model_from_names(vectors: np.ndarray, labels: Sequence[Any], backbone: Backbone) -> tuple[Model, Report]:
@@ -50,4 +47,4 @@ def model_from_names(vectors: np.ndarray, labels: Sequence[Any], backbone: Backb
         num_unlabelled=0,
         decoding=PLAIN,
     )
-    return model, Report(dict.fromkeys(labels, 0), 0, None, [], [], [])
+    return model, Report(dict.fromkeys(labels, 0))

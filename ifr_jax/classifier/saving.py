@@ -1,4 +1,30 @@
-"""A classifier's folder; docs/classifying.md describes the format."""
+"""A classifier's folder.
+
+It holds the backbone, so it works offline and without the images. Saving to an existing classifier replaces it, and a
+kill at any point leaves the old or the new: the folder holds numbered Orbax checkpoints, of which the highest counts,
+and a save adds the next by one rename before it removes the others. Any other folder that is not empty is refused.
+
+| Arrays | Contents |
+|---|---|
+| `backbone:*` | The weights, as in a converted backbone |
+| `state:*` | What the method learned |
+| `gallery:*` | Each labelled image's class, pooled features and, unless the classifier is private, 64 px thumbnail |
+| `support:*` | What the method read of each, unless that was the image itself |
+| `held_out` | The logits that each got when it was left out, or NaN |
+| `copies` | For each, the number of the first that looks the same |
+| `names:*` | The `vectors`, `offsets` and `weight` of the classes' names, if they count |
+
+| Metadata | Contents |
+|---|---|
+| `format`, `version` | `ifr_jax.classifier`, and 5 |
+| `sha256`, `metadata_sha256` | Checksums of the arrays, and of the rest |
+| `backbone`, `method`, `settings` | Their descriptions, and the arguments of `Classifier` |
+| `scale` | The factor that calibrates the logits |
+| `decoding` | The levels of deep images, and the least size of a reduced JPEG |
+| `num_support`, `num_unlabelled` | How many images the method was given, with padding |
+| `outline` | The containers and shapes of `state`, if they are plain ones |
+| `classes`, `paths`, `report` | Python literals. A private classifier has no path in any |
+"""
 
 import ast
 import dataclasses
@@ -13,6 +39,7 @@ from ifr_jax.backbones.saved_form import check_storable, describe_backbone, rest
 from ifr_jax.backbones.tensors import to_tensors
 from ifr_jax.classifier.findings import Report
 from ifr_jax.classifier.model import Gallery, Model
+from ifr_jax.classifier.outlines import NoOutlineError, outline, shapes_of
 from ifr_jax.core.method import Fitted, Method, fit_with_pool
 from ifr_jax.core.name_scores import NameScores
 from ifr_jax.core.queries import Queries
@@ -48,10 +75,15 @@ def _record_names(metadata: dict[str, Any]) -> dict[str, Any]:
     return metadata | {"settings": metadata["settings"] | {"names": _literal(False)}}
 
 
+def _record_paths(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 kept neither the images' paths nor the form of what the method learned."""
+    return metadata | {"paths": _literal(None), "outline": None}
+
+
 FORMAT = Format(
     "classifier",
     "Give a folder written by `ifr fit` or `Classifier.save`.",
-    upgrades=(_record_pooling, _record_decoding, _record_names),
+    upgrades=(_record_pooling, _record_decoding, _record_names, _record_paths),
     checked_from=3,
 )
 
@@ -68,6 +100,8 @@ def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -
         "method": describe_method(model.method),
         "settings": settings | {"names": _literal(settings["names"])},
         "classes": _literal(list(model.labels)),
+        "paths": _literal(model.paths),
+        "outline": _outline_of(model.state),
         "scale": model.scale,
         "num_support": model.num_support,
         "num_unlabelled": model.num_unlabelled,
@@ -79,7 +113,8 @@ def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -
         "state": model.state.learned,
         "names": model.names,
         "gallery": model.gallery if len(model.gallery.labels) else None,  # Orbax stores no empty array.
-        "support": {"features": model.support},
+        "support": model.support,
+        "copies": model.copies if len(model.gallery.labels) else None,
         "held_out": model.held_out,
     }
     write_next(FORMAT, folder, named_leaves(trees), metadata)
@@ -90,30 +125,33 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
     arrays, metadata = read_last(FORMAT, folder)
     try:
         checkpoint = restore_checkpoint(section(arrays, "backbone"), metadata["backbone"])
-        embedder = Embedder(build(checkpoint))
+        backbone = build(checkpoint)
         stored = restore_method(metadata["method"])  # Its settings have been through `for_backbone` already.
-        method = stored.for_backbone(embedder.backbone).replace(**settings_of(stored))
+        method = stored.for_backbone(backbone).replace(**settings_of(stored))
         labels, shown = tuple(ast.literal_eval(metadata["classes"])), section(arrays, "gallery")
-        gallery = Gallery(**shown) if shown else Gallery.empty(embedder.backbone.pooled_width())
+        gallery = Gallery(shown.pop("thumbnails", None), **shown) if shown else Gallery.empty(backbone.pooled_width())
         num_support = metadata["num_support"] or len(gallery.labels)
         padded_labels = np.resize(gallery.labels, num_support)
-        empty = _empty_state(method, embedder, padded_labels, len(labels), metadata["num_unlabelled"])
-        features = embedder.layout(method.needs.representation).for_images(len(gallery.labels))
+        empty = _outlined_state(metadata["outline"]) or _traced_state(
+            method, Embedder(backbone), padded_labels, len(labels), metadata["num_unlabelled"]
+        )
         learned = fill_leaves({"state": empty.learned}, arrays)["state"]
-        kept, names = section(arrays, "support"), section(arrays, "names")
+        names = section(arrays, "names")
         model = Model(
-            backbone=embedder.backbone,
+            backbone=backbone,
             method=method,
             state=empty.replace(learned=jax.device_put(learned)),
             names=NameScores(**jax.device_put(names)) if names else None,
             scale=metadata["scale"],
             gallery=gallery,
-            support=fill_leaves({"features": features}, kept)["features"] if kept else None,
+            support=section(arrays, "support") or None,
             held_out=arrays.get("held_out"),
             labels=labels,
             num_support=num_support,
             num_unlabelled=metadata["num_unlabelled"],
             decoding=Decoding.restore(metadata["decoding"]),
+            copies=arrays.get("copies"),
+            paths=ast.literal_eval(metadata["paths"]),
         )
         settings = metadata["settings"] | {"names": ast.literal_eval(metadata["settings"]["names"])}
         if not isinstance(settings["method"], str):
@@ -128,10 +166,24 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
         ) from error
 
 
-def _empty_state(
+def _outline_of(state: Fitted) -> dict[str, Any] | None:
+    try:
+        return {"learned": outline(state.learned), "num_channels": state.num_channels}
+    except NoOutlineError:
+        return None
+
+
+def _outlined_state(described: dict[str, Any] | None) -> Fitted | None:
+    try:
+        return None if described is None else Fitted(shapes_of(described["learned"]), described["num_channels"])
+    except NoOutlineError:
+        return None
+
+
+def _traced_state(
     method: Method, embedder: Embedder, labels: np.ndarray, num_classes: int, num_unlabelled: int
 ) -> Fitted:
-    """Returns the shape of what `fit` made, of which only the arrays are stored."""
+    """Returns the shape of what `fit` made, where no outline tells it."""
     needs, size = method.needs, len(labels)
     layout = embedder.layout(needs.representation)
     views = embedder.layout(MAPS).for_images(needs.num_views, size) if needs.num_views else None

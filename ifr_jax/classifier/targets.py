@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import DataConversionWarning
 
 from ifr_jax.data.labels import comparable, is_continuous, may_be_missing
 from ifr_jax.errors import InputError, first_few
@@ -34,6 +33,8 @@ def as_list(labels: Any) -> list[Any]:
         labels = labels.to_numpy()
     rows = labels.tolist() if hasattr(labels, "tolist") else list(labels)
     if rows and all(isinstance(row, list) and len(row) == 1 for row in rows):
+        from sklearn.exceptions import DataConversionWarning  # Prediction does without this slow import.
+
         message = "A column-vector y was passed when a 1d array was expected; its one column is used."
         warnings.warn(message, DataConversionWarning, stacklevel=4)
         rows = [label for (label,) in rows]

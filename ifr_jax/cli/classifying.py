@@ -1,33 +1,25 @@
-"""`ifr fit` and `ifr predict`."""
+"""`ifr fit`, `ifr add`, `ifr score` and `ifr export`."""
 
-import io
-import sys
+import collections
 from argparse import Namespace
 from pathlib import Path
 
-import numpy as np
-
 from ifr_jax.classifier.estimator import Classifier
-from ifr_jax.classifier.inputs import file_source, files_at
-from ifr_jax.classifier.labelling import label_stream
+from ifr_jax.classifier.findings import Report
+from ifr_jax.classifier.inputs import read_labelled
 from ifr_jax.classifier.saving import FORMAT
-from ifr_jax.cli.predictions import start_csv, write_json
+from ifr_jax.classifier.scoring import score_model
+from ifr_jax.cli.pages import check_page, write_fit_page, write_score_page
 from ifr_jax.data.sources.source_options import SourceOptions, without_options
-from ifr_jax.errors import InputError, check_integer
+from ifr_jax.errors import InputError
 from ifr_jax.runtime.caches import cache_programs
-from ifr_jax.runtime.progress import activity, progress_bar
 from ifr_jax.storage.locks import sole_writer
 from ifr_jax.storage.paths import standard_spelling
 from ifr_jax.storage.series import check_series
-from ifr_jax.text import spelled_out
 
 
 def fit(arguments: Namespace) -> None:
-    folder = without_options(arguments.folder)
-    flags = SourceOptions.among(arguments)
-    if arguments.output.resolve().is_relative_to(Path(standard_spelling(folder)).expanduser().resolve()):
-        raise InputError(f"{arguments.output} is inside {folder} and would count as a class; choose another.")
-    check_series(FORMAT, arguments.output)
+    _check_outputs(arguments, arguments.output)
     cache_programs()
     classifier = Classifier(
         arguments.method,
@@ -37,35 +29,54 @@ def fit(arguments: Namespace) -> None:
         names=arguments.names,
         seed=arguments.seed,
     )
+    sources = _sources(arguments)
     with sole_writer(arguments.output):
-        classifier.fit(arguments.folder + flags.suffix, unlabelled=arguments.unlabelled).save(arguments.output)
-    print(f"{classifier.report_}\n\nWrote {arguments.output}.")
+        classifier.fit(sources[0] if len(sources) == 1 else sources, unlabelled=arguments.unlabelled)
+        _finish(classifier, arguments, arguments.output)
 
 
-def predict(arguments: Namespace) -> int:
-    check_integer("--top-k", arguments.top_k, minimum=1)
+def add(arguments: Namespace) -> None:
+    output = arguments.output or arguments.model
+    _check_outputs(arguments, output)
+    cache_programs()
+    with sole_writer(output):  # From before it is read, or one of two additions at once would be lost.
+        classifier = Classifier.load(arguments.model)
+        classifier.partial_fit(_sources(arguments), unlabelled=arguments.unlabelled)
+        _finish(classifier, arguments, output)
+
+
+def score(arguments: Namespace) -> None:
+    check_page(arguments.report)
     cache_programs()
     model = Classifier.load(arguments.model).model_
-    classes = model.classes.tolist()
-    with activity("listing the images"):  # Once, so that a file that then vanishes is still counted.
-        listed = [found for path in arguments.paths for found in files_at(path)]
-    top_k, total, failures = min(arguments.top_k, len(classes)), len(listed), 0
-    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
-    write = start_csv(top_k, arguments.bom) if arguments.format == "csv" else write_json
+    labelled = read_labelled(_sources(arguments), None, "test")
+    outcomes = score_model(model, labelled)
+    sizes = {outcomes.labels[place]: size for place, size in sorted(collections.Counter(outcomes.given).items())}
+    print(Report(sizes, layout=labelled.layout).with_outcomes(outcomes).as_score())
+    if arguments.report:
+        write_score_page(arguments.report, model, outcomes, labelled.images)
 
-    with progress_bar("labelling", total, "image", delay=2) as bar:
-        for path, probabilities in label_stream(model, map(file_source, listed)):
-            if isinstance(probabilities, InputError):
-                bar.write(f"ifr: {spelled_out(str(probabilities))}", file=sys.stderr)
-                failures += 1
-            else:
-                best = np.argsort(-probabilities, kind="stable")[:top_k]
-                if sys.stdout.isatty():
-                    bar.clear()
-                write(path, [(classes[k], round(float(probabilities[k]), 6)) for k in best])
-                sys.stdout.flush()
-            bar.update()
-    if failures:
-        print(f"ifr: {failures:,} of {total:,} could not be read; the rest are labelled.", file=sys.stderr)
-    return 1 if failures else 0
+
+def export(arguments: Namespace) -> None:
+    cache_programs()
+    Classifier.load(arguments.model).export(arguments.output, int8=arguments.int8)
+    print(f"Wrote {arguments.output}.")
+
+
+def _sources(arguments: Namespace) -> list[str]:
+    return [source + SourceOptions.among(arguments).suffix for source in arguments.sources]
+
+
+def _check_outputs(arguments: Namespace, output: Path) -> None:
+    for folder in map(without_options, arguments.sources):
+        if output.resolve().is_relative_to(Path(standard_spelling(folder)).expanduser().resolve()):
+            raise InputError(f"{output} is inside {folder} and would count as a class; choose another.")
+    check_series(FORMAT, output)
+    check_page(arguments.report)
+
+
+def _finish(classifier: Classifier, arguments: Namespace, output: Path) -> None:
+    classifier.save(output, private=arguments.private)
+    print(f"{classifier.report_}\n\nWrote {output}.")
+    if arguments.report:
+        write_fit_page(arguments.report, classifier.model_)

@@ -13,6 +13,9 @@ from ifr_jax.text import spelled_out
 QUIET_SECONDS = 5.0
 """The silence after which a line is written. A library that holds Python's lock delays it, by a second or so."""
 
+WAITING = "waiting for input"
+"""The one activity during which silence is right."""
+
 
 @contextlib.contextmanager
 def heartbeat(words: str) -> Iterator[None]:
@@ -25,8 +28,10 @@ def heartbeat(words: str) -> Iterator[None]:
     def beat() -> None:
         with contextlib.suppress(OSError):  # Nobody is listening any more.
             while not is_over.wait(QUIET_SECONDS - stream.silence()):
-                if stream.silence() >= QUIET_SECONDS:
-                    stream.interject(_line(innermost_activity()))
+                if (work := innermost_activity()).words == WAITING:
+                    stream.restart_silence()
+                elif stream.silence() >= QUIET_SECONDS:
+                    stream.interject(_line(work))
 
     speaker = threading.Thread(target=beat, daemon=True)
     with activity(words), contextlib.redirect_stderr(stream):
@@ -53,6 +58,9 @@ class WatchedStream:
         """Returns the seconds since the last text."""
         return time.monotonic() - self._last_write
 
+    def restart_silence(self) -> None:
+        self._last_write = time.monotonic()
+
     def write(self, text: str) -> int:
         if not text:
             return 0
@@ -77,7 +85,7 @@ class WatchedStream:
         self._stream.flush()
         last_line = (self._open_line + text).rpartition("\n")[2]
         self._open_line = "".join(last_line.rpartition("\r")[1:])
-        self._last_write = time.monotonic()
+        self.restart_silence()
 
 
 def _line(work: Activity) -> str:

@@ -21,6 +21,11 @@ MAX_REPEATS = 5
 _IMAGE_LIBRARIES = ("PIL", "tifffile")
 
 
+def say(message: str) -> None:
+    """Prints a line on standard error, however many like it there have been."""
+    print(f"ifr: {spelled_out(message)}", file=sys.stderr)
+
+
 @contextlib.contextmanager
 def showing_messages() -> Iterator[None]:
     """Sends the library's log to standard error, shows a few warnings of each kind, and counts the rest at the end."""

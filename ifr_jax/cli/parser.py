@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+import contextlib
 import re
 from pathlib import Path
 from typing import Any, NoReturn
@@ -40,8 +41,13 @@ def parser() -> argparse.ArgumentParser:
         )
         return added
 
+    unreadable = "Status 1 means that some images were unreadable."
+    _suggest(command("suggest", "suggesting", "pick the images that are most worth labelling", epilog=unreadable))
     _fit(command("fit", "classifying", "make a classifier from a few labelled images", epilog=methods))
-    _predict(command("predict", "classifying", "label images, as CSV", epilog="Status 1 means some were unreadable."))
+    _score(command("score", "classifying", "check a classifier on other labelled images"))
+    _predict(command("predict", "predicting", "label images, as CSV", epilog=unreadable))
+    _add(command("add", "classifying", "add images or classes to a classifier, without its old images"))
+    _export(command("export", "classifying", "write a classifier as one ONNX file"))
     _explain(command("explain", "drawing", "draw where the evidence for a label lies in an image"))
     _embed(command("embed", "extracting", "write each image's features to a file, for `evaluate` or other programs"))
     keys = (
@@ -71,18 +77,52 @@ def _method_names() -> list[str]:
 
 
 def _fit(fit: argparse.ArgumentParser) -> None:
-    fit.add_argument("folder", metavar="FOLDER", help="with a subfolder for each class; or a CSV of paths and labels")
+    _labelled_sources(fit)
     fit.add_argument("--output", type=_local, required=True, metavar="MODEL", help="a new folder, or an old classifier")
     fit.add_argument("--method", default="pyramid", metavar="NAME", help="ncc, url, ifr and so on (%(default)s)")
     fit.add_argument("--backbone", default="accurate", metavar="NAME", help=f"{_BACKBONES}; accurate by default")
     _image_size(fit)
     _pooling(fit)
-    fit.add_argument(
-        "--unlabelled", type=_not_empty, metavar="FOLDER", help="more images, from which pyramid learns too"
-    )
     fit.add_argument("--names", action="store_true", help="let the labels' words count too; needs --backbone best")
     fit.add_argument("--seed", type=int, default=0, metavar="N", help="decides folds and augmented views (0)")
-    _source_options(fit, "FOLDER")
+    _fitting_options(fit)
+
+
+def _add(add: argparse.ArgumentParser) -> None:
+    _model(add)
+    _labelled_sources(add)
+    add.add_argument("--output", type=_local, metavar="MODEL", help="where the result goes; by default, MODEL itself")
+    _fitting_options(add)
+
+
+def _fitting_options(command: argparse.ArgumentParser) -> None:
+    pool = "more images, from which pyramid learns too"
+    command.add_argument("--unlabelled", type=_not_empty, metavar="FOLDER", help=pool)
+    command.add_argument("--private", action="store_true", help="save no thumbnail and no path of any image")
+    _page(command)
+    _source_options(command, "SOURCE")
+
+
+def _score(score: argparse.ArgumentParser) -> None:
+    _model(score)
+    _labelled_sources(score)
+    _page(score)
+    _source_options(score, "SOURCE")
+
+
+def _suggest(suggest: argparse.ArgumentParser) -> None:
+    suggest.add_argument("folder", type=_not_empty, metavar="FOLDER", help="of images, at any depth")
+    suggest.add_argument("--count", type=int, required=True, metavar="N", help="how many to pick")
+    either = suggest.add_mutually_exclusive_group()
+    either.add_argument("--model", type=_local, metavar="MODEL", help="pick what this classifier's images leave out")
+    either.add_argument("--backbone", default="accurate", metavar="NAME", help=f"{_BACKBONES}; accurate by default")
+    suggest.add_argument("--copy-to", type=_local, metavar="DIR", help="copy them there, to be sorted by hand")
+
+
+def _export(export: argparse.ArgumentParser) -> None:
+    _model(export)
+    export.add_argument("--output", type=_local, required=True, metavar="FILE.onnx", help="new, or an earlier export")
+    export.add_argument("--int8", action="store_true", help="round the weights to bytes: smaller, and less exact")
 
 
 def _embed(embed: argparse.ArgumentParser) -> None:
@@ -97,15 +137,19 @@ def _embed(embed: argparse.ArgumentParser) -> None:
 
 
 def _predict(predict: argparse.ArgumentParser) -> None:
-    predict.add_argument("model", type=_local, metavar="MODEL", help="what `ifr fit` wrote")
-    predict.add_argument("paths", nargs="+", type=_not_empty, metavar="PATH", help="an image, or a folder of any depth")
+    _model(predict)
+    paths = "an image, or a folder of any depth; or - to answer each line of standard input as it comes"
+    predict.add_argument("paths", nargs="+", type=_not_empty, metavar="PATH", help=paths)
+    reject = "give no label to unfamiliar images, at the cost of about this share of known ones, such as 0.05"
+    predict.add_argument("--reject", type=_share, metavar="SHARE", help=reject)
+    predict.add_argument("--sort-into", type=_local, metavar="DIR", help="copy each image to DIR/LABEL/")
     predict.add_argument("--top-k", type=int, default=1, metavar="K", help="how many labels to give each image (1)")
     predict.add_argument("--format", choices=("csv", "jsonl"), default="csv", help="CSV (default) or JSON Lines")
     predict.add_argument("--bom", action="store_true", help="start the CSV with the mark by which Excel knows UTF-8")
 
 
 def _explain(explain: argparse.ArgumentParser) -> None:
-    explain.add_argument("model", type=_local, metavar="MODEL", help="what `ifr fit` wrote")
+    _model(explain)
     explain.add_argument("image", type=_not_empty, metavar="IMAGE")
     _picture_output(explain)
     explain.add_argument("--label", metavar="NAME", help="by default, the predicted one")
@@ -148,6 +192,19 @@ def _tokens(tokens: argparse.ArgumentParser) -> None:
     tokens.add_argument("--seed", type=int, default=0, metavar="N", help="decides which they are (%(default)s)")
 
 
+def _model(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", type=_local, metavar="MODEL", help="what `ifr fit` wrote")
+
+
+def _labelled_sources(command: argparse.ArgumentParser) -> None:
+    labelled = "a folder with a subfolder for each class, or a CSV of paths and labels"
+    command.add_argument("sources", nargs="+", type=_not_empty, metavar="SOURCE", help=labelled)
+
+
+def _page(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--report", type=_local, metavar="FILE.html", help="write a page that shows the mistakes")
+
+
 def _image_size(command: argparse.ArgumentParser) -> None:
     command.add_argument("--image-size", type=int, metavar="PIXELS", help="replaces the backbone's own")
 
@@ -173,6 +230,13 @@ def _not_empty(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return text
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text} is not a share from 0 to below 1, such as 0.05")
 
 
 def _local(text: str) -> Path:

@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, Mesh
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.joint_preprocessing import Inputs, input_shapes, stack_inputs
 from ifr_jax.backbones.saved_form import outputs_program, weights_hash
+from ifr_jax.core.outputs import Outputs
 from ifr_jax.core.readouts import IMAGES, MAPS, MOMENTS, POOLED, Readout
 from ifr_jax.core.shapes import Features
 from ifr_jax.errors import check_choice
@@ -54,9 +55,12 @@ class Embedder:
         check_choice("precision", precision, BACKBONE_PRECISIONS)
         self.backbone, self.preprocessing, self.precision = backbone, backbone.preprocessing, precision
         self.budget = budget or Budget.of()
-        self.output_shapes = backbone.output_shapes()
-        self.layout = functools.cache(functools.partial(Layout.of, output_shapes=self.output_shapes))
+        self.layout = functools.cache(lambda readout: Layout.of(readout, self.output_shapes))
         self._mesh = local_mesh()
+
+    @functools.cached_property
+    def output_shapes(self) -> Outputs:
+        return self.backbone.output_shapes()
 
     @functools.cached_property
     def weights_hash(self) -> str:
@@ -97,8 +101,13 @@ class Embedder:
         readouts: Sequence[Readout],
         view: View | None = None,
         hashes: Sequence[bytes] = (),
+        *,
+        singly: bool = False,
     ) -> list[Features]:
-        """Returns each readout of resized pixels or bytes, in NumPy. A view needs the hashes of their contents."""
+        """Returns each readout of resized pixels or bytes, in NumPy. A view needs the hashes of their contents.
+
+        Images go in batches of `batch_size`, or `singly`: one to each device.
+        """
         extra = sorted(set(readouts) - set(_ALWAYS), key=lambda readout: readout.name)
         computed = (IMAGES,) if set(readouts) == {IMAGES} else (*_ALWAYS, *extra)
         step = embedding_step(self._mesh, computed, self.precision)
@@ -111,7 +120,7 @@ class Embedder:
             return [features[readout] for readout in readouts]
 
         seeds = None if view is None else view.seeds(hashes)
-        return at_fixed_size(embed, (seeds, stack_inputs(pixels)), self.batch_size)
+        return at_fixed_size(embed, (seeds, stack_inputs(pixels)), self._mesh.size if singly else self.batch_size)
 
 
 @functools.cache

@@ -12,7 +12,8 @@ from ifr_jax.backbones.joint_preprocessing import Inputs, shown_input
 from ifr_jax.backbones.preprocessing import as_fractions
 from ifr_jax.core.readouts import MOMENTS, POOLED, Readout
 from ifr_jax.data.images import check_header
-from ifr_jax.features.cache import FeatureCache
+from ifr_jax.errors import InputError
+from ifr_jax.features.cache import CacheError, FeatureCache
 from ifr_jax.features.columns import Column
 from ifr_jax.features.decoding import Decoder, decoder
 from ifr_jax.features.embedder import Embedder
@@ -48,13 +49,17 @@ class _Batch(NamedTuple):
 
 
 class Filler(NamedTuple):
-    """Computes entries of the cache for one collection. A thumbnail, if those are kept, goes with `POOLED`."""
+    """Computes entries of the cache for one collection. A thumbnail, if those are kept, goes with `POOLED`.
+
+    An image that cannot be read is noted in `unreadable`, or is an error if that is None.
+    """
 
     source: Callable[[int], Source]
     hashes: Hashes
     embedder: Embedder
     cache: FeatureCache
     keeps_thumbnails: bool
+    unreadable: dict[int, InputError] | None
 
     def kind(self, column: Column) -> str:
         """Returns the column's name in the cache."""
@@ -73,7 +78,15 @@ class Filler(NamedTuple):
         """Hashes the images, and computes each column for those that its mask over them marks. Yields counts."""
 
         def load(places: list[int]) -> list[_Loaded]:
-            return self._load(images[places], {column: mask[places] for column, mask in lacking.items()}, decode)
+            try:
+                return self._load(images[places], {column: mask[places] for column, mask in lacking.items()}, decode)
+            except InputError as error:
+                if self.unreadable is None or isinstance(error, CacheError):
+                    raise
+                if len(places) > 1:
+                    return [loaded for place in places for loaded in load([place])]
+                self.unreadable[images[places[0]].item()] = error
+                return []
 
         num_decoded = len(images) if lacking else 0
         with decoder(self.embedder.preprocessing, num_decoded, self.embedder.budget.host) as decode:

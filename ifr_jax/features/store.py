@@ -10,6 +10,7 @@ from ifr_jax.core.method import Needs
 from ifr_jax.core.readouts import IMAGES, MAPS, POOLED, Readout
 from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
+from ifr_jax.errors import InputError
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.columns import Column, Request
 from ifr_jax.features.embedder import Embedder
@@ -31,6 +32,9 @@ class FeatureStore:
     """Call `embed` with what is needed of some images, then read it. Images are known by their numbers.
 
     If the cache proves damaged, or another process empties it, all that was asked for is computed again.
+
+    Attributes:
+        unreadable: Why each such image could not be embedded, in a store that `is_lenient`. Any other raises the error.
     """
 
     def __init__(
@@ -42,10 +46,13 @@ class FeatureStore:
         cache: FeatureCache,
         *,
         keeps_thumbnails: bool = False,
+        is_lenient: bool = False,
     ) -> None:
         self.name, self.num_images, self.embedder, self.cache = name, num_images, embedder, cache
         self.hashes = Hashes(source, num_images, cache)
-        self._filler = Filler(source, self.hashes, embedder, cache, keeps_thumbnails)
+        self.unreadable: dict[int, InputError] = {}
+        noted = self.unreadable if is_lenient else None
+        self._filler = Filler(source, self.hashes, embedder, cache, keeps_thumbnails, noted)
         self._wanted = self._no_masks()
 
     def identify(self, images: np.ndarray) -> None:

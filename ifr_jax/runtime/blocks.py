@@ -39,6 +39,11 @@ def _as_blocks(rows: jax.Array, most: int) -> jax.Array:
     return jnp.concatenate([rows, filling]).reshape(-1, size, *rows.shape[1:])
 
 
+def runs_of(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    """Splits an array on the host into views of `size` rows; the last may be shorter."""
+    return np.split(rows, range(size, len(rows), size))
+
+
 def at_fixed_size(function: Callable[[Any], Any], batch: Any, size: int) -> Any:
     """Applies a compiled function to exactly `size` rows at a time, so that it compiles for one shape.
 

@@ -1,0 +1,83 @@
+"""Copies of a user's images in a folder, where nothing is ever moved, replaced or removed."""
+
+import collections
+import hashlib
+import itertools
+import os
+from pathlib import Path
+
+from ifr_jax.classifier.folder_names import MAX_NAME_BYTES
+from ifr_jax.errors import InputError
+from ifr_jax.storage import files
+
+
+class Filer:
+    """Copies files into a folder or its subfolders.
+
+    A file whose bytes were anywhere in the folder at the start is left out, since the user may have moved it there.
+
+    Attributes:
+        num_copied, num_present: How many were copied, and how many were left out.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.num_copied, self.num_present = folder, 0, 0
+        self._numbers: dict[Path, itertools.count[int]] = collections.defaultdict(lambda: itertools.count(1))
+        self._present_by_size: dict[int, list[Path]] = collections.defaultdict(list)
+        self._digests: dict[int, set[bytes]] = {}
+        with files.explaining_failure(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            for path in filter(Path.is_file, folder.rglob("*")):
+                self._present_by_size[path.stat().st_size].append(path)
+
+    def check_subfolder(self, name: str) -> None:
+        """Refuses a subfolder that is a file, or a link to somewhere outside."""
+        subfolder = self.folder / name
+        is_inside = subfolder.resolve().is_relative_to(self.folder.resolve())
+        if not is_inside or (os.path.lexists(subfolder) and not subfolder.is_dir()):
+            raise InputError(f"{subfolder} is a file, or leads out of {self.folder}; choose another folder.")
+
+    def copy(self, path: str, subfolder: str = "") -> None:
+        """Copies a file under its own name or, if that is taken, with a number after it."""
+        content = files.read_or_refuse(path)
+        with files.explaining_failure(self.folder / subfolder):
+            if self._is_present(content):
+                self.num_present += 1
+                return
+            self.check_subfolder(subfolder)
+            (self.folder / subfolder).mkdir(exist_ok=True)
+            self._write_new(self.folder / subfolder / os.path.basename(path), content)
+        self.num_copied += 1
+
+    def __str__(self) -> str:
+        present = f", and left out {self.num_present:,} that it held already" if self.num_present else ""
+        return f"Copied {self.num_copied:,} images into {self.folder}{present}."
+
+    def _is_present(self, content: bytes) -> bool:
+        size = len(content)
+        if size not in self._digests:
+            self._digests[size] = {_digest(path.read_bytes()) for path in self._present_by_size[size] if path.exists()}
+        return _digest(content) in self._digests[size]
+
+    def _write_new(self, wanted: Path, content: bytes) -> None:
+        for number in self._numbers[wanted]:
+            target = wanted if number == 1 else wanted.with_stem(f"{_shortened(wanted.stem)} ({number})")
+            try:
+                file = target.open("xb")  # It follows no link, and fails if the name is taken.
+            except FileExistsError:
+                continue
+            try:
+                with file:
+                    file.write(content)
+            except BaseException:
+                target.unlink()
+                raise
+            return
+
+
+def _shortened(stem: str) -> str:
+    return os.fsencode(stem)[:MAX_NAME_BYTES].decode(errors="ignore")
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()

@@ -1,0 +1,101 @@
+"""Which of many unlabelled images are most worth labelling."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ifr_jax.backbones.contract import Backbone
+from ifr_jax.classifier.familiarity import unit_rows
+from ifr_jax.classifier.gathering import choose_decoding
+from ifr_jax.classifier.herding import gaussian_kernel, herd
+from ifr_jax.classifier.labelling import with_features
+from ifr_jax.classifier.model import Model
+from ifr_jax.core.readouts import POOLED
+from ifr_jax.core.shapes import Features
+from ifr_jax.errors import InputError
+from ifr_jax.features.embedder import Embedder
+from ifr_jax.features.originals import Source
+from ifr_jax.features.store import FeatureStore
+from ifr_jax.methods.pyramid_groups import STAGES
+from ifr_jax.runtime.blocks import runs_of
+from ifr_jax.runtime.progress import activity
+
+_NUM_GROUPS = 4  # Pyramid's first groups are those that say most about an image's subject.
+_MAX_COVERED, _MAX_KERNEL_VALUES = 4096, 2**28  # In a larger pool, a random sample stands for the images to cover.
+_ROWS_AT_ONCE = 1024
+_SAME_IMAGE = 1 - 1e-5  # The kernel between two embeddings of one image.
+
+_log = logging.getLogger(__name__)
+
+
+class Suggestions(NamedTuple):
+    """The places of the images that were picked, and why any others could not be read."""
+
+    picked: list[int]
+    unreadable: list[InputError]
+
+
+def suggest_images(images: Sequence[Source], count: int, known: Model | Backbone) -> Suggestions:
+    """Embeds the images as a later fit would, and picks among those that are neither labelled already nor repeats."""
+    if not images:
+        raise InputError("There are no images to choose among; give some.")
+    labelled: Features | None = None
+    if isinstance(known, Model):
+        embedder, decoding = known.embedder, known.decoding
+        has_groups = known.support is not None and known.method.needs.representation == STAGES
+        readout, labelled = (STAGES, known.support_features()) if has_groups else (POOLED, known.gallery.vectors)
+    else:
+        embedder, decoding, readout = Embedder(known), choose_decoding(images, known.preprocessing), STAGES
+
+    def choose(store: FeatureStore, readable: np.ndarray) -> Suggestions:
+        unreadable = [error for _, error in sorted(store.unreadable.items())]
+        if not len(readable):
+            raise unreadable[0]
+        _, firsts = np.unique(np.array(store.hashes.of(readable)), return_index=True)
+        with activity("choosing"):
+            picked = pick(lambda some: store.read(some, readout), readable[np.sort(firsts)], count, labelled)
+        return Suggestions(picked, unreadable)
+
+    suggestions = with_features(images, embedder, decoding, [readout, POOLED], choose)
+    if len(suggestions.picked) < count:
+        _log.warning("There are only %d distinct images that are not labelled already.", len(suggestions.picked))
+    return suggestions
+
+
+def pick(
+    read: Callable[[np.ndarray], Features], pool: np.ndarray, count: int, labelled: Features | None = None
+) -> list[int]:
+    """Returns up to `count` of a pool's images, given a function from some images to their features."""
+    num_covered = min(len(pool), _MAX_COVERED, _MAX_KERNEL_VALUES // len(pool))
+    sample = np.sort(np.random.default_rng(0).choice(pool, num_covered, replace=False))
+    sampled = read(sample)
+    centres = [group.mean(axis=0) for group in _groups(sampled)]
+
+    def vectors(features: Features) -> np.ndarray:
+        placed = [unit_rows(group - centre) for group, centre in zip(_groups(features), centres, strict=True)]
+        return unit_rows(np.hstack(placed))
+
+    to_cover = vectors(sampled)
+    known = to_cover[:0] if labelled is None else vectors(labelled)
+    kernel, candidates = np.empty((len(pool), num_covered), np.float32), list[int]()
+    for some in runs_of(pool, _ROWS_AT_ONCE):
+        own = vectors(read(some))
+        is_new = _coverage(own, known) < _SAME_IMAGE
+        kernel[len(candidates) :][: is_new.sum()] = gaussian_kernel(own[is_new], to_cover)
+        candidates += some[is_new].tolist()
+    if not candidates:
+        return []
+    rows = herd(kernel[: len(candidates)], _coverage(to_cover, known), min(count, len(candidates)))
+    return [candidates[row] for row in rows]
+
+
+def _groups(features: Features) -> list[np.ndarray]:
+    return [unit_rows(group) for group in jax.tree.leaves(features)[:_NUM_GROUPS]]
+
+
+def _coverage(vectors: np.ndarray, known: np.ndarray) -> np.ndarray:
+    runs = runs_of(vectors, _ROWS_AT_ONCE)
+    return np.concatenate([gaussian_kernel(run, known).max(axis=1, initial=0) for run in runs])

@@ -1,0 +1,116 @@
+"""Adding to a classifier, and saving it without its images' pictures and paths."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ifr_jax import Classifier
+from ifr_jax.classifier import saving
+from ifr_jax.cli.main import main
+from ifr_jax.methods import IFRRelease, Pyramid
+
+
+def blot(kind, seed):
+    """Noisy enough that some held-out images are wrong, so that the folds decide the calibration."""
+    pixels = np.random.default_rng([kind, seed]).integers(0, 200, (8, 8, 3), np.uint8)
+    pixels[2 * kind : 2 * kind + 2] += 40
+    return pixels
+
+
+def write_blots(root, kinds, seeds):
+    for kind in kinds:
+        (root / str(kind)).mkdir(parents=True, exist_ok=True)
+        for seed in seeds:
+            Image.fromarray(blot(kind, seed)).save(root / str(kind) / f"secret{seed}.png")
+    return root
+
+
+QUERIES = [blot(kind, seed) for kind in range(3) for seed in (100, 101)]
+
+
+@pytest.fixture
+def parts(tmp_path):
+    """The later images' names, and the later class, sort before the earlier ones."""
+    old = write_blots(tmp_path / "old", (1, 2), range(4, 9))
+    new = write_blots(write_blots(tmp_path / "new", (0,), range(5)), (1,), range(4))
+    for part in (old, new):
+        shutil.copytree(part, tmp_path / "all", dirs_exist_ok=True)
+    return old, new, tmp_path / "all"
+
+
+@pytest.mark.parametrize(
+    ("method", "private"),
+    [
+        ("pyramid", False),
+        ("pyramid", True),
+        pytest.param("url", False, marks=pytest.mark.slow),
+        pytest.param("ifr", False, marks=pytest.mark.slow),
+    ],
+)
+def test_adding_equals_one_fit_to_everything(vit, parts, tmp_path, method, private):
+    old, new, everything = parts
+    Classifier(method, vit).fit(old).save(tmp_path / "model", private=private)
+    shutil.rmtree(old)
+    assert main(["add", str(tmp_path / "model"), str(new)]) == 0
+    added, whole = Classifier.load(tmp_path / "model"), Classifier(method, vit).fit(everything)
+    assert 0 < whole.report_.accuracy < 1 and added.report_.recalls == whole.report_.recalls
+    np.testing.assert_allclose(added.predict_proba(QUERIES), whole.predict_proba(QUERIES), atol=1e-4)
+    np.testing.assert_allclose(added.score_samples(QUERIES), whole.score_samples(QUERIES), atol=1e-3)
+    assert added.model_.is_private == private
+
+
+def test_several_sources_are_one(vit, parts):
+    old, new, everything = parts
+    several, whole = Classifier(backbone=vit).fit([old, new]), Classifier(backbone=vit).fit(everything)
+    np.testing.assert_allclose(several.predict_proba(QUERIES), whole.predict_proba(QUERIES), atol=1e-4)
+
+
+def test_a_private_classifier_holds_no_picture_and_no_path(vit, parts, tmp_path):
+    old, new, _ = parts
+    fitted = Classifier(backbone=vit).fit(old)
+    fitted.save(tmp_path / "model")
+
+    def stored():
+        arrays, metadata = saving.read_last(saving.FORMAT, tmp_path / "model")
+        return "gallery:thumbnails" in arrays, "secret" in str(metadata)
+
+    assert stored() == (True, True)
+    fitted.save(tmp_path / "model", private=True)
+    assert stored() == (False, False)
+    added = Classifier.load(tmp_path / "model").partial_fit([new, old])
+    assert ["earlier image 0", str(old / "1/secret4.png")] in added.report_.duplicates
+    added.save(tmp_path / "model")
+    assert stored() == (False, False)
+
+
+def test_a_folder_named_for_a_number_joins_that_class(vit, parts):
+    fitted = Classifier(backbone=vit).partial_fit(QUERIES[2:], [1, 1, 2, 2], classes=[0, 1, 2])
+    assert fitted.partial_fit(parts[0]).report_.class_sizes == {1: 7, 2: 7}
+
+
+@pytest.mark.slow
+def test_the_stored_settings_outlast_the_methods_name(vit, parts):
+    fitted = Classifier(Pyramid(recipe=1), vit).fit(parts[0]).set_params(method="pyramid")
+    assert fitted.partial_fit(parts[1]).model_.method.recipe == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "pool", "message"),
+    [(IFRRelease(num_steps=1), None, "needs the old images"), ("pyramid", QUERIES, "unlabelled images too")],
+)
+def test_what_was_not_kept_is_named(vit, parts, method, pool, message):
+    with pytest.raises(ValueError, match=message):
+        Classifier(method, vit).fit(parts[0], unlabelled=pool).partial_fit(parts[1])
+
+
+def test_a_failed_addition_changes_nothing(vit, parts):
+    old, new, _ = parts
+    fitted = Classifier(backbone=vit).fit(old)
+    before = fitted.predict_proba(QUERIES)
+    (new / "0/secret0.png").write_text("broken")
+    with pytest.raises(ValueError, match=r"secret0\.png"):
+        fitted.partial_fit(new)
+    np.testing.assert_array_equal(fitted.predict_proba(QUERIES), before)
