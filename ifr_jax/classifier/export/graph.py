@@ -33,13 +33,13 @@ class Graph:
 
     Attributes:
         constants: By name. Equal arrays are kept once.
-        layers: The nodes that multiply every position of an image by the same weights.
+        layers: The constants that multiply every position of an image, each with the axis of its output channels.
     """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.constants: dict[str, np.ndarray] = {}
-        self.layers: list[str] = []
+        self.layers: dict[str, int] = {}
         self._constant_names: dict[tuple[Any, ...], str] = {}
         self._num_images = self.add("Shape", IMAGES, end=1)
 
@@ -57,7 +57,7 @@ class Graph:
             return operand.name or self.name(np.asarray(operand.known))
         array = operand if isinstance(operand, np.ndarray) else np.asarray(operand, np.int64)
         identity = array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
-        name = self._constant_names.setdefault(identity, f"constant_{len(self.constants)}")
+        name = self._constant_names.setdefault(identity, f"constant_{len(self._constant_names)}")
         self.constants.setdefault(name, array)
         return name
 

@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
 
@@ -20,9 +20,6 @@ from ifr_jax.data.images import PLAIN
 from ifr_jax.errors import InputError
 from ifr_jax.methods.registry import kind_of
 from ifr_jax.storage import files
-
-if TYPE_CHECKING:
-    import onnx
 
 COVERED_METHODS = (
     *("pyramid", "pyramid_pool", "ncc", "simpleshot", "probe", "mahalanobis", "url", "copa"),
@@ -51,9 +48,7 @@ def export_model(model: Model, path: Path, int8: bool = False) -> Agreement:
             f"The classifier's weights take {graph.num_bytes / 2**30:.1f} GB, and one ONNX file holds 2 GB; "
             "fit with a smaller backbone."
         )
-    shapes = ["N", len(model.labels)], ["N"]
-    exported = graph.as_model(dict(zip(Answers._fields, shapes, strict=True)))
-    content, trial = _serialise(exported, model), Trial.of(model)
+    content, trial = _serialise(graph, model.labels), Trial.of(model)
     agreement = trial.compare(content)
     if not _is_close(agreement):
         raise InputError(
@@ -61,7 +56,8 @@ def export_model(model: Model, path: Path, int8: bool = False) -> Agreement:
             "Upgrade onnxruntime, or fit with another method or backbone."
         )
     if int8:
-        content = _serialise(quantise(exported, graph.layers), model)
+        quantise(graph)
+        content = _serialise(graph, model.labels)
         agreement = trial.compare(content)
         _log.warning("int8 changes some answers, so measure the file's accuracy on labelled images before using it.")
 
@@ -107,12 +103,14 @@ def _translate_model(model: Model) -> Graph:
     return graph
 
 
-def _serialise(exported: "onnx.ModelProto", model: Model) -> bytes:
-    """Signs it and adds the labels. One that JSON has no form for, such as bytes, becomes text."""
+def _serialise(graph: Graph, labels: tuple[Any, ...]) -> bytes:
+    """Returns the file. A label that JSON has no form for, such as bytes, becomes text."""
     import onnx
 
+    shapes = ["N", len(labels)], ["N"]
+    exported = graph.as_model(dict(zip(Answers._fields, shapes, strict=True)))
     exported.producer_name = _PRODUCER
-    onnx.helper.set_model_props(exported, {"classes": json.dumps(model.labels, default=str)})
+    onnx.helper.set_model_props(exported, {"classes": json.dumps(labels, default=str)})
     return exported.SerializeToString()
 
 

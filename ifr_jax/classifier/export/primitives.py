@@ -82,6 +82,10 @@ def _arranged(graph: Graph, x: Value, order: Sequence[int], shape: Sequence[Any]
     return _reshaped(graph, name, [x.shape[axis] for axis in order], shape)
 
 
+def _transposed(graph: Graph, x: Value, order: Sequence[int]) -> str:
+    return _arranged(graph, x, order, [x.shape[axis] for axis in order])
+
+
 def _reshaped(graph: Graph, x: Operand, old: Sequence[Any], new: Sequence[Any]) -> str:
     """Where it can, this adds or drops axes of 1, since a runtime can move a transposition past those."""
     if list(old) == list(new):
@@ -108,10 +112,6 @@ def _added_axes(short: Sequence[Any], long: Sequence[Any]) -> list[int]:
 
 def _reshape(graph: Graph, step: Step, x: Value) -> str:
     return _arranged(graph, x, step.params.get("dimensions") or range(x.ndim), step.outputs[0].shape)
-
-
-def _transpose(graph: Graph, step: Step, x: Value) -> str:
-    return _arranged(graph, x, step.params["permutation"], step.outputs[0].shape)
 
 
 def _broadcast(graph: Graph, step: Step, x: Value) -> str:
@@ -165,7 +165,7 @@ def _dot(graph: Graph, step: Step, left: Value, right: Value) -> str:
     product = graph.add("MatMul", first, second)
     has_positions = any(isinstance(side, int) and side > 1 for side in row_sides)
     if right.known is not None and has_positions and not batch:
-        graph.layers.append(product)
+        graph.layers[second] = 1
     return _reshaped(graph, product, [*batch, num_rows, num_columns], step.outputs[0].shape)
 
 
@@ -175,16 +175,18 @@ def _convolve(graph: Graph, step: Step, maps: Value, kernel: Value) -> str:
         raise NoTranslation("a transposed convolution")
     maps_order, kernel_order, output_order = params["dimension_numbers"]
     before, after = zip(*params["padding"], strict=True)
+    weights = _transposed(graph, kernel, kernel_order)
     convolved = graph.add(
         "Conv",
-        _arranged(graph, maps, maps_order, [maps.shape[axis] for axis in maps_order]),
-        _arranged(graph, kernel, kernel_order, [kernel.shape[axis] for axis in kernel_order]),
+        _transposed(graph, maps, maps_order),
+        weights,
         strides=params["window_strides"],
         pads=[*before, *after],
         dilations=params["rhs_dilation"],
         group=params["feature_group_count"],
     )
-    graph.layers.append(convolved)
+    if kernel.known is not None:
+        graph.layers[weights] = 0
     return graph.add("Transpose", convolved, perm=np.argsort(output_order).tolist())
 
 
@@ -193,10 +195,9 @@ def _pool(graph: Graph, step: Step, x: Value, operator: str, **attributes: int) 
     window, strides, padding = (step.params[key] for key in ("window_dimensions", "window_strides", "padding"))
     spatial, shape = slice(-3, -1), step.outputs[0].shape
     dilations = {*step.params["base_dilation"], *step.params["window_dilation"]}
-    has_other_axes = math.prod(window) != math.prod(window[spatial]) or shape[:-3] + shape[-1:] != (
-        x.shape[:-3] + x.shape[-1:]
-    )
-    if x.ndim < 4 or has_other_axes or dilations != {1}:
+    others = (*range(x.ndim - 3), -1)
+    keeps_others = all((window[axis], strides[axis], *padding[axis]) == (1, 1, 0, 0) for axis in others)
+    if x.ndim < 4 or not keeps_others or dilations != {1}:
         raise NoTranslation(f"{step.primitive.name} over more than rows and columns")
     count = math.prod(shape[:-3])
     maps = graph.add("Transpose", _reshaped(graph, x, x.shape, [count, *x.shape[-3:]]), perm=[0, 3, 1, 2])
@@ -246,7 +247,7 @@ _RULES: dict[str, Rule] = {
     "argmin": _place_of("ArgMin"),
     "reshape": _reshape,
     "squeeze": lambda graph, step, x: _reshaped(graph, x, x.shape, step.outputs[0].shape),
-    "transpose": _transpose,
+    "transpose": lambda graph, step, x: _transposed(graph, x, step.params["permutation"]),
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
     "split": _split,
