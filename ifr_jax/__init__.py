@@ -1,9 +1,17 @@
 """Few-shot image classification in JAX and Flax.
 
-Axis names, used throughout (arrays are channels-last):
+Input that cannot be used raises `ValueError`, with one line that gives the cause and the remedy. In the examples,
+`photos` is a folder with a subfolder of images for each of five or more classes.
 
-    N support images    Q query images    K classes    V views of an image
-    H, W rows and columns of a map        P = H x W positions    C channels    E channels of an embedding
+Arrays have their channels last, and their axes have these names throughout.
+
+| Axis | Counts |
+|---|---|
+| N, Q | Support (labelled) images, and query images |
+| K | Classes |
+| V | Augmented views of an image |
+| H, W, P | A map's rows, its columns, and its H x W positions |
+| C, E | The channels of a map, and of an embedding |
 """
 
 from etils import epy

@@ -80,15 +80,31 @@ def embed(
     pooling: str | None = None,
     split: str = "test",
 ) -> Embeddings:
-    """Returns the vector that methods which pool read of each image, with the images' paths and any labels.
+    """Returns the backbone's pooled vector for each image, with the images' paths and any labels.
+
+    These are the vectors that `evaluate` gives to methods that pool, and the two share a cache.
 
     Args:
-        images: A dataset as for `evaluate`, or a folder of images without labels. Or a sequence of paths, PIL images
-            and arrays, in which a folder stands for its images at any depth.
-        backbone, image_size, preprocessing, pooling, split: As for `evaluate`.
+        images: A dataset as for `evaluate`, or a folder of images without labels. A folder with subfolders is read as a
+            dataset. It may also be a sequence of paths, PIL images and arrays, in which a folder stands for its images
+            at any depth.
+        backbone: What `load_backbone` takes or returns, or a Flax NNX module of your own.
+        image_size: As for `load_backbone`, if the backbone is given by name.
+        preprocessing: As for `load_backbone`, if the backbone is given by name.
+        pooling: As for `load_backbone`.
+        split: "test", "valid" or "train", for a dataset that has splits.
+
+    Returns:
+        A named tuple of `features`, `paths` and `labels`.
 
     Raises:
-        ValueError: For input that cannot be used, such as an image that cannot be read. None is left out.
+        ValueError: For input that cannot be used, such as an image that cannot be read. No image is left out.
+
+    Examples:
+        >>> import ifr_jax
+        >>> features, paths, labels = ifr_jax.embed("photos", "fast")
+        >>> features.shape == (len(paths), 512)
+        True
     """
 
     def gather(pieces: Pieces) -> np.ndarray:

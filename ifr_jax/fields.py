@@ -44,12 +44,42 @@ def setting(
 
 
 def static(default: Any, **options: Any) -> Any:
-    """Declares a count or a switch of a method, which is part of the compiled program. The options are `setting`'s."""
+    """Declares a count or a switch of a method. It is part of the compiled program, so a new value compiles again.
+
+    A config's values are converted to the field's annotated type. A field named `num_steps` lets `evaluate` measure
+    accuracy after fewer `steps`.
+
+    Args:
+        default: What new objects get.
+        **options: `minimum` (0 by default) and `maximum` bound an `int`. `choices` lists the values of a `str`, or of a
+            tuple's items. `formerly` is the value for work that was stored before the field existed.
+
+    Examples:
+        >>> from ifr_jax import methods
+        >>> class Mine(methods.NCC):
+        ...     num_neighbours: int = methods.static(3, minimum=1)
+        >>> Mine(num_neighbours=5).num_neighbours
+        5
+    """
     return setting(default, is_static=True, **options)
 
 
 def weights() -> Any:
-    """Declares a field that `for_backbone` fills. It is an input to the compiled program, but no setting."""
+    """Declares a field of a method that its `for_backbone` fills, as one that tunes the backbone needs.
+
+    The field is an input to the compiled program. It is not a setting, so it is neither printed nor stored.
+
+    Examples:
+        >>> from typing import Any
+        >>> from ifr_jax import methods
+        >>> class Mine(methods.NCC):
+        ...     backbone: Any = methods.weights()
+        ...
+        ...     def for_backbone(self, backbone):
+        ...         return self.replace(backbone=backbone)
+        >>> Mine()
+        Mine()
+    """
     return dataclasses.field(default=None, repr=False, compare=False, metadata={"weights": True})
 
 

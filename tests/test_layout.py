@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import re
 
 import pytest
 
@@ -39,7 +40,9 @@ def test_only_its_own_package_asks_a_things_type(owner):
 
 def test_the_core_names_no_method_and_no_backbone():
     names = {*CLASSES["methods"], *NETWORKS, "ResNet"}
-    assert not [(p.name, name) for p in (ROOT / "ifr_jax/core").glob("*.py") for name in names if name in p.read_text()]
+    for path in (ROOT / "ifr_jax/core").glob("*.py"):
+        without_examples = re.sub(">>> .*", "", path.read_text())
+        assert not [name for name in names if name in without_examples], path.name
 
 
 def test_no_two_modules_share_a_name():

@@ -34,6 +34,18 @@ class Architecture:
 
     Attributes:
         section: What `ifr train` calls the kind, if it can start one at random. Every field then needs a default.
+
+    Examples:
+        >>> import dataclasses
+        >>> from ifr_jax import backbones
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class PatchesArchitecture(backbones.Architecture):
+        ...     patch_size: int = 8
+        ...
+        ...     @property
+        ...     def size_step(self):
+        ...         return self.patch_size
+        >>> PatchesArchitecture().check_image_size(32)
     """
 
     section: ClassVar[str | None] = None
@@ -69,14 +81,20 @@ class Architecture:
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    """What is known of a set of weights, and how they are to be used.
+    """What is known of a set of weights, and how they are to be used. A backbone keeps this as its `facts`.
 
     Attributes:
-        preprocessing: How an image becomes their input, at what size.
-        saw_imagenet: Whether their training images included all of ImageNet's classes.
+        preprocessing: How an image becomes their input, and at what size.
+        saw_imagenet: Whether they were trained on all of ImageNet's classes, so that results on those carry a warning.
+            It is false for URL's ResNet, ResNet-12, Conv-4 and FewTURE's checkpoints.
         temperature: The tau that FewTURE's meta fine-tuning learned with them, or None.
-        licence: As their config states it, or None.
+        licence: What their config or their model card states, or None.
         pooling: What a method that pools reads: the network's own "embedding", or the "mean" of its maps.
+
+    Examples:
+        >>> from ifr_jax import Preprocessing, backbones
+        >>> backbones.Facts(Preprocessing(84), licence="mit").pooling
+        'embedding'
     """
 
     preprocessing: Preprocessing
@@ -100,7 +118,20 @@ def pooling_to_resume(chosen: str | None, stored: str) -> str | None:
 
 
 class Checkpoint(NamedTuple):
-    """All that makes a backbone. The tensors have PyTorch's layout, under the names of the network's layers."""
+    """All that makes a backbone, as a family's reader returns it.
+
+    Attributes:
+        tensors: Arrays in PyTorch's layout, under the names of the network's layers.
+        architecture: Its class says which registered network is made.
+        facts: What is known of the weights.
+
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Preprocessing, backbones
+        >>> class PatchesArchitecture(backbones.Architecture): ...
+        >>> tensors = {"conv.weight": np.zeros((16, 3, 8, 8)), "conv.bias": np.zeros(16)}
+        >>> checkpoint = backbones.Checkpoint(tensors, PatchesArchitecture(), backbones.Facts(Preprocessing(32)))
+    """
 
     tensors: Tensors
     architecture: Architecture
@@ -117,10 +148,36 @@ def _fact(name: str) -> Any:
 
 
 class Backbone(nnx.Module):
-    """A frozen network with its facts.
+    """A frozen network with its `facts`, of which `preprocessing`, `saw_imagenet` and `temperature` are attributes too.
+
+    Calling it on normalised images [N, size, size, 3] gives maps [N, H, W, C]. Pass it to a jitted function as an
+    argument, since a captured one has its weights compiled in as constants.
+
+    Transformers also have `tokens(images)`, which gives the class token or what stands for it, and then the patch
+    tokens, [N, 1 + P, C]. A ViT, a Swin and a ResNet other than ResNet-12 have `block_outputs(images)`, which gives
+    each block's tokens or maps before any final norm.
 
     A subclass takes `(architecture, preprocessing, *, rngs)`, passes the first two on, makes its layers in evaluation
     mode, and writes `_outputs`. No image may affect another's outputs.
+
+    Args:
+        architecture: The network's sizes and switches.
+        preprocessing: How an image becomes its input.
+
+    Examples:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> from ifr_jax import Preprocessing, backbones
+        >>> class Patches(backbones.Backbone):
+        ...     def __init__(self, architecture, preprocessing, *, rngs):
+        ...         super().__init__(architecture, preprocessing)
+        ...         self.conv = nnx.Conv(3, 16, (8, 8), strides=8, rngs=rngs)
+        ...
+        ...     def _outputs(self, images):
+        ...         return backbones.Outputs(self.conv(images))
+        >>> backbone = Patches(backbones.Architecture(), Preprocessing(32), rngs=nnx.Rngs(0))
+        >>> backbone(np.zeros((2, 32, 32, 3))).shape
+        (2, 4, 4, 16)
     """
 
     preprocessing, saw_imagenet, temperature = _fact("preprocessing"), _fact("saw_imagenet"), _fact("temperature")

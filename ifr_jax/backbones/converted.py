@@ -1,6 +1,11 @@
 """The Orbax folder that `ifr convert` writes, and that a training run keeps its best backbone in.
 
-Its tree is a flat dictionary of float32 tensors with PyTorch's names and layout. Its metadata is `describe_backbone`'s.
+It holds all of the backbone but a text tower. It is written to a local folder, which must be new or empty, and appears
+whole or not at all. It loads from a bucket once it is copied there.
+
+Its tree is a flat dictionary of float32 tensors with PyTorch's layout and names, which for every ViT are timm's. Its
+custom metadata has `format` ("ifr_jax.backbone"), `version` (1), `module`, `architecture`, the fields of `Facts`, and
+the tensors' `sha256`, which is checked on loading.
 """
 
 import contextlib

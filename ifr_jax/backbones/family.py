@@ -21,14 +21,24 @@ _log = logging.getLogger(__name__)
 
 
 class Weights(NamedTuple):
-    """A weights file from another library.
+    """A weights file from another library, as a family's reader is given it.
 
     Attributes:
-        tensors: In float32, each read when it is looked up. They are without any classifier,
-            and without the prefixes of wrappers, such as `module.` and `backbone.`.
+        path: Where the file is.
+        tensors: They are float32, and each is read when it is looked up. Any classifier is left out, and so are the
+            prefixes of wrappers, such as `module.` and `backbone.`.
         config: The content of the `config.json` beside it; empty if there is none.
         extras: All that a PyTorch checkpoint holds; empty for safetensors.
         heads: The tensors that were taken for a classifier's, for a family that keeps a pooling layer there.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from ifr_jax import backbones
+        >>> tensors = {"conv.weight": np.zeros((16, 3, 8, 8))}
+        >>> weights = backbones.Weights(Path("model.safetensors"), tensors, config={"size": 32}, extras={}, heads={})
+        >>> len(weights.tensors["conv.weight"]), weights.config["size"]
+        (16, 32)
     """
 
     path: Path
@@ -65,10 +75,21 @@ def register_family(
 ) -> Callable[[Reader], Reader]:
     """Returns a decorator for a function from `Weights` to a `Checkpoint`, which `load_backbone` will then use.
 
+    A config decides before any tensor does. Where several families match a file, the last to be registered reads it.
+
     Args:
-        description: For the list of what is supported.
+        description: What the list of supported families calls this one.
         config: Keys of `config.json`, each with a regular expression that its value matches in this family.
-        tensor: A regular expression for a tensor's name that marks the family, where no config says what a file is.
+        tensor: A regular expression for a tensor's name that marks the family, where no config says what a file is. It
+            also finds the network under a wrapper's prefix.
+
+    Examples:
+        >>> from ifr_jax import Preprocessing, backbones
+        >>> class PatchesArchitecture(backbones.Architecture): ...
+        >>> @backbones.register_family("Patches", config={"model_type": "patches"})
+        ... def read_patches(weights):
+        ...     facts = backbones.Facts(Preprocessing(weights.config["size"]))
+        ...     return backbones.Checkpoint(weights.tensors, PatchesArchitecture(), facts)
     """
 
     def add(read: Reader) -> Reader:

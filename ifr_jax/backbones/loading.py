@@ -40,25 +40,33 @@ def load_backbone(
     preprocessing: Mapping[str, Any] | None = None,
     pooling: str | None = None,
 ) -> Backbone:
-    """Loads a frozen network of any registered family, with the preprocessing that its weights expect.
+    """Loads a frozen network, with the preprocessing that its weights expect.
+
+    `ifr_jax.backbones` lists the families that load, and how each is preprocessed.
 
     Args:
         name: "fast", "accurate" or "best"; a Hub id, which may end in `@revision`; a safetensors file, a PyTorch
-            checkpoint, a model folder as the Hub keeps them, or a folder written by `ifr convert`. A path may be in a
-            bucket. A local backbone takes precedence over a name or a Hub id.
-        image_size: Replaces the backbone's own. A ViT takes multiples of its patch size, and Swin of 32.
+            checkpoint, a model's folder, or a folder written by `ifr convert`. A path may be in a bucket. Names joined
+            by `+` are used together, and the other arguments then apply to each.
+        image_size: Replaces the backbone's own, and scales the resizing and the crop together.
         preprocessing: Other fields of `Preprocessing` to replace, by name.
-        pooling: What methods that pool will read: the network's own "embedding", or the "mean" of its maps. By
-            default it is the former, unless `ifr train` trained the weights with the latter.
+        pooling: What methods that pool will read: the network's own "embedding", or the "mean" of its maps. By default
+            it is the former, unless `ifr train` trained the weights with the latter.
 
     Returns:
-        A Flax NNX module from normalised images [N, size, size, 3] to maps [N, H, W, C]. Its
-        `preprocessing` has `resize` and `normalise`, which make that input from a PIL image.
-        Names joined by `+` give a joint backbone, whose input is a tuple. The other arguments apply to each member.
+        A Flax NNX module from normalised images [N, size, size, 3] to maps [N, H, W, C].
 
     Raises:
-        ValueError: If the weights cannot be found or read, are not exactly those of a supported architecture, or
-            cannot take this image size.
+        ValueError: If the weights cannot be found or read, are not exactly those of a supported architecture, or cannot
+            take this image size.
+
+    Examples:
+        >>> from PIL import Image
+        >>> import ifr_jax
+        >>> backbone = ifr_jax.load_backbone("fast")
+        >>> pixels = backbone.preprocessing.resize(Image.new("RGB", (640, 480), "teal"))
+        >>> backbone(backbone.preprocessing.normalise(pixels[None])).shape
+        (1, 6, 6, 512)
     """
     if len(parts := split_name(name)) > 1:
         load = functools.partial(load_backbone, image_size=image_size, preprocessing=preprocessing, pooling=pooling)

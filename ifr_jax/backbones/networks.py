@@ -30,8 +30,20 @@ def register_network(architecture: type[Architecture] = PlainModule) -> Callable
     """Returns a class decorator, after which the network can be loaded from a checkpoint and saved in a classifier.
 
     Args:
-        architecture: For a subclass of `Backbone`, the class of its first argument. Leave it out for a plain
-            module, which must take no argument.
+        architecture: For a subclass of `Backbone`, the class of its first argument. Leave it out for a plain module,
+            which has a `preprocessing`, returns maps or vectors, and is made without arguments.
+
+    Examples:
+        >>> from flax import nnx
+        >>> from ifr_jax import Preprocessing, backbones
+        >>> @backbones.register_network()
+        ... class Patches(nnx.Module):
+        ...     def __init__(self):
+        ...         self.preprocessing = Preprocessing(32)
+        ...         self.conv = nnx.Conv(3, 16, (8, 8), strides=8, rngs=nnx.Rngs(0))
+        ...
+        ...     def __call__(self, images):
+        ...         return self.conv(images)
     """
     if not (isinstance(architecture, type) and issubclass(architecture, Architecture)):
         raise InputError("Write @register_network(ItsArchitecture), or for a plain module @register_network().")

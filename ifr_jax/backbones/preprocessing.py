@@ -28,17 +28,26 @@ _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.B
 class Preprocessing:
     """Resizes an image, keeps its central square, and normalises each channel.
 
-    By default the whole image is squeezed into the square and given ImageNet's mean and deviation.
+    By default the whole image is squeezed into a square of 224, and given ImageNet's mean and deviation.
 
     Attributes:
-        image_size: The square's side.
-        mean, std: Of the red, green and blue values, on a scale from 0 to 1.
+        image_size: The square's side, from 16 to 1024.
+        mean: What is subtracted from red, green and blue, on a scale from 0 to 1.
+        std: What they are then divided by.
         interpolation: "bilinear" and "bicubic" are Pillow's filters, which smooth as they shrink. "aligned" is
             Meta-Dataset's: bilinear between aligned corners, with no smoothing and no rounding.
         crop_fraction: The square's share of the resized side. At 0.875, a square of 224 is cut from 256.
         keep_aspect_ratio: Whether the shorter side sets the scale of both, so that the longer loses more to the crop.
         rounds_as_timm: Whether the resized side is rounded down, and the crop starts at the nearest pixel, as in timm
             and torchvision. Otherwise it is the other way round.
+
+    Examples:
+        >>> from PIL import Image
+        >>> from ifr_jax import Preprocessing
+        >>> preprocessing = Preprocessing(32, mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
+        >>> pixels = preprocessing.resize(Image.new("RGB", (640, 480), "red"))
+        >>> pixels.shape, preprocessing.normalise(pixels)[0, 0].tolist()
+        ((32, 32, 3), [1.0, -1.0, -1.0])
     """
 
     image_size: int = setting(224, minimum=MIN_IMAGE_SIZE, maximum=MAX_IMAGE_SIZE)

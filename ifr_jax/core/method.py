@@ -27,12 +27,18 @@ AUGMENTATIONS = ("crop", "color_jitter", "grayscale", "flip")
 
 
 class Needs(NamedTuple):
-    """What a method reads. Nothing more is computed, cached or moved for it.
+    """What a method reads, as its `needs` property returns it. Nothing more is computed, cached or moved for it.
 
     Attributes:
-        representation: The readout that gives its features.
-        num_views, augmentations: The augmented copies of each support image whose maps it reads.
+        representation: The readout that gives its features: a `Representation`, or your own `Readout`.
+        num_views: How many augmented copies of each support image it reads the maps of.
+        augmentations: Those that the copies are made with; by default "crop", "color_jitter", "grayscale" and "flip".
         unlabelled: Whether `_fit` takes unlabelled images, as a third argument.
+
+    Examples:
+        >>> from ifr_jax import methods
+        >>> methods.TIM().needs == methods.Needs(methods.Representation.POOLED, unlabelled=True)
+        True
     """
 
     representation: Readout
@@ -49,11 +55,38 @@ class Fitted(struct.PyTreeNode):
 
 
 class Method(struct.PyTreeNode, abc.ABC):
-    """A few-shot classifier, written for one episode. Callers add `jit`, `vmap` and `grad`.
+    """A few-shot classifier: an immutable pytree of hyperparameters, with a pure `fit` and `predict`.
 
-    Float fields are leaves, so they can be differentiated and a new value compiles nothing. Counts and
-    switches are `static`. A subclass writes `_fit` and `_predict`, and receives floating-point arrays whose
-    padding is zero; it must still keep padded images out of every mean and softmax.
+    It is written for one episode, and callers add `jit`, `vmap` and `grad`. Its float fields are leaves, so they can be
+    differentiated, and a new value compiles nothing. `replace(FIELD=VALUE)` returns a changed copy. Gradients through
+    many steps can explode at high rates.
+
+    Methods compute in the features' precision, and in float32 at least. They keep an accelerator from rounding their
+    products, unless you have set `jax.default_matmul_precision`.
+
+    A subclass is a frozen dataclass. Each float field is a finite number of at least 0, and counts and switches are
+    declared with `static`. It writes two functions, which run under `jit` and `vmap`.
+
+    - `_fit(support, key)` returns any pytree of arrays. The features are in the form that `needs` names. Padded images
+      are zeros with a false `support.mask`, and must be kept out of every mean and softmax. If `needs` asks for
+      unlabelled images, `Queries` come as a third argument, and perhaps none of them is real.
+    - `_predict(learned, features)` returns finite logits [Q, K], each row from its own query alone.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from ifr_jax import Support, methods
+        >>> class BestMatch(methods.Method):
+        ...     scale: float = 1.0
+        ...
+        ...     def _fit(self, support, key):
+        ...         return support
+        ...
+        ...     def _predict(self, support, features):
+        ...         products = methods.Representation.POOLED.of(features) @ support.features.T
+        ...         return self.scale * jnp.where(support.members, products[:, None], -1e9).max(axis=2)
+        >>> state = BestMatch().fit(Support(jnp.eye(3), labels=[0, 1, 1], num_classes=2))
+        >>> BestMatch().predict(state, jnp.eye(3)).argmax(axis=1).tolist()
+        [0, 1, 1]
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -111,12 +144,14 @@ class Method(struct.PyTreeNode, abc.ABC):
 
     @callers_precision()
     def fit(self, support: Support, key: PRNGKeyArray | None = None, *, unlabelled: Queries | None = None) -> Fitted:
-        """Adapts to a support set, specialising first if it is concrete.
+        """Adapts to a support set, and returns the state that `predict` takes.
+
+        Outside `jit`, `vmap` and `grad`, it calls `specialize` first.
 
         Args:
             support: The labelled images.
-            key: For methods with a random start; `jax.random.key(0)` by default.
-            unlabelled: `Queries`, which only a method whose `needs` say so reads. By default there are none.
+            key: For methods with a random start. By default it is `jax.random.key(0)`.
+            unlabelled: Images without labels, which only a transductive method reads.
         """
         check_hyperparameters(self)
         support = validate_support(support)
@@ -133,9 +168,13 @@ class Method(struct.PyTreeNode, abc.ABC):
 
     @callers_precision()
     def predict(self, state: Fitted, features: Features) -> Float[Array, "Q K"]:
-        """Returns logits for query features in the support's form.
+        """Returns the logits [Q, K] of some queries, none of which affects another.
 
-        No query affects another. One that is not finite gets NaN logits and spoils no gradient.
+        A class with no support image gets -1e9. A query that is not finite gets NaN, and spoils no gradient.
+
+        Args:
+            state: What `fit` returned.
+            features: The queries' features, in the same form as the support's.
         """
         validate_features(features)
         check_channels(features, state.num_channels)

@@ -9,12 +9,20 @@ _MIN_LENGTH = 1e-12
 
 
 class Stage(struct.PyTreeNode):
-    """The network's state at one depth.
+    """A network's state at one depth.
 
     Attributes:
-        maps: After the stage's last block.
+        maps: The maps after the stage's last block.
         summary: A vector for the whole image that the network itself keeps, such as a class token; or None.
         midway: The maps after the first half of the stage's blocks; or None for a stage of one block.
+
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import backbones
+        >>> tokens = np.zeros((2, 1 + 16, 8))
+        >>> stage = backbones.Stage(tokens[:, 1:].reshape(2, 4, 4, 8), summary=tokens[:, 0])
+        >>> backbones.Outputs(stage.maps, stage.summary, stages=(stage,)).pooling
+        'embedding'
     """
 
     maps: Float[Array, "N h w c"]
@@ -23,15 +31,24 @@ class Stage(struct.PyTreeNode):
 
 
 class Outputs(struct.PyTreeNode):
-    """All that anyone reads of a backbone. Under `jit`, what is left unread costs nothing.
+    """All that one pass through a backbone gives. Every method takes this as its features.
+
+    Under `jit`, what is left unread costs nothing.
 
     Attributes:
-        maps: The last features that keep their positions.
-        embedding: The backbone's own vector for an image, such as a class token or a projection. It is None if
-            that is the mean of the maps, if the run's `pooling` is "mean", or if there are `members`.
-        stages: From the first to the last. There may be any number, or none.
+        maps: The last features that keep their positions, [N, H, W, C]. A transformer's are its patch tokens.
+        embedding: The backbone's own vector for an image, such as a class token or a projection. It is None if that is
+            the mean of the maps, if the `pooling` is "mean", or if there are `members`.
+        stages: Any number of them, from the first to the last.
         images: The normalised input, or a tuple of the members'.
-        members: Of a joint backbone, each member's own outputs, in the order named.
+        members: For backbones that are joined, each one's own outputs, in the order named.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from ifr_jax import backbones
+        >>> outputs = backbones.Outputs(maps=jnp.ones((2, 4, 4, 8)))
+        >>> outputs.pooling, outputs.pooled.shape
+        ('mean', (2, 8))
     """
 
     maps: Float[Array, "N H W C"]

@@ -14,11 +14,21 @@ from ifr_jax.errors import InputError
 
 
 class Queries(struct.PyTreeNode):
-    """Unlabelled images, as a pytree. Their order says nothing of their classes.
+    """Unlabelled images for a transductive method, as a pytree. Their order must say nothing of their classes.
 
     Attributes:
-        features: Those of Q images, in the same form as the support's.
-        mask: Booleans [Q], true for real images; by default all are. The others may hold anything, NaN included.
+        features: The features of Q images, in the same form as the support's.
+        mask: Booleans [Q] that are true for real images; by default all are. The others may hold anything, NaN
+            included.
+
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Queries, Support, methods
+        >>> support = Support(np.eye(2), labels=[0, 1], num_classes=2)
+        >>> pool = Queries(np.array([[0.9, 0.1], [0.2, 0.8], [np.nan, np.nan]]), mask=[True, True, False])
+        >>> method = methods.BDCSPN()
+        >>> method.predict(method.fit(support, unlabelled=pool), pool.features[:2]).argmax(axis=1).tolist()
+        [0, 1]
     """
 
     features: Features

@@ -16,15 +16,23 @@ from ifr_jax.errors import InputError
 class Readout:
     """A named function from a backbone's outputs to what a method keeps of each image.
 
-    The cache knows it by its name, its version and the program that it compiles to.
+    Define it once, outside the method's class. The cache knows it by its name, its version and the program that it
+    compiles to, so an edit computes the features again.
 
     Attributes:
-        name: For messages and the cache.
-        read: From `Outputs` to any pytree of floating-point arrays whose first axis is the images'. It must treat
+        name: What messages and the cache call it.
+        read: A function from `Outputs` to any pytree of floating-point arrays with a row for each image. It must treat
             each image alone.
         version: Raise it to compute the cached features again.
-        convert: From features that a caller gave `fit` or `predict` directly to this form. By default they must be in
-            it already.
+        convert: A function that brings features to this form, if a caller gives them to `fit` or `predict` directly.
+            Without one, they must be in this form already.
+
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import backbones, methods
+        >>> PEAKS = methods.Readout("peaks", lambda outputs: outputs.maps.max(axis=(1, 2)))
+        >>> PEAKS.of(backbones.Outputs(np.ones((2, 3, 3, 8)))).shape
+        (2, 8)
     """
 
     name: str

@@ -22,16 +22,23 @@ from ifr_jax.errors import InputError, check_integer
 
 
 class Support(struct.PyTreeNode):
-    """A support set, as a pytree.
+    """The labelled images of one episode, as a pytree.
 
     Attributes:
-        features: What the method's readout keeps of each image, or anything that it can be computed from. A
-            backbone's `outputs` suit every method, and maps [N, H, W, C] most.
+        features: A backbone's `outputs`, which suit every method. Most methods also take maps [N, H, W, C], and those
+            that pool take vectors [N, C]. Those that tune the backbone take normalised images.
         labels: Integers [N], from 0 to `num_classes` - 1.
         num_classes: K, which is static. A class with no image gets no probability.
         views: Maps [V, N, H, W, C] of augmented copies of the images, for methods that use them.
-        mask: Booleans [N], true for real images; by default all are. The features, labels and views of
-            the others may hold anything, NaN included.
+        mask: Booleans [N] that are true for real images; by default all are. The others are padding, which may hold
+            anything, NaN included, and changes neither logits nor gradients.
+
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support
+        >>> support = Support(np.eye(3), labels=[0, 1, 0], num_classes=2, mask=[True, True, False])
+        >>> support.members.tolist()
+        [[True, False, False], [False, True, False]]
     """
 
     features: Features

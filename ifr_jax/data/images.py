@@ -1,4 +1,13 @@
-"""From an image file's bytes to RGB pixels."""
+"""From an image file's bytes to RGB pixels.
+
+Images may be JPEG, PNG, AVIF, BMP, GIF, PPM, TIFF or WebP, and HEIC with the `heic` extra. They are turned upright by
+their EXIF tag and converted to 8-bit RGB. Colour profiles are ignored. Of several frames or pages the first is used,
+with a warning. A transparent image is laid on white, or on black if it would then be blank.
+
+Damaged metadata never stops an image, and nor does a JPEG's missing end marker. A file that lacks some of its pixels is
+refused. So is one of over 80 million pixels, and a TIFF with more than four channels. Every image that an episode uses
+is checked first; in a dataset of up to 20,000 images, so are the headers of the rest.
+"""
 
 import contextlib
 import io

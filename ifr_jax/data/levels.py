@@ -1,7 +1,21 @@
-"""From samples of more than 8 bits to bytes.
+"""From images of more than 8 bits to bytes.
 
-A sensor seldom fills its file's range: a 12-bit camera uses a sixteenth of a 16-bit PNG's. So black and white are
-measured on a collection, and are then the same for all its images, which keeps a dark one darker than a bright one.
+PNG, PPM and TIFF files may have 16 bits, and a TIFF may also hold signed, 32-bit or floating-point values. A sensor
+seldom fills its file's range: a 12-bit camera uses a sixteenth of a 16-bit PNG's. So `fit`, `evaluate` and `train`
+measure the *levels*, which are the values that count as black and white, and print them. All the images are then mapped
+by the same straight line, so a dark one stays darker than a bright one. A classifier or a run stores its levels, and
+reads every later image by them.
+
+The levels are measured on up to 128 images, separately for integers and for floating-point values. They leave out the
+darkest and brightest 0.1% of each image's pixels, a few images that lie far outside the others, and fill values such as
+-9999.
+
+- An image that lies mostly outside the levels, or spans under an eighth of them, is named in a warning.
+- An image of a kind that no measured image had is read over its type's whole range if it spans more than a quarter of
+  that. Otherwise it is stretched over its own values, with a warning.
+- Meta-Dataset's records are read as the benchmark reads them.
+- A classifier or a run that has no stored levels takes 65,535 for white, as when it was made. Fit or run again to have
+  them measured.
 """
 
 import logging

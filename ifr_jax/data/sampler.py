@@ -1,4 +1,28 @@
-"""Meta-Dataset's episode sampler (Triantafillou et al., ICLR 2020), and flat fixed-size episodes."""
+"""Draws episodes: Meta-Dataset's (Triantafillou et al., ICLR 2020), and flat ones of a fixed size.
+
+| `protocol` | Classes | Support images | Queries of each class |
+|---|---|---|---|
+| `standard` | 5 to 50 | Uneven shots, up to 500 in all | Up to 10, and half the smallest class |
+| `5shot` | 5 to 50 | 5 of each class | Up to 10 |
+| `1shot` | 5 | 1 of each class | Up to 10, and half the smallest class |
+| `5way5shot`, `20way1shot`, ... | As named, ignoring groups | As named | Up to 15 |
+| `allway5shot`, ... | All of the dataset's | As named | Up to 15 |
+
+The first three are Meta-Dataset's protocol as URL and IFR use it, and need five classes in every group. Every class
+needs one more image than the fixed shots, or two images where shots vary. The original sampler reads each class through
+a shuffle buffer of 1,000 images, whereas this draws uniformly from the whole class.
+
+An episode depends only on the seed, its index and the dataset's files in name order. So comparisons are paired, and a
+longer run begins with the episodes of a shorter one. A method sees the queries shuffled.
+
+Real unlabelled images are seldom balanced, and some transductive methods rely on their being so. `queries` changes an
+episode's queries, and leaves its classes and its support as they are.
+
+- With `balanced`, each class has the same number.
+- With `dirichlet`, the same total is shared by a Dirichlet distribution with concentration 2. What a class has too few
+  images for goes to the others.
+- With `half`, half of the classes, rounded down, have none.
+"""
 
 import dataclasses
 import math

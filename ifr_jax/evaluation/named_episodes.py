@@ -16,13 +16,15 @@ from ifr_jax.storage.paths import Location
 
 @dataclasses.dataclass(frozen=True)
 class NamedEpisode:
-    """One episode, as a method is shown it.
+    """One episode, as a method is shown it. `episodes` returns a list of these.
 
     Attributes:
-        classes: Their names. A label is a place in this list.
-        support, query: The images' paths; or for records, TFDS and files of features, their places in words. The
-            queries' order says nothing of their labels.
-        read: From one of those to the image's encoded bytes, or to those of its float32 features.
+        classes: The classes' names. A label is a place in this list.
+        support: The labelled images' paths. For records, TFDS and files of features, they are their places in words.
+        support_labels: Their labels.
+        query: The queries' paths, in an order that says nothing of their labels.
+        query_labels: Their labels.
+        read: A function from any of those paths to the image's encoded bytes, or to those of its float32 features.
     """
 
     classes: list[str]
@@ -42,7 +44,24 @@ def episodes(
     num_episodes: int = 600,
     seed: int = 0,
 ) -> list[NamedEpisode]:
-    """Returns the episodes that `evaluate` runs with the same arguments, in the same order. No backbone is loaded."""
+    """Returns the episodes that `evaluate` runs with the same arguments, in the same order, as paths and labels.
+
+    Use it to test another program on the same tasks. No backbone is loaded.
+
+    Args:
+        dataset: One dataset, as for `evaluate`.
+        protocol: "standard", "5shot", "1shot", or a name such as "5way5shot" or "allway5shot".
+        queries: "balanced", "dirichlet" or "half".
+        split: "test", "valid" or "train", for a dataset that has splits.
+        num_episodes: How many to return.
+        seed: Decides the episodes.
+
+    Examples:
+        >>> import ifr_jax
+        >>> first, second = ifr_jax.episodes("photos", "5way1shot", num_episodes=2)
+        >>> len(first.classes), first.support_labels
+        (5, [0, 1, 2, 3, 4])
+    """
     check_counts(num_episodes, seed, num_seeds=1, batch_size=None)
     rules = Protocol.named(protocol, queries)
     ((name, location),) = name_sources([locate(dataset)]).items()

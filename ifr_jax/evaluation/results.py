@@ -1,4 +1,44 @@
-"""Episode accuracies, and their means, intervals and paired differences."""
+"""Episode accuracies, with their means, intervals and paired differences, and the files that hold them.
+
+A score is the mean of the episodes' accuracies. Its 95% interval is 1.96 s / sqrt(n), where s is their standard
+deviation with divisor n, as in Meta-Dataset. A paired difference has the same interval over the episodes' differences.
+An interval reflects only the draw of episodes from these images, and means little for a few episodes. The average over
+datasets is the plain mean of their scores.
+
+## episodes.csv
+
+It is UTF-8, with the columns `dataset`, `method`, `episode`, `num_classes`, `num_support`, `num_query` and `accuracy`,
+which is from 0 to 1. With several seeds, episode e has the seed `seed + e // num_episodes`. A name that a spreadsheet
+would run as a formula gets a leading apostrophe.
+
+## summary.json
+
+- `format_version` is that of the whole folder.
+- `config` has every setting that decides the results. In it, `transductive` lists the methods that read the queries,
+  and `searches` has each grid's points and choice.
+- `weights_sha256`, `network`, `preprocessing` and `pooled` describe the backbone. The hash is the same in every file
+  format. With given features all four are null, and each dataset has a `features_sha256`.
+- `precision`, `versions` and `hardware` describe how the run was finished.
+- `datasets` has each one's `description`, a hash of its class sizes and groups, its `meta_dataset` name if it is one of
+  that benchmark's, and the `levels` of any images of more than 8 bits. It has a `warning` if the classes are ImageNet's
+  and the backbone was trained on them, since that result is not few-shot.
+- `results` has each dataset's `differences`, and its `accuracy` by method: `mean`, `ci95`, and any `paths` and
+  `by_step`.
+- `average` has the same over all datasets.
+
+## predictions.csv
+
+With `keep_predictions`, it has a line for each query of each episode and method, with the columns `dataset`, `method`,
+`episode`, `image`, `label` and `prediction`. Asking a finished work folder for it runs the named methods again. All the
+lines are held in memory as it is written.
+
+## parts/
+
+Those files are written when the run ends. Until then results go to `parts/*.json.gz`, which are merged into one at the
+end. Each is gzipped JSON with `format_version`, the `experiment`, and `results` as rows under `columns`. These are the
+columns of `episodes.csv`, then the method's `path`, a hash of the episode's `images`, and the `steps` at which it was
+stopped early. `predictions` pairs a row's number with any predicted labels, in the order of `ifr_jax.episodes`.
+"""
 
 import collections
 import itertools

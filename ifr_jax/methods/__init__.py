@@ -1,4 +1,33 @@
-"""The few-shot methods, and what a new one is made of. Each is a pytree of hyperparameters with `fit` and `predict`."""
+"""The few-shot methods, and what a new one is made of.
+
+A method learns from a few labelled images, the support, and then labels others, the queries. Each is an immutable
+pytree of hyperparameters with `fit` and `predict`, which `Method` describes. Commands and configs know it by its name.
+
+| Kind | Name and class |
+|---|---|
+| Baselines | `ncc` (`NCC`), `simpleshot` (`SimpleShot`), `probe` (`Probe`), `mahalanobis` (`Mahalanobis`) |
+| Learned matrices | `url` (`URL`), `copa` (`CoPA`) |
+| Positions of the maps | `ifr` (`IFR`), `ifr_release` (`IFRRelease`), `fewture` (`FewTURE`) |
+| Several depths | `pyramid` (`Pyramid`) |
+| Transductive | `bd_cspn` (`BDCSPN`), `laplacian_shot` (`LaplacianShot`), `tim` (`TIM`), `alpha_tim` (`AlphaTIM`) |
+| | `pt_map` (`PTMAP`), `paddle` (`PADDLE`), `pyramid_pool` (`PyramidPool`) |
+| Tuning the backbone | `tsa` (`TSA`), `copa_tsa` (`CoPATSA`), `finetune` (`Finetune`), `dipa` (`DIPA`) |
+
+In the equations, "pooled features" are one vector for each image, as the backbone's `pooling` chooses it. Adadelta and
+Adam are as PyTorch has them, with any weight decay added to the gradient. Each step reads the whole support.
+
+**Transductive methods** also read images that have no labels. In an evaluation those are the episode's queries, so
+tables mark these methods with `*`. In `Classifier` they are what you give as `unlabelled`. Given none, each method
+still fits, from the support alone. `predict` still treats each image alone. The published ones have their authors'
+defaults, or those of [EasyFSL](https://github.com/sicara/easy-few-shot-learning)'s benchmark. These were chosen on
+miniImageNet with other backbones, so search a grid before you conclude much from a small difference.
+
+**Methods that tune the backbone** run it forwards and backwards in every step, so they are far slower than the rest. A
+large support goes through it in blocks, which bounds the memory. In Python their features are normalised images [N,
+size, size, 3], and they need the backbone, as in `TSA().for_backbone(backbone)`. They cannot tune several backbones
+joined by `+`. A classifier tunes afresh for each fold of its held-out estimate, and saves what was learned beside the
+original weights.
+"""
 
 from ifr_jax.core.method import Method, Needs
 from ifr_jax.core.readouts import Readout

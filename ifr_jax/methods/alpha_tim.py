@@ -14,21 +14,32 @@ _LEAST_SHARE = 1e-30
 
 @register("alpha_tim")
 class AlphaTIM(TIM):
-    """Alpha-TIM, from "Realistic Evaluation of Transductive Few-Shot Learning" (Veilleux et al., NeurIPS 2021).
+    """Alpha-TIM, `alpha_tim`: `TIM` with entropies that press less for classes of equal size.
+
+    It is from [Realistic Evaluation of Transductive Few-Shot Learning](https://arxiv.org/abs/2204.11181) (Veilleux et
+    al., NeurIPS 2021).
 
         logit_k(x) = -temperature x |x - w_k|^2 / 2,  on pooled features at unit length
 
-    It descends `TIM`'s loss with H(p) = (1 - sum of p^alpha) / (alpha - 1), which presses less for equal classes.
+    It descends `TIM`'s loss with Tsallis's entropy, `H(p) = (1 - sum of p^alpha) / (alpha - 1)`.
 
     Attributes:
+        learning_rate: Adam's rate. Default: `0.0001`.
+        temperature: Multiplies the logits. Default: `15.0`.
+        conditional_weight: As in `TIM`. Default: `1.0`.
+        marginal_weight: As in `TIM`. Default: `1.0`.
+        num_steps: The number of Adam steps. Default: `1000`.
         alpha: 0 stands for the authors' choice by the mean shots: 2 at one, 7 from five on, and 5 between. At 1 the
-            entropy is Shannon's.
+            entropy is Shannon's. Default: `0.0`.
 
-    Example:
-        >>> from ifr_jax import Queries
-        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[:2] + 0.1
-        >>> state = AlphaTIM().fit(support, unlabelled=Queries(pool))
-        >>> AlphaTIM().predict(state, pool).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Queries, Support, methods
+        >>> support = Support(np.eye(3)[:2], labels=[0, 1], num_classes=2)
+        >>> pool = np.eye(3)[:2] + 0.1
+        >>> method = methods.AlphaTIM()
+        >>> state = method.fit(support, unlabelled=Queries(pool))
+        >>> method.predict(state, pool).argmax(axis=1).tolist()
         [0, 1]
     """
 

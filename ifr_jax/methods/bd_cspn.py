@@ -15,17 +15,24 @@ from ifr_jax.methods.registry import register
 
 @register("bd_cspn")
 class BDCSPN(Method):
-    """BD-CSPN, from "Prototype Rectification for Few-Shot Learning" (Liu, Song and Qin, ECCV 2020), as in EasyFSL.
+    """BD-CSPN, `bd_cspn`, which rebuilds each class's prototype with the unlabelled images. It has no settings.
+
+    It is from [Prototype Rectification for Few-Shot Learning](https://arxiv.org/abs/1911.10713) (Liu, Song and Qin,
+    ECCV 2020), in the form that EasyFSL gives it.
 
         logit_k(x) = cos(x, prototype k),  on pooled features at unit length
 
     The unlabelled images are shifted onto the support's mean, and each joins the class with the nearest mean. A
     prototype is the mean of its class's images of both kinds, each weighted by exp(its cosine to the class's mean).
 
-    Example:
-        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[:2] + 0.1
-        >>> state = BDCSPN().fit(support, unlabelled=Queries(pool))
-        >>> BDCSPN().predict(state, pool).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Queries, Support, methods
+        >>> support = Support(np.eye(3)[:2], labels=[0, 1], num_classes=2)
+        >>> pool = np.eye(3)[:2] + 0.1
+        >>> method = methods.BDCSPN()
+        >>> state = method.fit(support, unlabelled=Queries(pool))
+        >>> method.predict(state, pool).argmax(axis=1).tolist()
         [0, 1]
     """
 

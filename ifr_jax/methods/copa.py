@@ -47,21 +47,27 @@ class CoPAWeights(NamedTuple):
 
 @register("copa")
 class CoPA(Method):
-    """CoPA, from "Mind the Gap Between Prototypes and Images in Cross-domain Finetuning" (Tian et al., NeurIPS 2024).
+    """CoPA, `copa`, which learns one matrix for images and another for class means.
+
+    It is from [Mind the Gap Between Prototypes and Images in Cross-domain Finetuning](https://arxiv.org/abs/2410.12474)
+    (Tian et al., NeurIPS 2024).
 
         logit_k(x) = 10 cos(A x, B mean of class k),  on pooled features
 
-    A and B start at the identity. Adam trains them on the N x N matrix exp(2) cos(A x_i, B prototype of j's class),
-    by the mean of its rows' and its columns' cross-entropies against the diagonal.
+    A and B start at the identity. Adam trains them on the N x N matrix `exp(2) cos(A x_i, B mean of j's class)`, by the
+    mean of its rows' and its columns' cross-entropies against the diagonal.
 
     Attributes:
-        learning_rate: The paper uses 5e-3 for Traffic Sign and MNIST, and 1e-3 elsewhere.
-        weight_decay: Added to the gradient. The paper uses none for those two.
-        num_steps: Adam steps, each on the whole support.
+        learning_rate: The paper uses 5e-3 for Traffic Sign and MNIST, and 1e-3 elsewhere. Default: `0.001`.
+        weight_decay: The paper uses none for those two datasets. Default: `0.1`.
+        num_steps: The number of Adam steps. Default: `50`.
 
-    Example:
-        >>> support = Support(jnp.eye(3), labels=[0, 1, 1], num_classes=2)
-        >>> CoPA().predict(CoPA().fit(support), support.features).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, methods
+        >>> support = Support(np.eye(3), labels=[0, 1, 1], num_classes=2)
+        >>> method = methods.CoPA()
+        >>> method.predict(method.fit(support), support.features).argmax(axis=1).tolist()
         [0, 1, 1]
     """
 

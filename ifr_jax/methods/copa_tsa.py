@@ -45,23 +45,31 @@ class CoPATSAState(NamedTuple):
 
 @register("copa_tsa")
 class CoPATSA(Method):
-    """CoPA + TSA, from the paper of `CoPA`: Adam trains `TSA`'s adapters and CoPA's two matrices on CoPA's loss.
+    """CoPA + TSA, `copa_tsa`: Adam trains `TSA`'s adapters and `CoPA`'s two matrices on CoPA's loss.
 
-    Its features are normalised images, and `CoPATSA().for_backbone(backbone)` is ready to fit. The blocks before the
-    first adapter run once, and the adapters end folded into the kernels.
+    It is from [Mind the Gap Between Prototypes and Images in Cross-domain Finetuning](https://arxiv.org/abs/2410.12474)
+    (Tian et al., NeurIPS 2024).
+
+    The blocks before the first adapter run only once. The adapters end folded into the kernels, so prediction runs the
+    same layers as the frozen backbone does.
 
     Attributes:
-        adapter_learning_rate, learning_rate: Of the adapters and of the matrices. The authors use 2.5e-3 and 5e-3 for
-            Traffic Sign, MNIST and CIFAR, and a tenth of either pair with one shot.
-        weight_decay: Added to every gradient. The authors use none for Traffic Sign and MNIST.
-        layers: The parts of the backbone that get adapters, by their names; or none named, for all of it.
-        num_steps: Adam steps, each on the whole support.
+        adapter_learning_rate: The adapters' rate. The authors use 2.5e-3 for Traffic Sign, MNIST and CIFAR. Default:
+            `0.0001`.
+        learning_rate: The matrices' rate. The authors use 5e-3 for those datasets, and a tenth of both rates with one
+            shot. Default: `0.001`.
+        weight_decay: The authors use none for Traffic Sign and MNIST. Default: `0.1`.
+        layers: The names of the parts of the backbone that get adapters. Name none to adapt all of it, as a network
+            needs whose parts have other names than a ResNet's. Default: `("layer2", "layer3")`.
+        num_steps: The number of Adam steps. Default: `40`.
 
-    Example:
-        >>> from ifr_jax import load_backbone
-        >>> method = CoPATSA(num_steps=1).for_backbone(load_backbone())
-        >>> images = jax.random.normal(jax.random.key(0), (2, 32, 32, 3))
-        >>> method.predict(method.fit(Support(images, labels=[0, 1], num_classes=2)), images).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, load_backbone, methods
+        >>> images = np.random.default_rng(0).normal(size=(2, 32, 32, 3))
+        >>> method = methods.CoPATSA(num_steps=1).for_backbone(load_backbone())
+        >>> state = method.fit(Support(images, labels=[0, 1], num_classes=2))
+        >>> method.predict(state, images).argmax(axis=1).tolist()
         [0, 1]
     """
 

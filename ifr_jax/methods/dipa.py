@@ -61,31 +61,38 @@ class ScaledLayer(nnx.Module):
 
 @register("dipa")
 class DIPA(Method):
-    """DIPA, from "Discriminative Sample-Guided and Parameter-Efficient Feature Space Adaptation for Cross-Domain
-    Few-Shot Learning" (Perera and Halgamuge, CVPR 2024).
+    """DIPA, `dipa`, which learns scales and shifts inside a ViT.
+
+    It is from [Discriminative Sample-Guided and Parameter-Efficient Feature Space Adaptation for Cross-Domain Few-Shot
+    Learning](https://arxiv.org/abs/2403.04492) (Perera and Halgamuge, CVPR 2024).
 
         f(x) = the last blocks' class tokens, joined, at unit length;   logit_k(x) = 10 cos(f(x), mean of class k)
 
-    A scale and a shift follow each norm and dense layer of a ViT's last blocks. NAdam trains them, and a random anchor
-    for each class, on the mean over classes of this, with s the cosine between an image and the class's anchor:
+    A scale and a shift follow each norm and dense layer of the last blocks. NAdam trains them, and a random anchor for
+    each class. With s the cosine between an image and a class's anchor, the loss is the mean over classes of
 
         log(1 + sum over its images of exp(a (m - s))) + log(1 + sum over the others of exp(a (m + s)))
 
-    Its features are normalised images, and `DIPA().for_backbone(backbone)` is ready to fit. A ViT with no class token
-    gives its one pooled vector.
+    The earlier blocks run only once, and what was learned ends folded into the layers. A ViT with no class token gives
+    its one pooled vector as f.
 
     Attributes:
-        learning_rate, anchor_learning_rate: Of the scales and shifts, and of the anchors.
-        sharpness, margin: a and m.
-        num_tuned, num_joined: How many blocks are tuned, and give their class token; at most all. The authors tune 7 on
-            domains that the backbone was trained on.
-        num_steps: NAdam steps, each on the whole support.
+        learning_rate: The rate of the scales and shifts. Default: `0.005`.
+        anchor_learning_rate: The rate of the anchors. Default: `5.0`.
+        sharpness: a in the loss. Default: `32.0`.
+        margin: m in the loss. Default: `0.1`.
+        num_tuned: How many of the last blocks are tuned, if there are so many. The authors tune 7 on domains that the
+            backbone was trained on. Default: `9`.
+        num_joined: How many of the last blocks give their class token. Default: `4`.
+        num_steps: The number of NAdam steps. Default: `80`.
 
-    Example:
-        >>> from ifr_jax import load_backbone
-        >>> method = DIPA(num_steps=1).for_backbone(load_backbone("accurate"))
-        >>> images = jax.random.normal(jax.random.key(0), (2, 28, 28, 3))
-        >>> method.predict(method.fit(Support(images, labels=[0, 1], num_classes=2)), images).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, load_backbone, methods
+        >>> images = np.random.default_rng(0).normal(size=(2, 28, 28, 3))
+        >>> method = methods.DIPA(num_steps=1).for_backbone(load_backbone("accurate"))
+        >>> state = method.fit(Support(images, labels=[0, 1], num_classes=2))
+        >>> method.predict(state, images).argmax(axis=1).tolist()
         [0, 1]
     """
 

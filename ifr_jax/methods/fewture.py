@@ -45,29 +45,48 @@ class NumberedTokens(NamedTuple):
 
 @register("fewture")
 class FewTURE(Method):
-    """The head of "Rethinking Generalization in Few-Shot Classification" (Hiller et al., NeurIPS 2022).
+    """FewTURE's head, `fewture`, which compares images patch by patch, and learns which patches matter.
+
+    It is from [Rethinking Generalization in Few-Shot Classification](https://arxiv.org/abs/2206.07267) (Hiller et al.,
+    NeurIPS 2022). A token is one position of the backbone's map.
 
         logit_k(x) = logsumexp over tokens i of class k, and j of x, of (cos(i, j) + v_i) / tau
 
-    The weights v start at 0, and SGD trains them on the cross-entropy of the support against itself. So that an
-    image does not match itself, its own tokens are masked: all of them if its class has another image, and only
-    near ones if not. v does not depend on j, so the sum over j is taken once, before the steps.
+    The weights v start at 0, and SGD trains them on the cross-entropy of the support against itself. So that an image
+    does not match itself, pairs of its own tokens lose 100 from their similarity in those steps: all pairs if its class
+    has another image, and only near ones if not. Since v does not depend on j, the sum over j is taken once, before the
+    steps. The time grows with the square of the support's tokens.
+
+    It departs from [the authors' code](https://github.com/mrkshllr/FewTURE) in three ways.
+
+    - Classes may have different shots, and the mask is chosen for each class.
+    - The one-shot mask stays within an image. `mask_across_images=True` gives theirs.
+    - If no tau was learned it is 1 / sqrt(C). They use 1 / sqrt(384), or 0.051031, for every backbone.
+
+    Their code has no options for Table A3 of the supplement, so `aggregation` and `similarity` are our reading of it.
+    These change only the named operation: the mask stays at 100, and tau still divides the similarity.
 
     Attributes:
-        temperature: tau. 0 stands for 1 / sqrt(C), or after `for_backbone` for the backbone's learned one.
-        learning_rate: Of plain SGD.
-        num_steps: SGD steps, each on the whole support (Table A2).
+        temperature: tau. 0 stands for 1 / sqrt(C), or after `for_backbone` for the backbone's learned one. To learn it
+            with `jax.grad`, start it above 0. Default: `0.0`.
+        learning_rate: The rate of plain SGD. Default: `0.1`.
+        num_steps: The number of SGD steps (Table A2). With 0, all tokens count alike. Default: `15`.
         mask_window: In a class's only image, tokens are near if their row-major indices differ by less than this.
-        mask_across_images: Lets that window run from the end of one such image into the start of the next, as in
-            the authors' code. The logits then depend on the support's order.
-        aggregation: "logsumexp", or "mean" (Table A3a).
-        similarity: "cosine", "euclidean" for the negative distance, or "dot" (Table A3b).
+            Default: `5`.
+        mask_across_images: Lets that window run from the end of one such image into the start of the next. The logits
+            then depend on the support's order. Default: `False`.
+        aggregation: "logsumexp", or "mean" (Table A3a). Default: `"logsumexp"`.
+        similarity: "cosine", "euclidean" for the negative distance, or "dot" (Table A3b). Default: `"cosine"`.
         shot_correction: Subtracts log(shots) from each class's logit, since a sum favours classes with more images.
-        constant_weights: Lets no gradient through v, as in the authors' meta fine-tuning. No logit changes.
+            Default: `False`.
+        constant_weights: Lets no gradient through v, as in the authors' meta fine-tuning. No logit changes. Default:
+            `False`.
 
-    Example:
-        >>> maps = jax.random.normal(jax.random.key(0), (3, 4, 4, 32))
-        >>> method = FewTURE()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, methods
+        >>> maps = np.random.default_rng(0).normal(size=(3, 4, 4, 32))
+        >>> method = methods.FewTURE()
         >>> state = method.fit(Support(maps, labels=[0, 1, 1], num_classes=2))
         >>> method.predict(state, maps).argmax(axis=1).tolist()
         [0, 1, 1]

@@ -45,26 +45,33 @@ class FinetuneState(NamedTuple):
 
 @register("finetune")
 class Finetune(Method):
-    """The fine-tuning of "Pushing the Limits of Simple Pipelines for Few-Shot Learning" (PMF; Hu et al., CVPR 2022).
+    """Fine-tuning, `finetune`, which trains the backbone itself on the support.
+
+    It is the last stage of [Pushing the Limits of Simple Pipelines for Few-Shot
+    Learning](https://arxiv.org/abs/2204.07305) (PMF; Hu et al., CVPR 2022).
 
         logit_k(x) = 10 cos(f(x), mean of f over class k)
 
     Adam trains the backbone f on the cross-entropy of distorted support images against the means of the clean ones.
-    Batch norms keep their statistics. Its features are normalised images, and `Finetune().for_backbone(backbone)` is
-    ready to fit.
+    Batch norms keep their statistics.
 
     Attributes:
         learning_rate: Results depend on it. The authors choose among 0, 1e-4, 1e-3 and 1e-2 on validation episodes.
-        tuned: "all" parameters, as in the paper; those of the "norms"; or by "lora" every kernel, by a low rank.
-        rank: Of those changes, which end folded into the kernels.
-        augment: Whether to distort: by colour, a shift and a mirror, drawn anew at each step.
-        num_steps: Adam steps, each on the whole support.
+            Default: `0.0001`.
+        tuned: "all" trains every parameter, as in the paper, and "norms" only those of the norms. "lora" changes every
+            kernel by a matrix of low rank, which ends folded into it. Default: `"all"`.
+        rank: The rank of those changes. Default: `4`.
+        augment: Whether to distort the images by colour, a shift and a mirror, drawn anew at each step. Default:
+            `True`.
+        num_steps: The number of Adam steps. Default: `40`.
 
-    Example:
-        >>> from ifr_jax import load_backbone
-        >>> method = Finetune(tuned="norms", num_steps=1).for_backbone(load_backbone())
-        >>> images = jax.random.normal(jax.random.key(0), (2, 32, 32, 3))
-        >>> method.predict(method.fit(Support(images, labels=[0, 1], num_classes=2)), images).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, load_backbone, methods
+        >>> images = np.random.default_rng(0).normal(size=(2, 32, 32, 3))
+        >>> method = methods.Finetune(tuned="norms", num_steps=1).for_backbone(load_backbone())
+        >>> state = method.fit(Support(images, labels=[0, 1], num_classes=2))
+        >>> method.predict(state, images).argmax(axis=1).tolist()
         [0, 1]
     """
 

@@ -27,7 +27,7 @@ from ifr_jax.runtime.precision import callers_precision
 
 Maps: TypeAlias = Float[Array, "N H W C"]
 
-# The bounds within which the attention stays uniform; docs/methods.md derives them.
+# The bounds within which the attention stays uniform, which the docstring of `IFR` explains.
 _MAX_STARTING_EFFECT = 1e-6
 _MAX_GROWTH = 100
 _MAX_DECAY_STEP = 1  # A larger one overshoots zero.
@@ -75,40 +75,71 @@ class IFRState(NamedTuple):
 
 @register("ifr")
 class IFR(Method):
-    """IFR, from "Cross-domain Few-shot Classification via Invariant-content Feature Reconstruction".
+    """IFR, `ifr`, which rebuilds each position of a map by attention to augmented views of the support.
 
-    With A all positions of the support's augmented views, each position x of a map becomes
+    It is from "Cross-domain Few-shot Classification via Invariant-content Feature Reconstruction" (Tian et al., IJCV
+    2025), which [the authors' repository](https://github.com/HongduanTian/IFR) cites. This class follows the paper's
+    equations, and `IFRRelease` follows their code. With A all positions of the views' maps, each position x of a map
+    becomes
 
         x + alpha r,    r = sum over a in A of softmax_a((Wq x) . (Wk a) / sqrt(C)) Wv a.
 
-    Channels are standardised by the fused support's statistics; maps are pooled, multiplied by W and
-    classified by cosine to the class means. Adadelta trains Wq, Wk, Wv and W on the support's cross-entropy.
+    Each channel is then standardised by its mean and variance over the support. The maps are averaged, multiplied by W,
+    and classified by cosine to the class means. Adadelta trains Wq, Wk, Wv and W on the support's cross-entropy.
 
-    This follows the paper's equations; the authors' code is `IFRRelease`. It takes two things from that
-    code: logits are ten times the cosine, and the normalisation's scale and shift stay at 1 and 0.
+    Two things come from the authors' code: logits are ten times the cosine, and the normalisation's scale and shift
+    stay at 1 and 0. The paper's text starts them at 0 and 1, which would erase the features. That code has no options
+    for Tables 5, 7 and 10, so those settings are our reading of the paper.
+
+    **The views.** Each has its own draw of these, applied in this order to the resized image.
+
+    | Name | Effect |
+    |---|---|
+    | `crop` | Keeps 75 to 100% of the area, with an aspect ratio from 3/4 to 4/3, and resizes it back |
+    | `color_jitter` | With probability 0.3, changes brightness, contrast, saturation and hue by up to 5% |
+    | `grayscale` | Removes the colour, with probability 0.2 |
+    | `flip` | Mirrors left and right, with probability 0.5 |
+
+    **The shortcut.** At the published settings the attention changes nothing. Its matrices are so small that every
+    position attends to all of A equally, so all gain the same vector, and standardising takes it away again. To make it
+    matter, try `alpha=0.5` and `init_scale=1`. Its time then grows with the square of the support.
+
+    With `attention="auto"`, an episode whose attention would stay uniform skips it, and needs no views. An empirical
+    rule decides. Let rho^2 be the mean of |x|^2 over the support's positions, or over the views' if that is larger. Let
+    sigma^2 be the smallest channel variance plus 1e-5, and s be `init_scale`, doubled for a Xavier start. The shortcut
+    needs `batch_norm`, the "scaled_sum" fusion, and
+
+        s^3 kappa <= 1e-6,    num_steps x learning_rate x s x kappa <= 100,    learning_rate x weight_decay <= 1,
+        where kappa = alpha rho^3 / (sigma sqrt(C)).
+
+    The rule assumes that the queries are of the support's magnitude. Under `jit`, `vmap` or `grad` it cannot read the
+    support, so IFR is dense and needs views unless you call `specialize` first, outside.
 
     Attributes:
-        alpha: The reconstruction's weight (Table 4).
-        init_scale: The size of Wq, Wk and Wv at the start.
-        learning_rate: The paper uses 1.0 for Traffic Sign and MNIST, and 0.1 elsewhere.
-        weight_decay: Added to the gradient of all four matrices.
-        num_steps: Adadelta steps, each on the whole support.
-        num_views: Views to make of each image (Table 3); `fit` uses all that the support holds. With 0,
-            A is the unaugmented support (Table 9).
-        augmentations: Those that the views are made with (Table 8).
-        init: "identity", or "xavier" for Xavier-normal matrices drawn from `fit`'s key (Table 5).
-        batch_norm: Whether to standardise (Table 6).
-        fusion: "scaled_sum" as above, or the "sum", "average" or "max" of x and r (Table 7).
-        attention: "auto" skips the attention where it cannot change the logits; "dense" always computes
-            it. With "none", r is the same position of the image's own view, and queries stay as they are
-            (Table 10).
+        alpha: The reconstruction's weight (Table 4). Default: `0.0001`.
+        init_scale: Wq, Wk and Wv start at this times the identity. Default: `0.0001`.
+        learning_rate: The paper uses 1.0 for Traffic Sign and MNIST, and 0.1 elsewhere. Default: `0.1`.
+        weight_decay: It applies to all four matrices. Default: `0.0`.
+        num_steps: The number of Adadelta steps. Default: `50`.
+        num_views: How many views are made of each image (Table 3); `fit` uses all that the support holds. With 0, A is
+            the support itself (Table 9). Default: `1`.
+        augmentations: Those that the views are made with (Table 8). Default:
+            `("crop", "color_jitter", "grayscale", "flip")`.
+        init: "identity", or "xavier" for Xavier-normal matrices drawn from `fit`'s key (Table 5). Default:
+            `"identity"`.
+        batch_norm: Whether to standardise (Table 6). Default: `True`.
+        fusion: "scaled_sum" as above, or the "sum", "average" or "max" of x and r (Table 7). Default: `"scaled_sum"`.
+        attention: "auto" takes the shortcut where it may, and "dense" never does. With "none", r is the same position
+            of the image's own view, and queries stay as they are (Table 10). Default: `"auto"`.
 
-    Example:
-        >>> maps = jax.random.uniform(jax.random.key(0), (4, 3, 3, 8))
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, methods
+        >>> maps = np.random.default_rng(0).random((4, 3, 3, 8))
         >>> support = Support(maps, labels=[0, 0, 1, 1], num_classes=2, views=maps[None, :, :, ::-1])
-        >>> IFR().specialize(support).path
+        >>> methods.IFR().specialize(support).path
         'shortcut'
-        >>> method = IFR(alpha=0.5, init_scale=1.0)
+        >>> method = methods.IFR(alpha=0.5, init_scale=1.0)
         >>> method.specialize(support).path
         'dense'
         >>> method.predict(method.fit(support), maps).argmax(axis=1).tolist()
@@ -156,7 +187,7 @@ class IFR(Method):
         return jax.nn.softmax(scores, where=mask)
 
     def _attention_is_inert(self, support: Support) -> bool:
-        """Tells whether the attention stays uniform to the last step, by the rule in docs/methods.md."""
+        """Tells whether the attention stays uniform to the last step, by the rule in the class's docstring."""
         mean, variance = MOMENTS.of(real_on_host(support.features, support.mask))
         mean, variance = (x.astype(np.promote_types(x.dtype, np.float32), copy=False) for x in (mean, variance))
         channel_variance = variance.mean(axis=0).astype(float) + mean.var(axis=0)

@@ -35,27 +35,47 @@ class IFRReleaseState(NamedTuple):
 
 @register("ifr_release")
 class IFRRelease(Method):
-    """The head in github.com/HongduanTian/IFR, with the settings of its published command.
+    """IFR as its authors' code computes it, `ifr_release`, with the settings of their published command.
 
-    It differs from `IFR` in three ways. Each projected map is laid out as [C, H, W] and read as rows of C
-    numbers, so a row is not a position. The softmax runs over one image's rows, not over the keys.
-    Prediction standardises with running averages of the training steps' statistics.
+    Use it to compare with [their repository](https://github.com/HongduanTian/IFR), which differs from the paper, and so
+    from `IFR`, in three ways besides its settings.
 
-    Unlike that repository, the running averages start afresh in each episode, and each view has its own
-    draw of the paper's augmentations.
+    - Each projected map is laid out as [C, H, W] and read as rows of C numbers, so a row is not a position.
+    - The softmax runs over one image's rows and not over the keys, so r grows with the support.
+    - Prediction standardises with running averages of the training steps' statistics.
+
+    This class departs from that code in two ways. The running averages start afresh in each episode, where theirs are
+    never reset. Each view has its own draw of the paper's augmentations, where they draw once for the whole support,
+    and give the colour jitter values from 0 to 255.
+
+    **In linear time.** This attention does not stay uniform, but it starts faint. To first order in its logits, each of
+    an image's P rows gets
+
+        r = (sum of the values + (q - mean q) K'V / sqrt(C)) / P,
+
+    in which K'V is one C x C matrix for the whole support. "auto" takes this expansion while a bound on its error in r
+    is below the floating-point type's epsilon. The gradient's error is of the order of that bound's root. Under `vmap`,
+    a batch takes the expansion only if all its episodes may, and so do the queries of one `predict`.
 
     Attributes:
-        alpha, init_scale, learning_rate, weight_decay, num_steps, augmentations: As in `IFR`.
-        num_views: Views to make of each image, at least one; `fit` uses all that the support holds.
-        attention: "dense" computes the softmax, in time that grows with the square of the support. "linear"
-            expands it to first order, in linear time, which is an approximation once the attention has grown.
-            "auto" takes the expansion at each step where a bound shows that it gives the softmax to rounding.
+        alpha: As in `IFR`. Default: `10.0`.
+        init_scale: As in `IFR`. Default: `0.0001`.
+        learning_rate: As in `IFR`. Default: `0.1`.
+        weight_decay: As in `IFR`. Default: `0.1`.
+        num_steps: As in `IFR`. Default: `40`.
+        num_views: As in `IFR`, but at least 1. Default: `1`.
+        augmentations: As in `IFR`. Default: `("crop", "color_jitter", "grayscale", "flip")`.
+        attention: "dense" computes the softmax, in time that grows with the square of the support. "linear" always
+            expands it, which is an approximation once the attention has grown. "auto" chooses at each step. Work that
+            was stored without this setting keeps "dense". Default: `"auto"`.
 
-    Example:
-        >>> import jax
-        >>> maps = jax.random.uniform(jax.random.key(0), (4, 3, 3, 8))
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, methods
+        >>> maps = np.random.default_rng(0).random((4, 3, 3, 8))
         >>> support = Support(maps, labels=[0, 0, 1, 1], num_classes=2, views=maps[None, :, :, ::-1])
-        >>> IFRRelease().predict(IFRRelease().fit(support), maps).argmax(axis=1).tolist()
+        >>> method = methods.IFRRelease()
+        >>> method.predict(method.fit(support), maps).argmax(axis=1).tolist()
         [0, 0, 1, 1]
     """
 

@@ -46,23 +46,32 @@ class LaplacianShotState(NamedTuple):
 
 @register("laplacian_shot")
 class LaplacianShot(Method):
-    """LaplacianShot, from "Laplacian Regularized Few-Shot Learning" (Ziko et al., ICML 2020), as in EasyFSL.
+    """LaplacianShot, `laplacian_shot`, which smooths the labels over each unlabelled image's neighbours.
+
+    It is from [Laplacian Regularized Few-Shot Learning](https://arxiv.org/abs/2006.15486) (Ziko et al., ICML 2020), in
+    the form that EasyFSL gives it.
 
         logit_k(x) = -|x - prototype k|^2 + smoothing x the sum of y_k over x's nearest unlabelled images
 
-    on pooled features at unit length, with `BDCSPN`'s prototypes. Each step sets every unlabelled image's y to the
-    softmax of its logits. No image is its own neighbour, so one of the pool gets its label back from `predict`. The
-    defaults are those of EasyFSL's benchmark, which also stops early once nothing changes.
+    It reads pooled features at unit length, and has `BDCSPN`'s prototypes. Each step sets every unlabelled image's y to
+    the softmax of its logits. EasyFSL stops early once nothing changes, whereas this takes every step.
+
+    The fitted state keeps the unlabelled images' features. No image is its own neighbour, so `predict` gives one of
+    them the label that it got in `fit`. The time grows with the square of their number.
 
     Attributes:
-        smoothing: The paper's lambda.
-        num_neighbours: One less than EasyFSL's `knn`, which counts the image itself.
-        num_steps: Of smoothing.
+        smoothing: The paper's lambda. Default: `0.1`.
+        num_neighbours: This is one less than EasyFSL's `knn`, which counts the image itself. Default: `2`.
+        num_steps: The number of smoothing steps. Default: `10`.
 
-    Example:
-        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[:2] + 0.1
-        >>> state = LaplacianShot().fit(support, unlabelled=Queries(pool))
-        >>> LaplacianShot().predict(state, pool).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Queries, Support, methods
+        >>> support = Support(np.eye(3)[:2], labels=[0, 1], num_classes=2)
+        >>> pool = np.eye(3)[:2] + 0.1
+        >>> method = methods.LaplacianShot()
+        >>> state = method.fit(support, unlabelled=Queries(pool))
+        >>> method.predict(state, pool).argmax(axis=1).tolist()
         [0, 1]
     """
 

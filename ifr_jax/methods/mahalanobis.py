@@ -27,16 +27,22 @@ class MahalanobisState(NamedTuple):
 
 @register("mahalanobis")
 class Mahalanobis(Method):
-    """The head of "Improved Few-Shot Visual Classification" (Simple CNAPs; Bateni et al., CVPR 2020).
+    """The head of Simple CNAPs, `mahalanobis`, which allows for how each class varies. It has no settings.
+
+    It is from [Improved Few-Shot Visual Classification](https://arxiv.org/abs/1912.03432) (Bateni et al., CVPR 2020).
 
         S_k = r cov(class k) + (1 - r) cov(support) + I,  with r = n / (n + 1) for a class of n images
         logit_k(x) = -(x - mean of class k)' S_k^-1 (x - mean of class k),  on pooled features
 
-    One image has no covariance. The authors' code fills that matrix with the variance over the image's channels.
+    A class of one image has no covariance of its own, as in the paper. The authors' code fills that matrix with the
+    variance over the image's channels. The fit always runs at full precision.
 
-    Example:
-        >>> support = Support(jnp.eye(3), labels=[0, 1, 1], num_classes=2)
-        >>> Mahalanobis().predict(Mahalanobis().fit(support), support.features).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, methods
+        >>> support = Support(np.eye(3), labels=[0, 1, 1], num_classes=2)
+        >>> method = methods.Mahalanobis()
+        >>> method.predict(method.fit(support), support.features).argmax(axis=1).tolist()
         [0, 1, 1]
     """
 

@@ -12,14 +12,19 @@ from ifr_jax.methods.registry import register
 
 @register("ncc")
 class NCC(Method):
-    """Nearest centroid, the baseline of Li, Liu and Bilen (ICCV 2021). It learns nothing.
+    """The nearest centroid classifier, `ncc`. It learns nothing, and has no settings.
+
+    It is the baseline of [Universal Representation Learning from Multiple Domains for Few-shot
+    Classification](https://arxiv.org/abs/2103.13841) (Li, Liu and Bilen, ICCV 2021).
 
         logit_k(x) = 10 cos(x, mean of class k),  on pooled features
 
-    Example:
-        >>> import jax.numpy as jnp
-        >>> support = Support(jnp.eye(3), labels=[0, 1, 1], num_classes=2)
-        >>> NCC().predict(NCC().fit(support), support.features).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, methods
+        >>> support = Support(np.eye(3), labels=[0, 1, 1], num_classes=2)
+        >>> method = methods.NCC()
+        >>> method.predict(method.fit(support), support.features).argmax(axis=1).tolist()
         [0, 1, 1]
     """
 

@@ -31,22 +31,28 @@ class PADDLEState(NamedTuple):
 
 @register("paddle")
 class PADDLE(Method):
-    """PADDLE, from "Towards Practical Few-Shot Query Sets: Transductive Minimum Description Length Inference" (Martin
-    et al., NeurIPS 2022).
+    """PADDLE, `paddle`: soft k-means that also learns each class's share of the unlabelled images.
+
+    It is from [Towards Practical Few-Shot Query Sets: Transductive Minimum Description Length
+    Inference](https://arxiv.org/abs/2210.14545) (Martin et al., NeurIPS 2022).
 
         logit_k(x) = -|x - centre k|^2 / 2 + prior_weight x log(class k's share of the unlabelled images)
 
-    on pooled features, with each channel divided by its range over the unlabelled images. Each step labels those images
-    by the softmax, and then finds the shares, and the centres as means of all images. So absent classes die out.
+    It reads pooled features, and divides each channel by its range over the unlabelled images. Each step labels those
+    images by the softmax. It then finds the shares, and the centres as means of all images. So absent classes die out.
 
     Attributes:
-        prior_weight: The paper's lambda, over the number of unlabelled images.
-        num_steps: How many times the images are labelled. The last is `predict`'s.
+        prior_weight: The paper's lambda, over the number of unlabelled images. Default: `1.0`.
+        num_steps: How many times the images are labelled. The last time is in `predict`. Default: `100`.
 
-    Example:
-        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[:2] + 0.1
-        >>> state = PADDLE().fit(support, unlabelled=Queries(pool))
-        >>> PADDLE().predict(state, pool).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Queries, Support, methods
+        >>> support = Support(np.eye(3)[:2], labels=[0, 1], num_classes=2)
+        >>> pool = np.eye(3)[:2] + 0.1
+        >>> method = methods.PADDLE()
+        >>> state = method.fit(support, unlabelled=Queries(pool))
+        >>> method.predict(state, pool).argmax(axis=1).tolist()
         [0, 1]
     """
 

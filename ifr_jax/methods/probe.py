@@ -32,18 +32,23 @@ class ProbeState(NamedTuple):
 
 @register("probe")
 class Probe(Method):
-    """Logistic regression on pooled features, with the answers of scikit-learn's `LogisticRegression`.
+    """The linear probe, `probe`: logistic regression, with the answers of scikit-learn's `LogisticRegression`.
 
-        logits(x) = W x + b,  which minimise the support's summed cross-entropy + penalty |W|^2 / 2
+        logits(x) = W x + b,  on pooled features
 
-    It is solved to convergence. For two classes it doubles the penalty, because scikit-learn then fits only one row.
+    W and b minimise the support's summed cross-entropy plus `penalty |W|^2 / 2`. The problem is solved to convergence,
+    always at full precision. For two classes the penalty is doubled, because scikit-learn then fits only one row.
 
     Attributes:
         penalty: One over scikit-learn's `C`. Less than 1e-8 counts as that, since with none there may be no minimum.
+            Default: `1.0`.
 
-    Example:
-        >>> support = Support(5 * jnp.eye(3), labels=[0, 1, 1], num_classes=2)
-        >>> Probe().predict(Probe().fit(support), support.features).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, methods
+        >>> support = Support(5 * np.eye(3), labels=[0, 1, 1], num_classes=2)
+        >>> method = methods.Probe()
+        >>> method.predict(method.fit(support), support.features).argmax(axis=1).tolist()
         [0, 1, 1]
     """
 

@@ -33,23 +33,31 @@ class PTMAPState(NamedTuple):
 
 @register("pt_map")
 class PTMAP(Method):
-    """PT-MAP, from "Leveraging the Feature Distribution in Transfer-based Few-Shot Learning" (Hu, Gripon and Pateux,
-    2021), in the form and with the defaults of EasyFSL's benchmark.
+    """PT-MAP, `pt_map`, which shares the unlabelled images equally among the classes.
+
+    It is from [Leveraging the Feature Distribution in Transfer-based Few-Shot
+    Learning](https://arxiv.org/abs/2006.03806) (Hu, Gripon and Pateux, 2021), in the form that EasyFSL gives it.
 
         f(x) = (max(x / |x|, 0) + 1e-6) ^ power;   logit_k(x) = -sharpness x |f(x) - centre k|^2 + b_k
 
-    on pooled features. Sinkhorn's algorithm finds the b that shares the unlabelled images equally among the classes, so
-    the method is wrong whenever they are not. Each step moves the centres towards the means of all images. It was made
-    for features that are nowhere negative, and drops the negative half of a ViT's.
+    It reads pooled features. Sinkhorn's algorithm finds the b that makes the classes equal, so the method errs whenever
+    they are not. Each step moves the centres towards the means of all images. It was made for features that are nowhere
+    negative, and drops the negative half of a ViT's.
 
     Attributes:
-        learning_rate: The share of the way that a centre moves in a step.
-        sharpness: The paper's lambda.
+        learning_rate: The share of the way that a centre moves in a step. Default: `0.3`.
+        sharpness: The paper's lambda. Default: `10.0`.
+        power: The power to which each feature is raised. Default: `0.5`.
+        num_steps: How many times the centres move. Default: `30`.
 
-    Example:
-        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[:2] + 0.1
-        >>> state = PTMAP().fit(support, unlabelled=Queries(pool))
-        >>> PTMAP().predict(state, pool).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Queries, Support, methods
+        >>> support = Support(np.eye(3)[:2], labels=[0, 1], num_classes=2)
+        >>> pool = np.eye(3)[:2] + 0.1
+        >>> method = methods.PTMAP()
+        >>> state = method.fit(support, unlabelled=Queries(pool))
+        >>> method.predict(state, pool).argmax(axis=1).tolist()
         [0, 1]
     """
 

@@ -49,31 +49,50 @@ class Hyperplanes(NamedTuple):
 
 @register("pyramid")
 class Pyramid(Method):
-    """Our own method, which uses fine-grained features beside high-level ones.
+    """Pyramid, `pyramid`, which weighs several depths of the backbone for each task and classifies in closed form.
 
-    Each group g of features from the backbone's stages is centred and partly standardised on the support, and scaled
-    to unit length. Its weight w_g is a prior times Fisher's criterion on the support. With z all the groups side by
-    side, each times the root of its weight, and m_k the mean z of the n_k images of class k,
+    It is this library's own method, and the classifier's default. It has no paper, and no rate to tune.
+
+    1. Each image is summarised as groups of features: plain means, centre-weighted means and small grids of the
+       backbone's stages, and a ViT's class tokens. Given only maps, it takes three groups from those.
+    2. Each value's size is raised to the power 3/4. Each group is centred and partly standardised on the support, and
+       scaled to unit length.
+    3. The groups' weights are guessed without labels. The less the last stage tells the images apart, the more weight
+       goes to the middle of the backbone.
+    4. Fisher's criterion measures each group: how much more an image is like its classmates than like other classes,
+       over how much the second likeness varies. This replaces the guess as classmates accumulate.
+
+    With z all the groups side by side, each times the root of its weight, and m_k the mean z of the n_k images of class
+    k,
 
         logit_k(x) ~ -(z - m_k) S^-1 (z - m_k) + noise / n_k,    S = I + (the within-class scatter) / ridge,
 
     where `noise` is how far, by the same measure, a new image lies from its class's true mean. The mean of a few images
-    is that much further from everything, and would otherwise lose its queries to larger classes.
+    is that much further from everything, and would otherwise lose its queries to larger classes. So every class is
+    taken to be equally likely. Past 2,048 support images, time and memory are linear in their number.
 
-    Given only maps, Pyramid takes its groups from those.
+    Its constants were learned by `python -m benchmarks.tune_pyramid` on `fast`, `accurate` and `best`. Other networks
+    take those of ResNet-18 or of the ViT, and the prior for plain maps is a guess.
 
     Attributes:
-        ridge: Multiplies the learned one. A smaller one discounts more strongly the directions in which a class varies.
-        prior_strength: A larger one keeps the weights nearer to the prior.
-        learning_rate, num_steps: Of Adam, which only recipe 1 runs. With 0 steps either recipe keeps the prior.
-        recipe: 2 is the above. Older classifiers and results keep 1, which `pyramid_first` describes.
+        ridge: Multiplies the learned ridge. A smaller one discounts more strongly the directions in which a class
+            varies. Default: `1.0`.
+        prior_strength: A larger one keeps the weights nearer to the guess. Default: `0.04`.
+        learning_rate: The rate of Adam, which only recipe 1 runs. Default: `0.17`.
+        num_steps: The number of those steps. With 0, either recipe keeps the weights that it guessed. Default: `20`.
+        recipe: 2 is the above. 1 is the first release's, and work that was stored without a recipe keeps it. It moves
+            the weights by Adam on a leave-one-out loss, and scores by cosine. Default: `2`.
 
-    Example:
-        >>> maps = jax.random.uniform(jax.random.key(0), (4, 3, 3, 8))
-        >>> method = Pyramid()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, methods
+        >>> maps = np.random.default_rng(0).random((4, 3, 3, 8))
+        >>> method = methods.Pyramid()
         >>> state = method.fit(Support(maps, labels=[0, 0, 1, 1], num_classes=2))
         >>> method.predict(state, maps).argmax(axis=1).tolist()
         [0, 0, 1, 1]
+        >>> method.group_weights(state).shape
+        (3,)
     """
 
     ridge: float = 1.0

@@ -22,24 +22,33 @@ _BALANCING_ROUNDS = 3
 
 @register("pyramid_pool")
 class PyramidPool(Pyramid):
-    """Pyramid with unlabelled images, of whose classes' shares it assumes nothing.
+    """`Pyramid` with unlabelled images, `pyramid_pool`. A classifier uses it when it is given such images.
 
     Each unlabelled image takes the probabilities p that Pyramid gives to its neighbours, in Pyramid's own space. Ridge
     regression finds the linear function f that is near p - 1/K on those images and near 0 on the labelled ones. Then
 
         logit(x) = Pyramid's logit(x) + pool_weight x f(x)
 
-    A large pool is taken in blocks, whose functions are averaged, so the cost is linear in its size. Shuffle it first.
+    It does not assume that the classes are equally common. But give it images like those that you will label: a pool
+    that lacks some of their classes can do harm.
+
+    The pool is read in blocks of up to 1,024 images, whose functions are averaged, so the time is linear in its size.
+    If you call `fit` yourself, shuffle a larger pool first. The method also has all of Pyramid's settings.
 
     Attributes:
-        sharpness: Multiplies Pyramid's logits before they become probabilities.
-        closeness: A neighbour counts as exp(closeness x the two images' cosine).
-        pool_ridge: Of the regression.
+        pool_weight: Multiplies the correction. Default: `3.5`.
+        sharpness: Multiplies Pyramid's logits before they become probabilities. Default: `3.0`.
+        closeness: A neighbour counts as exp(closeness x the two images' cosine). Default: `18.0`.
+        pool_ridge: The regression's ridge. Default: `0.4`.
 
-    Example:
-        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[jnp.arange(4) % 2] + 0.1
-        >>> state = PyramidPool().fit(support, unlabelled=Queries(pool))
-        >>> PyramidPool().predict(state, pool).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Queries, Support, methods
+        >>> support = Support(np.eye(3)[:2], labels=[0, 1], num_classes=2)
+        >>> pool = np.eye(3)[[0, 1, 0, 1]] + 0.1
+        >>> method = methods.PyramidPool()
+        >>> state = method.fit(support, unlabelled=Queries(pool))
+        >>> method.predict(state, pool).argmax(axis=1).tolist()
         [0, 1, 0, 1]
     """
 

@@ -22,9 +22,17 @@ _NAME = re.compile(r"[A-Za-z]\w*")
 def register(name: str, *, is_specialisation: bool = False) -> Callable[[MethodClass], MethodClass]:
     """Returns a class decorator, after which configs can name the method and classifiers can be saved with it.
 
+    Every field of the class needs a default. A saved classifier holds no code, so import the class before loading one.
+
     Args:
         name: Letters, digits and underscores. Stored results and classifiers know the method by it.
-        is_specialisation: For a class that only another method's `specialize` makes, and that users cannot choose.
+        is_specialisation: Whether only another method's `specialize` makes this class, so that users cannot choose it.
+
+    Examples:
+        >>> from ifr_jax import methods
+        >>> @methods.register("gentle_url")
+        ... class GentleURL(methods.URL):
+        ...     learning_rate: float = 0.1
     """
     if not (isinstance(name, str) and (is_specialisation or _NAME.fullmatch(name))):
         raise InputError(f"A method's name is letters, digits and _, as in @register('mine'); not {name!r}.")

@@ -9,16 +9,23 @@ from ifr_jax.methods import pyramid_groups
 
 
 class Representation(Readout, enum.Enum):
-    """The built-in readouts. Of the first three, each can be computed from those after it.
+    """The built-in readouts, which a method names in its `Needs`.
 
-    A method's field that holds one is stored as its number.
+    Of the first three, each can be computed from those after it, and `of(features)` does so. A method's field that
+    holds one is stored as its number.
 
     Attributes:
         POOLED: A vector [N, C] for each image: the backbone's own embedding, or the mean of its maps.
-        MOMENTS: The mean and variance [N, C] of the maps over their positions.
+        MOMENTS: The `mean` and `variance` [N, C] of the maps over their positions.
         MAPS: Maps [N, H, W, C].
         STAGES: Pyramid's groups of features from several depths.
         IMAGES: The backbone's normalised input [N, size, size, 3].
+
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import methods
+        >>> methods.Representation.POOLED.of(np.ones((2, 3, 3, 8))).shape
+        (2, 8)
     """
 
     POOLED = 1, readouts.POOLED

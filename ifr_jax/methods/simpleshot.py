@@ -26,16 +26,23 @@ class SimpleShotState(NamedTuple):
 
 @register("simpleshot")
 class SimpleShot(Method):
-    """SimpleShot, from "Revisiting Nearest-Neighbor Classification for Few-Shot Learning" (Wang et al., 2019).
+    """SimpleShot, `simpleshot`: the nearest class mean, among centred vectors of unit length.
+
+    It is from [SimpleShot: Revisiting Nearest-Neighbor Classification for Few-Shot
+    Learning](https://arxiv.org/abs/1911.04623) (Wang et al., 2019).
 
         f(x) = (x - m) / |x - m|;   logit_k(x) = -|f(x) - mean of f over class k|^2,  on pooled features
 
     Attributes:
-        mean: m, with a number for each channel. The paper uses the training set's; by default it is the support's.
+        mean: m, with a number for each channel. The paper uses the training set's mean. If none is given, the support's
+            is used. Default: `()`.
 
-    Example:
-        >>> support = Support(jnp.eye(3), labels=[0, 1, 1], num_classes=2)
-        >>> SimpleShot().predict(SimpleShot().fit(support), support.features).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, methods
+        >>> support = Support(np.eye(3), labels=[0, 1, 1], num_classes=2)
+        >>> method = methods.SimpleShot()
+        >>> method.predict(method.fit(support), support.features).argmax(axis=1).tolist()
         [0, 1, 1]
     """
 

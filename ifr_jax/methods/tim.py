@@ -25,7 +25,10 @@ _LOG_FLOOR = 1e-12
 
 @register("tim")
 class TIM(Method):
-    """TIM, from "Transductive Information Maximization for Few-Shot Learning" (Boudiaf et al., NeurIPS 2020).
+    """TIM, `tim`, which trains the prototypes to give confident labels and classes of equal size.
+
+    It is from [Transductive Information Maximization for Few-Shot Learning](https://arxiv.org/abs/2008.11297) (Boudiaf
+    et al., NeurIPS 2020), in the form that EasyFSL gives it.
 
         logit_k(x) = temperature x cos(x, w_k),  on pooled features at unit length
 
@@ -33,15 +36,21 @@ class TIM(Method):
 
         the support's cross-entropy + conditional_weight x mean H(p) - marginal_weight x H(mean p)
 
-    The last term expects the classes to be equally common. The form and the defaults are those of EasyFSL's benchmark.
-
     Attributes:
-        learning_rate, num_steps: Of Adam.
+        learning_rate: Adam's rate. Default: `0.001`.
+        temperature: Multiplies the cosines. Default: `10.0`.
+        conditional_weight: The weight of the term that asks for confident labels. Default: `0.5`.
+        marginal_weight: The weight of the term that expects the classes to be equally common. Default: `1.0`.
+        num_steps: The number of Adam steps. Default: `50`.
 
-    Example:
-        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[:2] + 0.1
-        >>> state = TIM().fit(support, unlabelled=Queries(pool))
-        >>> TIM().predict(state, pool).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Queries, Support, methods
+        >>> support = Support(np.eye(3)[:2], labels=[0, 1], num_classes=2)
+        >>> pool = np.eye(3)[:2] + 0.1
+        >>> method = methods.TIM()
+        >>> state = method.fit(support, unlabelled=Queries(pool))
+        >>> method.predict(state, pool).argmax(axis=1).tolist()
         [0, 1]
     """
 

@@ -31,24 +31,29 @@ class TSAState(NamedTuple):
 
 @register("tsa")
 class TSA(Method):
-    """TSA, from "Cross-domain Few-shot Learning with Task-specific Adapters" (Li, Liu and Bilen, CVPR 2022).
+    """TSA, `tsa`, which learns small adapters inside a convolutional backbone.
 
-    Each 3 x 3 convolution of the backbone gains a 1 x 1 convolution beside it, started at 1e-4 times the
-    identity. Adadelta trains these and URL's matrix on URL's loss, so every step runs the backbone.
+    It is from [Cross-domain Few-shot Learning with Task-specific Adapters](https://arxiv.org/abs/2107.00358) (Li, Liu
+    and Bilen, CVPR 2022).
 
-    Its features are normalised images [N, size, size, 3]. `TSA()` holds only hyperparameters, and
-    `TSA().for_backbone(backbone)` is ready to fit. To differentiate the former alone, make that call inside the loss.
+    Each padded, ungrouped 3 x 3 `nnx.Conv` gains a 1 x 1 convolution beside it, which starts at 1e-4 times the
+    identity. A backbone that has none is refused. Adadelta trains the adapters and `URL`'s matrix on URL's loss.
+
+    To differentiate by the rates and not by the backbone's weights, call `for_backbone` inside the loss.
 
     Attributes:
-        adapter_learning_rate, learning_rate: Of the adapters and of the matrix. The authors use a tenth of each
-            on domains that the backbone was trained on.
-        num_steps: Adadelta steps, each on the whole support.
+        adapter_learning_rate: The adapters' rate. The authors use a tenth of both rates on domains that the backbone
+            was trained on. Default: `0.5`.
+        learning_rate: The matrix's rate. Default: `1.0`.
+        num_steps: The number of Adadelta steps. Default: `40`.
 
-    Example:
-        >>> from ifr_jax import load_backbone
-        >>> method = TSA(num_steps=1).for_backbone(load_backbone())
-        >>> images = jax.random.normal(jax.random.key(0), (2, 32, 32, 3))
-        >>> method.predict(method.fit(Support(images, labels=[0, 1], num_classes=2)), images).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, load_backbone, methods
+        >>> images = np.random.default_rng(0).normal(size=(2, 32, 32, 3))
+        >>> method = methods.TSA(num_steps=1).for_backbone(load_backbone())
+        >>> state = method.fit(Support(images, labels=[0, 1], num_classes=2))
+        >>> method.predict(state, images).argmax(axis=1).tolist()
         [0, 1]
     """
 

@@ -15,19 +15,25 @@ from ifr_jax.methods.registry import register
 
 @register("url")
 class URL(Method):
-    """The head of "Universal Representation Learning from Multiple Domains" (Li, Liu and Bilen, ICCV 2021).
+    """URL's head, `url`, which learns one matrix for the pooled features.
+
+    It is from [Universal Representation Learning from Multiple Domains for Few-shot
+    Classification](https://arxiv.org/abs/2103.13841) (Li, Liu and Bilen, ICCV 2021).
 
         logit_k(x) = 10 cos(W x, W mean of class k),  on pooled features
 
-    W starts at the identity and is trained by Adadelta on the support's cross-entropy.
+    W starts at the identity. Adadelta trains it on the cross-entropy of the support against its own class means.
 
     Attributes:
-        learning_rate: The authors use 1.0 on new domains, and 0.1 on those the backbone was trained on.
-        num_steps: Adadelta steps, each on the whole support.
+        learning_rate: The authors use 1.0 on new domains, and 0.1 on those that the backbone was trained on. Default:
+            `1.0`.
+        num_steps: The number of Adadelta steps. Default: `40`.
 
-    Example:
-        >>> support = Support(jnp.eye(3), labels=[0, 1, 1], num_classes=2)
-        >>> method = URL(learning_rate=0.1)
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, methods
+        >>> support = Support(np.eye(3), labels=[0, 1, 1], num_classes=2)
+        >>> method = methods.URL(learning_rate=0.1)
         >>> method.predict(method.fit(support), support.features).argmax(axis=1).tolist()
         [0, 1, 1]
     """

@@ -37,17 +37,29 @@ def episode_loss(
 ) -> jax.Array:
     """Adapts to the support, and returns the mean cross-entropy of the queries.
 
-    Gradients reach the method's hyperparameters, the backbone's weights and the pixels. The backward pass recomputes
-    each adaptation step and each block of images, so it keeps only the adapted weights and optimiser state of a step.
+    Gradients reach the method's hyperparameters, the backbone's weights and the pixels. A backbone's gradient includes
+    its batch norms' statistics; choose among them with `nnx.split`. The backward pass recomputes each adaptation step
+    and each block of images, so it keeps only the adapted weights and optimiser state of a step.
 
     Args:
         method: Under `grad` or `jit` it is not specialised, so IFR is dense.
-        backbone: With a `preprocessing`, as `load_backbone` returns. It decides the pooling.
+        backbone: What `load_backbone` returns, or your own module with a `preprocessing`. It decides the pooling.
         support: Its features are resized pixels [N, size, size, 3] from 0 to 1, and so are any views. If the method
-            needs views and it has none, they are drawn from `key`.
+            needs views and the support has none, they are drawn from `key`.
         query: Such pixels [Q, size, size, 3]. The method sees them in this order, so shuffle them.
         query_labels: Integers [Q]. A negative one marks padding.
-        key: By default, `jax.random.key(0)`.
+        key: By default it is `jax.random.key(0)`.
+
+    Examples:
+        >>> import jax
+        >>> import numpy as np
+        >>> from ifr_jax import Support, episode_loss, load_backbone, methods
+        >>> pixels = np.random.default_rng(0).random((6, 32, 32, 3), np.float32)
+        >>> support = Support(pixels[:4], labels=[0, 0, 1, 1], num_classes=2)
+        >>> differentiate = jax.jit(jax.grad(episode_loss))
+        >>> gradient = differentiate(methods.URL(), load_backbone(image_size=32), support, pixels[4:], np.array([0, 1]))
+        >>> bool(abs(gradient.learning_rate) > 0)
+        True
     """
     network, labels = wrap(backbone), jnp.asarray(query_labels)
     _check(network, support, query, labels)

@@ -1,4 +1,34 @@
-"""Files of features and labels, which `ifr embed` or any other program wrote."""
+"""Files of features: those that `ifr embed` writes, and those from any framework, which `evaluate` reads.
+
+## The file of `ifr embed`
+
+It is a `.npz` file that `np.load` reads without pickle. It appears whole or not at all, and replaces only an empty file
+or another from `ifr embed`.
+
+| Array | Contents |
+|---|---|
+| `features` | The pooled vectors [N, D], in float32 |
+| `paths` | Text [N]: each image's path, or its place in a file of records |
+| `labels` | Text [N], if the source has labels. The rows then go class after class |
+| `ifr_jax` | One JSON text with the settings, and any groups or graph from which episodes are drawn |
+
+## Evaluating given features
+
+A `.npz`, `.safetensors`, `.pt` or `.pth` file is a dataset if it has `features` and `labels`; the last two formats need
+PyTorch. The features are floating-point vectors [N, D] or maps [N, H, W, C], and are held in memory. The labels are
+whole numbers, text or bytes. Classes are numbered in the order of their first rows, so the episodes depend on the order
+of the rows.
+
+Methods that pool run on either form, and so does `pyramid`, though without the earlier stages that it reads of images.
+`fewture` needs maps. Methods that need views or images are refused, and the default `methods` include `ifr`, so name
+your own.
+
+No backbone is loaded, so its settings are refused unless they are the defaults or those that `ifr embed` was given.
+Files of different widths can run together, but files and images cannot. A work folder refuses a file that has changed.
+
+Values that are not finite, one-hot or fractional labels, integer features, and shapes that look like images or like
+maps with their channels first are all refused before anything runs.
+"""
 
 import itertools
 import json

@@ -1,4 +1,32 @@
-"""Datasets whose classes are folders of image files."""
+"""Folders of images, with a subfolder for each class.
+
+The first of these that fits decides how a folder is read.
+
+1. It is a TFDS or Meta-Dataset folder.
+2. It holds a list of labels, which is used.
+3. It holds splits. The folder of one split is read by these same rules, and giving its own path selects it too.
+4. It is a wrapper, with all its classes in one subfolder, as after unpacking a download. That subfolder is read.
+5. Its subfolders are classes, as below.
+
+| Layout | Classes |
+|---|---|
+| `box/1.png`, `disc/2.png` | `box` and `disc` |
+| `greek/alpha/1.png`, `latin/a/2.png` | `greek/alpha` and `latin/a`, in the groups `greek` and `latin` |
+| `box/day0/1.png`, `disc/day0/2.png` | The same, with a warning; `@class_depth=1` gives `box` and `disc` |
+| `box/1.png`, `round/disc/2.png` | `box` and `disc`, with a warning |
+| `box/train/1.png`, `box/test/2.png` | `box`, with the images of one split |
+
+Under Meta-Dataset's protocols an episode's classes come from one group. Where classes lie at different depths, it is an
+error if two have one name, or if a folder has both images and subfolders of images.
+
+The splits are `train` or `training`; `val`, `valid` or `validation`; and `test` or `testing`, in any case. Names such
+as `meta-train`, `train_images` and `TestSet` count too, as do pairs such as `cars_train` and `cars_test`. A folder of
+images named `train` that lies among other classes is a class, with a warning.
+
+A file is an image if its extension or its first bytes say so. Hidden and system files are skipped. Other files, camera
+raw files, and images outside any class folder are ignored, and the output counts them. Symbolic links are followed,
+unless they loop. An archive must be unpacked first.
+"""
 
 import collections
 import dataclasses

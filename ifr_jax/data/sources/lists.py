@@ -1,4 +1,46 @@
-"""Datasets that are a list of labels: one that the user names, or one that lies in the user's folder."""
+"""Lists of images and their labels: CSV or JSON Lines (`.jsonl`), with a row for each image.
+
+A CSV may be separated by commas, semicolons, tabs or `|`, and may have title rows, empty rows and a repeated header.
+One with just paths and labels needs no header. The order of the rows changes nothing. Unless an option names a column,
+it is found as follows.
+
+- **Images** have a heading such as `path`, `file` or `image`. Otherwise they are the column of image names, or the one
+  with a heading such as `id`.
+- **Labels** have a heading such as `label`, `class`, `category`, `target` or `species`. Otherwise they are the only
+  other column, if its values repeat. They may also be a column of 0 and 1 for each class, with one 1 in each row.
+- **Splits** have a heading such as `split`, `set` or `is_valid`, or are a column that mostly holds splits' names. If
+  only one split has labels, it is read in place of `test` or `valid`, with a warning.
+
+A relative path starts from the list's own folder, and may lack its extension. If no row names a file that way, the
+names are looked for up to three folders down. A missing, repeated or ambiguous file is an error that names its line.
+
+Labels stay text, so `007` is not `7`. An empty label is an error, and so is a spreadsheet's `#N/A`. Labels such as `NA`
+and `null` are classes, with a warning. Labels that look alike, such as `1` and `1.0` or `Box` and `box`, are two
+classes, with a warning. An accented letter is the same whether it is stored as one character or as two.
+
+## A list in a folder
+
+A list in a folder, or in a subfolder without images, gives the labels if it names images there and has either a heading
+for labels or a name such as `labels.csv` or `train.csv`. Where the subfolders are unlikely to be classes, as `batch0`
+and `batch1` are, any table that names the images is taken. A list may name nothing outside the folder.
+
+- If lists are named after splits, one split is read. Several other lists are an error: give one of them itself, or
+  `@class_depth=1` to use the folders.
+- A warning counts the images that the list leaves out. If its labels follow the subfolders it may be out of date, and
+  that is an error.
+- If the list labels images otherwise than their class folders do, it is followed, with a warning.
+- Any other table beside class folders is named in a warning, and not read.
+
+A benchmark that keeps its images in `images/` or `data/` can give its splits as lists, in `split/` or `splits/` or one
+folder below those. `SPLIT.csv`, which may also be at the top, is as above. `SPLIT.txt` has one class folder on each
+line.
+
+## Encodings
+
+A list with a byte-order mark is read as the mark says. Any other is read as UTF-8 if that is valid, and otherwise as
+Windows-1252. Most older encodings cannot be told from that one, so a warning then quotes the first line that is not
+ASCII. If the line is wrong, name the encoding, as in `labels.csv@encoding=shift_jis`.
+"""
 
 import collections
 import logging

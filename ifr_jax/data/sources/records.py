@@ -1,4 +1,18 @@
-"""Meta-Dataset's own folders: a `dataset_spec.json`, and one TFRecord file for each class."""
+"""Meta-Dataset's records, as its converter left them: `dataset_spec.json`, and `ID.tfrecords` for each class.
+
+Give the folder of one dataset. Only the files of the split being read need to be there. The spec's `name`, and not the
+folder's, says whether it is one of the benchmark's 13 datasets.
+
+Under Meta-Dataset's protocols, an episode of Omniglot is drawn from one alphabet. An episode of ImageNet has the leaves
+under one WordNet node with 5 to 392 of them, or a random 50 of those (5 under `1shot`). Flat protocols such as
+`5way5shot` ignore both.
+
+Images are drawn uniformly from the whole class, so Traffic Sign records that are still in the order of their video
+frames need no new conversion. A JPEG's EXIF orientation is ignored, as the benchmark ignores it.
+
+A class file that is missing, cut short or at odds with the spec is an error. Every record that is read is checked
+against its checksum.
+"""
 
 import functools
 import threading

@@ -1,4 +1,40 @@
-"""A dataset that TFDS has prepared, read at random and without TensorFlow."""
+"""Datasets that TensorFlow Datasets (TFDS) prepared, read without TensorFlow.
+
+| Entry | Reads |
+|---|---|
+| `tfds:NAME`, `tfds:NAME/CONFIG` | The newest version in `$TFDS_DATA_DIR`, by default `~/tensorflow_datasets` |
+| `tfds:NAME:3.0.1`, `tfds:NAME:3.*.*` | That version |
+| `data/NAME/3.0.1` | That prepared folder |
+| Any of these, then `@SPLIT` or `@SPLIT+SPLIT` | TFDS's own splits, without a preset |
+
+Files may be `tfrecord`, `array_record` or `parquet`. The dataset needs an `Image` and a `ClassLabel` feature: those
+named `image` and `label`, or the only ones of their kind. A class's images are put in order of their names, or else of
+a hash of their bytes, so episodes do not depend on the format or the sharding.
+
+With the `tensorflow` extra, a dataset that is not there yet is **downloaded and prepared on first use**. Images come
+from the dataset's own address, and TFDS's bucket is never contacted. To prepare offline, and always for ImageNet, put
+the original archives in `$TFDS_DATA_DIR/downloads/manual`. Prepare on one host before you start a run on several.
+
+## Presets
+
+These datasets get Meta-Dataset's classes and its treatment of the images.
+
+| `tfds:` | Named | Treatment | What still differs from the records |
+|---|---|---|---|
+| `imagenet2012` | `ilsvrc_2012` | Sampled by the graph | It keeps the duplicates that the benchmark leaves out |
+| `omniglot` | `omniglot` | Inverted; by alphabet | The order within a class |
+| `caltech_birds2011` | `cu_birds` | | Classes are named by number alone |
+| `dtd` | `dtd` | | Nothing known |
+| `quickdraw_bitmap` | `quickdraw` | | The order within a class |
+| `oxford_flowers102` | `vgg_flower` | | Nothing known |
+| `coco/2017` | `mscoco` | One crop for each object | The order within a class |
+| `mnist`, `cifar10`, `cifar100` | The same | Enlarged to 84 x 84 | The order within a class |
+
+No preset has been compared image by image with the records, so results on one are not marked as the benchmark's. For
+ImageNet, copy `ilsvrc_2012_dataset_spec.json` from [Meta-Dataset's
+repository](https://github.com/google-research/meta-dataset) into the prepared folder. TFDS does not hold Aircraft,
+Fungi or Traffic Sign.
+"""
 
 import array
 import contextlib
