@@ -11,7 +11,7 @@ from ifr_jax.core.queries import Queries
 from ifr_jax.core.support import Support
 from ifr_jax.methods.pyramid import Pyramid
 from ifr_jax.methods.pyramid_groups import STAGES, Stages
-from ifr_jax.methods.pyramid_space import Discriminant, join, solve
+from ifr_jax.methods.pyramid_space import Discriminant, Groups, join, solve
 from ifr_jax.methods.registry import register
 from ifr_jax.runtime.precision import full_precision
 
@@ -64,17 +64,19 @@ class PyramidPool(Pyramid):
     def _fit(self, support: Support, key: PRNGKeyArray, unlabelled: Queries) -> Discriminant:  # type: ignore[override]
         alone = super()._fit(support, key)
 
-        def joined(stages: Stages, mask: Bool[Array, " N"]) -> Float[Array, "N D"]:
-            return zero_padding(join(alone.frame.read(stages), alone.weights), mask)
+        def joined(placed: Groups, mask: Bool[Array, " N"]) -> Float[Array, "N D"]:
+            return zero_padding(join(placed, alone.weights), mask)
 
-        anchors = joined(*_take(support, _real_first(support.mask)[:_BLOCK]))
+        labelled, is_labelled = _take(support, _real_first(support.mask)[:_BLOCK])
+        anchors = joined(alone.frame.read(labelled), is_labelled)
 
         def add_block(total: Float[Array, "K D"], images: Int[Array, " B"]) -> tuple[Float[Array, "K D"], None]:
             stages, mask = _take(unlabelled, images)
-            guesses = jax.nn.softmax(self.sharpness * alone.logits(stages), where=alone.present)
+            placed = alone.frame.read(stages)
+            guesses = jax.nn.softmax(self.sharpness * alone.logits_of_placed(placed), where=alone.present)
             targets = guesses - alone.present / alone.present.sum()
             share = mask.sum() / jnp.maximum(unlabelled.mask.sum(), 1)
-            return total + share.astype(total.dtype) * self._regress(anchors, joined(stages, mask), mask, targets), None
+            return total + share.astype(total.dtype) * self._regress(anchors, joined(placed, mask), mask, targets), None
 
         start = jnp.zeros((support.num_classes, anchors.shape[1]), anchors.dtype)
         correction, _ = jax.lax.scan(add_block, start, _blocks(unlabelled.mask))

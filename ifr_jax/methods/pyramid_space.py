@@ -96,7 +96,10 @@ class Discriminant(NamedTuple):
         return self._replace(directions=[own + root * piece for own, root, piece in parts])
 
     def logits(self, features: Features) -> Float[Array, "N K"]:
-        placed = self.frame.read(features)
+        return self.logits_of_placed(self.frame.read(features))
+
+    def logits_of_placed(self, placed: Groups) -> Float[Array, "N K"]:
+        """Classifies groups that the frame has already read."""
         scores = sum(x @ directions for x, directions in zip(placed, self.directions, strict=True))
         scores = scores if self.offsets is None else scores + self.offsets
         return jnp.where(self.present, LOGIT_SCALE * scores, EXCLUDED)
