@@ -12,6 +12,7 @@ from PIL import Image
 
 from ifr_jax import Preprocessing, load_backbone
 from ifr_jax.backbones import Backbone
+from ifr_jax.backbones.family import FAMILIES, read_checkpoint
 from ifr_jax.backbones.models.resnet import ResNetArchitecture
 from ifr_jax.backbones.networks import create
 from ifr_jax.backbones.tensors import to_tensors
@@ -87,6 +88,15 @@ def test_timms_resnets_match_pytorch_in_their_quickest_form(name, fields, tmp_pa
     expected = their_resnet(tensors)(channels_first(images))
     assert backbone.architecture == architecture
     assert relative_error(outputs_of(backbone.for_device(75), images).maps, channels_last(expected)) < 1e-5
+
+
+@pytest.mark.parametrize("tried_first", ["ResNet-12", "ResNet, Wide"])
+def test_a_bottleneck_resnet_is_not_taken_for_resnet_12_whichever_family_is_tried_first(tried_first, tmp_path):
+    (description,) = (description for description in FAMILIES if description.startswith(tried_first))
+    FAMILIES[description] = FAMILIES.pop(description)
+    architecture = ResNetArchitecture("imagenet", 2, "bottleneck", (1, 1, 1, 1))
+    safetensors.numpy.save_file(random_tensors(architecture), tmp_path / "bare.safetensors")
+    assert read_checkpoint(tmp_path / "bare.safetensors").architecture == architecture
 
 
 def from_file(name, path):

@@ -1,6 +1,9 @@
 """ResNet-12 and Conv-4 with the tensor names that the code of few-shot papers gives them."""
 
+import re
+
 from ifr_jax.backbones.contract import Checkpoint, Facts
+from ifr_jax.backbones.families.timm_resnet import STEM_TENSOR, read_resnet
 from ifr_jax.backbones.family import Weights, register_family, unknown_architecture
 from ifr_jax.backbones.models.few_shot import NUM_BLOCKS, Conv4Architecture, ResNet12Architecture
 from ifr_jax.backbones.renaming import rename
@@ -10,9 +13,11 @@ _RESNET_NAMES = {rf"^layer{index + 1}(\.0)?\.": f"blocks.{index}." for index in 
 _CONV_NAMES = {r"^(\d)\.0\.": r"blocks.\1.conv1.", r"^(\d)\.1\.": r"blocks.\1.bn1."}
 
 
-# A ResNet-50 has this tensor too, but timm's family is registered later, and so is tried first.
 @register_family("ResNet-12 (MetaOptNet, RFS, FEAT, Meta-Baseline)", tensor=r"layer4(\.0)?\.conv3\.weight")
 def read_resnet12(weights: Weights) -> Checkpoint:
+    """A ResNet-50 has every tensor that could mark this family. Only its stem tells it apart."""
+    if any(re.fullmatch(STEM_TENSOR, name) for name in weights.tensors):
+        return read_resnet(weights)
     tensors = rename(weights.tensors, _RESNET_NAMES)
     architecture = ResNet12Architecture(_widths(tensors, weights))
     return Checkpoint(tensors, architecture, Facts(architecture.default_preprocessing()))

@@ -13,6 +13,8 @@ from ifr_jax.backbones.renaming import rename
 from ifr_jax.errors import InputError
 from ifr_jax.storage.arrays import Tensors
 
+STEM_TENSOR = r"(4\.0\.)?bn1\..*"
+
 TORCHVISION = Preprocessing(crop_fraction=224 / 256, keep_aspect_ratio=True, rounds_as_timm=True)
 
 # A ResNet is often cut from its classifier by `nn.Sequential(*children)`, which numbers its parts.
@@ -29,7 +31,7 @@ _USUAL_ARGUMENTS = {"output_stride": 32, "act_layer": "relu", "aa_layer": None, 
 @register_family(
     "ResNet, Wide ResNet and ResNeXt (timm, torchvision, URL)",
     config={"architecture": r"(?!vit_).*resne[xs]?t.*"},
-    tensor=r"(4\.0\.)?bn1\..*",
+    tensor=STEM_TENSOR,
 )
 def read_resnet(weights: Weights) -> Checkpoint:
     """URL's network was trained on a benchmark's classes, and all others on ImageNet."""
