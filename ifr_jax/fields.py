@@ -88,6 +88,11 @@ def setting_fields(dataclass: Any) -> list[dataclasses.Field]:
     return [field for field in dataclasses.fields(dataclass) if not field.metadata.get("weights")]
 
 
+def is_leaf(field: dataclasses.Field) -> bool:
+    """Tells whether a pytree's field is an input to the compiled program, and not `static`."""
+    return field.metadata.get("pytree_node", True)
+
+
 def settings_of(instance: Any) -> dict[str, Any]:
     """Returns the values of those fields, by name."""
     return {field.name: getattr(instance, field.name) for field in setting_fields(instance)}

@@ -23,7 +23,7 @@ from ifr_jax.storage.vacancy import reserving
 
 FORMAT = Format("backbone", "Give a weights file, or a folder written by `ifr convert`.")
 
-TRAINED = "backbone"
+_TRAINED = "backbone"
 """Where a training run's folder keeps a series of these."""
 
 _HEAD = "head"  # The section of the arrays that holds a classifier that was trained with the backbone.
@@ -37,7 +37,7 @@ def write_converted(backbone: Backbone, folder: Path) -> None:
 
 def holds_converted(folder: Path) -> bool:
     """Tells whether a folder is meant for `read_converted`, though it may be damaged."""
-    if (folder / METADATA).exists() or (folder / TRAINED).is_dir():
+    if (folder / METADATA).exists() or (folder / _TRAINED).is_dir():
         return True
     with contextlib.suppress(InputError):
         return bool(check_series(FORMAT, folder))
@@ -46,7 +46,7 @@ def holds_converted(folder: Path) -> bool:
 
 def read_converted(folder: Path) -> Checkpoint:
     """Reads what `write_converted` saved, or the best backbone of a training run."""
-    if (folder / TRAINED).is_dir():
+    if (folder / _TRAINED).is_dir():
         return read_trained(folder)[0]
     tensors, description = read_last(FORMAT, folder)
     if (folder / METADATA).exists():  # Only training writes a series. Weights that were converted never chose the mean.
@@ -57,14 +57,14 @@ def read_converted(folder: Path) -> Checkpoint:
 def write_trained(folder: Path, backbone: Backbone, head: Tensors) -> None:
     """Replaces the backbone that a training run's folder loads as."""
     tensors = to_tensors(backbone.network) | named_leaves({_HEAD: head})
-    write_next(FORMAT, folder / TRAINED, tensors, describe_backbone(backbone))
+    write_next(FORMAT, folder / _TRAINED, tensors, describe_backbone(backbone))
 
 
 def read_trained(folder: Path) -> tuple[Checkpoint, Tensors]:
     """Returns a training run's best backbone, and the tensors of any classifier that was trained with it."""
-    if not (folder / TRAINED).is_dir():
+    if not (folder / _TRAINED).is_dir():
         raise InputError(f"{folder} holds no training run; give the work folder of one.")
-    tensors, description = read_last(FORMAT, folder / TRAINED)
+    tensors, description = read_last(FORMAT, folder / _TRAINED)
     return restore_checkpoint(_without_head(tensors), description), section(tensors, _HEAD)
 
 

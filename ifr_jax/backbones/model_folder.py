@@ -6,13 +6,13 @@ from typing import Any
 
 from ifr_jax.errors import InputError, first_line
 
-INDEX_SUFFIX = ".index.json"
-WEIGHTS = tuple(name + suffix for name in ("model.safetensors", "pytorch_model.bin") for suffix in ("", INDEX_SUFFIX))
+_INDEX_SUFFIX = ".index.json"
+WEIGHTS = tuple(name + suffix for name in ("model.safetensors", "pytorch_model.bin") for suffix in ("", _INDEX_SUFFIX))
 """In order of preference. An index lists the shards of weights that were split."""
 
-CONFIG, MODEL_CARD = "config.json", "README.md"
-PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
-DESCRIPTIONS = (CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, MODEL_CARD)
+CONFIG, _MODEL_CARD = "config.json", "README.md"
+PREPROCESSOR_CONFIG, _PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
+DESCRIPTIONS = (CONFIG, PREPROCESSOR_CONFIG, _PROCESSOR_CONFIG, _MODEL_CARD)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def weights_in(folder: Path) -> list[Path]:
 
 def shards_of(weights: Path) -> list[Path]:
     """Returns the files that hold the tensors: those that an index lists, or else the file itself."""
-    if not weights.name.endswith(INDEX_SUFFIX):
+    if not weights.name.endswith(_INDEX_SUFFIX):
         return [weights]
     weight_map = read_json(weights).get("weight_map")
     names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
@@ -41,7 +41,7 @@ def shards_of(weights: Path) -> list[Path]:
 
 def read_image_processor(folder: Path) -> dict[str, Any]:
     """Returns the settings of the model's image processor, from where `transformers` looks for them."""
-    nested = read_json(folder / PROCESSOR_CONFIG).get("image_processor")
+    nested = read_json(folder / _PROCESSOR_CONFIG).get("image_processor")
     return nested if isinstance(nested, dict) else read_json(folder / PREPROCESSOR_CONFIG)
 
 
@@ -50,7 +50,7 @@ def read_licence(folder: Path) -> str | None:
     from huggingface_hub import metadata_load
 
     try:
-        card = metadata_load(folder / MODEL_CARD) or {}
+        card = metadata_load(folder / _MODEL_CARD) or {}
     except Exception:  # The system's, the decoder's or YAML's. A README never stops the weights from loading.
         return None
     licence = card.get("license_name") or card.get("license")  # The former is given where the latter is "other".

@@ -20,7 +20,7 @@ from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support, validate_support, without_padding
 from ifr_jax.core.validation import is_concrete, validate_features
 from ifr_jax.errors import InputError
-from ifr_jax.fields import check_limits, former_value, is_unset, setting_fields, settings_of
+from ifr_jax.fields import check_limits, former_value, is_leaf, is_unset, setting_fields, settings_of
 from ifr_jax.runtime.precision import callers_precision, cast_floats
 
 AUGMENTATIONS = ("crop", "color_jitter", "grayscale", "flip")
@@ -211,7 +211,7 @@ def check_hyperparameters(method: Method) -> None:
     """
     for field in setting_fields(method):
         value = getattr(method, field.name)
-        if field.metadata.get("pytree_node", True) and is_concrete(value) and not is_unset(method, field):
+        if is_leaf(field) and is_concrete(value) and not is_unset(method, field):
             is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu"
             if not (is_number and 0 <= float(value) < math.inf):
                 raise InputError(f"{field.name} must be a finite number of at least 0, not {value!r}.")
@@ -238,7 +238,7 @@ def _in_precision_of(features: Features, tree: Any) -> Any:
 def _method_for(features: Features, method: Method) -> Method:
     """Converts a method likewise. Its weights, unlike its settings, may hold indices and random keys, which stay."""
     method = cast_floats(method, _precision_of(features))
-    names = [field.name for field in setting_fields(method) if field.metadata.get("pytree_node", True)]
+    names = [field.name for field in setting_fields(method) if is_leaf(field)]
     return method.replace(**_in_precision_of(features, {name: getattr(method, name) for name in names}))
 
 

@@ -11,11 +11,13 @@ from typing import Any
 import jax
 from flax import serialization
 
+from ifr_jax.fields import is_leaf
+
 
 def make_distinct_pytree(cls: Any, **options: Any) -> None:
     """Does to a class what `flax.struct.dataclass` does, but makes the class part of its tree structure."""
     fields = dataclasses.fields(dataclasses.dataclass(cls, **{"frozen": True, **options}))
-    dynamic = [field.name for field in fields if field.metadata.get("pytree_node", True)]
+    dynamic = [field.name for field in fields if is_leaf(field)]
     static = [field.name for field in fields if field.name not in dynamic]
 
     def flatten(node: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:

@@ -10,5 +10,8 @@ Scalar: TypeAlias = float | Float[Array, ""]
 Features: TypeAlias = Any
 """What a readout keeps of N images: any pytree of arrays whose first axis is N."""
 
+Maps: TypeAlias = Float[Array, "N H W C"]
+"""Features that keep their positions."""
+
 Images: TypeAlias = Float[Array, "N rows columns colours"]
 """A backbone's normalised input."""

@@ -58,7 +58,7 @@ class Levels(NamedTuple):
 
 
 WHOLE_RANGE = Levels(INTEGER, 0, WHITE_16_BIT)
-FRACTIONS = Levels(FLOAT, 0, 1)
+_FRACTIONS = Levels(FLOAT, 0, 1)
 
 
 class Numbers(NamedTuple):
@@ -71,13 +71,13 @@ class Numbers(NamedTuple):
         values, kind = self.values, _kind(self.values)
         if any(levels.kind == kind for levels in chosen):
             return to_bytes(values, chosen, location)
-        white = FRACTIONS.white if kind == FLOAT else WHITE
+        white = _FRACTIONS.white if kind == FLOAT else WHITE
         if not (values.min() >= 0 and values.max() <= white * _WHITE_TOLERANCE):
             raise InputError(
                 f"Image {location} has {values.dtype} values from {values.min():g} to {values.max():g}; "
                 f"scale them to run from 0 to {white}, or give a sensor's counts as uint16."
             )
-        return to_bytes(values, [FRACTIONS], location) if kind == FLOAT else values.astype(np.uint8)
+        return to_bytes(values, [_FRACTIONS], location) if kind == FLOAT else values.astype(np.uint8)
 
 
 def levels_of(samples: np.ndarray) -> Levels:
@@ -135,7 +135,7 @@ def to_bytes(samples: np.ndarray, chosen: Sequence[Levels], location: str) -> np
 def _opacity_levels(opacity: np.ndarray) -> Levels:
     """A 12-bit camera's opaque is 4095."""
     if _kind(opacity) == FLOAT:
-        return FRACTIONS
+        return _FRACTIONS
     bits = int(opacity.max(initial=WHITE)).bit_length()
     return Levels(INTEGER, 0, 2**bits - 1)
 
@@ -195,4 +195,4 @@ def _kind(samples: np.ndarray) -> str:
 
 
 def _nominal(samples: np.ndarray) -> Levels:
-    return FRACTIONS if _kind(samples) == FLOAT else WHOLE_RANGE
+    return _FRACTIONS if _kind(samples) == FLOAT else WHOLE_RANGE

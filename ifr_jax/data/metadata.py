@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-JPEG_START, PNG_START = b"\xff\xd8", b"\x89PNG\r\n\x1a\n"
+JPEG_START, _PNG_START = b"\xff\xd8", b"\x89PNG\r\n\x1a\n"
 JPEG_SCAN = b"\xff\xda"
 
 _EXIF_MARKER, _EXIF_START = b"\xff\xe1", b"Exif\0\0"
@@ -49,10 +49,10 @@ def without_metadata(data: bytes) -> Bare:
         segments = list(_jpeg_segments(data))
         exif = (part[_SEGMENT_HEAD:] for part in segments if part.startswith(_EXIF_START, _SEGMENT_HEAD))
         return Bare(b"".join(part for part in segments if _decides_pixels(part)), next(exif, b""))
-    if data.startswith(PNG_START):
+    if data.startswith(_PNG_START):
         chunks = list(_png_chunks(data))
         exif = (chunk[_CHUNK_HEAD:-_CHUNK_TAIL] for name, chunk in chunks if name == b"eXIf")
-        return Bare(PNG_START + b"".join(chunk for name, chunk in chunks if name in _PIXEL_CHUNKS), next(exif, b""))
+        return Bare(_PNG_START + b"".join(chunk for name, chunk in chunks if name in _PIXEL_CHUNKS), next(exif, b""))
     if order := _TIFF_ORDERS.get(data[:4]):
         return Bare(_without_tiff_notes(data, order))
     return Bare(_EXIF_ITEM.sub(b"none", data) if data.startswith(b"ftyp", 4) else data)
@@ -93,7 +93,7 @@ def _jpeg_segments(data: bytes) -> Iterator[bytes]:
 
 def _png_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Yields each chunk's name, and all its bytes."""
-    start = len(PNG_START)
+    start = len(_PNG_START)
     while (name := data[start + 4 : start + _CHUNK_HEAD]).isalpha():
         stop = start + _CHUNK_HEAD + int.from_bytes(data[start : start + 4], "big") + _CHUNK_TAIL
         yield name, data[start:stop]

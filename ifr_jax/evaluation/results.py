@@ -48,6 +48,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_ERRORS_IN_CI95 = 1.96  # Standard errors on each side of a mean.
+
 
 class EpisodeResult(NamedTuple):
     """One method's accuracy, from 0 to 1, on one episode.
@@ -117,7 +119,7 @@ def estimate(samples: Sequence[np.ndarray]) -> dict[str, Any]:
     For one sample of n that is 1.96 s / sqrt(n), with n as the divisor in s, as Meta-Dataset reports it.
     """
     error = math.sqrt(sum(sample.var() / len(sample) for sample in samples)) / len(samples)
-    return {"mean": float(np.mean([sample.mean() for sample in samples])), "ci95": 1.96 * error}
+    return {"mean": float(np.mean([sample.mean() for sample in samples])), "ci95": _ERRORS_IN_CI95 * error}
 
 
 def _compare(datasets: Sequence[Mapping[str, Sequence[float]]]) -> dict[str, Any]:

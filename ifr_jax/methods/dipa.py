@@ -133,7 +133,7 @@ class DIPA(Method):
             return masked_mean(pulls + pushes, present), None
 
         affines = [Affine(jnp.ones_like(layer.bias[...]), jnp.zeros_like(layer.bias[...])) for layer in layers.values()]
-        anchors = random_anchors(key, present, jax.eval_shape(embed, affines).shape[1]).astype(tokens.dtype)
+        anchors = _random_anchors(key, present, jax.eval_shape(embed, affines).shape[1]).astype(tokens.dtype)
         optimizers = {"affines": nadam(self.learning_rate), "anchors": nadam(self.anchor_learning_rate)}
         optimizer = optax.partition(optimizers, ("affines", "anchors"))
         (affines, _), _ = descend(loss, (affines, anchors), optimizer, self.num_steps)
@@ -154,7 +154,7 @@ class DIPA(Method):
         return {path: found[path] for path in wanted if path in found}
 
 
-def random_anchors(key: PRNGKeyArray, present: Bool[Array, " K"], width: int) -> Float[Array, "K E"]:
+def _random_anchors(key: PRNGKeyArray, present: Bool[Array, " K"], width: int) -> Float[Array, "K E"]:
     """Draws with a variance of 2 over the number of classes, as the authors do."""
     normal = jax.vmap(lambda own: jax.random.normal(own, (width,), jnp.float32))(keys_for(key, present))
     return normal * jnp.sqrt(2 / present.sum(dtype=jnp.float32))

@@ -9,9 +9,9 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ifr_jax.core.adaptation import descend
-from ifr_jax.core.masking import EXCLUDED, masked_mean
+from ifr_jax.core.masking import EXCLUDED
 from ifr_jax.core.method import Fitted, Method, Needs
-from ifr_jax.core.prototypes import MIN_SQUARED_LENGTH, unit
+from ifr_jax.core.prototypes import MIN_SQUARED_LENGTH, cross_entropy, unit
 from ifr_jax.core.readouts import MAPS
 from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
@@ -137,11 +137,10 @@ class FewTURE(Method):
         if self.num_steps == 0:
             return start
         pooled = pool_pairs(self._masked_scores, self._pool, self._number_tokens(start, support))
-        targets = members.T.astype(maps.dtype)
 
         def loss(weights: Float[Array, "N H W"]) -> tuple[Float[Array, ""], None]:
             logits = self._logits(pooled, start._replace(weights=weights))
-            return masked_mean(optax.softmax_cross_entropy(logits, targets), support.mask), None
+            return cross_entropy(logits, support), None
 
         weights, _ = descend(loss, start.weights, optax.sgd(self.learning_rate), self.num_steps)
         return start._replace(weights=jax.lax.stop_gradient(weights) if self.constant_weights else weights)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from ifr_jax.core.masking import BATCH_NORM_EPSILON, channel_statistics, standar
 from ifr_jax.core.method import AUGMENTATIONS, Fitted, Method, Needs
 from ifr_jax.core.prototypes import support_loss
 from ifr_jax.core.readouts import MAPS, MOMENTS, POOLED, Moments
-from ifr_jax.core.shapes import Features, Scalar
+from ifr_jax.core.shapes import Features, Maps, Scalar
 from ifr_jax.core.support import Support, validate_support
 from ifr_jax.core.validation import is_concrete, real_on_host
 from ifr_jax.errors import InputError
@@ -24,8 +24,6 @@ from ifr_jax.fields import static
 from ifr_jax.methods.registry import register
 from ifr_jax.runtime.kernels import project
 from ifr_jax.runtime.precision import callers_precision
-
-Maps: TypeAlias = Float[Array, "N H W C"]
 
 # The bounds within which the attention stays uniform, which the docstring of `IFR` explains.
 _MAX_STARTING_EFFECT = 1e-6

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,8 @@ from jaxtyping import Array, Float
 
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.core.readouts import Readout, is_maps, is_vectors, wrong_form
-from ifr_jax.core.shapes import Features
+from ifr_jax.core.shapes import Features, Maps
 from ifr_jax.runtime.precision import callers_precision
-
-Maps: TypeAlias = Float[Array, "N H W C"]
 
 _NUM_QUARTERS = 4
 _MIN_VARIANCE = 1e-12  # Under the root.

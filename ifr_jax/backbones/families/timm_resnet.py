@@ -15,7 +15,7 @@ from ifr_jax.storage.arrays import Tensors
 
 STEM_TENSOR = r"(4\.0\.)?bn1\..*"
 
-TORCHVISION = Preprocessing(crop_fraction=224 / 256, keep_aspect_ratio=True, rounds_as_timm=True)
+_TORCHVISION = Preprocessing(crop_fraction=224 / 256, keep_aspect_ratio=True, rounds_as_timm=True)
 
 # A ResNet is often cut from its classifier by `nn.Sequential(*children)`, which numbers its parts.
 _CHILDREN = {r"^0\.": "conv1.", r"^1\.": "bn1."} | {rf"^{4 + i}\.": f"layer{1 + i}." for i in range(NUM_STAGES)}
@@ -47,7 +47,7 @@ def read_resnet(weights: Weights) -> Checkpoint:
 
     is_urls = architecture.stem == "url"
     has_own_resizing = is_urls or architecture == ResNetArchitecture("imagenet")
-    facts = Facts(architecture.default_preprocessing() if has_own_resizing else TORCHVISION, saw_imagenet=not is_urls)
+    facts = Facts(architecture.default_preprocessing() if has_own_resizing else _TORCHVISION, saw_imagenet=not is_urls)
     facts = apply_timm_config(facts, weights, with_resizing=not has_own_resizing)
     return Checkpoint(tensors, architecture, facts)
 

@@ -22,7 +22,7 @@ from ifr_jax.runtime.kernels import GROUP_SIZE, apply_in_cache
 from ifr_jax.runtime.precision import callers_precision
 
 NUM_STAGES = 4
-BOTTLENECK_EXPANSION = 4
+_BOTTLENECK_EXPANSION = 4
 
 _USUAL_WIDTH = 64
 # The sides from which the maps of one image, and of a group, are enough rows for a quick product.
@@ -87,7 +87,7 @@ class ResNetArchitecture(Architecture):
     @property
     def widths(self) -> tuple[int, ...]:
         """The channels of each stage's maps."""
-        expansion = BOTTLENECK_EXPANSION if self.block == "bottleneck" else 1
+        expansion = _BOTTLENECK_EXPANSION if self.block == "bottleneck" else 1
         return tuple(expansion * self.width * 2**stage for stage in range(NUM_STAGES))
 
     @property
@@ -213,7 +213,7 @@ class _Bottleneck(nnx.Module):
     def __init__(
         self, architecture: ResNetArchitecture, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs
     ) -> None:
-        inner = outputs // BOTTLENECK_EXPANSION * architecture.widening
+        inner = outputs // _BOTTLENECK_EXPANSION * architecture.widening
         first_stride, second_stride = (stride, 1) if architecture.strides_early else (1, stride)
         self.conv1 = conv(inputs, inner, 1, first_stride, 0, rngs)
         self.bn1 = batch_norm(inner, rngs)

@@ -56,8 +56,7 @@ def open_benchmark(folder: Folder, lists: list[str], split: str, options: Source
         file = relative_path(folder, row.file, listed.place(row))
         return images.find_files(file) or images.find_files(f"{row.label}/{file}") or folder.find_files(file)
 
-    paths = one_file_each(listed, find, f"which is not in {images}; add it, or remove the row")
-    labels = {file: row.label for file, row in zip(paths, listed.rows, strict=True)}
+    labels = one_file_each(listed, find, f"which is not in {images}; add it, or remove the row")
     return listed_dataset(f"the files in {name}{listed.note}", labels, folder, path)
 
 

@@ -23,8 +23,8 @@ Finder = Callable[[LabelRow], Sequence[str]]
 """From a row to the files that it may mean."""
 
 
-def find_listed(listed: LabelList, folder: Folder, *, may_leave: bool) -> list[str]:
-    """Returns each row's file.
+def find_listed(listed: LabelList, folder: Folder, *, may_leave: bool) -> dict[str, str]:
+    """Returns each row's label, by the path of its file.
 
     Names are paths from the folder, perhaps without their extensions. Only if none is, they are looked for in the
     subfolders: a list with one missing file must not be given a namesake from elsewhere.
@@ -41,9 +41,9 @@ def find_listed(listed: LabelList, folder: Folder, *, may_leave: bool) -> list[s
     return one_file_each(listed, find, f"which is not a file; {remedy} from {folder}")
 
 
-def one_file_each(listed: LabelList, find: Finder, if_missing: str) -> list[str]:
-    """Refuses a row that means no file, several, or the same as another row."""
-    paths: dict[str, None] = {}
+def one_file_each(listed: LabelList, find: Finder, if_missing: str) -> dict[str, str]:
+    """Returns the labels by path, and refuses a row that means no file, several, or the same as another row."""
+    labels: dict[str, str] = {}
     for row in listed.rows:
         found = find(row)
         if not found:
@@ -52,10 +52,10 @@ def one_file_each(listed: LabelList, find: Finder, if_missing: str) -> list[str]
             raise InputError(
                 f"{listed.place(row)} lists {row.file}, which may be {found[0]} or {found[1]}; give its whole path."
             )
-        if found[0] in paths:
+        if found[0] in labels:
             raise InputError(f"{listed.place(row)} lists {row.file} again; list it once.")
-        paths[found[0]] = None
-    return list(paths)
+        labels[found[0]] = row.label
+    return labels
 
 
 def relative_path(folder: Folder, name: str, place: str) -> str:

@@ -71,8 +71,7 @@ def open_list(path: str, split: str, options: SourceOptions) -> Dataset:
     """Reads a list that the user named. A relative path in it starts from the list's own folder."""
     listed = read_label_list(path, split, options)
     folder = Folder(as_path(path).parent)
-    paths = find_listed(listed, folder, may_leave=True)
-    labels = {file: row.label for file, row in zip(paths, listed.rows, strict=True)}
+    labels = find_listed(listed, folder, may_leave=True)
     return listed_dataset(f"the files in {os.path.basename(path)}{listed.note}", labels, folder, path)
 
 
@@ -80,12 +79,11 @@ def open_found_list(folder: Folder, path: str, split: str, options: SourceOption
     """Reads a list that lies in a folder and may name nothing outside it, and compares it with the subfolders."""
     try:
         listed = read_label_list(path, split, options)
-        paths = find_listed(listed, folder, may_leave=False)
+        labels = find_listed(listed, folder, may_leave=False)
     except InputError as error:
         if may_have_classes(folder):
             raise InputError(f"{error} Or else {USE_FOLDERS}.") from error
         raise
-    labels = {file: row.label for file, row in zip(paths, listed.rows, strict=True)}
     layout = f"the files in {'/'.join((*folder.parts, path.removeprefix(folder.prefix)))}{listed.note}"
 
     is_whole = not listed.split and not split_in_name(path)

@@ -31,7 +31,7 @@ from ifr_jax.storage.paths import Location, as_path
 
 SPEC = "dataset_spec.json"
 
-META_DATASETS = (
+_META_DATASETS = (
     *("ilsvrc_2012", "omniglot", "aircraft", "cu_birds", "dtd", "quickdraw", "fungi", "vgg_flower"),
     *("traffic_sign", "mscoco", "mnist", "cifar10", "cifar100"),
 )
@@ -71,7 +71,7 @@ def open_records(folder: Location, split: str, cache_dir: Path | None) -> Datase
         locate=locate,
         stamp=stamp,
         groups=spec.groups,
-        meta_dataset=spec.name if spec.name in META_DATASETS else None,
+        meta_dataset=spec.name if spec.name in _META_DATASETS else None,
         nodes=spec.nodes,
     )
 
