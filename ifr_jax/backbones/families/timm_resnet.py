@@ -13,7 +13,9 @@ from ifr_jax.backbones.renaming import rename
 from ifr_jax.errors import InputError
 from ifr_jax.storage.arrays import Tensors
 
-TORCHVISION = Preprocessing(crop_fraction=224 / 256, keep_aspect_ratio=True, rounds_as_timm=True)
+STEM_TENSOR = r"(4\.0\.)?bn1\..*"
+
+_TORCHVISION = Preprocessing(crop_fraction=224 / 256, keep_aspect_ratio=True, rounds_as_timm=True)
 
 # A ResNet is often cut from its classifier by `nn.Sequential(*children)`, which numbers its parts.
 _CHILDREN = {r"^0\.": "conv1.", r"^1\.": "bn1."} | {rf"^{4 + i}\.": f"layer{1 + i}." for i in range(NUM_STAGES)}
@@ -29,7 +31,7 @@ _USUAL_ARGUMENTS = {"output_stride": 32, "act_layer": "relu", "aa_layer": None, 
 @register_family(
     "ResNet, Wide ResNet and ResNeXt (timm, torchvision, URL)",
     config={"architecture": r"(?!vit_).*resne[xs]?t.*"},
-    tensor=r"(4\.0\.)?bn1\..*",
+    tensor=STEM_TENSOR,
 )
 def read_resnet(weights: Weights) -> Checkpoint:
     """URL's network was trained on a benchmark's classes, and all others on ImageNet."""
@@ -45,7 +47,7 @@ def read_resnet(weights: Weights) -> Checkpoint:
 
     is_urls = architecture.stem == "url"
     has_own_resizing = is_urls or architecture == ResNetArchitecture("imagenet")
-    facts = Facts(architecture.default_preprocessing() if has_own_resizing else TORCHVISION, saw_imagenet=not is_urls)
+    facts = Facts(architecture.default_preprocessing() if has_own_resizing else _TORCHVISION, saw_imagenet=not is_urls)
     facts = apply_timm_config(facts, weights, with_resizing=not has_own_resizing)
     return Checkpoint(tensors, architecture, facts)
 
