@@ -1,11 +1,10 @@
 """What a PyTorch user would write in place of `Classifier`: a linear model on frozen features, or fine-tuning."""
 
 import copy
-import dataclasses
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +16,11 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ifr_jax.backbones.names import PINNED_REVISIONS, SHORT_NAMES
-
 Predict = Callable[[Sequence[str]], np.ndarray]
 
 _SIDE, _RESNET_CHANNELS = 224, (64, 128, 256, 512)
 _BATCH_SIZE = 16
+_HEAD_RATE_FACTOR, _WEIGHT_DECAY, _WARM_UP_SHARE = 10, 0.05, 0.15
 _MAX_STRETCH = 4 / 3
 _TIMM_NAMES = {
     r"^conv1": "embedder.embedder.convolution",
@@ -38,7 +36,7 @@ _TIMM_NAMES = {
 class Network(nn.Module):
     """A model of transformers that returns its pooled output [N, C], with its image processor."""
 
-    def __init__(self, model: nn.Module, processor: Any) -> None:
+    def __init__(self, model: Any, processor: Any) -> None:
         super().__init__()
         self.model, self.processor = model, processor
 
@@ -54,33 +52,35 @@ class Network(nn.Module):
         return torch.cat([self(self.pixels(read(batch))) for batch in batches])
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """AdamW on every weight, with a warm-up and a cosine decay, on random crops and flips.
+class Recipe(NamedTuple):
+    """AdamW with a warm-up and a cosine decay, on random crops and flips.
 
     Attributes:
+        learning_rate: Of the network. The new head's is ten times as large.
+        frozen_parts: How many of the stem and the four stages, from the first, keep their weights.
         smallest_crop: As a share of the image's area.
-        freezes_statistics: Whether BatchNorm keeps the means and variances of pretraining.
     """
 
-    epochs: int = 15
-    image_size: int = 168
-    learning_rate: float = 3e-4
-    head_learning_rate: float = 3e-3
-    weight_decay: float = 0.05
-    warm_up_share: float = 0.15
-    smallest_crop: float = 0.5
-    freezes_statistics: bool = False
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    frozen_parts: int
+    smallest_crop: float
+
+
+RECIPES = {
+    "late": Recipe(epochs=10, batch_size=8, learning_rate=5e-4, frozen_parts=3, smallest_crop=0.8),
+    "whole": Recipe(epochs=15, batch_size=16, learning_rate=3e-4, frozen_parts=0, smallest_crop=0.5),
+}
+"""The best of those tried on the tuning domain `trashnet`, for the last two stages and for the whole network."""
 
 
 def read(paths: Sequence[str]) -> list[Image.Image]:
     return [Image.open(path).convert("RGB") for path in paths]
 
 
-def load_network(name: str) -> Network:
+def load_network(name: str, repository: str, revision: str) -> Network:
     """Returns the network behind a short name, with the preprocessing that is published with it."""
-    repository = SHORT_NAMES[name]
-    revision = PINNED_REVISIONS[repository]
     transformers.logging.set_verbosity_error()  # It lists each weight of SigLIP's text tower as unused.
     transformers.logging.disable_progress_bar()
     if name == "fast":
@@ -104,17 +104,14 @@ def resnet18_from_timm(weights: dict[str, Tensor]) -> Network:
     config = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=list(_RESNET_CHANNELS))
     model = transformers.ResNetModel(config)
     model.load_state_dict({renamed(name): tensor for name, tensor in weights.items() if not name.startswith("fc.")})
-    return Network(model, resnet_processor(_SIDE)).to(memory_format=torch.channels_last).eval()
-
-
-def resnet_processor(side: int) -> Any:
-    return transformers.ConvNextImageProcessorPil(
-        size={"shortest_edge": side},
+    processor = transformers.ConvNextImageProcessorPil(
+        size={"shortest_edge": _SIDE},
         crop_pct=0.95,
         resample=Image.Resampling.BICUBIC,
         image_mean=transformers.image_utils.IMAGENET_DEFAULT_MEAN,
         image_std=transformers.image_utils.IMAGENET_DEFAULT_STD,
     )
+    return Network(model, processor).to(memory_format=torch.channels_last).eval()
 
 
 def fit_linear(network: Network, paths: Sequence[str], labels: Sequence[int]) -> Predict:
@@ -123,26 +120,25 @@ def fit_linear(network: Network, paths: Sequence[str], labels: Sequence[int]) ->
     return lambda queries: regression.predict(network.embed(queries).numpy())
 
 
-def fine_tune(
-    pretrained: Network, paths: Sequence[str], labels: Sequence[int], recipe: Recipe | None = None
-) -> Predict:
+def fine_tune(recipe: Recipe, pretrained: Network, paths: Sequence[str], labels: Sequence[int]) -> Predict:
     """Trains a copy of a ResNet-18 under a new linear head. The labels count from 0."""
-    recipe, rng = recipe or Recipe(), np.random.default_rng(0)
-    images, targets = read(paths), torch.tensor(labels)
-    network = copy.deepcopy(pretrained).train(not recipe.freezes_statistics)
-    network.processor = resnet_processor(recipe.image_size)
+    images, targets, rng = read(paths), torch.tensor(labels), np.random.default_rng(0)
+    network = copy.deepcopy(pretrained).train()
+    for part in [network.model.embedder, *network.model.encoder.stages][: recipe.frozen_parts]:
+        part.requires_grad_(False)
     head = nn.Linear(_RESNET_CHANNELS[-1], max(labels) + 1)
     for parameter in head.parameters():
         nn.init.zeros_(parameter)
 
-    num_batches = math.ceil(len(images) / _BATCH_SIZE)
-    groups = [{"params": network.parameters()}, {"params": head.parameters(), "lr": recipe.head_learning_rate}]
-    optimizer = torch.optim.AdamW(groups, recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True)
+    head_group = {"params": head.parameters(), "lr": _HEAD_RATE_FACTOR * recipe.learning_rate}
+    groups = [{"params": network.parameters()}, head_group]
+    optimizer = torch.optim.AdamW(groups, recipe.learning_rate, weight_decay=_WEIGHT_DECAY, fused=True)
+    num_batches = math.ceil(len(images) / recipe.batch_size)
     num_steps = recipe.epochs * num_batches
-    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, int(recipe.warm_up_share * num_steps), num_steps)
+    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, int(_WARM_UP_SHARE * num_steps), num_steps)
     for _ in range(recipe.epochs):
         for batch in np.array_split(rng.permutation(len(images)), num_batches):
-            views = [random_view(images[index], recipe, rng) for index in batch]
+            views = [random_view(images[index], recipe.smallest_crop, rng) for index in batch]
             optimizer.zero_grad()
             functional.cross_entropy(head(network(network.pixels(views, do_resize=False))), targets[batch]).backward()
             optimizer.step()
@@ -151,12 +147,12 @@ def fine_tune(
     return lambda queries: head(network.embed(queries)).argmax(dim=1).numpy()
 
 
-def random_view(image: Image.Image, recipe: Recipe, rng: np.random.Generator) -> Image.Image:
+def random_view(image: Image.Image, smallest_crop: float, rng: np.random.Generator) -> Image.Image:
     """Returns a crop of random area, shape and place, resized for the network and mirrored half of the time."""
-    area = rng.uniform(recipe.smallest_crop, 1) * image.width * image.height
+    area = rng.uniform(smallest_crop, 1) * image.width * image.height
     ratio = _MAX_STRETCH ** rng.uniform(-1, 1)
     width, height = min(math.sqrt(area * ratio), image.width), min(math.sqrt(area / ratio), image.height)
     left, top = rng.uniform(0, image.width - width), rng.uniform(0, image.height - height)
     box = (left, top, left + width, top + height)
-    view = image.resize((recipe.image_size,) * 2, Image.Resampling.BICUBIC, box)
+    view = image.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC, box)
     return view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else view

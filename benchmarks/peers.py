@@ -1,7 +1,8 @@
 """`Classifier` against what users would pick instead, on the same tasks: `python -m benchmarks.peers DATA`.
 
 A task has 5 labelled images of every class of a domain. Each contender runs in a new process, reads the images from
-their files, and has no stored features or compiled programs. Its weights must have been downloaded before.
+their files, and has no stored features or compiled programs. Its weights must have been downloaded before. Those
+processes import this module before their clocks start, so it imports nothing slow at its top.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -21,20 +22,32 @@ import numpy as np
 import ifr_jax
 
 TEST_DOMAINS = ("clothing", "blood_cells", "colon_histology", "pacs_cartoon", "seedlings")
-NETWORKS = {"fast": "ResNet-18", "accurate": "DINOv2-small", "best": "SigLIP"}
-OURS, LINEAR, FINE_TUNING = "Classifier", "PyTorch features, scikit-learn", "PyTorch fine-tuning"
+NETWORKS = {"fast": "ResNet-18 (`fast`)", "accurate": "DINOv2-small (`accurate`)", "best": "SigLIP (`best`)"}
+OURS, LINEAR = "`Classifier`", "PyTorch features, `LogisticRegression`"
+FINE_TUNING = {"late": "PyTorch, last two stages fine-tuned", "whole": "PyTorch, whole network fine-tuned"}
 PROTOCOL, MAX_QUERIES = "allway5shot", 15
 
 _HEADERS = ("Network", "Contender", "Accuracy (%)", "Against Classifier")
 _SPEED_HEADERS = ("First fit (s)", "New domain (s)", "Same domain (s)", "Images a second")
 _KEY = """\
 Intervals are 95%, by Student's t over the tasks of each domain. "Against Classifier" is the paired difference on the
-same network. "First fit" is a new process's first task, with imports, loading the weights and compiling. The other fits
-keep the loaded network: "New domain" is the mean over each later domain's first task, which may compile for its number
-of classes, and "Same domain" the mean over all other tasks. Images a second are from files to labels, on those tasks."""
+same network. "First fit" is a new process's first task, with imports, loading the weights and compiling. The other
+fits keep the loaded network: "New domain" is the mean over each later domain's first task, which may compile for its
+number of classes, and "Same domain" the mean over the remaining tasks. Images a second are from files to labels, on
+those remaining tasks. `Classifier` runs ResNet-18 at 168 pixels, its default; every other row is at 224."""
 
 Predict = Callable[[Sequence[str]], np.ndarray]
 Fit = Callable[[Sequence[str], Sequence[int]], Predict]
+
+
+class Contender(NamedTuple):
+    """`network` is a short name, whose weights are at a revision of a repository. Only fine-tuning has a `recipe`."""
+
+    name: str
+    network: str
+    repository: str
+    revision: str
+    recipe: str | None = None
 
 
 class Task(NamedTuple):
@@ -64,19 +77,33 @@ def draw_tasks(folder: Path, count: int, queries: int, seed: int) -> list[Task]:
     return tasks
 
 
-def load(contender: str, network: str) -> Fit:
+def list_contenders(networks: Sequence[str], recipes: Sequence[str]) -> Iterator[Contender]:
+    """Yields `Classifier` on each network, followed by its peers."""
+    from ifr_jax.backbones.names import PINNED_REVISIONS, SHORT_NAMES
+
+    for network in networks:
+        weights = (network, SHORT_NAMES[network], PINNED_REVISIONS[SHORT_NAMES[network]])
+        yield Contender(OURS, *weights)
+        yield Contender(LINEAR, *weights)
+        if network == "fast":
+            yield from (Contender(FINE_TUNING[recipe], *weights, recipe) for recipe in recipes)
+
+
+def load(contender: Contender) -> Fit:
     """Imports the contender's framework, and loads its weights."""
-    if contender == OURS:
-        backbone = ifr_jax.load_backbone(network)
+    if contender.name == OURS:
+        backbone = ifr_jax.load_backbone(contender.network)
         return lambda paths, labels: ifr_jax.Classifier(backbone=backbone).fit(paths, labels).predict
 
     from benchmarks import peer_baseline
 
-    fit = peer_baseline.fit_linear if contender == LINEAR else peer_baseline.fine_tune
-    return functools.partial(fit, peer_baseline.load_network(network))
+    network = peer_baseline.load_network(contender.network, contender.repository, contender.revision)
+    if contender.recipe is None:
+        return functools.partial(peer_baseline.fit_linear, network)
+    return functools.partial(peer_baseline.fine_tune, peer_baseline.RECIPES[contender.recipe], network)
 
 
-def measure(contender: str, network: str, domains: Sequence[Sequence[Task]]) -> Outcome:
+def measure(contender: Contender, domains: Sequence[Sequence[Task]]) -> Outcome:
     """Runs every task. It is meant for a process of its own, whose environment it changes."""
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     load_once = functools.cache(load)
@@ -85,7 +112,7 @@ def measure(contender: str, network: str, domains: Sequence[Sequence[Task]]) -> 
         with tempfile.TemporaryDirectory() as empty:
             os.environ["IFR_JAX_CACHE"] = empty
             start = time.perf_counter()
-            predict = load_once(contender, network)(task.support, task.support_labels)
+            predict = load_once(contender)(task.support, task.support_labels)
             fitted = time.perf_counter()
             accuracy = np.mean(predict(task.query) == np.array(task.query_labels))
             return float(accuracy), len(task.query), fitted - start, time.perf_counter() - fitted
@@ -96,7 +123,7 @@ def measure(contender: str, network: str, domains: Sequence[Sequence[Task]]) -> 
 
 def with_interval(shares: np.ndarray, sign: str = "") -> str:
     """Returns the mean of [domains, tasks] in points, with a 95% interval for other tasks of the same domains."""
-    import scipy.stats  # Not at the top, where a contender's process would have it before its clock starts.
+    import scipy.stats
 
     num_domains, num_tasks = shares.shape
     error = math.sqrt(shares.var(axis=1, ddof=1).mean() / shares.size)
@@ -126,6 +153,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("data", type=Path, metavar="DATA", help="holds a folder of class folders for each domain")
     parser.add_argument("--domains", nargs="+", default=TEST_DOMAINS, help="by default, the five test domains")
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--fine-tune", nargs="*", choices=FINE_TUNING, default=["late"], help="which recipes (late)")
     parser.add_argument("--tasks", type=int, default=2, help="of each domain (%(default)s)")
     parser.add_argument("--queries", type=int, default=5, help=f"of each class, up to {MAX_QUERIES} (%(default)s)")
     parser.add_argument("--seed", type=int, default=0)
@@ -146,19 +174,18 @@ def main() -> None:
 
     print_header([*_HEADERS, *_SPEED_HEADERS])
     accuracies = {}
-    for network in flags.networks:
-        for contender in (OURS, LINEAR, FINE_TUNING) if network == "fast" else (OURS, LINEAR):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                outcome = process.submit(measure, contender, network, domains).result()
-            accuracies[network, contender] = outcome.accuracy
-            difference = "" if contender == OURS else with_interval(outcome.accuracy - accuracies[network, OURS], "+")
-            title = f"{NETWORKS[network]} (`{network}`)"
-            print_row([title, contender, with_interval(outcome.accuracy), difference, *speeds(outcome)])
+    for contender in list_contenders(flags.networks, flags.fine_tune):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            outcome = process.submit(measure, contender, domains).result()
+        title = NETWORKS[contender.network]
+        accuracies[title, contender.name] = outcome.accuracy
+        difference = "" if contender.name == OURS else with_interval(outcome.accuracy - accuracies[title, OURS], "+")
+        print_row([title, contender.name, with_interval(outcome.accuracy), difference, *speeds(outcome)])
     print(f"\n{_KEY}\n\nAccuracy (%) by domain:")
 
     print_header([*_HEADERS[:2], *flags.domains])
-    for (network, contender), accuracy in accuracies.items():
-        print_row([NETWORKS[network], contender, *(f"{100 * mean:.1f}" for mean in accuracy.mean(axis=1))])
+    for names, accuracy in accuracies.items():
+        print_row([*names, *(f"{100 * mean:.1f}" for mean in accuracy.mean(axis=1))])
 
 
 if __name__ == "__main__":
