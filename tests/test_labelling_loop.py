@@ -64,7 +64,11 @@ def test_the_picks_are_those_of_the_plain_greedy_rule():
         expected.append(np.maximum(kernel, covered).sum(axis=1).argmax())
         covered = np.maximum(covered, kernel[expected[-1]])
     assert herding._greedy(kernel, np.zeros(30), 8) == expected
-    assert kernel[herding.herd(kernel, np.zeros(30), 8)].max(axis=0).sum() > covered.sum()
+
+
+def test_a_first_pick_between_two_groups_is_reconsidered():
+    kernel = np.array([[0.6, 0.6], [1, 0], [0, 1]])
+    assert (herding._greedy(kernel, np.zeros(2), 2), herding.herd(kernel, np.zeros(2), 2)) == ([0, 1], [2, 1])
 
 
 @pytest.mark.parametrize("max_covered", [4096, 200], ids=["whole", "sampled"])

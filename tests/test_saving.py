@@ -13,7 +13,7 @@ import pytest
 from ifr_jax import Classifier
 from ifr_jax.methods import IFR, IFRRelease
 from ifr_jax.methods.registry import METHODS
-from tests.drawings import bar, narrow_resnet
+from tests.drawings import bar, narrow_resnet, write_bars
 from tests.samples import ROOT, OneLayer, slow_except
 
 QUERIES = [bar("flat"), bar("upright", 7)]
@@ -130,3 +130,27 @@ def test_what_cannot_be_saved_is_refused_before_writing(vit, tmp_path):
     with pytest.raises(ValueError, match="Only labels that are"):
         Classifier("ncc", vit).fit(QUERIES, [int, float]).save(tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+KILLED_ADD = """
+import os, signal, sys
+from ifr_jax.cli.main import main
+
+def watch(event, arguments):
+    if event == "os.rename" and os.path.basename(arguments[1]) == sys.argv[1]:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(watch)
+main(["add", "model", "more"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("renamed_to", "size"), [("2", 5), (".ifr-saving-1", 6)], ids=["before", "after"])
+def test_a_killed_addition_leaves_the_old_or_the_new(saved, tmp_path, renamed_to, size):
+    shutil.copytree(saved, tmp_path / "model")
+    write_bars(tmp_path / "more", 1)
+    command = [sys.executable, "-c", KILLED_ADD, renamed_to]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert done.returncode == -signal.SIGKILL
+    assert Classifier.load(tmp_path / "model").report_.class_sizes == {"flat": size, "upright": size}

@@ -215,3 +215,12 @@ def test_a_training_runs_config_gives_its_accuracies(name, more, in_a_copy_of):
     expected = MORE["training"][name]["evaluation"]
     assert main(expected["command"]) == 0
     assert accuracies("results/new") == expected["accuracies"]
+
+
+def test_a_released_classifier_cannot_be_added_to_but_can_refuse(more, capsys):
+    model = str(more / "classifiers/ncc_by_name")
+    assert main(["add", model, str(more / "photos")]) == 2
+    assert "did not keep its images' features. It still predicts" in capsys.readouterr().err
+    stranger = np.full((16, 16, 3), (255, 0, 255), np.uint8)
+    known, unknown = Classifier.load(model).score_samples([min((more / "photos/ant").iterdir()), stranger])
+    assert unknown < 0.05 < known

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats
 from PIL import Image
 
 from ifr_jax import Classifier
 from ifr_jax.classifier.assessment import calibrating_scale
 from ifr_jax.classifier.familiarity import Familiarity
+from ifr_jax.classifier.outcomes import wilson_interval
 from ifr_jax.cli.main import main
 from tests.drawings import bar, write_bars
 
@@ -33,7 +35,7 @@ def test_familiarity_falls_with_distance_and_copies_do_not_narrow_it():
     once, twice = (Familiarity.fit(np.tile(labelled, (n, 1)), np.tile(np.arange(10), n)) for n in (1, 2))
     values = once.at(jnp.linspace(0, 1, 50))
     assert values[0] == pytest.approx(1) and np.all(np.diff(values) < 0) and 0 < values[-1] < 1e-3
-    assert twice.distances[-1] == pytest.approx(once.distances[-1], abs=1e-4)
+    assert abs(twice.distances[-1] - once.distances[-1]) < 1e-4
 
 
 def test_one_class_is_enough_to_refuse_strangers(vit, tmp_path, capsys, monkeypatch):
@@ -94,3 +96,9 @@ def test_add_writes_a_page_and_says_what_its_estimate_cannot_know(saved, tmp_pat
 def test_a_large_class_does_not_decide_the_calibration():
     logits, labels = np.eye(2)[[0] * 100 + [0, 0, 1, 1]], np.repeat([0, 1], [100, 4])
     assert scipy.special.expit(calibrating_scale(logits, labels)) == pytest.approx(0.72, abs=0.02)
+
+
+@pytest.mark.parametrize(("right", "size"), [(0, 1), (20, 30), (500, 500)])
+def test_the_interval_is_wilsons(right, size):
+    expected = scipy.stats.binomtest(right, size).proportion_ci(method="wilson")
+    assert wilson_interval(right / size, size) == pytest.approx(tuple(expected))

@@ -1,6 +1,5 @@
 """The classifier that users hold."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,36 +10,22 @@ from flax import nnx
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from ifr_jax.backbones.contract import Backbone
-from ifr_jax.backbones.loading import as_backbone
-from ifr_jax.backbones.names import SHORT_NAMES, WHOLE_FRAME
-from ifr_jax.backbones.text_tower import text_vectors
-from ifr_jax.classifier import saving
-from ifr_jax.classifier.adding import all_labels, check_extensible
-from ifr_jax.classifier.class_names import captions, checked_names
 from ifr_jax.classifier.explaining import draw_explanation
-from ifr_jax.classifier.fitting import fit_model
-from ifr_jax.classifier.gathering import Task
-from ifr_jax.classifier.inputs import MAX_UNLABELLED, Labelled, at_most, queries, read_labelled, sources
+from ifr_jax.classifier.findings import Report
+from ifr_jax.classifier.inputs import MAX_UNLABELLED, at_most, queries, read_labelled, sources
 from ifr_jax.classifier.labelling import Answer, label_stream
 from ifr_jax.classifier.model import Model
-from ifr_jax.classifier.names_only import labels_without_images, model_from_names
 from ifr_jax.classifier.pickles import alias_moved_classes
+from ifr_jax.classifier.recipe import Recipe
 from ifr_jax.classifier.suggestions import suggest_images
-from ifr_jax.classifier.targets import class_numbers, encode_labels
-from ifr_jax.core.method import Method, can_specialize
-from ifr_jax.data.labels import warn_of_alike
+from ifr_jax.classifier.targets import class_numbers
+from ifr_jax.core.method import Method
 from ifr_jax.errors import InputError, check_integer
-from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.originals import Source
-from ifr_jax.methods.registry import kind_of, named_methods
 from ifr_jax.storage.paths import Location, local_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_NEVER_PATHS = ("accurate", "fast")  # Elsewhere a local path takes precedence over a name.
-_MAX_IMAGES = 50_000
 
 _log = logging.getLogger(__name__)
 
@@ -106,13 +91,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             y: A label for each image.
             unlabelled: Up to 100,000 more images, for a method that reads such; "pyramid" then becomes "pyramid_pool".
         """
-        check_integer("seed", self.seed, minimum=0, maximum=2**32 - 1)
-        method = self._method_for(self._chosen_method(), unlabelled)
-        only_names = None if checked_names(self.names) is False else labels_without_images(X, y)
-        if unlabelled is not None and only_names:
-            raise InputError("Unlabelled images need some labelled ones; label a few, or leave them out.")
-        labelled = Labelled([], only_names) if only_names else read_labelled(X, y, "train", _MAX_IMAGES)
-        return self._learn(labelled, method, unlabelled, None)
+        return self._keep(*self._recipe().fit(X, y, unlabelled))
 
     def partial_fit(self, X: Any, y: Any = None, classes: Any = None, unlabelled: Any = None) -> Self:
         """Adds images or classes. The result is that of one `fit` to everything, though the old images are not read.
@@ -127,19 +106,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """
         if not hasattr(self, "model_"):
             return self.fit(X, y, unlabelled)
-        model = self.model_
-        check_extensible(model, has_pool=unlabelled is not None)
-        chosen, has_images = self._chosen_method(), len(model.gallery.labels) > 0
-        # A method's name may have come to mean other settings. One that specialises must see the whole support again.
-        method = self._method_for(model.method if has_images and not can_specialize(chosen) else chosen, unlabelled)
-        images, labels, layout = read_labelled(X, y, "train", _MAX_IMAGES)
-        if not images:
-            raise InputError("There are no images to add; give some.")
-        if len(labels := all_labels(model, labels)) > _MAX_IMAGES:
-            raise InputError(f"That would make more than {_MAX_IMAGES:,} labelled images, which is the limit.")
-        if layout is not None:
-            warn_of_alike(dict.fromkeys(labels), "the old and the new labels")
-        return self._learn(Labelled(images, labels, layout), method, unlabelled, model)
+        return self._keep(*self._recipe().add(self.model_, X, y, unlabelled))
 
     def predict(self, X: Any) -> np.ndarray:
         """Returns each image's likeliest label. A folder's images, at any depth, come in name order."""
@@ -196,7 +163,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """
         check_integer("count", count, minimum=1)
         images = at_most(queries(X), MAX_UNLABELLED, "unlabelled")
-        known = self.model_ if hasattr(self, "model_") else self._load_backbone()
+        known = self.model_ if hasattr(self, "model_") else self._recipe().load_backbone()
         picked, unreadable = suggest_images(images, count, known)
         if unreadable:
             raise unreadable[0]
@@ -244,28 +211,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 was loaded from such a folder is always saved so.
         """
         check_is_fitted(self)
-        model, report = self.model_, self.report_
-        name = os.fspath(self.backbone) if isinstance(self.backbone, str | os.PathLike) else None
-        if private or model.is_private:
-            model, report, name = model.made_private(), report.without_paths(), name if name in SHORT_NAMES else None
-        size = None if self.image_size is None else int(self.image_size)
-        settings = {
-            "method": self.method,
-            "backbone": name,
-            "image_size": size,
-            "pooling": self.pooling,
-            "names": checked_names(self.names),
-            "seed": int(self.seed),
-        }
-        saving.save(local_path(folder), model, report, settings)
+        self._recipe().save(local_path(folder), self.model_, self.report_, private)
 
     @classmethod
     def load(cls, folder: Location) -> Self:
         """Reads what `save` wrote."""
-        model, report, settings = saving.load(local_path(folder))
-        classifier = cls(**settings).set_params(backbone=settings["backbone"] or model.backbone)
-        classifier.model_, classifier.report_, classifier.classes_ = model, report, model.classes
-        return classifier
+        recipe, model, report = Recipe.load(local_path(folder))
+        return cls(**recipe._asdict())._keep(model, report)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -276,39 +228,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"pooling": "mean", "names": False} | state)  # For a pickle from before those settings.
 
-    def _chosen_method(self) -> Method:
-        (method,) = named_methods([self.method] if isinstance(self.method, str) else {"given": self.method}).values()
-        return method
+    def _recipe(self) -> Recipe:
+        return Recipe(*(getattr(self, name) for name in Recipe._fields))
 
-    @staticmethod
-    def _method_for(method: Method, unlabelled: Any) -> Method:
-        if unlabelled is not None and not (method := method.with_pool()).needs.unlabelled:
-            raise InputError(f"Method {kind_of(method)} reads no unlabelled images; leave them out, or use another.")
-        return method
-
-    def _learn(self, labelled: Labelled, method: Method, unlabelled: Any, earlier: Model | None) -> Self:
-        """Fits to an earlier model's images and to these. The labels are those of both."""
-        classes, numbers = encode_labels(labelled.labels)
-        labels, names = classes.tolist(), checked_names(self.names)
-        if len(labels) < 2 and not labelled.images:
-            raise InputError(f"A classifier needs images, or the names of 2 classes or more; there are {len(labels)}.")
-        if labelled.layout is None:  # A dataset's reader has warned already.
-            warn_of_alike(labels, "the labels")
-        pool = [] if unlabelled is None else at_most(queries(unlabelled), MAX_UNLABELLED, "unlabelled")
-        texts = None if names is False else captions(labels, names)
-        embedder = Embedder(self._load_backbone()) if earlier is None else earlier.embedder
-        if earlier is not None and earlier.names is not None and earlier.labels == tuple(labels):
-            name_vectors = np.asarray(earlier.names.vectors)
-        else:
-            name_vectors = None if texts is None else text_vectors(texts, self.backbone, embedder.backbone)
-
-        if name_vectors is not None and not labelled.images:
-            self.model_, report = model_from_names(name_vectors, labels, embedder.backbone)
-        else:
-            kept = earlier if earlier is not None and len(earlier.gallery.labels) else None
-            task = Task(labelled.images, numbers, labels, pool, name_vectors, kept)
-            self.model_, report = fit_model(task, method.for_backbone(embedder.backbone), embedder, self.seed)
-        self.classes_, self.report_ = classes, dataclasses.replace(report, layout=None if earlier else labelled.layout)
+    def _keep(self, model: Model, report: Report) -> Self:
+        self.model_, self.report_, self.classes_ = model, report, model.classes
         return self
 
     def _answers(self, images: Iterable[Source], pools: bool = False) -> Iterator[Answer]:
@@ -317,13 +241,3 @@ class Classifier(ClassifierMixin, BaseEstimator):
             if isinstance(answer, InputError):
                 raise answer
             yield answer
-
-    def _load_backbone(self) -> Backbone:
-        return classifier_backbone(self.backbone, self.image_size, self.pooling)
-
-
-def classifier_backbone(given: Location | nnx.Module, size: int | None = None, pooling: str | None = None) -> Backbone:
-    """Loads a backbone as a classifier does."""
-    if isinstance(given, str) and given in _NEVER_PATHS:
-        return as_backbone(SHORT_NAMES[given], size, WHOLE_FRAME, pooling)
-    return as_backbone(given, size, None, pooling)

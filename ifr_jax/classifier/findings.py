@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, Self
 
-from ifr_jax.classifier.outcomes import Outcomes
+from ifr_jax.classifier.outcomes import Outcomes, wilson_interval
 from ifr_jax.data.labels import alike_labels
 from ifr_jax.data.levels import Levels
 from ifr_jax.text import spelled_out
@@ -116,11 +116,8 @@ class Report:
         return "No class has two distinct images: accuracy is unknown, and probabilities are not calibrated."
 
     def _accuracy(self, name: str) -> list[str]:
-        import scipy.stats  # It is slow to import, and prediction has no need of it.
-
         assert self.accuracy is not None
-        correct = round(self.accuracy * self.num_held_out)
-        low, high = scipy.stats.binomtest(correct, self.num_held_out).proportion_ci(method="wilson")
+        low, high = wilson_interval(self.accuracy, self.num_held_out)
         lines = [f"{name}: {self.accuracy:.1%} of {self.num_held_out:,} images (95% interval {low:.0%} to {high:.0%})."]
         if self.recalls:
             lines.append(f"Balanced accuracy, in which every class counts alike: {self.balanced_accuracy:.1%}.")

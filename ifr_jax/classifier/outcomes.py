@@ -1,11 +1,15 @@
 """How a classifier did on labelled images that it was not fitted to."""
 
+import math
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 SUSPECT_PROBABILITY = 0.8
+
+_DEVIATIONS = statistics.NormalDist().inv_cdf(0.975)
 
 
 class Outcomes(NamedTuple):
@@ -62,3 +66,11 @@ class Outcomes(NamedTuple):
         """The classifier's labels that some image has, and none got."""
         places = np.setdiff1d(self.given, self.predicted)
         return [self.labels[place] for place in places if place < self.probabilities.shape[1]]
+
+
+def wilson_interval(share: float, size: int) -> tuple[float, float]:
+    """Returns the 95% interval of a share of so many images. SciPy's would add a second to every command."""
+    imagined = _DEVIATIONS**2
+    centre = (share * size + imagined / 2) / (size + imagined)
+    reach = _DEVIATIONS * math.sqrt(size * share * (1 - share) + imagined / 4) / (size + imagined)
+    return max(0, centre - reach), min(1, centre + reach)

@@ -4,9 +4,11 @@ import collections
 from argparse import Namespace
 from pathlib import Path
 
-from ifr_jax.classifier.estimator import Classifier
+from ifr_jax.classifier.export.onnx_file import export_model
 from ifr_jax.classifier.findings import Report
 from ifr_jax.classifier.inputs import read_labelled
+from ifr_jax.classifier.model import Model
+from ifr_jax.classifier.recipe import Recipe
 from ifr_jax.classifier.saving import FORMAT
 from ifr_jax.classifier.scoring import score_model
 from ifr_jax.cli.pages import check_page, write_fit_page, write_score_page
@@ -21,18 +23,12 @@ from ifr_jax.storage.series import check_series
 def fit(arguments: Namespace) -> None:
     _check_outputs(arguments, arguments.output)
     cache_programs()
-    classifier = Classifier(
-        arguments.method,
-        arguments.backbone,
-        image_size=arguments.image_size,
-        pooling=arguments.pooling,
-        names=arguments.names,
-        seed=arguments.seed,
-    )
+    recipe = Recipe(*(getattr(arguments, name) for name in Recipe._fields))
     sources = _sources(arguments)
     with sole_writer(arguments.output):
-        classifier.fit(sources[0] if len(sources) == 1 else sources, unlabelled=arguments.unlabelled)
-        _finish(classifier, arguments, arguments.output)
+        model, report = recipe.fit(sources[0] if len(sources) == 1 else sources, None, arguments.unlabelled)
+        recipe.save(arguments.output, model, report, arguments.private)
+    _show(model, report, arguments.output, arguments.report)
 
 
 def add(arguments: Namespace) -> None:
@@ -40,15 +36,16 @@ def add(arguments: Namespace) -> None:
     _check_outputs(arguments, output)
     cache_programs()
     with sole_writer(output):  # From before it is read, or one of two additions at once would be lost.
-        classifier = Classifier.load(arguments.model)
-        classifier.partial_fit(_sources(arguments), unlabelled=arguments.unlabelled)
-        _finish(classifier, arguments, output)
+        recipe, earlier, _ = Recipe.load(arguments.model)
+        model, report = recipe.add(earlier, _sources(arguments), None, arguments.unlabelled)
+        recipe.save(output, model, report, arguments.private)
+    _show(model, report, output, arguments.report)
 
 
 def score(arguments: Namespace) -> None:
     check_page(arguments.report)
     cache_programs()
-    model = Classifier.load(arguments.model).model_
+    _, model, _ = Recipe.load(arguments.model)
     labelled = read_labelled(_sources(arguments), None, "test")
     outcomes = score_model(model, labelled)
     sizes = {outcomes.labels[place]: size for place, size in sorted(collections.Counter(outcomes.given).items())}
@@ -59,8 +56,8 @@ def score(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     cache_programs()
-    Classifier.load(arguments.model).export(arguments.output, int8=arguments.int8)
-    print(f"Wrote {arguments.output}.")
+    _, model, _ = Recipe.load(arguments.model)
+    print(f"{export_model(model, arguments.output, arguments.int8)}\nWrote {arguments.output}.")
 
 
 def _sources(arguments: Namespace) -> list[str]:
@@ -75,8 +72,7 @@ def _check_outputs(arguments: Namespace, output: Path) -> None:
     check_page(arguments.report)
 
 
-def _finish(classifier: Classifier, arguments: Namespace, output: Path) -> None:
-    classifier.save(output, private=arguments.private)
-    print(f"{classifier.report_}\n\nWrote {output}.")
-    if arguments.report:
-        write_fit_page(arguments.report, classifier.model_)
+def _show(model: Model, report: Report, output: Path, page: Path | None) -> None:
+    print(f"{report}\n\nWrote {output}.")
+    if page:
+        write_fit_page(page, model)

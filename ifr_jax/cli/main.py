@@ -1,11 +1,13 @@
 """Exit statuses. Heavy imports wait until a command needs them, so that `--help` is quick."""
 
+import contextlib
+import gc
 import importlib
 import io
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ifr_jax.cli import interrupts
 from ifr_jax.cli.heartbeat import heartbeat
@@ -32,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             heartbeat(f"running {arguments.command}"),
             showing_messages(),
         ):
-            status = _run(arguments)
+            status = _run(arguments, owns_process=argv is None)
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -45,12 +47,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status or 0
 
 
-def _run(arguments: Namespace) -> int | None:
+def _run(arguments: Namespace, owns_process: bool) -> int | None:
     module, function = arguments.run
-    with activity("importing libraries"):
+    with activity("importing libraries"), _kept_for_good() if owns_process else contextlib.nullcontext():
         for path in arguments.imports:
             import_file(path)
         command = getattr(importlib.import_module(f"ifr_jax.cli.{module}"), function)
     status = command(arguments)
     sys.stdout.flush()
     return status
+
+
+@contextlib.contextmanager
+def _kept_for_good() -> Iterator[None]:
+    """Spares the garbage collector from going through what the block makes, again and again, and at the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

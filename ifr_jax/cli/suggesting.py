@@ -3,10 +3,9 @@
 import sys
 from argparse import Namespace
 
-from ifr_jax.classifier import saving
-from ifr_jax.classifier.estimator import classifier_backbone
 from ifr_jax.classifier.filing import Filer
 from ifr_jax.classifier.inputs import MAX_UNLABELLED, at_most, file_source, files_at
+from ifr_jax.classifier.recipe import Recipe
 from ifr_jax.classifier.suggestions import suggest_images
 from ifr_jax.cli.messages import say
 from ifr_jax.cli.predictions import print_in_utf8
@@ -22,7 +21,8 @@ def suggest(arguments: Namespace) -> int:
         images[0].original()  # A folder that is missing or empty is refused before the backbone loads.
     filer = None if arguments.copy_to is None else Filer(arguments.copy_to)
     cache_programs()
-    known = classifier_backbone(arguments.backbone) if arguments.model is None else saving.load(arguments.model)[0]
+    recipe = Recipe(backbone=arguments.backbone)
+    known = recipe.load_backbone() if arguments.model is None else Recipe.load(arguments.model)[1]
     picked, unreadable = suggest_images(images, arguments.count, known)
 
     print_in_utf8()
