@@ -71,8 +71,13 @@ def test_a_method_gives_its_name_its_paper_and_its_true_defaults(name):
 
 @pytest.mark.slow
 def test_the_examples_run(tmp_path, monkeypatch):
-    """Those in `methods/` are collected as doctests."""
+    """Those in `methods/` are collected as doctests. There `register` is skipped, since nothing would undo it."""
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "photos", dict.fromkeys("abcde", 3))
     names = [name for name, member in PUBLIC.items() if not member.__module__.startswith("ifr_jax.methods.")]
-    assert not [name for name in names if doctest.DocTestRunner().run(examples_of(name)).failed]
+    for name in [*names, "register"]:
+        examples = examples_of(name)
+        for example in examples.examples:
+            example.options.clear()
+        assert not doctest.DocTestRunner().run(examples).failed, name
+    assert METHODS["gentle_url"]().learning_rate == 0.1

@@ -86,8 +86,9 @@ class IFR(Method):
     and classified by cosine to the class means. Adadelta trains Wq, Wk, Wv and W on the support's cross-entropy.
 
     Two things come from the authors' code: logits are ten times the cosine, and the normalisation's scale and shift
-    stay at 1 and 0. The paper's text starts them at 0 and 1, which would erase the features. That code has no options
-    for Tables 5, 7 and 10, so those settings are our reading of the paper.
+    stay at 1 and 0. The paper's text starts them at 0 and 1, which would erase the features. The tables named here are
+    those of the paper's earlier, anonymous version. The code has no options for Tables 5, 7 and 10, so those settings
+    are our reading of the paper.
 
     **The views.** Each has its own draw of these, applied in this order to the resized image.
 
@@ -107,8 +108,9 @@ class IFR(Method):
     sigma^2 be the smallest channel variance plus 1e-5, and s be `init_scale`, doubled for a Xavier start. The shortcut
     needs `batch_norm`, the "scaled_sum" fusion, and
 
-        s^3 kappa <= 1e-6,    num_steps x learning_rate x s x kappa <= 100,    learning_rate x weight_decay <= 1,
-        where kappa = alpha rho^3 / (sigma sqrt(C)).
+        s^3 kappa <= 1e-6,  where kappa = alpha rho^3 / (sigma sqrt(C))
+        num_steps x learning_rate x s x kappa <= 100
+        learning_rate x weight_decay <= 1
 
     The rule assumes that the queries are of the support's magnitude. Under `jit`, `vmap` or `grad` it cannot read the
     support, so IFR is dense and needs views unless you call `specialize` first, outside.

@@ -30,7 +30,7 @@ def register(name: str, *, is_specialisation: bool = False) -> Callable[[MethodC
 
     Examples:
         >>> from ifr_jax import methods
-        >>> @methods.register("gentle_url")
+        >>> @methods.register("gentle_url")  # doctest: +SKIP
         ... class GentleURL(methods.URL):
         ...     learning_rate: float = 0.1
     """
