@@ -10,7 +10,7 @@ from PIL import Image
 
 from ifr_jax import Classifier, Support, episodes, evaluate, load_backbone
 from ifr_jax.backbones.text_tower import load_text_tower, text_vectors
-from ifr_jax.classifier import estimator
+from ifr_jax.classifier import recipe
 from ifr_jax.classifier.class_names import captions
 from ifr_jax.cli.main import main
 from ifr_jax.core.name_scores import NameScores
@@ -109,7 +109,7 @@ def test_a_saved_classifier_keeps_the_vectors_and_needs_no_tower(towers, bars, t
     _, embeddings, labels = plain.model_.gallery
     means = np.stack([embeddings[labels == k].mean(axis=0) for k in range(2)])
     vectors = means / np.linalg.norm(means, axis=1, keepdims=True)  # A random tower's would get no weight.
-    monkeypatch.setattr(estimator, "text_vectors", lambda *_: vectors)
+    monkeypatch.setattr(recipe, "text_vectors", lambda *_: vectors)
     copy, names = shutil.copytree(towers, tmp_path / "copy"), {plain.classes_[0]: "stripes"}
     named = Classifier("ncc", copy, names=names).fit(bars)
     assert named.model_.names.weight > 0 and not np.allclose(named.model_.held_out, plain.model_.held_out)
@@ -191,7 +191,7 @@ def test_the_evaluator_adds_the_names_of_each_episodes_classes(towers, tmp_path,
         return vectors[[captions(plain.classes_.tolist(), True).index(text) for text in texts]]
 
     monkeypatch.setattr(from_images, "text_vectors", known)
-    monkeypatch.setattr(estimator, "text_vectors", known)
+    monkeypatch.setattr(recipe, "text_vectors", known)
     settings = {"protocol": "4way2shot", "num_episodes": 4}
     without, named = (
         evaluate(

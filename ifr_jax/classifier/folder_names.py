@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ifr_jax.data.sources.listings import _SYSTEM_NAMES as SYSTEM_NAMES
+from ifr_jax.data.sources.listings import is_hidden
 from ifr_jax.data.sources.text_files import compose_accents
 
 MAX_NAME_BYTES = 200  # Most filesystems allow 255, and a number may follow.
@@ -31,7 +31,7 @@ def folder_names(labels: Sequence[Any]) -> list[str]:
 def _safe(text: str) -> str:
     shortened = text.encode(errors="backslashreplace")[:MAX_NAME_BYTES].decode(errors="ignore")
     name = _UNSAFE.sub(lambda match: _escaped(match[0]), shortened) or "%"
-    if name.startswith(".") or name.lower() in SYSTEM_NAMES or _WINDOWS_DEVICE.fullmatch(name):
+    if is_hidden(name) or _WINDOWS_DEVICE.fullmatch(name):
         name = _escaped(name[0]) + name[1:]
     return name if len(name.encode()) <= MAX_NAME_BYTES else _safe(name[:-1])
 

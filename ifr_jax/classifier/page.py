@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-import scipy.stats
 from PIL import Image
 
-from ifr_jax.classifier.outcomes import SUSPECT_PROBABILITY, Outcomes
+from ifr_jax.classifier.outcomes import SUSPECT_PROBABILITY, Outcomes, wilson_interval
 from ifr_jax.data.images import in_rgb
 from ifr_jax.text import spelled_out
 
@@ -102,7 +101,7 @@ def _summary(outcomes: Outcomes) -> dict[str, Any]:
         "names": _label_names(outcomes.labels),
         "num_classes": num_classes,
         "num_right": num_right,
-        "interval": scipy.stats.binomtest(num_right, total).proportion_ci(method="wilson"),
+        "interval": wilson_interval(num_right / total, total),
         "num_unknown": int(sizes[num_classes:].sum()),
         "num_recalls": len(recalls),
         "recalls": recalls[:_MAX_RECALLS],

@@ -21,6 +21,11 @@ _MAX_DEPTH = 100
 _MAX_EXTENSIONS = 5
 
 
+def is_hidden(name: str) -> bool:
+    """Tells whether a listing passes over a file or a folder of this name."""
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
 class Skipped(NamedTuple):
     """A file that is not an image, or a link that leads back to a folder above it."""
 
@@ -113,7 +118,7 @@ class Folder:
     @functools.cached_property
     def _contents(self) -> tuple[list["Folder"], np.ndarray]:
         is_folder = self._list()
-        names = [name for name in is_folder if not name.startswith(".") and name.lower() not in _SYSTEM_NAMES]
+        names = [name for name in is_folder if not is_hidden(name)]
         # macOS stores accents decomposed; without this, a copy made there would give other episodes.
         names.sort(key=lambda name: (compose_accents(name), name))
         folders = (Folder(self.prefix + name, self) for name in names if is_folder[name])
