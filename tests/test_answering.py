@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 from ifr_jax import Classifier
-from ifr_jax.cli import classifying
+from ifr_jax.cli import predicting
 from ifr_jax.cli.main import main
 from ifr_jax.data import images
 from tests.drawings import bar
@@ -49,13 +49,13 @@ def test_an_image_whose_file_was_closed_is_named(classifier, bars):
 
 
 def test_each_file_that_vanishes_in_mid_run_is_counted(saved, bars, tmp_path, monkeypatch, capsys):
-    folder, file_source = shutil.copytree(bars, tmp_path / "bars"), classifying.file_source
+    folder, file_source = shutil.copytree(bars, tmp_path / "bars"), predicting.file_source
 
     def vanishing(found):
         shutil.rmtree(folder / "upright", ignore_errors=True)
         return file_source(found)
 
-    monkeypatch.setattr(classifying, "file_source", vanishing)
+    monkeypatch.setattr(predicting, "file_source", vanishing)
     assert main(["predict", str(saved), str(folder)]) == 1
     printed = capsys.readouterr()
     assert [Path(line).parent.name for line in printed.out.splitlines()[1:]] == ["flat"] * 5

@@ -76,7 +76,7 @@ def test_only_an_earlier_version_may_lack_the_checksum_of_its_metadata(saved, tm
     path.write_text(json.dumps(content, indent=1))
     with pytest.raises(ValueError, match="its checksum differs"):
         Classifier.load(tmp_path / "model")
-    edit(tmp_path / "model", '"version": 4', '"version": 2')
+    edit(tmp_path / "model", '"version": 5', '"version": 2')
     assert Classifier.load(tmp_path / "model").classes_.tolist() == ["flat", "upright"]
     edit(tmp_path / "model", "'flat'", "'flat")
     with pytest.raises(ValueError, match="does not fit this version"):

@@ -116,10 +116,10 @@ def test_any_folder_name_will_do(classifier, tmp_path, name):
 
 def test_damage_and_later_versions_are_named(saved, tmp_path):
     metadata = shutil.copytree(saved, tmp_path / "later") / "1/_CHECKPOINT_METADATA"
-    metadata.write_text(metadata.read_text().replace('"version": 4', '"version": 5'))
+    metadata.write_text(metadata.read_text().replace('"version": 5', '"version": 6'))
     largest = max(shutil.copytree(saved, tmp_path / "cut").rglob("d/*"), key=lambda path: path.stat().st_size)
     os.truncate(largest, 100)
-    for name, message in (("later", "version 5, not 4"), ("cut", "is damaged"), ("none", "does not exist")):
+    for name, message in (("later", "version 6, not 5"), ("cut", "is damaged"), ("none", "does not exist")):
         with pytest.raises(ValueError, match=message):
             Classifier.load(tmp_path / name)
 

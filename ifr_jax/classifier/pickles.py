@@ -4,6 +4,8 @@ import importlib
 import sys
 
 from ifr_jax.backbones.models import encoder, vit
+from ifr_jax.classifier import assessment
+from ifr_jax.classifier.findings import Report
 from ifr_jax.core import readouts
 from ifr_jax.methods import Representation
 
@@ -23,6 +25,7 @@ def alias_moved_classes() -> None:
     for old, new in _MOVED_MODULES.items():
         sys.modules[f"ifr_jax.{old}"] = importlib.import_module(f"ifr_jax.{new}")
     vars(vit).update(_Block=encoder.Block, _LayerScale=encoder.LayerScale)
+    vars(assessment)["Report"] = Report
     vars(readouts)["Representation"] = Representation
     for method, state in _RENAMED_STATES.items():
         names = vars(importlib.import_module(f"ifr_jax.methods.{method}"))
