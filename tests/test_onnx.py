@@ -53,7 +53,7 @@ def assert_translated(function, images):
         primitives.translate(graph, step)
     expected = jax.tree.leaves(jax.jit(function)(images))
     for found, wanted in zip(run_graph(graph, program.outputs, images), expected, strict=True):
-        np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-4, strict=False)
+        np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-4)
         assert found.shape == wanted.shape
 
 
@@ -87,8 +87,8 @@ def test_resizing_is_the_preprocessings_to_within_one_level(interpolation, setti
     for size in [(1, 1), (5, 9), (16, 16), (19, 21), (16, 40), (101, 47), (3, 200)]:
         images = noise(2, *size)
         expected = np.stack([preprocessing.resize_compactly(Image.fromarray(image)) for image in images])
-        errors = np.abs(run_graph(graph, [resized], images)[0] - expected) / level
-        assert errors.max() <= 1 and errors.mean() < 0.05
+        errors = (run_graph(graph, [resized], images)[0] - expected) / level
+        assert np.abs(errors).max() <= 1 and abs(errors.mean()) < 0.05
 
 
 @pytest.mark.slow
@@ -110,9 +110,8 @@ def test_every_network_is_translated(name, device, monkeypatch):
 def test_every_method_that_the_refusal_names_is_translated(name):
     method, (support, _) = on_small_network(name), random_episode()
     rng = np.random.default_rng(0)
-    shapes = jax.eval_shape(method.fit, jax.tree.map(lambda x: jnp.asarray(x), support))
-    state = jax.tree.map(lambda x: rng.uniform(0.1, 1, x.shape).astype(x.dtype) if x.dtype != bool else x, shapes)
-    state = jax.tree.map(lambda x: np.ones(x.shape, bool) if x.dtype == bool else x, state)
+    shapes = jax.eval_shape(method.fit, jax.tree.map(jnp.asarray, support))
+    state = jax.tree.map(lambda x: rng.uniform(0.1, 1, x.shape).astype(x.dtype), shapes)
     assert_translated(lambda pixels: method.predict(state, pixels.reshape(-1, 2, 3, 6) / 255), noise(3, 2, 6))
 
 

@@ -9,7 +9,7 @@ from ifr_jax.data.levels import WHITE
 _FLOAT = np.dtype(np.float32)
 _ROWS_AND_COLUMNS = [1, 2]
 
-# With these, and given bytes, ONNX Runtime rounds after each axis as Pillow does, and differs by at most one level.
+# With these, and given bytes, ONNX Runtime rounds after each axis as Pillow does, to within a level.
 _AS_PILLOW = {"antialias": 1, "exclude_outside": 1}
 _FILTERS = {
     "bilinear": {"mode": "linear", **_AS_PILLOW},
