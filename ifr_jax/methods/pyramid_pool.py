@@ -11,7 +11,7 @@ from ifr_jax.core.queries import Queries
 from ifr_jax.core.support import Support
 from ifr_jax.methods.pyramid import Pyramid
 from ifr_jax.methods.pyramid_groups import STAGES, Stages
-from ifr_jax.methods.pyramid_space import Discriminant, join, solve
+from ifr_jax.methods.pyramid_space import Discriminant, Groups, join, solve
 from ifr_jax.methods.registry import register
 from ifr_jax.runtime.precision import full_precision
 
@@ -22,24 +22,33 @@ _BALANCING_ROUNDS = 3
 
 @register("pyramid_pool")
 class PyramidPool(Pyramid):
-    """Pyramid with unlabelled images, of whose classes' shares it assumes nothing.
+    """`Pyramid` with unlabelled images, `pyramid_pool`. A classifier uses it when it is given such images.
 
     Each unlabelled image takes the probabilities p that Pyramid gives to its neighbours, in Pyramid's own space. Ridge
     regression finds the linear function f that is near p - 1/K on those images and near 0 on the labelled ones. Then
 
         logit(x) = Pyramid's logit(x) + pool_weight x f(x)
 
-    A large pool is taken in blocks, whose functions are averaged, so the cost is linear in its size. Shuffle it first.
+    It does not assume that the classes are equally common. But give it images like those that you will label: a pool
+    that lacks some of their classes can do harm.
+
+    The pool is read in blocks of up to 1,024 images, whose functions are averaged, so the time is linear in its size.
+    If you call `fit` yourself, shuffle a larger pool first. The method also has all of Pyramid's settings.
 
     Attributes:
-        sharpness: Multiplies Pyramid's logits before they become probabilities.
-        closeness: A neighbour counts as exp(closeness x the two images' cosine).
-        pool_ridge: Of the regression.
+        pool_weight: Multiplies the correction. Default: `3.5`.
+        sharpness: Multiplies Pyramid's logits before they become probabilities. Default: `3.0`.
+        closeness: A neighbour counts as exp(closeness x the two images' cosine). Default: `18.0`.
+        pool_ridge: The regression's ridge. Default: `0.4`.
 
-    Example:
-        >>> support, pool = Support(jnp.eye(3)[:2], labels=[0, 1], num_classes=2), jnp.eye(3)[jnp.arange(4) % 2] + 0.1
-        >>> state = PyramidPool().fit(support, unlabelled=Queries(pool))
-        >>> PyramidPool().predict(state, pool).argmax(axis=1).tolist()
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Queries, Support, methods
+        >>> support = Support(np.eye(3)[:2], labels=[0, 1], num_classes=2)
+        >>> pool = np.eye(3)[[0, 1, 0, 1]] + 0.1
+        >>> method = methods.PyramidPool()
+        >>> state = method.fit(support, unlabelled=Queries(pool))
+        >>> method.predict(state, pool).argmax(axis=1).tolist()
         [0, 1, 0, 1]
     """
 
@@ -55,17 +64,19 @@ class PyramidPool(Pyramid):
     def _fit(self, support: Support, key: PRNGKeyArray, unlabelled: Queries) -> Discriminant:  # type: ignore[override]
         alone = super()._fit(support, key)
 
-        def joined(stages: Stages, mask: Bool[Array, " N"]) -> Float[Array, "N D"]:
-            return zero_padding(join(alone.frame.read(stages), alone.weights), mask)
+        def joined(placed: Groups, mask: Bool[Array, " N"]) -> Float[Array, "N D"]:
+            return zero_padding(join(placed, alone.weights), mask)
 
-        anchors = joined(*_take(support, _real_first(support.mask)[:_BLOCK]))
+        labelled, is_labelled = _take(support, _real_first(support.mask)[:_BLOCK])
+        anchors = joined(alone.frame.read(labelled), is_labelled)
 
         def add_block(total: Float[Array, "K D"], images: Int[Array, " B"]) -> tuple[Float[Array, "K D"], None]:
             stages, mask = _take(unlabelled, images)
-            guesses = jax.nn.softmax(self.sharpness * alone.logits(stages), where=alone.present)
+            placed = alone.frame.read(stages)
+            guesses = jax.nn.softmax(self.sharpness * alone.logits_of_placed(placed), where=alone.present)
             targets = guesses - alone.present / alone.present.sum()
             share = mask.sum() / jnp.maximum(unlabelled.mask.sum(), 1)
-            return total + share.astype(total.dtype) * self._regress(anchors, joined(stages, mask), mask, targets), None
+            return total + share.astype(total.dtype) * self._regress(anchors, joined(placed, mask), mask, targets), None
 
         start = jnp.zeros((support.num_classes, anchors.shape[1]), anchors.dtype)
         correction, _ = jax.lax.scan(add_block, start, _blocks(unlabelled.mask))
