@@ -4,7 +4,7 @@ TEST_EXTRAS ?= test,dev
 PYTEST = $(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 INSTALL ?= $(VENV)/bin/python -m pip install
 
-.PHONY: demo test test-slow test-all notebooks lint benchmark
+.PHONY: demo test test-slow test-all notebooks lint docs benchmark
 
 demo: $(VENV)/installed-demo
 	@rm -rf results/demo
@@ -22,11 +22,14 @@ test-all: $(VENV)/installed-$(TEST_EXTRAS)
 notebooks: $(VENV)/installed-$(TEST_EXTRAS)
 	$(VENV)/bin/python -m pytest --numprocesses=2 notebooks
 
-lint: $(VENV)/installed-test,dev
+lint: $(VENV)/installed-test,dev docs
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/installed-test,dev
+	$(VENV)/bin/mkdocs build --strict
 
 benchmark: $(VENV)/installed-test,dev
 	$(VENV)/bin/python -m benchmarks.speed

@@ -1,0 +1,67 @@
+site_name: ifr_jax
+site_description: Few-shot image classification in JAX and Flax
+use_directory_urls: false  # So that the site can be read from a disk.
+exclude_docs: |
+  *.py
+  __pycache__/
+hooks: [docs/site_hooks.py]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - index.md
+  - concepts.md
+  - classifying.md
+  - evaluating.md
+  - choosing.md
+  - reports.md
+  - clusters.md
+  - training.md
+  - extending.md
+  - upgrading.md
+  - development.md
+  - results.md
+  - Reference:
+      - reference/commands.md
+      - reference/api.md
+      - reference/methods.md
+      - reference/backbones.md
+      - reference/datasets.md
+      - reference/evaluation.md
+      - reference/configs.md
+      - reference/formats.md
+
+theme:
+  name: material
+  font: false  # The default fonts come from another host.
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.magiclink
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:  # A plain `::: module` shows that module's docstring alone. The hook asks for more.
+            docstring_options:
+              warn_missing_types: false
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 1
+            members: false
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_toc_entry: false
+            show_source: false
