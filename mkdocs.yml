@@ -17,6 +17,7 @@ nav:
   - evaluating.md
   - choosing.md
   - reports.md
+  - papers.md
   - clusters.md
   - training.md
   - extending.md

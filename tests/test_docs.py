@@ -1,7 +1,13 @@
-"""The examples in the README and the docs work as printed."""
+"""The examples in the README and the manual work as printed."""
 
+import contextlib
+import io
+import os
 import re
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -13,105 +19,130 @@ from ifr_jax.cli.parser import parser
 from tests.drawings import bar, write_bars
 from tests.samples import ROOT, write_classes
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, DOCS = ROOT / "README.md", ROOT / "docs"
+PAGES = [README, *sorted(DOCS.glob("*.md"))]
+MAX_WORDS = 12_000
+RUN_BY_CI_ITSELF = ("pip install .", "make demo", "make test")
+IFR_LINE = re.compile(r"(?:(?P<source>.*) \| )?ifr (?P<arguments>.*?)(?: > (?P<target>\S+))?")
+VARYING = re.compile(r"[-+]?\d[\d.]*|\b(zero|one|two|three|four|five|six|seven)(?![a-z])|[-* ]")
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"ifr evaluate(?!.*json)", line)]
+def shell_lines(block):
+    return [line.partition(" #")[0].strip() for line in block.replace("\\\n", "").splitlines()]
+
+
+def bash(line):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.run(["bash", "-ec", line], env=os.environ | {"PATH": path}, stdout=subprocess.PIPE, check=True)
+
+
+def outline(line):
+    """Leaves out the figures, the digits' names and the spacing, which may differ between machines."""
+    return VARYING.sub("", line)
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch, capsys):
+    """Follows a page as its reader would, and returns the names that its Python left and all that was printed.
+
+    A Python block that starts with a file's name is saved. A text block shows part of what the last block printed.
+    """
+    monkeypatch.chdir(tmp_path)
+
+    def run_line(line):
+        if not (command := IFR_LINE.fullmatch(line)):
+            print(bash(line).stdout.decode())
+            return
+        if command["source"]:
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(bash(command["source"]).stdout)))
+        with contextlib.ExitStack() as stack:  # In this process, which spares each command the import of JAX.
+            if command["target"]:
+                target = stack.enter_context(open(command["target"], "w", encoding="utf-8"))
+                stack.enter_context(contextlib.redirect_stdout(target))
+            assert main(shlex.split(command["arguments"])) == 0, line
+
+    def follow(page):
+        names, printed = {"__name__": __name__}, []
+        for language, block in blocks(page):
+            if language == "text":
+                assert set(map(outline, block.splitlines())) - {""} <= set(map(outline, printed[-1].splitlines()))
+                continue
+            if language == "sh":
+                for line in shell_lines(block):
+                    if line not in RUN_BY_CI_ITSELF:
+                        run_line(line)
+            elif file := re.match(r"# (\w+\.py)\n", block):
+                Path(file[1]).write_text(block, encoding="utf-8")
+            elif language == "python":
+                exec(block, names)
+            printed.append("".join(capsys.readouterr()))
+        return names, "".join(printed)
+
+    return follow
 
 
 @pytest.mark.slow
-def test_the_readme_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    write_classes(tmp_path / "photos", dict.fromkeys("abcde", 6))
-    (command,), (program,) = commands(PAGES[0]), blocks(PAGES[0], "python")
-    assert main([*command, "--config.num_episodes=2"]) == 0
-    exec(program, {})
-    printed = capsys.readouterr().out
-    assert "ifr - url" in printed and "fast - slow" in printed
-    assert float(printed.splitlines()[-1]) != 0
-
-
-@pytest.mark.slow
-def test_the_readmes_classifier_commands_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_readme_runs(follow, tmp_path):
     write_bars(tmp_path / "photos", shots=2)
     (tmp_path / "unlabelled").mkdir()
     Image.fromarray(bar("upright")).save("unlabelled/7.jpg")
-    _, fit, *others = (shlex.split(line.partition(" > ")[0])[1:] for line in blocks(PAGES[0], "sh")[0].splitlines())
-    assert [main(command) for command in ([*fit, "--image-size=56"], *others)] == [0, 0, 0]
-    assert "path,label,probability\nunlabelled/7.jpg,upright," in capsys.readouterr().out
-    assert Image.open("why.png").format == "PNG"
+    _, printed = follow(README)
+    assert Path("labels.csv").read_text().startswith("path,label,probability\nunlabelled/7.jpg,upright,")
+    assert "['upright']" in printed and "pyramid - ncc" in printed
 
 
 @pytest.mark.slow
-def test_the_classifier_example_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_bars(tmp_path / "photos", shots=2, names="ab")
-    exec(*blocks(ROOT / "docs/classifying.md", "python"), names := {})
-    assert names["labels"][1] == "a"
+def test_the_walk_through_classifying_runs(follow, full_compilation):
+    pytest.importorskip("onnxruntime")
+    follow(DOCS / "index.md")
+    follow(DOCS / "classifying.md")
 
 
 @pytest.mark.slow
-def test_the_pyramid_example_runs():
-    exec(*blocks(ROOT / "docs/pyramid.md", "python"), names := {})
-    assert names["logits"].argmax(axis=1).tolist() == [0, 0, 1, 1]
+def test_the_walk_through_evaluating_runs(follow, full_compilation):
+    follow(DOCS / "index.md")
+    names, printed = follow(DOCS / "evaluating.md")
+    assert "ifr_xavier - ifr" in printed and "fast - slow" in printed
+    assert Path("results/digits/report/report.html").exists()
+    assert names["logits"].shape == (6, 3)
 
 
 @pytest.mark.slow
 def test_the_gradient_example_runs():
-    exec(*blocks(ROOT / "docs/training.md", "python"), names := {})
+    exec(dict(blocks(DOCS / "training.md"))["python"], names := {})
     assert 0 < abs(names["gradient"].learning_rate) < float("inf")
 
 
-@pytest.mark.slow
-def test_the_backbone_example_runs():
-    (program,), names = blocks(ROOT / "docs/backbones.md", "python"), {}
-    exec(program, names)
-    assert names["maps"].max() > 0
+def test_the_example_of_an_own_backbone_and_method_runs(follow, tmp_path):
+    write_classes(tmp_path / "digits", dict.fromkeys("abcde", 6))
+    _, printed = follow(DOCS / "extending.md")
+    assert "nearest - ncc" in printed
 
 
-def test_the_example_of_an_own_backbone_and_method_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    write_classes(tmp_path / "photos", dict.fromkeys("abcde", 6))
-    exec(*blocks(ROOT / "docs/extending.md", "python"), {"__name__": __name__})
-    assert "nearest - ncc" in capsys.readouterr().out
+def evaluations_of_shipped_configs():
+    lines = [line for page in PAGES for kind, block in blocks(page) if kind == "sh" for line in shell_lines(block)]
+    return [line for line in lines if re.match(r"ifr evaluate(?!.*\.(json|py) )", line)]
 
 
-def test_the_config_example_loads(tmp_path):
-    (tmp_path / "example.py").write_text(blocks(ROOT / "docs/evaluating.md", "python")[0])
-    arguments = evaluation_arguments(load_config(str(tmp_path / "example.py"), [])[""])
-    assert arguments["methods"]["ifr_xavier"].init == "xavier"
-    assert arguments["per_dataset"]["signs"]["ifr"].learning_rate == 1.0
-
-
-@pytest.mark.parametrize("command", [command for page in PAGES for command in commands(page)], ids=" ".join)
-def test_commands_use_real_configs_and_keys(command):
-    known, flags = parser().parse_known_args(command)
+@pytest.mark.parametrize("line", evaluations_of_shipped_configs())
+def test_commands_use_real_configs_and_keys(line):
+    known, flags = parser().parse_known_args(shlex.split(line)[1:])
     for settings in load_config(known.config, flags).values():
         assert evaluation_arguments(settings)["datasets"]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_between_pages_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        text = (page.parent / (file or page.name)).read_text(encoding="utf-8", errors="replace")
-        headings = re.findall(r"^#+ (.*)", text, re.M)
+def test_the_readmes_links_lead_somewhere():
+    """`make docs` checks those of the other pages."""
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", README.read_text(encoding="utf-8")):
+        text = (ROOT / file).read_text(encoding="utf-8", errors="replace")
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
 
 
-def test_the_fewture_example_runs():
-    exec(*blocks(ROOT / "docs/fewture.md", "python"), names := {})
-    assert names["weights"].shape == (3, 4, 4)
-
-
-def test_the_episodes_example_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    write_classes(tmp_path / "photos", dict.fromkeys("abcde", 6))
-    exec(blocks(ROOT / "docs/evaluating.md", "python")[1], {})
-    assert capsys.readouterr().out.count(" 25\n") == 2
+def test_the_manual_is_short():
+    words = [word for page in PAGES if page.name != "results.md" for word in page.read_text(encoding="utf-8").split()]
+    assert len(words) < MAX_WORDS
