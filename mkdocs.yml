@@ -39,6 +39,8 @@ theme:
   font: false  # The default fonts come from another host.
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [wide.css]
+
 markdown_extensions:
   - admonition
   - pymdownx.highlight
@@ -57,8 +59,13 @@ plugins:
             docstring_options:
               warn_missing_types: false
             docstring_section_style: list
-            filters: ["!^_"]
-            heading_level: 1
+            filters:  # Whatever the reference shows must keep working, so it hides the members that are internal.
+              - "!^_"
+              - "!^(compact_type|resize_compactly|resized_side)$"
+              - "!^(backbone_facts|for_training|held_by|stopped_after)$"
+              - "!^(check_image_size|default_preprocessing|holds_only_weights|with_choices)$"
+              - "!^(blocks_in_order|for_device|for_tuning|network|output_shapes|patch_width|pooled_width|with_pooling)$"
+            heading_level: 2
             members: false
             members_order: source
             merge_init_into_class: true
