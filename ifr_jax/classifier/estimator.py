@@ -100,7 +100,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         release saved. Images of more than 8 bits keep the levels of the first fit.
 
         Args:
-            X, y: As for `fit`, which this is if there has been none.
+            X: As for `fit`, which this is if there has been none.
+            y: As for `fit`.
             classes: Ignored, since a class may first appear at any time. It is part of scikit-learn's convention.
             unlabelled: As for `fit`. Those of an earlier fit are not kept, and must be given again.
         """
