@@ -94,7 +94,7 @@ def compare(
 
 def plot(rows: Sequence[Row], output: Path) -> None:
     """A slow method is placed by its paired difference from Pyramid, since it ran on fewer episodes."""
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
     for axes, title in zip(figure.subplots(1, len(BACKBONES), sharey=True), BACKBONES, strict=True):
         own = [row for row in rows if row.backbone == title and row.episodes.endswith(PROTOCOL)]
         top = next(row.accuracy for row in own if row.method == "pyramid")
@@ -103,6 +103,7 @@ def plot(rows: Sequence[Row], output: Path) -> None:
         axes.set(title=title, xscale="log", xlabel="Seconds an episode, after embedding")
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("5-way 5-shot accuracy (%)")
+    figure.supxlabel("A bar is the 95% interval of the difference from pyramid, on the same episodes.", fontsize=9)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(output, dpi=110)
 
