@@ -63,12 +63,12 @@ def test_the_picks_are_those_of_the_plain_greedy_rule():
     for _ in range(8):
         expected.append(np.maximum(kernel, covered).sum(axis=1).argmax())
         covered = np.maximum(covered, kernel[expected[-1]])
-    assert herding._greedy(kernel, np.zeros(30), 8) == expected
+    assert herding.herd(kernel.T, np.zeros(30), 8, rounds=0) == expected
 
 
 def test_a_first_pick_between_two_groups_is_reconsidered():
-    kernel = np.array([[0.6, 0.6], [1, 0], [0, 1]])
-    assert (herding._greedy(kernel, np.zeros(2), 2), herding.herd(kernel, np.zeros(2), 2)) == ([0, 1], [2, 1])
+    kernel = np.array([[0.6, 1, 0], [0.6, 0, 1]])
+    assert ([herding.herd(kernel, np.zeros(2), 2, rounds) for rounds in (0, 1)]) == [[0, 1], [2, 1]]
 
 
 @pytest.mark.parametrize("max_covered", [4096, 200], ids=["whole", "sampled"])
@@ -120,9 +120,12 @@ def test_sorting_respects_what_the_user_dragged_and_the_next_fit_embeds_nothing(
     assert Classifier(backbone=vit).fit("sorted").report_.class_sizes == {"flat": 3, "upright": 5}
 
 
-def test_a_refused_image_stays_loose(saved):
-    assert main(["predict", str(saved), "pool/flat/0.png", "--sort-into=sorted", "--reject=0.9999"]) == 0
+def test_a_refused_image_stays_loose_until_it_is_known(saved):
+    command = ["predict", str(saved), "pool/flat/0.png", "--sort-into=sorted"]
+    assert [main([*command, "--reject=0.9999"]) for _ in range(2)] == [0, 0]
     assert list(contents("sorted")) == ["sorted/0.png"]
+    assert main(command) == 0
+    assert sorted(contents("sorted")) == ["sorted/0.png", "sorted/flat/0.png"]
 
 
 def test_every_label_gets_one_visible_folder_of_its_own():

@@ -57,7 +57,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         classes_: The labels, in the order of `predict_proba`'s columns.
         report_: The cross-validated accuracy, each class's recall, and mistaken and duplicated images.
 
-    Example:
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Classifier
         >>> dark, light = np.zeros((32, 32), np.uint8), np.full((32, 32), 255, np.uint8)
         >>> classifier = Classifier(backbone="fast").fit([dark, light], ["dark", "light"])
         >>> classifier.predict([light - 9]).tolist()
@@ -160,7 +162,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             count: How many to pick.
 
         Returns:
-            Their paths if `X` is a folder, and otherwise their places in it, the most useful first.
+            Their paths if `X` is a folder, and otherwise their places in it.
         """
         check_integer("count", count, minimum=1)
         images = at_most(queries(X), MAX_UNLABELLED, "unlabelled")

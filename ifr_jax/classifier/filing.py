@@ -14,7 +14,8 @@ from ifr_jax.storage import files
 class Filer:
     """Copies files into a folder or its subfolders.
 
-    A file whose bytes were anywhere in the folder at the start is left out, since the user may have moved it there.
+    A file whose bytes were in any subfolder at the start is left out, since the user may have moved it there. A loose
+    one is not copied loose again.
 
     Attributes:
         num_copied, num_present: How many were copied, and how many were left out.
@@ -23,12 +24,12 @@ class Filer:
     def __init__(self, folder: Path) -> None:
         self.folder, self.num_copied, self.num_present = folder, 0, 0
         self._numbers: dict[Path, itertools.count[int]] = collections.defaultdict(lambda: itertools.count(1))
-        self._present_by_size: dict[int, list[Path]] = collections.defaultdict(list)
-        self._digests: dict[int, set[bytes]] = {}
+        self._unread_by_size: dict[int, list[Path]] = collections.defaultdict(list)
+        self._by_digest: dict[bytes, list[Path]] = collections.defaultdict(list)
         with files.explaining_failure(folder):
             folder.mkdir(parents=True, exist_ok=True)
             for path in filter(Path.is_file, folder.rglob("*")):
-                self._present_by_size[path.stat().st_size].append(path)
+                self._unread_by_size[path.stat().st_size].append(path)
 
     def check_subfolder(self, name: str) -> None:
         """Refuses a subfolder that is a file, or a link to somewhere outside."""
@@ -41,7 +42,7 @@ class Filer:
         """Copies a file under its own name or, if that is taken, with a number after it."""
         content = files.read_or_refuse(path)
         with files.explaining_failure(self.folder / subfolder):
-            if self._is_present(content):
+            if any(not subfolder or twin.parent != self.folder for twin in self._twins(content)):
                 self.num_present += 1
                 return
             self.check_subfolder(subfolder)
@@ -53,11 +54,11 @@ class Filer:
         present = f", and left out {self.num_present:,} that it held already" if self.num_present else ""
         return f"Copied {self.num_copied:,} images into {self.folder}{present}."
 
-    def _is_present(self, content: bytes) -> bool:
-        size = len(content)
-        if size not in self._digests:
-            self._digests[size] = {_digest(path.read_bytes()) for path in self._present_by_size[size] if path.exists()}
-        return _digest(content) in self._digests[size]
+    def _twins(self, content: bytes) -> list[Path]:
+        """Returns the files that had these bytes at the start. Only those of the same size are ever read."""
+        for path in filter(Path.exists, self._unread_by_size.pop(len(content), [])):
+            self._by_digest[_digest(path.read_bytes())].append(path)
+        return self._by_digest.get(_digest(content), [])
 
     def _write_new(self, wanted: Path, content: bytes) -> None:
         for number in self._numbers[wanted]:

@@ -130,7 +130,9 @@ class Report:
             _RECALL: [f"{label}: {recall:.0%} of {self.class_sizes[label]:,}" for label, recall in recalls],
             "Most often confused": [f"{given} taken for {other}: {count}" for given, other, count in self.confusions],
             "May be mislabelled": list(map(_line, self.suspects)),
-            "Other mistakes": [_line(mistake) for mistake in self.mistakes if mistake not in suspects],
+            "Other mistakes" if suspects else "Mistakes": [
+                _line(mistake) for mistake in self.mistakes if mistake not in suspects
+            ],
         }
 
 

@@ -1,19 +1,16 @@
 """MaxHerding (Bae, Noh and Sutherland, ECCV 2024): picks images so that every other has a near one among them.
 
-With a Gaussian kernel k on unit vectors, the coverage of image n is its greatest k to a picked or labelled image. Each
+With a Gaussian kernel k on unit vectors, the coverage of an image is its greatest k to a picked or labelled image. Each
 pick is the image that adds most to the sum of coverages. Here each is then reconsidered, given all the others.
 """
-
-import heapq
 
 import numpy as np
 
 from ifr_jax.runtime.blocks import runs_of
 
 _SHARPNESS = 2  # So that k = exp(-the squared distance).
-_MAX_ROUNDS = 2
-_MAX_WORK = 2**32  # The values of the kernel that reconsidering may read.
-_ROWS_AT_ONCE = 1024
+_ROUNDS = 2
+_ROWS_AT_ONCE = 32
 
 
 def gaussian_kernel(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -21,33 +18,41 @@ def gaussian_kernel(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.exp(_SHARPNESS * (vectors @ others.T - 1))
 
 
-def herd(kernel: np.ndarray, covered: np.ndarray, count: int) -> list[int]:
-    """Returns rows of a kernel [candidates, images to cover], given how far labelled images cover those already."""
-    picked = _greedy(kernel, covered, count)
-    for _ in range(min(_MAX_ROUNDS, _MAX_WORK // (count * (kernel.size + count * len(covered))))):
-        for turn in range(count):
-            others = picked[:turn] + picked[turn + 1 :]
-            gains = _gains(kernel, np.maximum(covered, kernel[others].max(axis=0, initial=0)))
-            gains[others] = -1
-            picked[turn] = int(gains.argmax())
-    return picked
+def herd(kernel: np.ndarray, labelled: np.ndarray, count: int, rounds: int = _ROUNDS) -> list[int]:
+    """Returns columns of a kernel [images to cover, candidates], given how far labelled images cover those already."""
+    coverage = _Coverage(kernel, labelled)
+    picked, columns = np.full(count, -1), np.zeros((count, len(kernel)), kernel.dtype)
+    is_free = np.ones(kernel.shape[1], bool)
+    for turn in np.tile(np.arange(count), 1 + rounds):
+        if picked[turn] >= 0:
+            is_free[picked[turn]] = True
+            own = np.flatnonzero(columns[turn] >= coverage.levels)
+            columns[turn] = 0
+            coverage.change(own, np.maximum(labelled[own], columns[:, own].max(axis=0)))
+        picked[turn] = np.where(is_free, coverage.gains, -np.inf).argmax()
+        is_free[picked[turn]], columns[turn] = False, kernel[:, picked[turn]]
+        own = np.flatnonzero(columns[turn] > coverage.levels)
+        coverage.change(own, columns[turn, own])
+    return picked.tolist()
 
 
-def _greedy(kernel: np.ndarray, covered: np.ndarray, count: int) -> list[int]:
-    """A gain can only fall, so a candidate is looked at again only when its last known gain is the greatest."""
-    queue = [(-gain, row) for row, gain in enumerate(_gains(kernel, covered).tolist())]
-    heapq.heapify(queue)
-    picked: list[int] = []
-    while len(picked) < count:
-        _, row = heapq.heappop(queue)
-        entry = (-np.maximum(kernel[row] - covered, 0).sum().item(), row)
-        if queue and entry > queue[0]:
-            heapq.heappush(queue, entry)
-        else:
-            picked.append(row)
-            covered = np.maximum(covered, kernel[row])
-    return picked
+class _Coverage:
+    """Each image's coverage, and what each candidate would add to their sum.
+
+    One pick changes the coverage of few images, so a whole round reads the kernel only about twice.
+    """
+
+    def __init__(self, kernel: np.ndarray, levels: np.ndarray) -> None:
+        self._kernel = kernel
+        self.levels, self.gains = np.full(len(kernel), np.inf, kernel.dtype), np.zeros(kernel.shape[1])
+        self.change(np.arange(len(kernel)), levels)
+
+    def change(self, images: np.ndarray, levels: np.ndarray) -> None:
+        for some, new in zip(runs_of(images, _ROWS_AT_ONCE), runs_of(levels, _ROWS_AT_ONCE), strict=True):
+            rows = self._kernel[some]
+            self.gains += _excess(rows, new) - _excess(rows, self.levels[some])
+            self.levels[some] = new
 
 
-def _gains(kernel: np.ndarray, covered: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.maximum(run - covered, 0).sum(axis=1) for run in runs_of(kernel, _ROWS_AT_ONCE)])
+def _excess(rows: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    return np.maximum(rows - levels[:, None], 0).sum(axis=0, dtype=np.float64)

@@ -80,16 +80,16 @@ def pick(
 
     to_cover = vectors(sampled)
     known = to_cover[:0] if labelled is None else vectors(labelled)
-    kernel, candidates = np.empty((len(pool), num_covered), np.float32), list[int]()
+    kernel, candidates = np.empty((num_covered, len(pool)), np.float32), list[int]()
     for some in runs_of(pool, _ROWS_AT_ONCE):
         own = vectors(read(some))
         is_new = _coverage(own, known) < _SAME_IMAGE
-        kernel[len(candidates) :][: is_new.sum()] = gaussian_kernel(own[is_new], to_cover)
+        kernel[:, len(candidates) :][:, : is_new.sum()] = gaussian_kernel(to_cover, own[is_new])
         candidates += some[is_new].tolist()
     if not candidates:
         return []
-    rows = herd(kernel[: len(candidates)], _coverage(to_cover, known), min(count, len(candidates)))
-    return [candidates[row] for row in rows]
+    columns = herd(kernel[:, : len(candidates)], _coverage(to_cover, known), min(count, len(candidates)))
+    return [candidates[column] for column in columns]
 
 
 def _groups(features: Features) -> list[np.ndarray]:

@@ -39,6 +39,10 @@ def as_list(labels: Any) -> list[Any]:
         warnings.warn(message, DataConversionWarning, stacklevel=4)
         rows = [label for (label,) in rows]
     plain = [_plain(row) for row in rows]
+    try:
+        hash(tuple(plain))
+    except TypeError as error:
+        raise InputError(f"Labels must be hashable ({error}); use text, numbers or tuples.") from error
     if any(not isinstance(label, str) and str(label) in ("nan", "<NA>", "NaT") for label in plain):
         raise InputError(_MISSING)
     if marked := [f"number {index} ({label!r})" for index, label in enumerate(plain) if may_be_missing(label)]:
@@ -59,10 +63,7 @@ def _plain(label: Any) -> Any:
 
 def encode_labels(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the distinct labels, sorted if they can be, and each label's place among them."""
-    try:
-        counts = collections.Counter(labels)
-    except TypeError as error:
-        raise InputError(f"Labels must be hashable ({error}); use text, numbers or tuples.") from error
+    counts = collections.Counter(labels)
     if all(isinstance(label, numbers.Real) for label in counts) and is_continuous(counts):
         raise InputError(
             "Unknown label type: continuous. The labels are fractions, most of them on one image alone, as for a "

@@ -25,13 +25,13 @@ def suggest(arguments: Namespace) -> int:
     known = recipe.load_backbone() if arguments.model is None else Recipe.load(arguments.model)[1]
     picked, unreadable = suggest_images(images, arguments.count, known)
 
-    print_in_utf8()
     paths = [images[place].name for place in picked]
-    sys.stdout.writelines(csv_line([cell]) for cell in ["path", *paths])
     if filer is not None:
         for path in paths:
             filer.copy(path)
         say(f"{filer} Move each into a subfolder there that is named for its class.")
+    print_in_utf8()
+    sys.stdout.writelines(csv_line([cell]) for cell in ["path", *paths])
     for error in unreadable:
         say(str(error))
     if unreadable:

@@ -57,11 +57,10 @@ def draw_token_weights(
     Returns:
         A matplotlib figure that pyplot does not know of. Write it with its `savefig`.
 
-    Example:
-        ```python
-        figure = ifr_jax.draw_token_weights("photos", backbone="accurate", ways=3, shots=2)
-        figure.savefig("weights.png")
-        ```
+    Examples:
+        >>> import ifr_jax
+        >>> figure = ifr_jax.draw_token_weights("photos", ways=3, shots=2)
+        >>> figure.savefig("weights.png")
     """
     check_integer("ways", ways, minimum=2, maximum=_MAX_WAYS)
     check_integer("shots", shots, minimum=1, maximum=_MAX_SHOTS)
