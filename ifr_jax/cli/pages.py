@@ -17,7 +17,7 @@ from ifr_jax.features.originals import Source
 from ifr_jax.storage import files
 
 _OUR_MARK, _MARK_WITHIN = b'<meta name="generator" content="ifr_jax">', 300
-_SCORE_CAVEAT = "These figures hold for later images only as far as those are like these, and these were not fitted to."
+_SCORE_CAVEAT = "Later images will fare alike only if they resemble these, and if none of these was used for fitting."
 
 
 def check_page(path: Path | None) -> None:

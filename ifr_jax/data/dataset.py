@@ -47,7 +47,8 @@ class Dataset:
     def description(self) -> str:
         groups = f" in {len(self.groups)} groups" if len(self.groups) > 1 else ""
         graph = f" under {len(self.nodes)} graph nodes" if self.nodes else ""
-        return f"{self.num_images:,} images of {len(self.class_sizes)} classes{groups}{graph}, read as {self.layout}"
+        classes = "1 class" if len(self.class_sizes) == 1 else f"{len(self.class_sizes)} classes"
+        return f"{self.num_images:,} images of {classes}{groups}{graph}, read as {self.layout}"
 
 
 class Numbering:
