@@ -13,10 +13,12 @@ from PIL import Image
 from ifr_jax import Classifier, Preprocessing
 from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.classifier.export import onnx_file, primitives
+from ifr_jax.classifier.export.agreement import Trial
 from ifr_jax.classifier.export.graph import IMAGES, Graph
 from ifr_jax.classifier.export.onnx_file import COVERED_METHODS, export_model
 from ifr_jax.classifier.export.resizing import add_resizing
 from ifr_jax.classifier.export.tracing import trace
+from ifr_jax.classifier.names_only import model_from_names
 from ifr_jax.core.name_scores import NameScores
 from ifr_jax.data.images import Decoding
 from ifr_jax.data.levels import INTEGER, Levels
@@ -170,9 +172,12 @@ def test_it_says_what_the_file_cannot_carry(model, tmp_path, caplog):
     export_model(model, path := tmp_path / "model.onnx")
     assert not caplog.text
     gallery, decoding = model.gallery._replace(thumbnails=None), Decoding((Levels(INTEGER, 100, 4095),))
-    labels = ('é"\n', (1, None))
-    export_model(model.replace(gallery=gallery, copies=None, decoding=decoding, labels=labels), path)
-    assert "100 as black and 4095 as white" in caplog.text and "no familiarity" in caplog.text
+    export_model(model.replace(gallery=gallery, decoding=decoding), path)
+    assert "100 as black and 4095 as white" in caplog.text and "no familiarity" not in caplog.text
+
+    from_names, _ = model_from_names(model.gallery.vectors[[0, -1]], ['é"\n', (1, None)], model.backbone)
+    export_model(from_names, path)
+    assert "no familiarity" in caplog.text
     familiarity = run(path, noise(2, 9, 9))[1]
     assert familiarity.shape == (2,) and np.isnan(familiarity).all()
     assert json.loads(onnx.load(path).metadata_props[0].value) == ['é"\n', [1, None]]
@@ -186,6 +191,15 @@ def test_a_graph_that_answers_otherwise_leaves_the_earlier_export(model, tmp_pat
     with pytest.raises(InputError, match="does not answer as the classifier does"):
         export_model(model, path)
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == earlier
+
+
+@pytest.mark.slow
+def test_the_check_allows_a_step_in_familiarity_but_no_wrong_one(model, tmp_path):
+    export_model(model, path := tmp_path / "model.onnx")
+    trial = Trial.of(model)
+    for errors, is_close in [(np.eye(8)[3] / 4, True), (np.full(8, 0.03), False), (np.full(8, np.nan), False)]:
+        expected = trial.expected._replace(familiarity=trial.expected.familiarity + errors)
+        assert trial._replace(expected=expected).compare(path.read_bytes()).is_close == is_close
 
 
 def test_only_an_earlier_export_is_replaced(model, tmp_path):

@@ -16,6 +16,8 @@ from ifr_jax.classifier.model import Model
 _SIZES = ((0.43, 0.61), (2.3, 1.7), (0.9, 1.37), (1.0, 1.0))
 _BATCH_SIZE = 2
 _PATTERN_SIDE = 12
+_TOLERANCE = 0.02
+_MAX_ON_STEPS = 2  # Familiarity jumps where held-out distances are equal, and rounding can take an image across.
 _GRAIN = 8  # Levels of noise, without which a wrong filter would resize a smooth image as well as the right one.
 
 
@@ -33,6 +35,7 @@ class Agreement(NamedTuple):
     num_same_labels: int
     probability_difference: float
     familiarity_difference: float
+    is_close: bool
 
     def __str__(self) -> str:
         return (
@@ -72,7 +75,14 @@ class Trial(NamedTuple):
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         found = _joined([Answers(*session.run(Answers._fields, {IMAGES: batch})) for batch in self.batches])
         is_same = found.probabilities.argmax(axis=1) == self.expected.probabilities.argmax(axis=1)
-        return Agreement(len(is_same), int(is_same.sum()), *map(_largest_difference, found, self.expected))
+        probabilities, familiarity = map(_differences, found, self.expected)
+        return Agreement(
+            num_images=len(is_same),
+            num_same_labels=int(is_same.sum()),
+            probability_difference=float(probabilities.max()),
+            familiarity_difference=float(familiarity.max()),
+            is_close=bool(probabilities.max() <= _TOLERANCE and np.sum(familiarity > _TOLERANCE) <= _MAX_ON_STEPS),
+        )
 
 
 def _trial_batches(thumbnails: np.ndarray | None, side: int) -> list[np.ndarray]:
@@ -94,6 +104,6 @@ def _joined(batches: Sequence[Answers]) -> Answers:
     return Answers(*map(np.concatenate, zip(*batches, strict=True)))
 
 
-def _largest_difference(found: np.ndarray | jax.Array, expected: np.ndarray | jax.Array) -> float:
+def _differences(found: np.ndarray | jax.Array, expected: np.ndarray | jax.Array) -> np.ndarray:
     differences = np.where(np.isnan(found) & np.isnan(expected), 0, np.abs(found - expected))
-    return float(np.where(np.isnan(differences), np.inf, differences).max())
+    return np.where(np.isnan(differences), np.inf, differences)

@@ -27,7 +27,6 @@ COVERED_METHODS = (
 )
 """Those that end in a linear map or prototypes. Any other is exported if all its operations can be translated."""
 
-_TOLERANCE = 0.02
 _PRODUCER = "ifr_jax"
 _HEADER_BYTES = 32  # An ONNX file starts with its version and its producer.
 _MAX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the nodes.
@@ -50,7 +49,7 @@ def export_model(model: Model, path: Path, int8: bool = False) -> Agreement:
         )
     content, trial = _serialise(graph, model.labels), Trial.of(model)
     agreement = trial.compare(content)
-    if not _is_close(agreement):
+    if not agreement.is_close:
         raise InputError(
             f"The ONNX graph does not answer as the classifier does, so nothing was written. {agreement} "
             "Upgrade onnxruntime, or fit with another method or backbone."
@@ -107,15 +106,11 @@ def _serialise(graph: Graph, labels: tuple[Any, ...]) -> bytes:
     """Returns the file. A label that JSON has no form for, such as bytes, becomes text."""
     import onnx
 
-    shapes = ["N", len(labels)], ["N"]
+    shapes = ("N", len(labels)), ("N",)
     exported = graph.as_model(dict(zip(Answers._fields, shapes, strict=True)))
     exported.producer_name = _PRODUCER
     onnx.helper.set_model_props(exported, {"classes": json.dumps(labels, default=str)})
     return exported.SerializeToString()
-
-
-def _is_close(agreement: Agreement) -> bool:
-    return max(agreement.probability_difference, agreement.familiarity_difference) <= _TOLERANCE
 
 
 def _warn_of_missing_parts(model: Model) -> None:

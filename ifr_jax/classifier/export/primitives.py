@@ -190,7 +190,7 @@ def _convolve(graph: Graph, step: Step, maps: Value, kernel: Value) -> str:
     return graph.add("Transpose", convolved, perm=np.argsort(output_order).tolist())
 
 
-def _pool(graph: Graph, step: Step, x: Value, operator: str, **attributes: int) -> str:
+def _pool(graph: Graph, step: Step, x: Value, operator: str, **attributes: Any) -> str:
     """Pools maps [..., H, W, C] over their rows and columns."""
     window, strides, padding = (step.params[key] for key in ("window_dimensions", "window_strides", "padding"))
     spatial, shape = slice(-3, -1), step.outputs[0].shape
@@ -212,8 +212,10 @@ def _sum_pool(graph: Graph, step: Step, x: Value) -> str:
     return graph.add("Mul", means, _number(math.prod(step.params["window_dimensions"]), x))
 
 
-_SAME_NAMES = ("abs", "add", "and", "cos", "div", "erf", "exp", "log", "max", "min", "mul", "neg", "not", "or")
-_SAME_NAMES += ("pow", "sign", "sin", "sqrt", "sub", "tanh")
+_SAME_NAMES = (
+    *("abs", "add", "and", "cos", "div", "erf", "exp", "log", "max", "min"),
+    *("mul", "neg", "not", "or", "pow", "sign", "sin", "sqrt", "sub", "tanh"),
+)
 _OTHER_NAMES = {
     "copy": "Identity",
     "stop_gradient": "Identity",

@@ -1,5 +1,7 @@
 """`Preprocessing.resize_compactly` as ONNX nodes, for images of any size."""
 
+from typing import Any
+
 import numpy as np
 
 from ifr_jax.backbones.preprocessing import Preprocessing
@@ -11,7 +13,7 @@ _ROWS_AND_COLUMNS = [1, 2]
 
 # With these, and given bytes, ONNX Runtime rounds after each axis as Pillow does, to within a level.
 _AS_PILLOW = {"antialias": 1, "exclude_outside": 1}
-_FILTERS = {
+_FILTERS: dict[str, dict[str, Any]] = {
     "bilinear": {"mode": "linear", **_AS_PILLOW},
     "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5, **_AS_PILLOW},
     "aligned": {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
