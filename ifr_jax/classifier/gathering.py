@@ -23,7 +23,7 @@ from ifr_jax.features.originals import Source
 from ifr_jax.features.probing import measure_levels
 from ifr_jax.features.store import FeatureStore
 
-_DRAFT_MARGIN = 2  # A drafted JPEG stays this many times as large as the resized image, so the filter smooths it.
+_DRAFT_MARGIN = 4  # A drafted JPEG stays so many times as large as the resized one. At 2, probabilities moved by 0.02.
 
 
 class Task(NamedTuple):
