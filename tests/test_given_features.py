@@ -105,6 +105,18 @@ def test_pytorch_files(tmp_path):
         contents(path)
 
 
+@pytest.mark.slow
+def test_an_old_pytorch_reads_no_file(tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    torch.save({"features": torch.tensor(VECTORS), "labels": torch.tensor(LABELS)}, path := tmp_path / "given.pt")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.10.0"))
+    assert contents(path) == EXPECTED
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1"))
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("The file was read."))
+    with pytest.raises(ValueError, match=r"needs PyTorch 2\.6 or later, not 2\.5\.1"):
+        contents(path)
+
+
 def with_value(value):
     return np.where(np.arange(24)[:, None] == 5, np.float64(value), VECTORS)
 

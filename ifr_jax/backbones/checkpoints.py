@@ -15,11 +15,11 @@ from ifr_jax.backbones.lazy_tensors import ReadTensor
 from ifr_jax.backbones.model_folder import shards_of
 from ifr_jax.backbones.prefixes import without_wrappers
 from ifr_jax.errors import InputError, first_few, first_line
+from ifr_jax.storage.torch_version import check_torch_version
 
 # Where a state dict is kept by FewTURE's meta fine-tuning; its pre-training, DINO's and iBOT's; URL and Lightning;
 # the reference scripts of torchvision and DeiT; and MetaOptNet.
 _STATE_KEYS = ("params", "teacher", "state_dict", "model", "embedding")
-_OLDEST_TORCH = "2.6"
 _UNUSED = ("num_batches_tracked", "relative_position_index", "mask_token", "masked_embed")
 
 
@@ -71,8 +71,7 @@ def _read_torch(path: Path) -> tuple[dict[str, ReadTensor], dict[str, Any]]:
             "`ifr convert` then makes a copy that loads without it."
         ) from error
 
-    if torch.__version__ < _OLDEST_TORCH:  # It compares as a version, not as text.
-        raise InputError(f"Reading {path} needs PyTorch {_OLDEST_TORCH} or later, not {torch.__version__}; upgrade it.")
+    check_torch_version(path)
 
     # URL and FewTURE store their scores as NumPy scalars. Nothing outside this list is ever unpickled.
     scalar = np.float64().__reduce__()[0]

@@ -14,6 +14,7 @@ import safetensors
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage import files
 from ifr_jax.storage.paths import is_remote
+from ifr_jax.storage.torch_version import check_torch_version
 
 NPZ = ".npz"
 
@@ -95,6 +96,8 @@ def _read_torch(path: Path, wanted: Collection[str]) -> Arrays:
         import torch
     except ImportError as error:
         raise InputError(f"Reading {path} needs PyTorch; run `pip install torch`, or use np.savez.") from error
+
+    check_torch_version(path)
 
     def as_array(value: Any) -> np.ndarray:
         if not torch.is_tensor(value):
