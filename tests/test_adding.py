@@ -79,6 +79,9 @@ def test_a_private_classifier_holds_no_picture_and_no_path(vit, parts, tmp_path)
     assert stored() == (True, True)
     fitted.save(tmp_path / "model", private=True)
     assert stored() == (False, False)
+    assert not any(
+        tmp_path.name.encode() in path.read_bytes() for path in tmp_path.glob("model/**/*") if path.is_file()
+    )
     added = Classifier.load(tmp_path / "model").partial_fit([new, old])
     assert ["earlier image 0", str(old / "1/secret4.png")] in added.report_.duplicates
     added.save(tmp_path / "model")

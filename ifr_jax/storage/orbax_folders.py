@@ -26,6 +26,7 @@ from ifr_jax.storage.vacancy import STAGING, remove_vacant
 
 METADATA = "_CHECKPOINT_METADATA"
 
+_FINISHED = "commit_success.txt"  # Orbax asks only whether it exists, but writes the folder's whole path in it.
 _METADATA_CHECKSUM = "metadata_sha256"
 _MAX_CAUSE_LENGTH = 200
 
@@ -47,6 +48,8 @@ def write_folder(form: Format, folder: Path, arrays: Tensors, metadata: Mapping[
                     checkpointer.save(place, dict(arrays), custom_metadata=metadata)
                 if place != staged:
                     shutil.copytree(place, staged)
+            for marker in staged.glob(_FINISHED):
+                marker.write_bytes(b"")
             read_folder(form, staged)  # Nothing is replaced by what does not load.
             remove_vacant(folder)  # Windows renames nothing onto a folder.
             staged.rename(folder)
