@@ -6,7 +6,7 @@ import importlib
 import inspect
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +83,8 @@ def _training_keys() -> Iterator[str]:
 def _configs() -> Iterator[str]:
     for path in sorted((_ROOT / "configs").glob("[!_]*.py")):
         yield f"**`{path.stem}`**"
-        for paragraph in ast.get_docstring(ast.parse(path.read_text(encoding="utf-8"))).split("\n\n"):
+        docstring = ast.get_docstring(ast.parse(path.read_text(encoding="utf-8"))) or ""
+        for paragraph in docstring.split("\n\n"):
             yield _verbatim(paragraph) if paragraph.startswith("ifr ") else paragraph
 
 
@@ -109,7 +110,7 @@ def _verbatim(text: str) -> str:
     return f"```text\n{text.strip()}\n```"
 
 
-_GENERATORS = {
+_GENERATORS: dict[str, Callable[..., Iterator[str]]] = {
     "members": _members,
     "object": _object,
     "commands": _commands,
