@@ -13,7 +13,8 @@ from ifr_jax.text import spelled_out
 
 CAVEAT = (
     "These figures come from the labelled images themselves. They cannot know how later images will differ, as by "
-    "another day, camera or object, and on those the accuracy can be far lower. Check it with `ifr score`."
+    "another day, camera or object, and on those the accuracy can be far lower. For the varied images that "
+    "`ifr suggest` picks, they are often too low instead. Check with `ifr score` on other images."
 )
 
 _MAX_LINES, _MAX_CLASSES = 10, 50
@@ -130,7 +131,9 @@ class Report:
             _RECALL: [f"{label}: {recall:.0%} of {self.class_sizes[label]:,}" for label, recall in recalls],
             "Most often confused": [f"{given} taken for {other}: {count}" for given, other, count in self.confusions],
             "May be mislabelled": list(map(_line, self.suspects)),
-            "Other mistakes": [_line(mistake) for mistake in self.mistakes if mistake not in suspects],
+            "Other mistakes" if suspects else "Mistakes": [
+                _line(mistake) for mistake in self.mistakes if mistake not in suspects
+            ],
         }
 
 
