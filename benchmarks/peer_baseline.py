@@ -22,7 +22,7 @@ _SIDE, _RESNET_CHANNELS = 224, (64, 128, 256, 512)
 _BATCH_SIZE = 16
 _HEAD_RATE_FACTOR, _WEIGHT_DECAY, _WARM_UP_SHARE = 10, 0.05, 0.15
 _MAX_STRETCH = 4 / 3
-_TIMM_NAMES = {
+_TIMM_NAMES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"^conv1": "embedder.embedder.convolution",
     r"^bn1": "embedder.embedder.normalization",
     r"^layer(\d)": lambda match: f"encoder.stages.{int(match[1]) - 1}.layers",
@@ -85,10 +85,11 @@ def load_network(name: str, repository: str, revision: str) -> Network:
     transformers.logging.disable_progress_bar()
     if name == "fast":
         return resnet18_from_timm(load_file(hf_hub_download(repository, "model.safetensors", revision=revision)))
-    model_class, processor_class = {
+    classes: dict[str, tuple[Any, Any]] = {
         "accurate": (transformers.Dinov2Model, transformers.BitImageProcessorPil),
         "best": (transformers.SiglipVisionModel, transformers.SiglipImageProcessorPil),
-    }[name]
+    }
+    model_class, processor_class = classes[name]
     model = model_class.from_pretrained(repository, revision=revision)
     return Network(model, processor_class.from_pretrained(repository, revision=revision)).eval()
 
@@ -102,7 +103,7 @@ def resnet18_from_timm(weights: dict[str, Tensor]) -> Network:
         return name
 
     config = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=list(_RESNET_CHANNELS))
-    model = transformers.ResNetModel(config)
+    model: Any = transformers.ResNetModel(config)
     model.load_state_dict({renamed(name): tensor for name, tensor in weights.items() if not name.startswith("fc.")})
     processor = transformers.ConvNextImageProcessorPil(
         size={"shortest_edge": _SIDE},
@@ -111,7 +112,7 @@ def resnet18_from_timm(weights: dict[str, Tensor]) -> Network:
         image_mean=transformers.image_utils.IMAGENET_DEFAULT_MEAN,
         image_std=transformers.image_utils.IMAGENET_DEFAULT_STD,
     )
-    return Network(model, processor).to(memory_format=torch.channels_last).eval()
+    return Network(model.to(memory_format=torch.channels_last), processor).eval()
 
 
 def fit_linear(network: Network, paths: Sequence[str], labels: Sequence[int]) -> Predict:
@@ -131,7 +132,7 @@ def fine_tune(recipe: Recipe, pretrained: Network, paths: Sequence[str], labels:
         nn.init.zeros_(parameter)
 
     head_group = {"params": head.parameters(), "lr": _HEAD_RATE_FACTOR * recipe.learning_rate}
-    groups = [{"params": network.parameters()}, head_group]
+    groups: list[dict[str, Any]] = [{"params": network.parameters()}, head_group]
     optimizer = torch.optim.AdamW(groups, recipe.learning_rate, weight_decay=_WEIGHT_DECAY, fused=True)
     num_batches = math.ceil(len(images) / recipe.batch_size)
     num_steps = recipe.epochs * num_batches

@@ -55,7 +55,7 @@ def draw_queries(part: SubFigure, episode: NamedEpisode, predicted: np.ndarray) 
 def overview(episode: NamedEpisode, classifier: Classifier) -> Figure:
     """Returns labelled photographs on the left, and the classifier's labels for others on the right."""
     figure = Figure(figsize=(11.5, 4.5), layout="constrained")
-    left, middle, right = figure.subfigures(1, 3, width_ratios=(10, 1, 10))
+    left, middle, right = figure.subfigures(1, 3, squeeze=False, width_ratios=(10, 1, 10)).flat
     draw_support(left, episode)
     middle.text(0.5, 0.48, "\N{RIGHTWARDS ARROW}", fontsize=36, ha="center", va="center")
     draw_queries(right, episode, classifier.predict(episode.query))
