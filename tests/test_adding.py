@@ -117,3 +117,33 @@ def test_a_failed_addition_changes_nothing(vit, parts):
     with pytest.raises(ValueError, match=r"secret0\.png"):
         fitted.partial_fit(new)
     np.testing.assert_array_equal(fitted.predict_proba(QUERIES), before)
+
+
+def test_near_copies_of_a_private_classifiers_images_do_not_narrow_what_is_familiar(vit, tmp_path):
+    images, labels = [blot(kind, seed) for kind in range(2) for seed in range(4)], [0] * 4 + [1] * 4
+    Classifier(backbone=vit).fit(images, labels).save(tmp_path / "model", private=True)
+    brighter = [image + 1 for image in images]
+    added = Classifier.load(tmp_path / "model").partial_fit(brighter, labels)
+    whole = Classifier(backbone=vit).fit(images + brighter, labels * 2)
+    np.testing.assert_allclose(added.score_samples(QUERIES), whole.score_samples(QUERIES), atol=1e-3)
+
+
+def test_the_first_deep_images_bring_their_levels(vit, parts):
+    deep = [image[..., 0] * np.uint16(16) for image in QUERIES[:2]]
+    added = Classifier(backbone=vit).fit(parts[0]).partial_fit(deep, ["0", "0"])
+    assert added.report_.levels == Classifier(backbone=vit).fit(deep, ["0", "0"]).report_.levels != ()
+
+
+@pytest.mark.slow
+def test_a_pool_can_come_with_the_addition(vit, parts):
+    added = Classifier(backbone=vit).fit(parts[0]).partial_fit(parts[1], unlabelled=QUERIES)
+    whole = Classifier(backbone=vit).fit(parts[2], unlabelled=QUERIES)
+    np.testing.assert_allclose(added.predict_proba(QUERIES), whole.predict_proba(QUERIES), atol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("fast+owner/model", True), ("old/1", False), ("/home/me/model", False)])
+def test_a_private_classifier_keeps_its_backbones_name_unless_that_is_a_path(saved, parts, monkeypatch, name, kept):
+    monkeypatch.chdir(parts[0].parent)
+    Classifier.load(saved).set_params(backbone=name, image_size=32).save("model", private=True)
+    loaded = Classifier.load("model")
+    assert (loaded.backbone == name, loaded.image_size == 32) == (kept, kept)

@@ -148,7 +148,8 @@ def test_siglip_classifies_by_names_alone(tmp_path, capsys):
     for colour in colours:
         (tmp_path / "classes" / colour).mkdir(parents=True)
     (tmp_path / "classes" / "red" / ".DS_Store").touch()
-    assert main(["fit", str(tmp_path / "classes"), f"--output={tmp_path / 'model'}", "--backbone=best", "--names"]) == 0
+    outputs = f"--output={tmp_path / 'model'}", f"--report={tmp_path / 'page.html'}"
+    assert main(["fit", str(tmp_path / "classes"), *outputs, "--backbone=best", "--names"]) == 0
     assert "Only the classes' names are used" in capsys.readouterr().out
     images = [Image.new("RGB", (32, 32), colour) for colour in colours]
     assert Classifier.load(tmp_path / "model").predict(images).tolist() == colours

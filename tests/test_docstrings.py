@@ -17,12 +17,7 @@ from tests.samples import write_classes
 MEMBERS = {
     name: getattr(module, name) for module in (ifr_jax, ifr_jax.methods, ifr_jax.backbones) for name in module.__all__
 }
-<<<<<<< HEAD
 PUBLIC = {name: member for name, member in MEMBERS.items() if not inspect.ismodule(member)}
-=======
-ELSEWHERE = ("Classifier",)
-PUBLIC = {name: member for name, member in MEMBERS.items() if not (inspect.ismodule(member) or name in ELSEWHERE)}
->>>>>>> peers
 WITHOUT_A_PAPER = ("probe", "pyramid", "pyramid_pool")
 
 

@@ -98,6 +98,7 @@ def test_nothing_is_suggested_twice_or_once_labelled(classifier):
         1,
         3,
     ]
+    assert classifier.suggest([labelled], 1) == []
     assert Path(classifier.suggest("pool", 1)[0]).is_file()
 
 
@@ -128,6 +129,15 @@ def test_a_refused_image_stays_loose_until_it_is_known(saved):
     assert sorted(contents("sorted")) == ["sorted/0.png", "sorted/flat/0.png"]
 
 
+@pytest.mark.parametrize(
+    ("target", "message"), [(".", "would count as a class"), ("model/1", "part of the classifier")]
+)
+def test_copies_go_neither_around_their_source_nor_into_the_classifier(saved, target, message, capsys):
+    shutil.copytree(saved, "model")
+    assert main(["predict", "model", "pool", "--sort-into", target]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_every_label_gets_one_visible_folder_of_its_own():
     names = folder_names([*AWKWARD, "Cat", "cat", "猫 é"])
     for name in names:
@@ -141,6 +151,7 @@ def test_no_label_or_link_leads_out_of_the_folder(vit, capsys):
     fitted.save("model")
     assert main(["predict", "model", "pool", "--sort-into=out/sorted"]) == 0
     assert os.listdir("out") == ["sorted"] and len(contents("out/sorted")) == 8
+    assert fitted.score("out/sorted") == 1
     assert fitted.partial_fit("out/sorted").report_.class_sizes == {"../up": 8, "/": 8}
     os.mkdir("linked")
     os.symlink("../pool", "linked/%2F")

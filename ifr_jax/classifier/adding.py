@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ifr_jax.classifier.copies import first_copies, first_equal, members_of
+from ifr_jax.classifier.copies import first_copies
+from ifr_jax.classifier.familiarity import held_out_distances, unit_rows
 from ifr_jax.classifier.folder_names import folder_names
 from ifr_jax.classifier.model import Gallery, Model
 from ifr_jax.core.readouts import IMAGES
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.methods.registry import kind_of
 
+_COPY_SHARE, _ROUNDING = 0.1, 1e-6  # A copy lies within this share of the distance to the next image.
 _REMEDY = "It still predicts. To extend it, fit again to the old and the new images together."
 
 _log = logging.getLogger(__name__)
@@ -57,14 +59,17 @@ def all_paths(earlier: Model | None, added: Sequence[str]) -> tuple[str, ...]:
 
 
 def all_copies(earlier: Model | None, gallery: Gallery) -> np.ndarray:
-    """Returns each image's first copy. Of a private model's images, only exact copies can be found."""
+    """Returns each image's first copy. A private model has no thumbnails, so its images' features must tell."""
     thumbnails, vectors, labels = gallery
     assert thumbnails is not None
     if earlier is None or not earlier.is_private:
         return first_copies(thumbnails, labels)
     start = len(earlier.gallery.labels)
     copies = np.concatenate([earlier.first_copies(), start + first_copies(thumbnails, labels[start:])])
-    exact = copies[first_equal(vectors)]
-    for group in members_of(copies):
-        copies[group] = exact[group].min()
+    old = unit_rows(vectors[:start])
+    for first, direction in zip(copies[start:].copy(), unit_rows(vectors[start:]), strict=True):
+        nearest = np.argmax(old @ direction)
+        (apart,) = held_out_distances(old, copies[:start], np.array([nearest]))
+        if 1 - old[nearest] @ direction <= _COPY_SHARE * apart + _ROUNDING:
+            copies[copies == first] = copies[nearest]
     return copies

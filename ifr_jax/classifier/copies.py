@@ -23,7 +23,7 @@ def members_of(groups: np.ndarray) -> list[np.ndarray]:
 
 def first_copies(thumbnails: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Returns for each image the first that looks the same, as a copy does after resizing or compression."""
-    exact = first_equal(thumbnails)
+    exact = _first_equal(thumbnails)
     first = _first_alike(thumbnails, exact)
     # If a whole class looks the same, as flawless parts under a fixed camera do, only exact copies count.
     classes = (first[members] for members in members_of(labels))
@@ -31,10 +31,9 @@ def first_copies(thumbnails: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.where(np.isin(first, swallowing), exact, first)
 
 
-def first_equal(arrays: np.ndarray) -> np.ndarray:
-    """Returns for each array the first with the very same values."""
+def _first_equal(thumbnails: np.ndarray) -> np.ndarray:
     seen: dict[bytes, int] = {}
-    digests = (hashlib.sha256(array.tobytes()).digest() for array in arrays)
+    digests = (hashlib.sha256(thumbnail.tobytes()).digest() for thumbnail in thumbnails)
     return np.array([seen.setdefault(digest, image) for image, digest in enumerate(digests)])
 
 

@@ -4,11 +4,14 @@ import collections
 import hashlib
 import itertools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from ifr_jax.classifier.folder_names import MAX_NAME_BYTES
+from ifr_jax.data.sources.listings import is_hidden
 from ifr_jax.errors import InputError
 from ifr_jax.storage import files
+from ifr_jax.storage.paths import Location
 
 
 class Filer:
@@ -21,20 +24,27 @@ class Filer:
         num_copied, num_present: How many were copied, and how many were left out.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, inputs: Sequence[str], model: Path | None) -> None:
+        real = _real(folder)
+        if model is not None and real.is_relative_to(_real(model)):
+            raise InputError(f"{folder} is part of the classifier; choose another folder for the copies.")
+        for path in inputs:
+            if real in _real(path).parents and _real(path).is_dir():
+                raise InputError(f"{path} is inside {folder}, where it would count as a class; choose another folder.")
         self.folder, self.num_copied, self.num_present = folder, 0, 0
         self._numbers: dict[Path, itertools.count[int]] = collections.defaultdict(lambda: itertools.count(1))
         self._unread_by_size: dict[int, list[Path]] = collections.defaultdict(list)
         self._by_digest: dict[bytes, list[Path]] = collections.defaultdict(list)
         with files.explaining_failure(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            for path in filter(Path.is_file, folder.rglob("*")):
-                self._unread_by_size[path.stat().st_size].append(path)
+            for path in folder.rglob("*"):
+                if path.is_file() and not any(map(is_hidden, path.relative_to(folder).parts)):
+                    self._unread_by_size[path.stat().st_size].append(path)
 
     def check_subfolder(self, name: str) -> None:
         """Refuses a subfolder that is a file, or a link to somewhere outside."""
         subfolder = self.folder / name
-        is_inside = subfolder.resolve().is_relative_to(self.folder.resolve())
+        is_inside = _real(subfolder).is_relative_to(_real(self.folder))
         if not is_inside or (os.path.lexists(subfolder) and not subfolder.is_dir()):
             raise InputError(f"{subfolder} is a file, or leads out of {self.folder}; choose another folder.")
 
@@ -74,6 +84,11 @@ class Filer:
                 target.unlink()
                 raise
             return
+
+
+def _real(path: Location) -> Path:
+    """Unlike `Path.resolve`, this raises nothing at a link that loops."""
+    return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def _shortened(stem: str) -> str:

@@ -19,7 +19,7 @@ from ifr_jax.core.method import Fitted, Method, fit_with_pool
 from ifr_jax.core.name_scores import NameScores
 from ifr_jax.core.readouts import IMAGES
 from ifr_jax.core.support import Support
-from ifr_jax.data.images import Decoding
+from ifr_jax.data.images import PLAIN, Decoding
 from ifr_jax.errors import InputError
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.runtime.precision import full_precision
@@ -97,8 +97,13 @@ def _report(model: Model) -> Report:
 
 
 def _decoding(task: Task, embedder: Embedder) -> Decoding:
-    """An earlier model's images cannot be read again, so new ones are read as those were."""
-    return choose_decoding(task.images, embedder.preprocessing) if task.earlier is None else task.earlier.decoding
+    """An earlier model's images cannot be read again, so only levels of a kind that it lacks are new."""
+    own = choose_decoding(task.images, embedder.preprocessing)
+    if task.earlier is None:
+        return own
+    earlier = task.earlier.decoding
+    by_kind = {levels.kind: levels for levels in (*own.levels, *earlier.levels)}
+    return earlier if earlier == PLAIN else earlier._replace(levels=tuple(sorted(by_kind.values())))
 
 
 def _cross_validate(

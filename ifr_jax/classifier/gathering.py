@@ -88,7 +88,7 @@ def _gather(
     if can_specialize(method):
         store.embed([shown, Request(method.needs.representation, labelled)])
         method = method.specialize(read_support(Needs(MOMENTS)))
-    if task.earlier is not None and method.needs != task.earlier.method.needs:
+    if task.earlier is not None and method.needs.representation != task.earlier.readouts[0]:
         raise InputError("With these images the method needs more than was kept of the earlier ones; fit to them all.")
     store.embed([shown, *requests_for(method.needs, seed, labelled, unlabelled)])
 

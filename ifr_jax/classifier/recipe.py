@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.joint_names import PLUS
 from ifr_jax.backbones.loading import as_backbone
 from ifr_jax.backbones.names import SHORT_NAMES, WHOLE_FRAME
 from ifr_jax.backbones.text_tower import text_vectors
@@ -32,6 +34,7 @@ from ifr_jax.storage.paths import Location
 
 _NEVER_PATHS = ("accurate", "fast")  # Elsewhere a local path takes precedence over a name.
 _MAX_IMAGES = 50_000
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.@-]+")
 
 
 class Recipe(NamedTuple):
@@ -75,8 +78,8 @@ class Recipe(NamedTuple):
         name = os.fspath(self.backbone) if isinstance(self.backbone, str | os.PathLike) else None
         if private or model.is_private:
             model, report = model.made_private(), report.without_paths()
-            name = name if name in SHORT_NAMES else None  # Any other may be a path.
-        size = None if self.image_size is None else int(self.image_size)
+            name = name if name is not None and all(map(_is_public_name, name.split(PLUS))) else None
+        size = None if self.image_size is None or name is None else int(self.image_size)
         plain = {"backbone": name, "image_size": size, "names": checked_names(self.names), "seed": int(self.seed)}
         saving.save(folder, model, report, self._asdict() | plain)
 
@@ -110,6 +113,8 @@ class Recipe(NamedTuple):
         embedder = Embedder(self.load_backbone()) if earlier is None else earlier.embedder
         if earlier is not None and earlier.names is not None and earlier.labels == tuple(labels):
             name_vectors: np.ndarray | None = np.asarray(earlier.names.vectors)
+        elif earlier is not None and texts is not None and isinstance(self.backbone, nnx.Module):
+            raise InputError("A private classifier does not record the folder that can read a new name; fit it again.")
         else:
             name_vectors = None if texts is None else text_vectors(texts, self.backbone, embedder.backbone)
         if name_vectors is not None and not labelled.images:
@@ -118,6 +123,11 @@ class Recipe(NamedTuple):
         with_support = earlier if earlier is not None and len(earlier.gallery.labels) else None
         task = Task(labelled.images, numbers, labels, pool, name_vectors, with_support)
         return fit_model(task, method.for_backbone(embedder.backbone), embedder, self.seed)
+
+
+def _is_public_name(name: str) -> bool:
+    """Tells a short name or a Hub id from a path."""
+    return name in SHORT_NAMES or (bool(_HUB_ID.fullmatch(name)) and not os.path.exists(name))
 
 
 def _with_any_pool(method: Method, unlabelled: Any) -> Method:

@@ -72,7 +72,8 @@ def pick(
     num_covered = min(len(pool), _MAX_COVERED, _MAX_KERNEL_VALUES // len(pool))
     sample = np.sort(np.random.default_rng(0).choice(pool, num_covered, replace=False))
     sampled = read(sample)
-    centres = [group.mean(axis=0) for group in _groups(sampled)]
+    seen = [_groups(features) for features in (sampled, labelled) if features is not None]
+    centres = [np.vstack(parts).mean(axis=0) for parts in zip(*seen, strict=True)]
 
     def vectors(features: Features) -> np.ndarray:
         placed = [unit_rows(group - centre) for group, centre in zip(_groups(features), centres, strict=True)]

@@ -5,11 +5,12 @@ import logging
 import math
 import numbers
 import warnings
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
+from ifr_jax.classifier.folder_names import folder_names
 from ifr_jax.data.labels import comparable, is_continuous, may_be_missing
 from ifr_jax.errors import InputError, first_few
 
@@ -85,14 +86,20 @@ def as_classes(labels: list[Any]) -> np.ndarray:
 
 
 def class_numbers(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
-    """Finds each label among a classifier's: as it is, or as text, or else as the only one that it is comparable to.
+    """Finds each label among a classifier's: as it is, as text, as a folder's name, or as the only one like it.
 
     A label that is not found gets `UNKNOWN`, with a warning. If none is found, that is an error.
     """
     found = np.full(len(labels), UNKNOWN)
-    for spelling in (lambda label: label, str, comparable):
+    attempts: list[tuple[Sequence[Any], Callable[[Any], Any]]] = [
+        (classes, lambda label: label),
+        (classes, str),
+        (folder_names(classes), str),
+        (classes, comparable),
+    ]
+    for names, spelling in attempts:
         places = collections.defaultdict(list)
-        for place, known in enumerate(classes):
+        for place, known in enumerate(names):
             places[spelling(known)].append(place)
         for index in np.flatnonzero(found == UNKNOWN).tolist():
             if len(matches := places[spelling(labels[index])]) == 1:

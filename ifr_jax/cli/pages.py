@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from ifr_jax.classifier.findings import CAVEAT
@@ -30,16 +31,16 @@ def check_page(path: Path | None) -> None:
 
 def write_fit_page(path: Path, model: Model) -> None:
     """Shows how the images that a model was just fitted to fared when they were held out."""
+    if model.held_out is None or np.isnan(model.held_out).all():
+        say(f"no image could be held out, so there is nothing to show in {path}.")
+        return
     held, outcomes = held_out_outcomes(model, with_familiarity=True)
     thumbnails = model.gallery.thumbnails
 
     def thumbnail(row: int) -> Image.Image | None:
         return None if thumbnails is None else Image.fromarray(thumbnails[held[row]])
 
-    if len(held):
-        _write(path, render_page(outcomes, "The labelled images, each held out", CAVEAT, thumbnail))
-    else:
-        say(f"no image could be held out, so there is nothing to show in {path}.")
+    _write(path, render_page(outcomes, "The labelled images, each held out", CAVEAT, thumbnail))
 
 
 def write_score_page(path: Path, model: Model, outcomes: Outcomes, images: Sequence[Source]) -> None:

@@ -31,13 +31,15 @@ def predict(arguments: Namespace) -> int:
     reads_input, rejects = _STANDARD_INPUT in arguments.paths, arguments.reject is not None
     if reads_input and len(arguments.paths) > 1:
         raise InputError("Give - alone, to read paths from standard input; or give only paths.")
+    if reads_input and sys.stdin is None:
+        raise InputError("Standard input is closed; give paths in place of -.")
     cache_programs()
     model, *_ = saving.load(arguments.model)
     if rejects:
         model.check_familiarity()
     elif len(model.labels) == 1:
         say("this classifier has one class, which every image gets; add --reject 0.05 to find those unlike it.")
-    filer = None if arguments.sort_into is None else Filer(arguments.sort_into)
+    filer = None if arguments.sort_into is None else Filer(arguments.sort_into, arguments.paths, arguments.model)
     subfolders = [] if filer is None else _subfolders(model, filer)
 
     with activity("listing the images"):  # Once, so that a file that then vanishes is still counted.

@@ -19,7 +19,7 @@ def suggest(arguments: Namespace) -> int:
     images = at_most(map(file_source, files_at(arguments.folder)), MAX_UNLABELLED, "unlabelled")
     if len(images) == 1:
         images[0].original()  # A folder that is missing or empty is refused before the backbone loads.
-    filer = None if arguments.copy_to is None else Filer(arguments.copy_to)
+    filer = None if arguments.copy_to is None else Filer(arguments.copy_to, [arguments.folder], arguments.model)
     cache_programs()
     recipe = Recipe(backbone=arguments.backbone)
     known = recipe.load_backbone() if arguments.model is None else Recipe.load(arguments.model)[1]

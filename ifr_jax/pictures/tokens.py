@@ -59,11 +59,7 @@ def draw_token_weights(
 
     Examples:
         >>> import ifr_jax
-<<<<<<< HEAD
-        >>> figure = ifr_jax.draw_token_weights("photos", ways=3, shots=2)
-=======
         >>> figure = ifr_jax.draw_token_weights("photos", backbone="fast", ways=3, shots=2)
->>>>>>> peers
         >>> figure.savefig("weights.png")
     """
     check_integer("ways", ways, minimum=2, maximum=_MAX_WAYS)
