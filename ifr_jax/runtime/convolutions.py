@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from ifr_jax.runtime.kernels import project
@@ -14,13 +15,14 @@ from ifr_jax.runtime.policy import device_policy
 from ifr_jax.runtime.precision import current_setting, is_mixed
 
 _WINDOW = 3
+_TILE, _STEP = 5, 3  # Winograd's tiles overlap.
 
-_B = ((2, -1, -2, 1, 0), (0, 2, 1, -1, 0), (0, -2, 3, -1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1))
-_G = ((1 / 2, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 6, -1 / 6, 1 / 6), (1 / 6, 1 / 3, 2 / 3), (0, 0, 1))
-_A = ((1, 1, 1, 1, 0), (0, 1, -1, 2, 0), (0, 1, 1, 4, 1))
+_B = np.array([(2, -1, -2, 1, 0), (0, 2, 1, -1, 0), (0, -2, 3, -1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1)])
+_G = np.array([(1 / 2, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 6, -1 / 6, 1 / 6), (1 / 6, 1 / 3, 2 / 3), (0, 0, 1)])
+_A = np.array([(1, 1, 1, 1, 0), (0, 1, -1, 2, 0), (0, 1, 1, 4, 1)])
 
 Grid = Sequence[Sequence[jax.Array]]
-"""Rows of separate arrays. Stacked into one, they would halve the speed of XLA's CPU kernels."""
+Pair = tuple[jax.Array, jax.Array]
 
 
 def are_quicker(smallest_side: int) -> bool:
@@ -147,48 +149,57 @@ def _shifts(x: jax.Array, size: int) -> Grid:
 
 
 @jax.jit
-def _transform_kernel(kernel: jax.Array) -> Grid:
-    return _sandwich(_G, [list(row) for row in kernel])
+def _transform_kernel(kernel: jax.Array) -> jax.Array:
+    """Returns G g G' for a kernel g, as [25, inputs, outputs]."""
+    return _sandwich(_G, jax.lax.collapse(kernel, 0, 2))
 
 
 @jax.jit  # So that one trace serves every layer of the same shape.
-def _convolve(x: jax.Array, kernels: Grid) -> jax.Array:
-    products = [
-        [(jax.lax.collapse(d, 0, 3) @ g).reshape(*d.shape[:3], -1) for d, g in zip(*rows, strict=True)]
-        for rows in zip(_sandwich(_B, tiles(x, 5, 3)), kernels, strict=True)
-    ]
-    outputs = jnp.stack([jnp.stack(row, axis=3) for row in _sandwich(_A, products)], axis=2)
-    return jax.lax.collapse(jax.lax.collapse(outputs, 3, 5), 1, 3)[:, : x.shape[1], : x.shape[2]]
+def _convolve(x: jax.Array, kernels: jax.Array) -> jax.Array:
+    size, height, width, channels = x.shape
+    rows, columns = math.ceil(height / _STEP), math.ceil(width / _STEP)
+    padded = jnp.pad(x, ((0, 0), (1, _STEP * rows + 1 - height), (1, _STEP * columns + 1 - width), (0, 0)))
+    # Without the barriers, XLA would compute each step again for every value of the next that reads it.
+    padded = jax.lax.optimization_barrier(padded)
+    down = jax.lax.optimization_barrier(_transform_tiles(padded[None], axis=2))
+    transformed = jax.lax.optimization_barrier(_transform_tiles(down, axis=3))
+    products = transformed.reshape(len(kernels), -1, channels) @ kernels
+    outputs = _sandwich(_A, products).reshape(_STEP, _STEP, size, rows, columns, -1)
+    maps = jnp.einsum("ijnrcd->nricjd", outputs).reshape(size, _STEP * rows, _STEP * columns, -1)
+    return maps[:, :height, :width]
+
+
+def _transform_tiles(x: jax.Array, axis: int) -> jax.Array:
+    """Multiplies the tiles along one axis of [entries, N, H, W, C] by B, which gives five times the entries."""
+    reach = x.shape[axis] - _TILE + 1
+    taps = [jax.lax.slice_in_dim(x, tap, tap + reach, _STEP, axis)[:, None] for tap in range(_TILE)]
+    columns = _B.T.astype(x.dtype).reshape(_TILE, 1, _TILE, 1, 1, 1, 1)
+    return jax.lax.collapse(functools.reduce(jnp.add, map(jnp.multiply, columns, taps)), 0, 2)
+
+
+def _sandwich(matrix: np.ndarray, entries: jax.Array) -> jax.Array:
+    """Returns M X M', as one product. The entries of X, and those of the result, lie along the first axis."""
+    product = np.kron(matrix, matrix).astype(entries.dtype) @ jax.lax.collapse(entries, 1)
+    return product.reshape(-1, *entries.shape[1:])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _reversible(setting: str | None, x: jax.Array, kernels: Grid) -> jax.Array:
+def _reversible(setting: str | None, x: jax.Array, kernels: jax.Array) -> jax.Array:
     return _convolve(x, kernels)
 
 
-def _forward(setting: str | None, x: jax.Array, kernels: Grid) -> tuple[jax.Array, tuple[jax.Array, Grid]]:
+def _forward(setting: str | None, x: jax.Array, kernels: jax.Array) -> tuple[jax.Array, Pair]:
     with jax.default_matmul_precision(setting):
         return _convolve(x, kernels), (x, kernels)
 
 
-def _backward(setting: str | None, inputs: tuple[jax.Array, Grid], cotangent: jax.Array) -> tuple[jax.Array, Grid]:
+def _backward(setting: str | None, inputs: Pair, cotangent: jax.Array) -> Pair:
     """The input's gradient is the same convolution of the flipped cotangent, in half of autodiff's time."""
     x, kernels = inputs
     with jax.default_matmul_precision(setting):
-        flipped = _convolve(jnp.flip(cotangent, (1, 2)), jax.tree.map(jnp.transpose, kernels))
+        flipped = _convolve(jnp.flip(cotangent, (1, 2)), kernels.mT)
         _, to_kernels = jax.vjp(functools.partial(_convolve, x), kernels)
         return jnp.flip(flipped, (1, 2)), to_kernels(cotangent)[0]
 
 
 _reversible.defvjp(_forward, _backward)
-
-
-def _sandwich(matrix: Sequence[Sequence[float]], grid: Grid) -> Grid:
-    """Returns M X M'."""
-    columns = zip(*(_combine(matrix, row) for row in grid), strict=True)
-    return list(zip(*(_combine(matrix, column) for column in columns), strict=True))
-
-
-def _combine(matrix: Sequence[Sequence[float]], arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    terms = ([c * x for c, x in zip(row, arrays, strict=True) if c] for row in matrix)
-    return [functools.reduce(jnp.add, row) for row in terms]
