@@ -17,12 +17,11 @@ from ifr_jax.runtime.precision import current_setting, is_mixed
 _WINDOW = 3
 _TILE, _STEP = 5, 3  # Winograd's tiles overlap.
 
-_B = np.array([(2, -1, -2, 1, 0), (0, 2, 1, -1, 0), (0, -2, 3, -1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1)])
-_G = np.array([(1 / 2, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 6, -1 / 6, 1 / 6), (1 / 6, 1 / 3, 2 / 3), (0, 0, 1)])
-_A = np.array([(1, 1, 1, 1, 0), (0, 1, -1, 2, 0), (0, 1, 1, 4, 1)])
+_B = ((2, -1, -2, 1, 0), (0, 2, 1, -1, 0), (0, -2, 3, -1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1))
+_G = ((1 / 2, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 6, -1 / 6, 1 / 6), (1 / 6, 1 / 3, 2 / 3), (0, 0, 1))
+_A = ((1, 1, 1, 1, 0), (0, 1, -1, 2, 0), (0, 1, 1, 4, 1))
 
-Grid = Sequence[Sequence[jax.Array]]
-Pair = tuple[jax.Array, jax.Array]
+_Pair = tuple[jax.Array, jax.Array]
 
 
 def are_quicker(smallest_side: int) -> bool:
@@ -45,7 +44,7 @@ def max_pool(x: jax.Array) -> jax.Array:
     """Returns the maxima of 3 x 3 windows at stride 2 and padding 1, for maps that are nowhere negative."""
     if not device_policy().uses_cpu_kernels:
         return nnx.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
-    return functools.reduce(jnp.maximum, jax.tree.leaves(tiles(x, 3, 2)))
+    return functools.reduce(jnp.maximum, _strided_windows(x))
 
 
 class WindowConv(nnx.Conv):
@@ -72,7 +71,7 @@ class DepthwiseConv(nnx.Conv):
         if not device_policy().uses_cpu_kernels:
             return super().__call__(x)
         assert self.bias is not None
-        shifted, taps = jax.tree.leaves(_shifts(x, self.kernel_size[0])), jax.lax.collapse(self.kernel[...], 0, 3)
+        shifted, taps = _shifts(x, self.kernel_size[0]), jax.lax.collapse(self.kernel[...], 0, 3)
         return sum((maps * tap for maps, tap in zip(shifted, taps, strict=True)), self.bias[...])
 
 
@@ -81,6 +80,8 @@ class Winograd(nnx.Module):
 
     Each 5 x 5 tile d of the input gives 3 x 3 outputs A [(G g G') * (B d B')] A' for a kernel g. Over all tiles and
     channels, that elementwise product is 25 matrix products. The matrices interpolate at 0, 1, -1, 2 and infinity.
+
+    The 25 entries of a tile stay in one array. With an array for each, XLA takes several times as long to compile.
     """
 
     strides = 1
@@ -120,32 +121,31 @@ def multiply_positions(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Arra
     return project(jax.lax.collapse(kept, 0, 3), kernel).reshape(*kept.shape[:3], -1)
 
 
-def tiles(x: jax.Array, size: int, stride: int) -> Grid:
-    """Returns each entry [N, rows, columns, C] of the square tiles that cover maps, starting in a border of zeros."""
-    ends = [stride * (math.ceil(n / stride) + 1) - 1 - n for n in x.shape[1:3]]
+def _multiply_windows(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Convolves with a kernel [9 x inputs, outputs], as one product with the windows laid out in rows."""
+    windows = jnp.concatenate(_strided_windows(x) if stride > 1 else _shifts(x, _WINDOW), axis=3)
+    return project(jax.lax.collapse(windows, 0, 3), kernel).reshape(*windows.shape[:3], -1)
+
+
+def _strided_windows(x: jax.Array) -> list[jax.Array]:
+    """Returns each entry [N, rows, columns, C] of the 3 x 3 windows at stride 2 and padding 1."""
+    ends = [1 + side % 2 for side in x.shape[1:3]]
     padded = jnp.pad(x, ((0, 0), (1, ends[0]), (1, ends[1]), (0, 0)))
 
     def taps(x: jax.Array, axis: int) -> list[jax.Array]:
         # Slices with a step would say the same, but have a slow gradient.
-        phases = jnp.unstack(x.reshape(*x.shape[:axis], -1, stride, *x.shape[axis + 1 :]), axis=axis + 1)
-        firsts = [jax.lax.slice_in_dim(phase, 0, -1, axis=axis) for phase in phases]
-        return firsts + [jax.lax.slice_in_dim(phase, 1, None, axis=axis) for phase in phases[: size - stride]]
+        even, odd = jnp.unstack(x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :]), axis=axis + 1)
+        part = functools.partial(jax.lax.slice_in_dim, axis=axis)
+        return [part(even, 0, -1), part(odd, 0, -1), part(even, 1, None)]
 
-    return [taps(strip, 2) for strip in taps(padded, 1)]
-
-
-def _multiply_windows(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """Convolves with a kernel [9 x inputs, outputs], as one product with the windows laid out in rows."""
-    taps = jax.tree.leaves(tiles(x, _WINDOW, stride) if stride > 1 else _shifts(x, _WINDOW))
-    windows = jnp.concatenate(taps, axis=3)
-    return project(jax.lax.collapse(windows, 0, 3), kernel).reshape(*windows.shape[:3], -1)
+    return [entry for strip in taps(padded, 1) for entry in taps(strip, 2)]
 
 
-def _shifts(x: jax.Array, size: int) -> Grid:
-    """Returns each entry of the square windows at stride 1. They overlap more than `tiles` allows."""
+def _shifts(x: jax.Array, size: int) -> list[jax.Array]:
+    """Returns each entry of the square windows at stride 1."""
     (height, width), border = x.shape[1:3], (size // 2, size // 2)
     padded = jnp.pad(x, ((0, 0), border, border, (0, 0)))
-    return [[padded[:, i : i + height, j : j + width] for j in range(size)] for i in range(size)]
+    return [padded[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
 
 
 @jax.jit
@@ -159,25 +159,22 @@ def _convolve(x: jax.Array, kernels: jax.Array) -> jax.Array:
     size, height, width, channels = x.shape
     rows, columns = math.ceil(height / _STEP), math.ceil(width / _STEP)
     padded = jnp.pad(x, ((0, 0), (1, _STEP * rows + 1 - height), (1, _STEP * columns + 1 - width), (0, 0)))
-    # Without the barriers, XLA would compute each step again for every value of the next that reads it.
-    padded = jax.lax.optimization_barrier(padded)
-    down = jax.lax.optimization_barrier(_transform_tiles(padded[None], axis=2))
-    transformed = jax.lax.optimization_barrier(_transform_tiles(down, axis=3))
+    transformed = _transform_tiles(_transform_tiles(padded, axis=-2), axis=-3)
     products = transformed.reshape(len(kernels), -1, channels) @ kernels
     outputs = _sandwich(_A, products).reshape(_STEP, _STEP, size, rows, columns, -1)
-    maps = jnp.einsum("ijnrcd->nricjd", outputs).reshape(size, _STEP * rows, _STEP * columns, -1)
+    maps = jnp.einsum("ijnrsc->nrisjc", outputs).reshape(size, _STEP * rows, _STEP * columns, -1)
     return maps[:, :height, :width]
 
 
 def _transform_tiles(x: jax.Array, axis: int) -> jax.Array:
-    """Multiplies the tiles along one axis of [entries, N, H, W, C] by B, which gives five times the entries."""
+    """Multiplies the tiles along one axis by B, whose rows become a new first axis."""
     reach = x.shape[axis] - _TILE + 1
-    taps = [jax.lax.slice_in_dim(x, tap, tap + reach, _STEP, axis)[:, None] for tap in range(_TILE)]
-    columns = _B.T.astype(x.dtype).reshape(_TILE, 1, _TILE, 1, 1, 1, 1)
-    return jax.lax.collapse(functools.reduce(jnp.add, map(jnp.multiply, columns, taps)), 0, 2)
+    taps = [jax.lax.slice_in_dim(x, tap, tap + reach, _STEP, axis) for tap in range(_TILE)]
+    terms = ([factor * tap for factor, tap in zip(row, taps, strict=True) if factor] for row in _B)
+    return jnp.stack([functools.reduce(jnp.add, row) for row in terms])
 
 
-def _sandwich(matrix: np.ndarray, entries: jax.Array) -> jax.Array:
+def _sandwich(matrix: Sequence[Sequence[float]], entries: jax.Array) -> jax.Array:
     """Returns M X M', as one product. The entries of X, and those of the result, lie along the first axis."""
     product = np.kron(matrix, matrix).astype(entries.dtype) @ jax.lax.collapse(entries, 1)
     return product.reshape(-1, *entries.shape[1:])
@@ -188,12 +185,12 @@ def _reversible(setting: str | None, x: jax.Array, kernels: jax.Array) -> jax.Ar
     return _convolve(x, kernels)
 
 
-def _forward(setting: str | None, x: jax.Array, kernels: jax.Array) -> tuple[jax.Array, Pair]:
+def _forward(setting: str | None, x: jax.Array, kernels: jax.Array) -> tuple[jax.Array, _Pair]:
     with jax.default_matmul_precision(setting):
         return _convolve(x, kernels), (x, kernels)
 
 
-def _backward(setting: str | None, inputs: Pair, cotangent: jax.Array) -> Pair:
+def _backward(setting: str | None, inputs: _Pair, cotangent: jax.Array) -> _Pair:
     """The input's gradient is the same convolution of the flipped cotangent, in half of autodiff's time."""
     x, kernels = inputs
     with jax.default_matmul_precision(setting):
