@@ -14,7 +14,7 @@ from ifr_jax.backbones.loading import as_backbone
 from ifr_jax.backbones.saved_form import describe_network
 from ifr_jax.backbones.text_tower import caption, text_vectors
 from ifr_jax.core.readouts import POOLED, Readout
-from ifr_jax.data.dataset import Dataset, spans
+from ifr_jax.data.dataset import Dataset, Numbering, spans
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.evaluation.depth import choose_decoding
 from ifr_jax.evaluation.provenance import describe_dataset
@@ -85,7 +85,7 @@ class _Embedded:
 
     def __init__(self, store: FeatureStore, budget: Budget, dataset: Dataset, name_vectors: np.ndarray | None) -> None:
         self._store, self._budget, self.num_images = store, budget, store.num_images
-        self._name_vectors, self._class_ends = name_vectors, np.cumsum(list(dataset.class_sizes.values()))
+        self._name_vectors, self._numbering = name_vectors, Numbering(dataset.class_sizes.values())
         self.name_width = 0 if name_vectors is None else name_vectors.shape[1]
 
     def layout(self, readout: Readout) -> Layout:
@@ -108,5 +108,5 @@ class _Embedded:
     def name_rows(self, images: np.ndarray) -> np.ndarray:
         if self._name_vectors is None:
             return np.zeros((len(images), 0), np.float32)
-        classes = np.searchsorted(self._class_ends, images, side="right")
+        classes = [self._numbering(image)[0] for image in images]
         return np.hstack([self.rows(images, Column(POOLED)), self._name_vectors[classes]])
