@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+import weakref
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from ifr_jax.evaluation.table import Table
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import IFR, NCC, URL
+from ifr_jax.runtime.devices import aligned_zeros, local_mesh, replicate
 from ifr_jax.runtime.memory import GIGABYTE, Budget
 from tests.samples import write_classes
 
@@ -85,6 +87,24 @@ def test_a_small_host_budget_changes_no_result(run, monkeypatch):
     monkeypatch.setattr(FeatureStore, "rows", lambda *given: counts.append(len(given[1])) or rows(*given))
     assert run(methods, host_memory_gb=1e-6).episodes == whole.episodes
     assert max(counts) == 6  # One episode's support.
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu" or jax.local_device_count() > 1, reason="needs one CPU device")
+def test_a_cpu_takes_a_table_without_a_copy_and_gives_it_up_before_the_next():
+    first = aligned_zeros(1000, 300)
+    memory, on_device = weakref.ref(first.base), replicate(first, local_mesh())
+    assert on_device.unsafe_buffer_pointer() == first.ctypes.data
+    del first, on_device
+    aligned_zeros(1000, 300)
+    assert memory() is None
+
+
+@pytest.mark.slow
+def test_a_table_written_in_place_gives_the_results_of_one_that_is_sent(run, change_policy, monkeypatch):
+    monkeypatch.setattr("ifr_jax.evaluation.table._MAX_PIECE_ROWS", 5)
+    in_place = run({"ifr": LIVE})
+    change_policy(shares_host_memory=False)
+    assert run({"ifr": LIVE}).episodes == in_place.episodes
 
 
 def test_a_budget_below_one_episode_is_refused_with_one_that_serves(run):

@@ -19,7 +19,7 @@ from ifr_jax.evaluation.supply import Supply
 from ifr_jax.features.columns import Column
 from ifr_jax.features.layout import STORED_TYPE, Layout
 from ifr_jax.features.views import views_of
-from ifr_jax.runtime.devices import local_mesh, replicate
+from ifr_jax.runtime.devices import aligned_zeros, local_mesh, replicate
 from ifr_jax.runtime.memory import Budget
 from ifr_jax.runtime.policy import device_policy
 
@@ -63,19 +63,30 @@ class Table(struct.PyTreeNode):
         return self.matrix.shape[1] * STORED_TYPE.itemsize
 
     def filled(self, slab: Slab, needs: Needs, seed: int, supply: Supply, budget: Budget) -> "Table":
-        """Returns the table with a slab's images, on every local device. The host holds one piece at a time."""
+        """Returns the table with a slab's images, on every local device. The host reads one piece at a time."""
         mesh, (num_rows, width) = local_mesh(), self.matrix.shape
         piece_bytes = min(_MAX_PIECE_BYTES, budget.host // _COPIES_OF_A_PIECE, budget.calls)
         size = min(max(1, piece_bytes // self.row_bytes), _MAX_PIECE_ROWS, num_rows)
-        matrix = _zeros(num_rows, width, NamedSharding(mesh, PartitionSpec()))()
-        for start in range(0, len(slab.images), size):
+        starts = range(0, len(slab.images), size)
+
+        def write_piece(piece: np.ndarray, start: int) -> np.ndarray:
             images, is_support = slab.images[start : start + size], slab.is_support[start : start + size]
-            piece = np.zeros((size, width), np.float32)
             plain, viewed, named = np.split(piece[: len(images)], [self.layout.width, self._names_start], axis=1)
             plain[:], named[:] = supply.rows(images, Column(needs.representation)), supply.name_rows(images)
             for number, view in enumerate(views_of(needs, seed)):
                 columns = slice(number * self.view_layout.width, (number + 1) * self.view_layout.width)
                 viewed[is_support, columns] = supply.rows(images[is_support], Column(MAPS, view))
+            return piece
+
+        if mesh.size == 1 and device_policy().shares_host_memory:
+            on_host = aligned_zeros(num_rows, width)
+            for start in starts:
+                write_piece(on_host[start:], start)
+            return self.replace(matrix=replicate(on_host, mesh))
+
+        matrix = _zeros(num_rows, width, NamedSharding(mesh, PartitionSpec()))()
+        for start in starts:
+            piece = write_piece(np.zeros((size, width), np.float32), start)
             matrix = _with_rows(matrix.block_until_ready(), *replicate((piece, np.int32(start)), mesh))
         return self.replace(matrix=matrix)
 

@@ -1,14 +1,18 @@
 """This process's devices, and spreading a batch over them."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from ifr_jax.runtime.precision import PRECISION, products_in
 
 BATCH_AXIS = "batch"
+
+_ALIGNMENT = 64  # Bytes. XLA copies an array that starts anywhere else.
 
 
 def local_mesh() -> Mesh:
@@ -40,3 +44,12 @@ def spread(batch: Any, mesh: Mesh) -> Any:
 def replicate(tree: Any, mesh: Mesh) -> Any:
     """Gives each device a copy."""
     return jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def aligned_zeros(num_rows: int, width: int) -> np.ndarray:
+    """Returns a float32 matrix that a CPU device takes over without a copy. Rows take no memory until written."""
+    gc.collect(0)  # Until a collection, JAX keeps the memory of an earlier matrix that nothing uses any more.
+    num_bytes = num_rows * width * np.dtype(np.float32).itemsize
+    memory = np.zeros(num_bytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + num_bytes].view(np.float32).reshape(num_rows, width)

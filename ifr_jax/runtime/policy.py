@@ -18,6 +18,7 @@ class Policy:
         support_buckets: The sizes that a support is padded to, besides the largest.
         coarse_buckets: The same for a quick method in a short run, where compiling takes longer than adapting.
         table_rows: The sizes that a table of features may have, if memory allows.
+        shares_host_memory: Whether a lone device reads a table where the host wrote it. Otherwise it is sent in pieces.
         measures_backbone: Whether a trial compilation finds the memory that an image takes.
         decodes_in_workers: Whether many images are decoded in other processes.
         images_per_batch: The most that one device embeds in one call, at up to 224 px. Memory may allow fewer.
@@ -37,6 +38,7 @@ class Policy:
     support_buckets: tuple[int, ...]
     coarse_buckets: tuple[int, ...]
     table_rows: tuple[int, ...]
+    shares_host_memory: bool
     measures_backbone: bool
     decodes_in_workers: bool
     images_per_batch: int
@@ -63,6 +65,7 @@ CPU = Policy(
     support_buckets=(16, 32, 64, 96, 128, 192, 256, 320, 384, 448),
     coarse_buckets=(64, 128, 256, 384),
     table_rows=(2**8, 2**11, 2**14, 2**17),
+    shares_host_memory=True,
     measures_backbone=False,
     decodes_in_workers=False,
     images_per_batch=32,
@@ -84,6 +87,7 @@ ACCELERATOR = Policy(
     support_buckets=_ACCELERATOR_BUCKETS,
     coarse_buckets=_ACCELERATOR_BUCKETS,
     table_rows=(2**19,),
+    shares_host_memory=False,
     measures_backbone=True,
     decodes_in_workers=True,
     images_per_batch=512,
