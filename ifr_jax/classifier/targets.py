@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import DataConversionWarning
 
 from ifr_jax.data.labels import comparable, is_continuous, may_be_missing
 from ifr_jax.errors import InputError, first_few
@@ -34,10 +33,16 @@ def as_list(labels: Any) -> list[Any]:
         labels = labels.to_numpy()
     rows = labels.tolist() if hasattr(labels, "tolist") else list(labels)
     if rows and all(isinstance(row, list) and len(row) == 1 for row in rows):
+        from sklearn.exceptions import DataConversionWarning  # Prediction does without this slow import.
+
         message = "A column-vector y was passed when a 1d array was expected; its one column is used."
         warnings.warn(message, DataConversionWarning, stacklevel=4)
         rows = [label for (label,) in rows]
     plain = [_plain(row) for row in rows]
+    try:
+        hash(tuple(plain))
+    except TypeError as error:
+        raise InputError(f"Labels must be hashable ({error}); use text, numbers or tuples.") from error
     if any(not isinstance(label, str) and str(label) in ("nan", "<NA>", "NaT") for label in plain):
         raise InputError(_MISSING)
     if marked := [f"number {index} ({label!r})" for index, label in enumerate(plain) if may_be_missing(label)]:
@@ -58,10 +63,7 @@ def _plain(label: Any) -> Any:
 
 def encode_labels(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the distinct labels, sorted if they can be, and each label's place among them."""
-    try:
-        counts = collections.Counter(labels)
-    except TypeError as error:
-        raise InputError(f"Labels must be hashable ({error}); use text, numbers or tuples.") from error
+    counts = collections.Counter(labels)
     if all(isinstance(label, numbers.Real) for label in counts) and is_continuous(counts):
         raise InputError(
             "Unknown label type: continuous. The labels are fractions, most of them on one image alone, as for a "
