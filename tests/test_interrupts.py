@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from ifr_jax import Classifier
+from ifr_jax.classifier.recipe import Recipe
 from ifr_jax.cli import evaluating, interrupts
 from ifr_jax.cli.main import main
 from ifr_jax.storage.files import replacing
@@ -99,14 +99,14 @@ def no_repeats(monkeypatch):
 def test_fit_does_not_go_on_to_replace_the_model(swallow, classifier, bars, tmp_path, monkeypatch, capsys, no_repeats):
     def fit(*arguments, **options):
         swallow()
-        return classifier
+        return classifier.model_, classifier.report_
 
     def contents():
         return {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
 
     classifier.save(model := tmp_path / "model")
     before = contents()
-    monkeypatch.setattr(Classifier, "fit", fit)
+    monkeypatch.setattr(Recipe, "fit", fit)
     assert main(["fit", str(bars), "--output", str(model)]) == 130
     assert contents() == before and capsys.readouterr() == ("", "ifr: interrupted\n")
 

@@ -82,14 +82,14 @@ def test_each_members_part_is_what_it_gives_alone(fitted, alone, bars):
     model, first, start = fitted.model_, 0, 0
     with Image.open(bars / "flat/0.png") as file:
         image = file.convert("RGB")
-    assert image.width != image.height and model.support.family == "tokens+four stages"
+    assert image.width != image.height and model.support_features().family == "tokens+four stages"
     for member in alone:
         pooled, stages = Embedder(member)([member.preprocessing.resize(image)], [POOLED, STAGES])
         np.testing.assert_allclose(model.gallery.vectors[:1, start : start + pooled.shape[1]], unit(pooled), atol=1e-5)
-        for found, expected in zip(model.support.groups[first:], stages.groups, strict=False):
+        for found, expected in zip(model.support_features().groups[first:], stages.groups, strict=False):
             np.testing.assert_allclose(found[:1], expected, atol=1e-5 * np.abs(expected).max())
         first, start = first + len(stages.groups), start + pooled.shape[1]
-    assert (first, start) == (len(model.support.groups), model.gallery.vectors.shape[1])
+    assert (first, start) == (len(model.support_features().groups), model.gallery.vectors.shape[1])
     seen = Image.fromarray(CROPPED.resize_compactly(image)).resize((64, 64), Image.Resampling.BILINEAR)
     np.testing.assert_array_equal(model.gallery.thumbnails[0], seen)
 

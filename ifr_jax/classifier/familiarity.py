@@ -36,7 +36,7 @@ class Familiarity(NamedTuple):
     def __call__(self, pooled: Float[Array, "Q E"]) -> Float[Array, " Q"]:
         return self.at(1 - (unit(pooled) @ self.directions.T).max(axis=1))
 
-    def at(self, distance: Float[Array, " Q"]) -> Float[Array, " Q"]:
+    def at(self, distance: Float[Array | np.ndarray, " Q"]) -> Float[Array, " Q"]:
         starts, ends = self.distances[:-1], self.distances[1:]
         ahead = jnp.clip((ends - distance[:, None]) / (ends - starts), 0, 1).sum(axis=1)
         beyond = jnp.maximum(distance - self.distances[-1], 0)

@@ -28,9 +28,9 @@ class Filer:
         real = _real(folder)
         if model is not None and real.is_relative_to(_real(model)):
             raise InputError(f"{folder} is part of the classifier; choose another folder for the copies.")
-        for path in inputs:
-            if real in _real(path).parents and _real(path).is_dir():
-                raise InputError(f"{path} is inside {folder}, where it would count as a class; choose another folder.")
+        for given in inputs:
+            if real in _real(given).parents and _real(given).is_dir():
+                raise InputError(f"{given} is inside {folder}, where it would count as a class; choose another folder.")
         self.folder, self.num_copied, self.num_present = folder, 0, 0
         self._numbers: dict[Path, itertools.count[int]] = collections.defaultdict(lambda: itertools.count(1))
         self._unread_by_size: dict[int, list[Path]] = collections.defaultdict(list)

@@ -59,7 +59,7 @@ class Outcomes(NamedTuple):
     def recalls(self) -> dict[Any, float]:
         """For each label that some image has, the share of those that got it."""
         sizes, right = np.bincount(self.given), np.bincount(self.given, self.is_right)
-        return {self.labels[place]: float(right[place] / sizes[place]) for place in np.flatnonzero(sizes)}
+        return {self.labels[place]: float(right[place] / sizes[place]) for place in np.flatnonzero(sizes).tolist()}
 
     @property
     def never_predicted(self) -> list[Any]:

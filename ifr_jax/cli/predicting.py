@@ -43,11 +43,12 @@ def predict(arguments: Namespace) -> int:
     subfolders = [] if filer is None else _subfolders(model, filer)
 
     with activity("listing the images"):  # Once, so that a file that then vanishes is still counted.
-        listed = [] if reads_input else [file_source(found) for path in arguments.paths for found in files_at(path)]
+        listed = [] if reads_input else [found for path in arguments.paths for found in files_at(path)]
+    images = list(map(file_source, listed))
     if reads_input:
         replies = label_each(model, _sources_from_input(), rejects)
     else:
-        replies = label_stream(model, listed, rejects) if filer is None else iter(label_and_keep(model, listed))
+        replies = label_stream(model, images, rejects) if filer is None else iter(label_and_keep(model, images))
 
     print_in_utf8()
     top_k = min(arguments.top_k, len(model.labels))
