@@ -30,7 +30,7 @@ with epy.lazy_api_imports(globals()):
     from ifr_jax.pictures.tokens import draw_token_weights
     from ifr_jax.training.episodes import episode_loss
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Classifier",
     "Preprocessing",

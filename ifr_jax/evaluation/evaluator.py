@@ -197,7 +197,7 @@ def _run(prepared: Prepared) -> None:
         _log.info("%s: %s", name, described["description"])
     if journal.results:
         count, pooling = f"{len(journal.results):,}", experiment["config"]["pooling"]
-        _log.info("Continuing from %s stored results%s.", count, f", with pooling={pooling}" if pooling else "")
+        _log.info("Continuing from %s stored results%s.", count, ", with pooling=mean" if pooling == "mean" else "")
     if all(runner.is_finished() for runner in runners):
         _log.warning("Nothing runs, since every result is stored already. To run again, choose another workdir.")
     remedies = options.budget.remedies(sets_batch_size=options.batch_size is not None)
