@@ -18,7 +18,7 @@ from ifr_jax.evaluation.supply import Supply
 from ifr_jax.evaluation.variants import Variant
 from ifr_jax.features.columns import Column, Request, requests_for
 from ifr_jax.features.layout import STORED_TYPE
-from ifr_jax.fields import setting_fields
+from ifr_jax.fields import is_leaf, setting_fields
 from ifr_jax.runtime.threads import chunks
 
 _COPIES_OF_MOMENTS = 3  # The last slab's, and the next one's as it is read and joined.
@@ -62,9 +62,7 @@ class _Key(NamedTuple):
     @classmethod
     def of(cls, method: Method) -> "_Key":
         settings = hyperparameters(method)
-        static = [
-            settings[field.name] for field in setting_fields(method) if not field.metadata.get("pytree_node", True)
-        ]
+        static = [settings[field.name] for field in setting_fields(method) if not is_leaf(field)]
         leaves, form = jax.tree.flatten(settings)
         types = repr([jax.typeof(leaf) for leaf in jax.tree.leaves(method)])
         return cls((type(method), form, tuple(static), types), tuple(np.asarray(leaf).tobytes() for leaf in leaves))
