@@ -16,7 +16,8 @@ def digest(tensors: Tensors) -> str:
     """Returns a SHA-256 of the names and values, which no file format affects."""
     hasher = hashlib.sha256()
     for name in sorted(tensors):
-        hasher.update(name.encode() + tensors[name].tobytes())
+        hasher.update(name.encode())
+        hasher.update(np.ravel(tensors[name]).view(np.uint8).data)  # Unlike `tobytes`, this copies nothing.
     return hasher.hexdigest()
 
 
