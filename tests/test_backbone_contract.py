@@ -18,11 +18,12 @@ from ifr_jax.backbones.models.resnet import ResNetArchitecture
 from ifr_jax.backbones.models.swin import SwinArchitecture
 from ifr_jax.backbones.models.vit import ViTArchitecture
 from ifr_jax.backbones.networks import NETWORKS, create
-from ifr_jax.backbones.saved_form import check_storable, describe_backbone, weights_hash
+from ifr_jax.backbones.saved_form import describe_backbone, storable_tensors, weights_hash
 from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.methods import Representation
 from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime import policy
+from ifr_jax.runtime.compilations import draw_weights
 from tests.samples import OneLayer, logits_of
 
 ARCHITECTURES = {
@@ -101,7 +102,7 @@ def check_mean_pooling(backbone, tmp_path):
 
 
 def check_storing(backbone, tmp_path):
-    check_storable(backbone)
+    storable_tensors(backbone)
     write_converted(backbone, tmp_path / "converted")
     loaded = load_backbone(tmp_path / "converted")
     assert (weights_hash(loaded), describe_backbone(loaded)) == (weights_hash(backbone), describe_backbone(backbone))
@@ -127,6 +128,12 @@ def check_contract(backbone, tmp_path):
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in ARCHITECTURES])
 def network(request):
     return small(request.param)
+
+
+def test_a_seed_draws_the_weights_that_flaxs_own_keys_would():
+    architecture, preprocessing = ARCHITECTURES["Conv4"], Preprocessing(32)
+    usual = draw_weights(lambda: NETWORKS["Conv4"].module(architecture, preprocessing, rngs=nnx.Rngs(3)))
+    assert weights_hash(draw_weights(lambda: create(architecture, preprocessing, 3))) == weights_hash(usual)
 
 
 def test_the_suite_covers_every_network():

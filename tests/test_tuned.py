@@ -10,7 +10,7 @@ from flax import nnx
 from ifr_jax import Preprocessing, load_backbone
 from ifr_jax.backbones.models import convolutional
 from ifr_jax.backbones.models.resnet import STEMS, ResNet18, ResNetArchitecture
-from ifr_jax.backbones.saved_form import check_storable
+from ifr_jax.backbones.saved_form import storable_tensors
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.forward import features_of
 from ifr_jax.methods import TSA, Representation
@@ -133,8 +133,8 @@ def test_a_resnet_pickled_with_plain_convolutions_can_be_stored(monkeypatch):
         first_release.setattr(convolutional, "WindowConv", nnx.Conv)
         network = ResNet18(ResNetArchitecture("imagenet", 2), Preprocessing(32), rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="another network"):
-        check_storable(network)
-    check_storable(pickle.loads(pickle.dumps(network)))
+        storable_tensors(network)
+    storable_tensors(pickle.loads(pickle.dumps(network)))
 
 
 def test_a_resnet_in_training_keeps_its_whole_batch():

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 from flax import nnx
 
 from ifr_jax.backbones.contract import Architecture, Backbone, Checkpoint
@@ -74,7 +75,7 @@ def create(architecture: Architecture, preprocessing: Preprocessing, seed: int =
         return Wrapper(NETWORKS[architecture.name].module())
     for network in NETWORKS.values():
         if network.architecture is type(architecture):
-            return network.module(architecture, preprocessing, rngs=nnx.Rngs(seed))
+            return network.module(architecture, preprocessing, rngs=_rngs(seed))
     raise InputError(f"No network is registered for a {type(architecture).__name__}; use @register_network.")
 
 
@@ -88,3 +89,18 @@ def build(checkpoint: Checkpoint) -> Backbone:
     fill(backbone.network, tensors)
     backbone._adopt(facts)
     return backbone
+
+
+class _Stream(nnx.RngStream):
+    """Gives the keys of Flax's stream, whose own way of counting takes most of the time to trace a deep network."""
+
+    def __call__(self) -> jax.Array:
+        count = self.count.get_value()
+        self.count.set_value(count + 1)
+        return jax.random.fold_in(self.key.get_value(), count)
+
+
+def _rngs(seed: int) -> nnx.Rngs:
+    rngs = nnx.Rngs()
+    rngs.default = _Stream(seed, tag="default")  # type: ignore[attr-defined]
+    return rngs

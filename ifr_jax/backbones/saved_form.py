@@ -82,8 +82,8 @@ def program_hash(function: Any, *arguments: Any) -> str:
     return hashlib.sha256(program.encode()).hexdigest()[:_HASH_LENGTH]
 
 
-def check_storable(backbone: Backbone) -> None:
-    """Refuses a backbone that would not come back from its tensors and description as the network that it is."""
+def storable_tensors(backbone: Backbone) -> Tensors:
+    """Returns a backbone's tensors, or refuses one that would not come back from them and its description as it is."""
     module = type(backbone.network)
     name = module.__name__
     if name not in NETWORKS or NETWORKS[name].module is not module:
@@ -92,11 +92,13 @@ def check_storable(backbone: Backbone) -> None:
         )
     remedy = "make it a subclass of Backbone, whose Architecture holds all its settings, with every array a Variable"
     try:
-        rebuilt = build(restore_checkpoint(to_tensors(backbone.network), describe_backbone(backbone)))
+        tensors = to_tensors(backbone.network)
+        rebuilt = build(restore_checkpoint(tensors, describe_backbone(backbone)))
     except (InputError, TypeError) as error:
         raise InputError(f"This {name} would not load again ({first_line(error)}); {remedy}.") from error
     if outputs_program(rebuilt) != outputs_program(backbone):
         raise InputError(f"This {name} would load as another network than it is; {remedy}.")
+    return tensors
 
 
 def outputs_program(backbone: Backbone) -> str:

@@ -35,8 +35,7 @@ import jax
 import numpy as np
 
 from ifr_jax.backbones.networks import build
-from ifr_jax.backbones.saved_form import check_storable, describe_backbone, restore_checkpoint
-from ifr_jax.backbones.tensors import to_tensors
+from ifr_jax.backbones.saved_form import describe_backbone, restore_checkpoint, storable_tensors
 from ifr_jax.classifier.findings import Report
 from ifr_jax.classifier.model import Gallery, Model
 from ifr_jax.classifier.outlines import NoOutlineError, outline, shapes_of
@@ -90,7 +89,7 @@ FORMAT = Format(
 
 def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -> None:
     """Stores a model, its report, and the estimator's parameters, whose `method` is a name or is unspecialised."""
-    check_storable(model.backbone)
+    weights = storable_tensors(model.backbone)
     check_method_storable(model.method)
     if not isinstance(given := settings["method"], str):
         check_method_storable(given)
@@ -109,7 +108,7 @@ def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -
         "report": _literal(dataclasses.asdict(report)),
     }
     trees = {
-        "backbone": to_tensors(model.backbone.network),
+        "backbone": weights,
         "state": model.state.learned,
         "names": model.names,
         "gallery": model.gallery if len(model.gallery.labels) else None,  # Orbax stores no empty array.

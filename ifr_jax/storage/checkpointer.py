@@ -46,7 +46,11 @@ def _checkpointer() -> ocp.Checkpointer:
     own = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(own, active_processes={own}, barrier_sync_key_prefix=f"process{own}")
     registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, _WaitingHandler()))
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
+    handler = ocp.PyTreeCheckpointHandler(
+        multiprocessing_options=alone,
+        type_handler_registry=registry,
+        use_compression=False,  # It would shrink weights by a fourteenth, and triple the time to write them.
+    )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
