@@ -91,6 +91,7 @@ def test_a_private_classifier_holds_no_picture_and_no_path(vit, parts, tmp_path)
 def test_a_folder_named_for_a_number_joins_that_class(vit, parts):
     fitted = Classifier(backbone=vit).partial_fit(QUERIES[2:], [1, 1, 2, 2], classes=[0, 1, 2])
     assert fitted.partial_fit(parts[0]).report_.class_sizes == {1: 7, 2: 7}
+    assert fitted.partial_fit(parts[1]).classes_.tolist() == [0, 1, 2]
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """What it takes to fit again to a model's stored support, together with more images."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ifr_jax.errors import InputError, first_few
 from ifr_jax.methods.registry import kind_of
 
 _COPY_SHARE, _ROUNDING = 0.1, 1e-6  # A copy lies within this share of the distance to the next image.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # As Python writes one that fits in 64 bits.
 _REMEDY = "It still predicts. To extend it, fit again to the old and the new images together."
 
 _log = logging.getLogger(__name__)
@@ -33,12 +35,15 @@ def check_extensible(model: Model, has_pool: bool) -> None:
         raise InputError("This classifier learned from unlabelled images too, which are not kept; give them again.")
 
 
-def all_labels(model: Model, added: Sequence[Any]) -> list[Any]:
+def all_labels(model: Model, added: Sequence[Any], are_from_files: bool) -> list[Any]:
     """Returns the label of each earlier image and each added one.
 
-    An added label is one of the model's if it equals it, or if it is what a folder or a CSV file would call it.
+    An added label is one of the model's if it equals it, or if it is what a folder or a CSV file would call it. Files
+    hold only text, so if the model's labels are integers, a new one that spells an integer is taken for that.
     """
     known = model.labels
+    if are_from_files and all(type(label) is int for label in known):
+        added = [int(label) if _INTEGER.fullmatch(label) else label for label in added]
     spellings = dict(zip(folder_names(known), known, strict=True))
     spellings |= {str(label): label for label in known} | {label: label for label in known}
     labels = [spellings.get(label, spellings.get(str(label), label)) for label in added]

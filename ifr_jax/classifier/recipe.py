@@ -67,10 +67,11 @@ class Recipe(NamedTuple):
         added = read_labelled(images, labels, "train", _MAX_IMAGES)
         if not added.images:
             raise InputError("There are no images to add; give some.")
-        together = added._replace(labels=all_labels(model, added.labels))
+        are_from_files = added.layout is not None
+        together = added._replace(labels=all_labels(model, added.labels, are_from_files))
         if len(together.labels) > _MAX_IMAGES:
             raise InputError(f"That would make more than {_MAX_IMAGES:,} labelled images, which is the limit.")
-        if added.layout is not None:
+        if are_from_files:
             warn_of_alike(dict.fromkeys(together.labels), "the old and the new labels")
         return self._learn(together, method, unlabelled, model)
 
