@@ -19,11 +19,13 @@ from ifr_jax.backbones.models.swin import SwinArchitecture
 from ifr_jax.backbones.models.vit import ViTArchitecture
 from ifr_jax.backbones.networks import NETWORKS, create
 from ifr_jax.backbones.saved_form import describe_backbone, storable_tensors, weights_hash
+from ifr_jax.backbones.tensors import fill
 from ifr_jax.backbones.wrapper import wrap
 from ifr_jax.methods import Representation
 from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime import policy
 from ifr_jax.runtime.compilations import draw_weights
+from ifr_jax.runtime.devices import aligned_zeros
 from tests.samples import OneLayer, logits_of
 
 ARCHITECTURES = {
@@ -134,6 +136,13 @@ def test_a_seed_draws_the_weights_that_flaxs_own_keys_would():
     architecture, preprocessing = ARCHITECTURES["Conv4"], Preprocessing(32)
     usual = draw_weights(lambda: NETWORKS["Conv4"].module(architecture, preprocessing, rngs=nnx.Rngs(3)))
     assert weights_hash(draw_weights(lambda: create(architecture, preprocessing, 3))) == weights_hash(usual)
+
+
+def test_weights_share_no_memory_with_the_tensors_that_filled_them():
+    layer, bias = nnx.Linear(1, 4096, rngs=nnx.Rngs(0)), aligned_zeros(1, 4096)[0]
+    fill(layer, {"weight": np.zeros((4096, 1), np.float32), "bias": bias})
+    bias += 1
+    assert not layer.bias[...].any()
 
 
 def test_the_suite_covers_every_network():

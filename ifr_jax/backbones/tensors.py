@@ -3,7 +3,6 @@
 import collections
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -54,7 +53,8 @@ def fill(module: nnx.Module, tensors: Tensors) -> None:
         raise TensorMismatchError("Tensors " + "; ".join(found))
     for name, variable in variables.items():
         in_flax_layout = tensors[name].transpose(np.argsort(axes[name]))
-        variable.set_value(jnp.asarray(in_flax_layout))
+        # `jnp.asarray` would compile for each shape, and without the copy a CPU may share the caller's memory.
+        variable.set_value(jax.device_put(np.array(in_flax_layout)))
 
 
 def _torch_name(path: tuple[object, ...]) -> str:

@@ -52,7 +52,9 @@ def compile_groups(
         for name, trial in compile_all(dataset, trials).items():
             sizes[name] = min(sizes[name], max(1, allowed // trial.working_bytes))
 
-    jobs = {f"{g.name} {g.bucket}": functools.partial(program, g, g.bucket, sizes[g.name]) for g in groups}
+    # Methods that read more of an image tend to compile for longer. Begun last, they would leave other cores idle.
+    widest_first = sorted(groups, key=lambda group: tables[group.table_needs].row_bytes, reverse=True)
+    jobs = {f"{g.name} {g.bucket}": functools.partial(program, g, g.bucket, sizes[g.name]) for g in widest_first}
     compiled = compile_all(dataset, jobs)
     programs = [compiled[f"{g.name} {g.bucket}"].with_methods(g.methods) for g in groups]
     for group, done in zip(groups, programs, strict=True):
