@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from pathlib import Path
 
 import huggingface_hub
 import jax
@@ -122,10 +123,11 @@ def test_timms_resnet_50_matches_pytorch_from_a_file(tmp_path):
     photo(500, 375).save(path := tmp_path / "photo.jpg")
     cropped = Image.open(path).resize((313, 235), Image.Resampling.BICUBIC).crop((44, 6, 268, 230))
     images = (np.asarray(cropped)[None] / 255 - Preprocessing.mean) / Preprocessing.std
-    tensors = safetensors.numpy.load_file(huggingface_hub.hf_hub_download(name, "model.safetensors"))
-    network = their_resnet(tensors)
+    weights = Path(huggingface_hub.hf_hub_download(name, "model.safetensors"))
+    commit = weights.parent.name  # Both sides must read the same one.
+    network = their_resnet(safetensors.numpy.load_file(weights))
     expected = network(channels_first(images).float())
-    assert relative_error(from_file(name, path), channels_last(expected)) < 1e-4
+    assert relative_error(from_file(f"{name}@{commit}", path), channels_last(expected)) < 1e-4
 
 
 class ResidualBlock(torch.nn.Module):
