@@ -40,31 +40,52 @@ def parts(tmp_path):
     return old, new, tmp_path / "all"
 
 
-@pytest.mark.parametrize(
-    ("method", "private"),
-    [
-        ("pyramid", False),
-        ("pyramid", True),
-        pytest.param("url", False, marks=pytest.mark.slow),
-        pytest.param("ifr", False, marks=pytest.mark.slow),
-    ],
-)
-def test_adding_equals_one_fit_to_everything(vit, parts, tmp_path, method, private):
+def assert_same_answers(added, whole, queries):
+    expected = whole.predict_proba(queries)
+    assert expected.max() > 0.5, "Calibration has flattened the probabilities, so any two would agree."
+    assert 0 < whole.report_.accuracy < 1 and added.report_.recalls == whole.report_.recalls
+    np.testing.assert_allclose(added.predict_proba(queries), expected, atol=1e-4)
+    np.testing.assert_allclose(added.score_samples(queries), whole.score_samples(queries), atol=1e-3)
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_adding_equals_one_fit_to_everything(vit, parts, tmp_path, private):
     old, new, everything = parts
-    Classifier(method, vit).fit(old).save(tmp_path / "model", private=private)
+    Classifier(backbone=vit).fit(old).save(tmp_path / "model", private=private)
     shutil.rmtree(old)
     assert main(["add", str(tmp_path / "model"), str(new)]) == 0
-    added, whole = Classifier.load(tmp_path / "model"), Classifier(method, vit).fit(everything)
-    assert 0 < whole.report_.accuracy < 1 and added.report_.recalls == whole.report_.recalls
-    np.testing.assert_allclose(added.predict_proba(QUERIES), whole.predict_proba(QUERIES), atol=1e-4)
-    np.testing.assert_allclose(added.score_samples(QUERIES), whole.score_samples(QUERIES), atol=1e-3)
+    added = Classifier.load(tmp_path / "model")
+    assert_same_answers(added, Classifier(backbone=vit).fit(everything), QUERIES)
     assert added.model_.is_private == private
+
+
+def tint(kind, seed):
+    """A random ViT's last layer cannot tell blots apart, but it can tell most of these."""
+    rng = np.random.default_rng([kind, seed])
+    colour = rng.integers(0, 120, 3)
+    colour[kind] += 80
+    return (colour + rng.integers(0, 50, (8, 8, 3))).astype(np.uint8)
+
+
+def tints(kinds, seeds):
+    return [tint(kind, seed) for kind in kinds for seed in seeds], [kind for kind in kinds for _ in seeds]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["url", "ifr"])
+def test_adding_equals_one_fit_for_heads_that_take_steps(vit, tmp_path, method):
+    (old, old_labels), (new, new_labels) = tints((1, 2), range(4, 9)), tints((0, 1), range(4))
+    Classifier(method, vit).fit(old, old_labels).save(tmp_path / "model")
+    added = Classifier.load(tmp_path / "model").partial_fit(new, new_labels)
+    whole = Classifier(method, vit).fit(new + old, new_labels + old_labels)
+    queries, _ = tints(range(3), (100, 101))
+    assert_same_answers(added, whole, queries)
 
 
 def test_several_sources_are_one(vit, parts):
     old, new, everything = parts
     several, whole = Classifier(backbone=vit).fit([old, new]), Classifier(backbone=vit).fit(everything)
-    np.testing.assert_allclose(several.predict_proba(QUERIES), whole.predict_proba(QUERIES), atol=1e-4)
+    assert_same_answers(several, whole, QUERIES)
 
 
 def test_a_private_classifier_holds_no_picture_and_no_path(vit, parts, tmp_path):
@@ -139,6 +160,7 @@ def test_the_first_deep_images_bring_their_levels(vit, parts):
 def test_a_pool_can_come_with_the_addition(vit, parts):
     added = Classifier(backbone=vit).fit(parts[0]).partial_fit(parts[1], unlabelled=QUERIES)
     whole = Classifier(backbone=vit).fit(parts[2], unlabelled=QUERIES)
+    assert whole.predict_proba(QUERIES).max() > 0.5
     np.testing.assert_allclose(added.predict_proba(QUERIES), whole.predict_proba(QUERIES), atol=1e-3)
 
 
