@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.embedded import NUM_EPISODES, TUNING, format_by_domain
 from ifr_jax import evaluate, load_backbone
 from ifr_jax.backbones.contract import Backbone
-from ifr_jax.backbones.names import WHOLE_FRAME
+from ifr_jax.backbones.hub import WHOLE_FRAME
 from ifr_jax.methods import NCC, Pyramid
 
 BACKBONES = (

@@ -11,13 +11,12 @@ from benchmarks.backbone_accuracy import BACKBONES
 from benchmarks.speed.embedding import embedded
 from benchmarks.timing import medians, seconds
 from ifr_jax import load_backbone
-from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.contract import Backbone, create, trainable_architectures
 from ifr_jax.backbones.models.convnext import ConvNeXtArchitecture
-from ifr_jax.backbones.networks import create, trainable_architectures
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Representation
-from ifr_jax.runtime.compilations import draw_weights
-from ifr_jax.runtime.threads import num_threads
+from ifr_jax.runtime.compilation import draw_weights
+from ifr_jax.runtime.devices import num_threads
 
 RANDOM = {name: trainable_architectures()[name] for name in ("swin", "resnet12", "conv4")}
 RANDOM["convnext"] = ConvNeXtArchitecture()

@@ -16,12 +16,12 @@ from tabulate import tabulate
 from benchmarks.timing import medians
 from ifr_jax import Support, evaluate, load_backbone
 from ifr_jax.backbones.contract import Backbone
-from ifr_jax.core.shapes import Features
+from ifr_jax.core.outputs import Features
 from ifr_jax.data.sampler import Protocol
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Readout
 from ifr_jax.methods.registry import METHODS
-from ifr_jax.runtime.threads import chunks, in_threads, num_threads
+from ifr_jax.runtime.devices import chunks, in_threads, num_threads
 
 QUICK, PROTOCOL = ("ncc", "url", "ifr", "copa", "fewture", "pyramid"), "5way5shot"
 BACKBONES = {

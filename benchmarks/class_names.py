@@ -10,11 +10,11 @@ import numpy as np
 
 from benchmarks.embedded import NUM_EPISODES, NUM_QUERIES, TUNING, Domain, embed_domain, format_by_domain
 from ifr_jax import Support, load_backbone
-from ifr_jax.backbones.text_tower import caption, text_vectors
-from ifr_jax.core.name_scores import TRUST, NameScores
+from ifr_jax.backbones.text import caption, text_vectors
+from ifr_jax.core.class_names import TRUST, NameScores
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Pyramid
-from ifr_jax.methods.pyramid_groups import Stages
+from ifr_jax.methods.pyramid_features import Stages
 
 BACKBONE = "best"
 SHOTS = (1, 5)

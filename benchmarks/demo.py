@@ -20,7 +20,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from ifr_jax import load_backbone
-from ifr_jax.runtime.threads import num_cores
+from ifr_jax.runtime.devices import num_cores
 
 ROOT = Path(__file__).resolve().parents[1]
 CONFIG = ROOT / "configs" / "demo.py"

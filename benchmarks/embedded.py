@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ifr_jax.classifier.inputs import read_labelled
-from ifr_jax.core.readouts import POOLED
-from ifr_jax.evaluation.results import estimate
-from ifr_jax.evaluation.text_tables import format_estimate
-from ifr_jax.features.cache import FeatureCache, with_any_cache
-from ifr_jax.features.columns import Request
+from ifr_jax.classifier.examples import read_labelled
+from ifr_jax.core.outputs import POOLED
+from ifr_jax.evaluation.results import estimate, format_estimate
+from ifr_jax.features.cache import FeatureCache, Request, with_any_cache
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
-from ifr_jax.methods.pyramid_groups import STAGES, Stages
+from ifr_jax.methods.pyramid_features import STAGES, Stages
 
 TUNING = ("rsscn7", "coffee_leaf", "trashnet", "pacs_sketch", "mstar_radar")
 NUM_EPISODES, NUM_QUERIES = 200, 15

@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 from benchmarks.classifier import SHOTS, draw
 from ifr_jax import Classifier
-from ifr_jax.classifier.export.onnx_file import export_model
+from ifr_jax.classifier.export import export_model
 
 _SIDES, _MAX_STRETCH = (48, 2400), 1.5
 _ORIGINAL_SHARE = 0.25

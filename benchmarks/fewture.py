@@ -13,7 +13,7 @@ from benchmarks.fewture_baseline import fit_fewture
 from benchmarks.timing import Row, medians, seconds
 from ifr_jax import Support
 from ifr_jax.methods import FewTURE
-from ifr_jax.runtime.threads import num_cores
+from ifr_jax.runtime.devices import num_cores
 
 WAYS, QUERIES, SIDE, CHANNELS = 5, 75, 14, 384
 

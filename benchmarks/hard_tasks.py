@@ -12,7 +12,7 @@ from benchmarks.embedded import NUM_EPISODES, NUM_QUERIES, TUNING, Domain, embed
 from ifr_jax import Queries, Support, load_backbone
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Method, Pyramid, PyramidPool
-from ifr_jax.methods.pyramid_groups import Stages
+from ifr_jax.methods.pyramid_features import Stages
 
 FEW, MANY, MANY_OF_A_PAIR = 3, 25, 60
 RECIPES = {"recipe 2": Pyramid(), "recipe 1": Pyramid(recipe=1)}

@@ -79,7 +79,7 @@ def draw_tasks(folder: Path, count: int, queries: int, seed: int) -> list[Task]:
 
 def list_contenders(networks: Sequence[str], recipes: Sequence[str]) -> Iterator[Contender]:
     """Yields `Classifier` on each network, followed by its peers."""
-    from ifr_jax.backbones.names import PINNED_REVISIONS, SHORT_NAMES
+    from ifr_jax.backbones.hub import PINNED_REVISIONS, SHORT_NAMES
 
     for network in networks:
         weights = (network, SHORT_NAMES[network], PINNED_REVISIONS[SHORT_NAMES[network]])

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 import ifr_jax
 from ifr_jax import Classifier
-from ifr_jax.evaluation.named_episodes import NamedEpisode
+from ifr_jax.evaluation.schedule import NamedEpisode
 
 WAYS, SHOTS = 5, 3
 DOCS = Path(__file__).parents[1] / "docs"

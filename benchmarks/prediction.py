@@ -11,7 +11,7 @@ from PIL import Image
 from benchmarks.scale import run_ifr
 from ifr_jax import Classifier
 from ifr_jax.methods import Representation
-from ifr_jax.runtime.threads import chunks, in_threads, num_threads
+from ifr_jax.runtime.devices import chunks, in_threads, num_threads
 
 _SIDE = 256
 

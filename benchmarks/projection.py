@@ -17,8 +17,8 @@ from benchmarks.synthetic import synthetic_backbone
 from ifr_jax.backbones.models.resnet import STEMS, ResNetArchitecture
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import Protocol, Sampler, Sizes
-from ifr_jax.data.sources.spec import read_spec
-from ifr_jax.evaluation.compiling import usual_batch_size
+from ifr_jax.data.sources.records import read_spec
+from ifr_jax.evaluation.runner import usual_batch_size
 from ifr_jax.evaluation.schedule import Schedule
 from ifr_jax.methods import IFR, URL
 

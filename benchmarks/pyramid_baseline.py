@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from benchmarks.baseline import count_classes
 from ifr_jax.core.prototypes import LOGIT_SCALE
-from ifr_jax.methods import pyramid, pyramid_space, pyramid_weights
-from ifr_jax.methods.pyramid_constants import LEARNED
-from ifr_jax.methods.pyramid_space import TINY
+from ifr_jax.methods import pyramid, pyramid_features
+from ifr_jax.methods.pyramid import LEARNED
+from ifr_jax.methods.pyramid_features import TINY
 
 
 def fit_pyramid(
@@ -50,13 +50,13 @@ def fit_pyramid(
 
 def _compress(group: Tensor) -> Tensor:
     x = functional.normalize(group)
-    return functional.normalize(x * (x.square() + pyramid_space._SMOOTHING / x.shape[1]).pow(-1 / 8))
+    return functional.normalize(x * (x.square() + pyramid_features._SMOOTHING / x.shape[1]).pow(-1 / 8))
 
 
 def _log_prior(family: str, centres: Sequence[Tensor], shares: Tensor, trust: float) -> Tensor:
     biased = 1 - torch.stack([centre @ centre for centre in centres])
-    spreads = biased / (1 - shares @ shares).clamp(min=pyramid_space._MIN_UNBIASING)
-    logs = (spreads.clamp(min=0) + pyramid_weights._MIN_SPREAD).log()
+    spreads = biased / (1 - shares @ shares).clamp(min=pyramid_features._MIN_UNBIASING)
+    logs = (spreads.clamp(min=0) + pyramid._MIN_SPREAD).log()
     start, slope, standing = shares.new_tensor(LEARNED.priors[family])
     return (start + slope * logs[0]).lerp(standing, trust)
 

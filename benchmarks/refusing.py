@@ -10,8 +10,8 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.embedded import NUM_EPISODES, NUM_QUERIES, TUNING, Domain, embed_domain, format_by_domain
-from ifr_jax.classifier.familiarity import Familiarity
-from ifr_jax.classifier.recipe import Recipe
+from ifr_jax.classifier.fitting import Recipe
+from ifr_jax.classifier.similarity import Familiarity
 from ifr_jax.features.embedder import Embedder
 
 SHARE, SHOTS, SHOTS_OF_ONE_CLASS = 0.05, 5, 20

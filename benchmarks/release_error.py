@@ -7,7 +7,7 @@ import numpy as np
 from tabulate import tabulate
 
 from benchmarks.speed.episode import Episode, channels_last
-from ifr_jax.data.sources.digits import DIGITS
+from ifr_jax.data.sources.benchmarks import DIGITS
 from ifr_jax.methods import IFRRelease
 from ifr_jax.runtime.precision import cast_floats, full_precision
 

@@ -16,9 +16,9 @@ from benchmarks.baseline import fit_release
 from benchmarks.speed.episode import Episode, channels_last
 from benchmarks.speed.heads import compiled
 from benchmarks.timing import Row, timed
-from ifr_jax.data.sources.digits import DIGITS
+from ifr_jax.data.sources.benchmarks import DIGITS
 from ifr_jax.methods import IFRRelease
-from ifr_jax.runtime.threads import num_cores
+from ifr_jax.runtime.devices import num_cores
 
 WAYS = 10
 NUM_STEPS = IFRRelease().num_steps

@@ -12,18 +12,17 @@ from PIL import Image
 from benchmarks.embedded import TUNING, Domain, embed_domain, format_by_domain
 from benchmarks.scale import run_ifr
 from ifr_jax import Support
-from ifr_jax.classifier.gathering import choose_decoding
-from ifr_jax.classifier.inputs import MAX_UNLABELLED, sources
-from ifr_jax.classifier.recipe import Recipe
-from ifr_jax.classifier.suggestions import pick
-from ifr_jax.core.readouts import POOLED
+from ifr_jax.classifier.examples import MAX_UNLABELLED, choose_decoding, sources
+from ifr_jax.classifier.fitting import Recipe
+from ifr_jax.classifier.suggesting import pick
+from ifr_jax.core.outputs import POOLED
 from ifr_jax.features.cache import FeatureCache
+from ifr_jax.features.decoding import content_hash
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.filling import THUMBNAIL
-from ifr_jax.features.originals import content_hash
+from ifr_jax.features.store import THUMBNAIL
 from ifr_jax.methods import Pyramid
-from ifr_jax.methods.pyramid_groups import STAGES
-from ifr_jax.runtime.threads import chunks
+from ifr_jax.methods.pyramid_features import STAGES
+from ifr_jax.runtime.devices import chunks
 
 POOL_SHARE, NUM_SPLITS = 0.7, 40
 LABELS_A_CLASS = (2, 5)

@@ -8,8 +8,7 @@ import numpy as np
 from flax import nnx
 from PIL import Image
 
-from ifr_jax.backbones.contract import Architecture, Backbone
-from ifr_jax.backbones.networks import create
+from ifr_jax.backbones.contract import Architecture, Backbone, create
 from ifr_jax.backbones.preprocessing import Preprocessing
 
 _SEED = 0

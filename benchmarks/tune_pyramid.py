@@ -19,11 +19,8 @@ from ifr_jax import Support, load_backbone
 from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Pyramid
-from ifr_jax.methods.pyramid import STANDARDISING, fit_hyperplanes
-from ifr_jax.methods.pyramid_constants import LEARNED, Constants, GroupLogits
-from ifr_jax.methods.pyramid_first import PRIORS
-from ifr_jax.methods.pyramid_groups import GROUPS, Stages
-from ifr_jax.methods.pyramid_space import Frame, Standardised, join, standardise_support
+from ifr_jax.methods.pyramid import LEARNED, PRIORS, STANDARDISING, Constants, GroupLogits, fit_hyperplanes
+from ifr_jax.methods.pyramid_features import GROUPS, Frame, Stages, Standardised, join, standardise_support
 
 SEES_MADE_DOMAINS = {"fast": True, "accurate": True, "best": False}
 """Whether each backbone embeds the domains made from training classes, beside the five real ones."""

@@ -9,7 +9,7 @@ from unittest import mock
 
 import jax
 
-from ifr_jax.evaluation.batching import Program
+from ifr_jax.evaluation.runner import Program
 
 Span: TypeAlias = tuple[float, float]
 

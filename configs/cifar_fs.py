@@ -9,7 +9,7 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
-from ifr_jax.backbones.recognition import FEWTURE_CIFAR_FS
+from ifr_jax.backbones.families.timm import FEWTURE_CIFAR_FS
 
 
 def get_config() -> ConfigDict:

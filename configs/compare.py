@@ -8,8 +8,8 @@ ifr report results/compare --baseline simpleshot
 
 from ml_collections import ConfigDict
 
-from ifr_jax.core.readouts import IMAGES
-from ifr_jax.data.query_mix import QUERY_MIXES
+from ifr_jax.core.outputs import IMAGES
+from ifr_jax.data.sampler import QUERY_MIXES
 from ifr_jax.methods.registry import METHODS
 
 

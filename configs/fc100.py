@@ -9,7 +9,7 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
-from ifr_jax.backbones.recognition import FEWTURE
+from ifr_jax.backbones.families.timm import FEWTURE
 
 
 def get_config() -> ConfigDict:

@@ -7,7 +7,7 @@ import dataclasses
 
 from ml_collections import ConfigDict, config_dict
 
-from ifr_jax.training.plan import Plan
+from ifr_jax.training.objective import Plan
 
 
 def get_config() -> ConfigDict:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ifr_jax.backbones.networks import trainable_architectures
-from ifr_jax.cli.parser import parser
-from ifr_jax.cli.training_arguments import OBJECTIVES
+from ifr_jax.backbones.contract import trainable_architectures
+from ifr_jax.cli.main import parser
+from ifr_jax.cli.train import OBJECTIVES
 from ifr_jax.core.method import Method
 from ifr_jax.fields import settings_of
 from ifr_jax.methods.registry import METHODS, kind_of

@@ -22,13 +22,12 @@ with epy.lazy_api_imports(globals()):
     from ifr_jax.backbones.loading import load_backbone
     from ifr_jax.backbones.preprocessing import Preprocessing
     from ifr_jax.classifier.estimator import Classifier
-    from ifr_jax.core.queries import Queries
-    from ifr_jax.core.support import Support
-    from ifr_jax.evaluation.evaluator import evaluate
-    from ifr_jax.evaluation.named_episodes import episodes
-    from ifr_jax.extraction import embed
-    from ifr_jax.pictures.tokens import draw_token_weights
-    from ifr_jax.training.episodes import episode_loss
+    from ifr_jax.core.support import Queries, Support
+    from ifr_jax.embedding import embed
+    from ifr_jax.evaluation.evaluate import evaluate
+    from ifr_jax.evaluation.schedule import episodes
+    from ifr_jax.pictures import draw_token_weights
+    from ifr_jax.training.meta import episode_loss
 
 __version__ = "0.2.0"
 __all__ = [

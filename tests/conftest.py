@@ -12,11 +12,11 @@ import pytest
 import safetensors.numpy
 
 from ifr_jax import Classifier, evaluate
-from ifr_jax.backbones.family import FAMILIES
-from ifr_jax.backbones.networks import NETWORKS
+from ifr_jax.backbones.contract import NETWORKS
+from ifr_jax.backbones.families import FAMILIES
 from ifr_jax.features import embedder
 from ifr_jax.methods.registry import KINDS, METHODS
-from ifr_jax.runtime import policy
+from ifr_jax.runtime import devices
 from tests.drawings import small_vit, write_bars
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE, ROOT, OneLayer, write_classes
@@ -87,7 +87,7 @@ def change_policy(monkeypatch):
 
     def change(**sizes):
         for name in ("CPU", "ACCELERATOR"):
-            monkeypatch.setattr(policy, name, dataclasses.replace(getattr(policy, name), **sizes))
+            monkeypatch.setattr(devices, name, dataclasses.replace(getattr(devices, name), **sizes))
 
     return change
 

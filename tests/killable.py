@@ -13,8 +13,8 @@ import sys
 from jax._src import compiler
 
 from ifr_jax.cli.main import main
-from ifr_jax.evaluation import journal
-from ifr_jax.evaluation.depth import _SHALLOW
+from ifr_jax.evaluation import resuming
+from ifr_jax.evaluation.experiment import _SHALLOW
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.storage import files
@@ -67,7 +67,7 @@ def note_miss(name, key):
 
 if __name__ == "__main__":
     files.open = lambda path, mode: (HalfWriting if mode == "wb" else builtins.open)(path, mode)
-    FeatureCache._open, journal._MAX_SHARE_UNSTORED = open_cache, 0
+    FeatureCache._open, resuming._MAX_SHARE_UNSTORED = open_cache, 0
     Embedder.__call__, compiler.log_persistent_cache_miss = embed, note_miss
     status = main()
     print("\n" + json.dumps(work), file=sys.stderr)

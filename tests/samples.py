@@ -12,9 +12,9 @@ from PIL import Image
 
 from ifr_jax import Preprocessing, Queries, Support
 from ifr_jax.backbones import Outputs, Stage
-from ifr_jax.backbones.models.encoder import Block, BlockDesign
+from ifr_jax.backbones.models.layers import Block, BlockDesign
 from ifr_jax.methods.registry import METHODS
-from ifr_jax.runtime.kernel_gradients import for_learning_kernels
+from ifr_jax.runtime.kernels import for_learning_kernels
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"

@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from ifr_jax.cli.arguments import evaluation_arguments
 from ifr_jax.cli.config import load_config
-from ifr_jax.cli.main import main
-from ifr_jax.cli.parser import parser
+from ifr_jax.cli.evaluate import evaluation_arguments
+from ifr_jax.cli.main import main, parser
 from tests.drawings import bar, write_bars
 from tests.samples import ROOT, write_classes
 

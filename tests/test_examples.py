@@ -13,12 +13,12 @@ import safetensors.numpy
 from flax import nnx
 
 from ifr_jax import Classifier, Preprocessing, Queries, Support, episode_loss, load_backbone
-from ifr_jax.backbones.tensors import to_tensors
+from ifr_jax.backbones.contract import to_tensors
+from ifr_jax.cli.config import import_file
 from ifr_jax.cli.main import main
-from ifr_jax.cli.user_code import import_file
+from tests.backbones.test_backbone_contract import check_contract
 from tests.drawings import bar
 from tests.samples import ROOT, logits_of
-from tests.test_backbone_contract import check_contract
 
 EXAMPLES = ROOT / "examples"
 QUERIES = [bar("flat"), bar("upright", 7)]

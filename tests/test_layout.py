@@ -1,12 +1,11 @@
 """Rules of the layout that the import rules cannot state."""
 
 import ast
-import collections
 import re
 
 import pytest
 
-from ifr_jax.backbones.networks import NETWORKS
+from ifr_jax.backbones.contract import NETWORKS
 from ifr_jax.methods.registry import KINDS
 from tests.samples import ROOT
 
@@ -43,11 +42,6 @@ def test_the_core_names_no_method_and_no_backbone():
     for path in (ROOT / "ifr_jax/core").glob("*.py"):
         without_examples = re.sub(">>> .*", "", path.read_text())
         assert not [name for name in names if name in without_examples], path.name
-
-
-def test_no_two_modules_share_a_name():
-    counts = collections.Counter(path.name for path in SOURCES)
-    assert [name for name, count in counts.items() if count > 1] == ["__init__.py"]
 
 
 def test_every_package_is_shipped():

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ifr_jax.backbones.converted import write_converted
+from ifr_jax.backbones.saving import write_converted
 from ifr_jax.cli.main import main
 from ifr_jax.training import loop
 

@@ -14,10 +14,9 @@ from benchmarks.rivals import torch_episode
 from benchmarks.timing import calls_a_second, timed
 from benchmarks.watching import calls_in_flight, covered
 from ifr_jax.core.method import Method
-from ifr_jax.evaluation.evaluator import evaluate
-from ifr_jax.runtime.policy import device_policy
+from ifr_jax.evaluation.evaluate import evaluate
+from ifr_jax.runtime.devices import device_policy, num_threads
 from ifr_jax.runtime.precision import MIXED
-from ifr_jax.runtime.threads import num_threads
 
 _WARMING_STEPS = 2
 

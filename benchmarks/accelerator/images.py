@@ -14,14 +14,13 @@ from benchmarks.accelerator import pytorch
 from benchmarks.accelerator.cases import Case, Figures
 from benchmarks.accelerator.workload import Workload
 from benchmarks.timing import calls_a_second, seconds
-from ifr_jax.core.readouts import POOLED
+from ifr_jax.core.outputs import POOLED
 from ifr_jax.data.sources import locate, open_dataset
-from ifr_jax.features.cache import FeatureCache
-from ifr_jax.features.columns import Request
+from ifr_jax.features.cache import FeatureCache, Request
+from ifr_jax.features.decoding import source_in
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.originals import source_in
 from ifr_jax.features.store import FeatureStore
-from ifr_jax.runtime.threads import in_threads, num_threads
+from ifr_jax.runtime.devices import in_threads, num_threads
 
 _NUM_FOLDERS = 2  # The files are read as a dataset, which has classes.
 _MIN_FILE_BATCHES = 3  # The first runs alone, and the others overlap.

@@ -15,10 +15,8 @@ import torch
 from benchmarks.accelerator import episodes, images, parity, pytorch
 from benchmarks.accelerator.cases import EPISODES, FAILED, IMAGES, MISMATCHED, PARITY, PASSED, SKIPPED, Case, Row
 from benchmarks.accelerator.workload import HEAD_BACKBONE, Workload
-from ifr_jax.evaluation.provenance import describe_environment
-from ifr_jax.runtime.memory import GIGABYTE, Budget
-from ifr_jax.runtime.policy import CPU, device_policy
-from ifr_jax.runtime.threads import in_threads, num_cores
+from ifr_jax.evaluation.experiment import describe_environment
+from ifr_jax.runtime.devices import CPU, GIGABYTE, Budget, device_policy, in_threads, num_cores
 
 _MEASURES = {PARITY: parity.measure, IMAGES: images.measure, EPISODES: episodes.measure}
 

@@ -12,10 +12,8 @@ from benchmarks.accelerator.sizes import EpisodeShape
 from benchmarks.accelerator.workload import HEAD_BACKBONE, Workload, backbone_for, method_for, once, registered_name
 from benchmarks.rivals import torch_episode
 from ifr_jax.core.method import Method, fit_with_pool
-from ifr_jax.core.queries import Queries
-from ifr_jax.core.readouts import MAPS
-from ifr_jax.core.shapes import Features
-from ifr_jax.core.support import Support
+from ifr_jax.core.outputs import MAPS, Features
+from ifr_jax.core.support import Queries, Support
 from ifr_jax.runtime.precision import PRECISION, products_in
 
 BACKBONE_TOLERANCES = {"highest": 1e-4, "tf32": 1e-2, "mixed": 6e-2, "bfloat16": 8e-2}

@@ -18,7 +18,7 @@ def create_measurer(scratch: Path, is_tiny: bool) -> Measurer:
     from benchmarks.accelerator.measuring import DeviceMeasurer
     from benchmarks.accelerator.sizes import choose_size
     from benchmarks.accelerator.workload import Workload
-    from ifr_jax.runtime.caches import cache_programs
+    from ifr_jax.runtime.compilation import cache_programs
 
     cache_programs(str(scratch))
     return DeviceMeasurer(Workload(choose_size(is_tiny), scratch))

@@ -16,8 +16,7 @@ from benchmarks.watching import Compilations
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.method import Method
-from ifr_jax.core.readouts import POOLED, Readout
-from ifr_jax.core.shapes import Features
+from ifr_jax.core.outputs import POOLED, Features, Readout
 from ifr_jax.core.support import Support
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods.registry import METHODS

@@ -18,7 +18,7 @@ import numpy as np
 from flax import nnx
 
 import ifr_jax
-from ifr_jax.evaluation import batching
+from ifr_jax.evaluation import runner
 
 WHOLE_RUN = 100
 FEW, MANY = 300, 800  # Both runs are long enough to be padded alike, so that they differ only in their episodes.
@@ -71,11 +71,11 @@ def one_more(dataset: str, method: str) -> float:
 def without_programs(dataset: str, method: str) -> float:
     """Returns the same, with every call of a compiled head answered at once."""
 
-    def answer(program: batching.Program, *_: Any) -> Any:
+    def answer(program: runner.Program, *_: Any) -> Any:
         shape = (program.batch_size, 1)
-        return batching.Scores(np.zeros(shape, int), np.ones(shape, bool), np.zeros((*shape, 1), int))
+        return runner.Scores(np.zeros(shape, int), np.ones(shape, bool), np.zeros((*shape, 1), int))
 
-    batching.Program.run = answer  # type: ignore[assignment, method-assign]
+    runner.Program.run = answer  # type: ignore[assignment, method-assign]
     return one_more(dataset, method)
 
 

@@ -11,8 +11,8 @@ from tabulate import tabulate
 from benchmarks.speed import embedding, heads, transductive, tuning, whole
 from benchmarks.speed.episode import Episode
 from benchmarks.timing import medians
-from ifr_jax.data.sources.digits import DIGITS
-from ifr_jax.runtime.threads import num_cores
+from ifr_jax.data.sources.benchmarks import DIGITS
+from ifr_jax.runtime.devices import num_cores
 
 PARTS = ("embedding", "heads", "dense", "release", "tsa", "transductive", "finetune", "whole")
 

@@ -13,12 +13,12 @@ from benchmarks.speed.rivals import Rival, resnet_rivals, transformer_rivals
 from benchmarks.timing import Row, medians, seconds
 from ifr_jax import load_backbone
 from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.hub import SHORT_NAMES
 from ifr_jax.backbones.models.resnet import STEMS, ResNet18, ResNetArchitecture
-from ifr_jax.backbones.names import SHORT_NAMES
-from ifr_jax.core.shapes import Features
+from ifr_jax.core.outputs import Features
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Readout, Representation
-from ifr_jax.runtime.threads import chunks, in_threads, num_threads
+from ifr_jax.runtime.devices import chunks, in_threads, num_threads
 
 RESNET_50 = "timm/resnet50.a1_in1k"
 TRANSFORMERS = {"DINOv2-small": SHORT_NAMES["accurate"], "SigLIP-base": SHORT_NAMES["best"]}

@@ -14,10 +14,10 @@ from benchmarks.speed.episode import Episode, channels_last, torch_weights
 from benchmarks.timing import Row, medians, seconds, timed
 from ifr_jax import Support
 from ifr_jax.core.method import Method
-from ifr_jax.core.shapes import Features
+from ifr_jax.core.outputs import Features
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import IFR, TSA, URL, IFRRelease, Pyramid, Representation
-from ifr_jax.runtime.threads import in_threads, num_threads
+from ifr_jax.runtime.devices import in_threads, num_threads
 
 
 def compiled(method: Method, support: Support, query: Features) -> tuple[Callable[..., jax.Array], str]:

@@ -13,7 +13,7 @@ import transformers
 from benchmarks.backbone_baseline import FoldedResNet
 from benchmarks.speed.episode import torch_weights
 from ifr_jax.backbones.contract import Backbone
-from ifr_jax.runtime.threads import num_cores
+from ifr_jax.runtime.devices import num_cores
 
 Rival = Callable[[torch.Tensor], np.ndarray]
 

@@ -13,7 +13,7 @@ from benchmarks.timing import Row, medians, timed
 from ifr_jax import Queries, Support
 from ifr_jax.core.method import Method
 from ifr_jax.methods.registry import METHODS
-from ifr_jax.runtime.threads import in_threads, num_threads
+from ifr_jax.runtime.devices import in_threads, num_threads
 
 NUM_EPISODES, WAYS, SHOTS, QUERIES = 600, 5, 5, 15
 EPISODES_A_CALL = 50

@@ -16,7 +16,7 @@ from benchmarks.transformer_baseline import TorchViT
 from ifr_jax import Support, load_backbone
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.methods import Finetune
-from ifr_jax.runtime.memory import working_bytes
+from ifr_jax.runtime.devices import working_bytes
 
 _NUM_STEPS = 3
 

@@ -1,21 +1,93 @@
-"""Reads other people's weights files: safetensors and PyTorch checkpoints."""
+"""Reads other people's weights files: safetensors and PyTorch checkpoints.
+
+Tensors that are read only when they are asked for.
+
+Finds a network's tensors under the prefixes that wrappers put before their names.
+
+From another library's names for tensors to those of our layers.
+"""
 
 import argparse
 import functools
 import pickle
+import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 
-from ifr_jax.backbones.lazy_tensors import ReadTensor
-from ifr_jax.backbones.model_folder import shards_of
-from ifr_jax.backbones.prefixes import without_wrappers
+from ifr_jax.backbones.hub import shards_of
 from ifr_jax.errors import InputError, first_few, first_line
-from ifr_jax.storage.torch_version import check_torch_version
+from ifr_jax.storage.arrays import Tensors, check_torch_version
+
+ReadTensor = Callable[[], np.ndarray]
+
+
+class LazyTensors(Mapping[str, np.ndarray]):
+    """Listing the names reads nothing. Each look-up reads one tensor, as float32."""
+
+    def __init__(self, readers: Mapping[str, ReadTensor]) -> None:
+        self._readers = readers
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._readers[name]().astype(np.float32, copy=False)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+# PyTorch's own wrappers. All but the first may stand around any layer.
+_WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_USUAL_PREFIX = "backbone."
+
+
+def without_wrappers(name: str) -> str:
+    """Drops what compiling, sharding and data parallelism add to a name."""
+    return _WRAPPERS.sub("", name)
+
+
+def outermost_prefixes(names: Collection[str], markers: Collection[str]) -> list[str]:
+    """Returns the prefixes, of the fewest parts, after which some name matches one of the regular expressions.
+
+    If none does, the usual prefix counts wherever a name has it.
+    """
+    split = [name.split(".") for name in names]
+    for depth in range(max(map(len, split), default=0)):
+        marked = (parts for parts in split if any(re.fullmatch(marker, ".".join(parts[depth:])) for marker in markers))
+        if prefixes := {"".join(f"{part}." for part in parts[:depth]) for parts in marked}:
+            return sorted(prefixes)
+    return [_USUAL_PREFIX] if any(name.startswith(_USUAL_PREFIX) for name in names) else []
+
+
+def rename(tensors: Tensors, replacements: Mapping[str, str]) -> Tensors:
+    """Replaces each regular expression in turn, in every name."""
+
+    def new_name(name: str) -> str:
+        for pattern, replacement in replacements.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    return {new_name(name): tensor for name, tensor in tensors.items()}
+
+
+def join(tensors: Tensors, layers: Sequence[str], joined: str) -> Tensors:
+    """Makes one dense layer of those that lie side by side, such as a query, a key and a value."""
+    result, first = dict(tensors), f".{layers[0]}."
+    for name in tensors:
+        if first in name:
+            parts = [result.pop(name.replace(first, f".{layer}.")) for layer in layers]
+            result[name.replace(first, f".{joined}.")] = np.concatenate(parts)
+    return result
+
 
 # Where a state dict is kept by FewTURE's meta fine-tuning; its pre-training, DINO's and iBOT's; URL and Lightning;
 # the reference scripts of torchvision and DeiT; and MetaOptNet.

@@ -12,19 +12,15 @@ from typing import Any
 from flax import nnx
 
 from ifr_jax.backbones import hub
-from ifr_jax.backbones.contract import Backbone, Checkpoint
-from ifr_jax.backbones.converted import holds_converted, read_converted
-from ifr_jax.backbones.family import check_config, read_checkpoint, supported
-from ifr_jax.backbones.joint_names import load_joint, split_name
-from ifr_jax.backbones.model_folder import weights_in
-from ifr_jax.backbones.names import SHORT_NAMES, WHOLE_FRAME
-from ifr_jax.backbones.networks import build
+from ifr_jax.backbones.contract import Backbone, Checkpoint, TensorMismatchError, build, in_evaluation_mode, wrap
+from ifr_jax.backbones.families import check_config, read_checkpoint, supported
+from ifr_jax.backbones.hub import SHORT_NAMES, WHOLE_FRAME, weights_in
+from ifr_jax.backbones.joint import load_joint, split_name
 from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.backbones.tensors import TensorMismatchError
-from ifr_jax.backbones.wrapper import in_evaluation_mode, wrap
+from ifr_jax.backbones.saving import holds_converted, read_converted
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.storage import files
-from ifr_jax.storage.paths import Location, is_remote, local_path
+from ifr_jax.storage.files import Location, is_remote, local_path
 
 DEFAULT_BACKBONE = SHORT_NAMES["fast"]
 

@@ -10,19 +10,18 @@ from flax import nnx
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
+from ifr_jax.classifier.examples import MAX_UNLABELLED, at_most, queries, read_labelled, sources
 from ifr_jax.classifier.explaining import draw_explanation
-from ifr_jax.classifier.findings import Report
-from ifr_jax.classifier.inputs import MAX_UNLABELLED, at_most, queries, read_labelled, sources
-from ifr_jax.classifier.labelling import Answer, label_stream
-from ifr_jax.classifier.model import Model
-from ifr_jax.classifier.pickles import alias_moved_classes
-from ifr_jax.classifier.recipe import Recipe
-from ifr_jax.classifier.suggestions import suggest_images
-from ifr_jax.classifier.targets import class_numbers
+from ifr_jax.classifier.fitting import Recipe
+from ifr_jax.classifier.labels import class_numbers
+from ifr_jax.classifier.model import Answer, Model, label_stream
+from ifr_jax.classifier.report import Report
+from ifr_jax.classifier.suggesting import suggest_images
 from ifr_jax.core.method import Method
 from ifr_jax.errors import InputError, check_integer
-from ifr_jax.features.originals import Source
-from ifr_jax.storage.paths import Location, local_path
+from ifr_jax.features.decoding import Source
+from ifr_jax.legacy.pickles import alias_moved_classes
+from ifr_jax.storage.files import Location, local_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -200,7 +199,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             path: A new file, or an earlier export.
             int8: Whether to round the backbone's weights to bytes, which makes the file smaller and less exact.
         """
-        from ifr_jax.classifier.export.onnx_file import export_model
+        from ifr_jax.classifier.export import export_model
 
         check_is_fitted(self)
         _log.info("%s", export_model(self.model_, local_path(path), int8))

@@ -9,15 +9,14 @@ import numpy as np
 import scipy.special
 from PIL import Image
 
-from ifr_jax.backbones.joint_preprocessing import Inputs, per_input, shown_input
-from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.preprocessing import Inputs, Preprocessing, per_input, shown_input
+from ifr_jax.classifier.labels import as_list, class_numbers
 from ifr_jax.classifier.model import Model
-from ifr_jax.classifier.targets import as_list, class_numbers
 from ifr_jax.errors import InputError
-from ifr_jax.features.originals import Source
+from ifr_jax.features.decoding import Source
 from ifr_jax.methods.registry import kind_of
-from ifr_jax.pictures.panels import KEY_INCHES, PANEL_INCHES, TITLE_INCHES, Key, caption, overlay, title
-from ifr_jax.runtime.threads import chunks, pipeline
+from ifr_jax.pictures import KEY_INCHES, PANEL_INCHES, TITLE_INCHES, Key, caption, overlay, title
+from ifr_jax.runtime.devices import chunks, pipeline
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

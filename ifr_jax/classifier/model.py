@@ -1,32 +1,35 @@
-"""A fitted classifier: a pytree with one pure function from pixels to scores."""
+"""A fitted classifier: a pytree with one pure function from pixels to scores.
+
+A model's answers for any number of images.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from ifr_jax.backbones.contract import Backbone
-from ifr_jax.backbones.joint_preprocessing import Inputs
-from ifr_jax.backbones.wrapper import wrap
-from ifr_jax.classifier.copies import first_copies
-from ifr_jax.classifier.familiarity import Familiarity
-from ifr_jax.classifier.targets import as_classes
+from ifr_jax.backbones.contract import Backbone, wrap
+from ifr_jax.backbones.preprocessing import Inputs
+from ifr_jax.classifier.labels import as_classes
+from ifr_jax.classifier.similarity import Familiarity, first_copies
+from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted, Method
-from ifr_jax.core.name_scores import NameScores
-from ifr_jax.core.readouts import POOLED, Readout
-from ifr_jax.core.shapes import Features
+from ifr_jax.core.outputs import POOLED, Features, Readout
 from ifr_jax.data.images import PLAIN, Decoding
 from ifr_jax.errors import InputError
-from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.filling import THUMBNAIL_SIZE
-from ifr_jax.features.forward import features_of
-from ifr_jax.features.originals import Source
-from ifr_jax.runtime.blocks import at_fixed_size
+from ifr_jax.features.cache import FeatureCache, Request, with_any_cache
+from ifr_jax.features.decoding import Source
+from ifr_jax.features.embedder import Embedder, features_of
+from ifr_jax.features.store import THUMBNAIL_SIZE, FeatureStore
+from ifr_jax.runtime.devices import chunks, num_readers, pipeline
+from ifr_jax.runtime.kernels import at_fixed_size, runs_of
 from ifr_jax.runtime.precision import callers_precision, full_precision
 from ifr_jax.storage.arrays import Tensors, fill_leaves, named_leaves
 
@@ -210,3 +213,100 @@ def predict_on_host(method: Method, state: Fitted, features: Features, at_once: 
     with full_precision():
         logits = at_fixed_size(functools.partial(method.predict, state), features, at_once)
     return logits.astype(np.float64)
+
+
+_FEW = 4  # So many images go through the backbone one by one, since most of a batch would be padding.
+_READ_AT_ONCE = 256
+
+Result = TypeVar("Result")
+
+
+class Answer(NamedTuple):
+    """One image's calibrated logits [K], and its pooled features if they were asked for."""
+
+    logits: np.ndarray
+    pooled: np.ndarray | None
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        weights = np.exp(self.logits - self.logits.max())
+        return weights / weights.sum()
+
+
+Reply = tuple[str, Answer | InputError]
+"""An image's name, and its answer or the reason why it has none."""
+
+
+def label_stream(model: Model, sources: Iterable[Source], pools: bool = False) -> Iterator[Reply]:
+    """Yields replies in order, in bounded memory. It reads a few batches ahead."""
+
+    def classify(batch: list[Source]) -> list[Reply]:
+        loaded = list(readers.map(lambda source: _load(model, source), batch))
+        readable = [place for place, image in enumerate(loaded) if not isinstance(image, InputError)]
+        if readable:
+            answers = _answers(*model.answer([loaded[place] for place in readable], pools))
+            for place, answer in zip(readable, answers, strict=True):
+                loaded[place] = answer
+        return [(source.name, answer) for source, answer in zip(batch, loaded, strict=True)]
+
+    remaining = iter(sources)
+    first = list(itertools.islice(remaining, _FEW + 1))
+    if len(first) <= _FEW:
+        yield from label_each(model, first, pools)
+        return
+    with ThreadPoolExecutor(num_readers()) as readers:
+        for replies in pipeline(classify, chunks(itertools.chain(first, remaining), model.embedder.batch_size)):
+            yield from replies
+
+
+def label_each(model: Model, sources: Iterable[Source], pools: bool = False) -> Iterator[Reply]:
+    """Yields each image's reply before it asks for the next image."""
+    for source in sources:
+        pixels = _load(model, source)
+        is_read = not isinstance(pixels, InputError)
+        yield source.name, _answers(*model.answer([pixels], pools, singly=True))[0] if is_read else pixels
+
+
+def label_and_keep(model: Model, sources: Sequence[Source]) -> list[Reply]:
+    """Returns replies by way of the feature cache, so that a later fit to these images embeds none of them."""
+
+    def label(store: FeatureStore, readable: np.ndarray) -> list[Reply]:
+        answers: dict[int, Answer | InputError] = dict(store.unreadable)
+        for some in runs_of(readable, _READ_AT_ONCE) if len(readable) else ():
+            features, pooled = (store.read(some, readout) for readout in model.readouts)
+            answers |= zip(some.tolist(), _answers(model.logits_of(features, pooled), pooled), strict=True)
+        return [(source.name, answers[image]) for image, source in enumerate(sources)]
+
+    return with_features(sources, model.embedder, model.decoding, model.readouts, label)
+
+
+def with_features(
+    sources: Sequence[Source],
+    embedder: Embedder,
+    decoding: Decoding,
+    readouts: Sequence[Readout],
+    work: Callable[[FeatureStore, np.ndarray], Result],
+) -> Result:
+    """Embeds images as a fit would, and does work with the store and the numbers of those that could be read."""
+
+    def source(image: int) -> Source:
+        return sources[image].decoded_by(decoding)
+
+    def embed(cache: FeatureCache) -> Result:
+        store = FeatureStore("images", source, len(sources), embedder, cache, keeps_thumbnails=True, is_lenient=True)
+        everything = np.arange(len(sources))
+        store.embed([Request(readout, everything) for readout in readouts])
+        return work(store, np.delete(everything, list(store.unreadable)))
+
+    return with_any_cache(embedder.fingerprint, embed)
+
+
+def _load(model: Model, source: Source) -> Inputs | InputError:
+    try:
+        return model.pixels(source)
+    except InputError as error:
+        return error
+
+
+def _answers(logits: np.ndarray, pooled: np.ndarray | None) -> list[Answer]:
+    return list(map(Answer, logits, itertools.repeat(None) if pooled is None else pooled))

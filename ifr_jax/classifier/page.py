@@ -11,7 +11,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from ifr_jax.classifier.outcomes import SUSPECT_PROBABILITY, Outcomes, wilson_interval
+from ifr_jax.classifier.report import SUSPECT_PROBABILITY, Outcomes, wilson_interval
 from ifr_jax.data.images import in_rgb
 from ifr_jax.text import spelled_out
 

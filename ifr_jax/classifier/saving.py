@@ -24,67 +24,83 @@ and a save adds the next by one rename before it removes the others. Any other f
 | `num_support`, `num_unlabelled` | How many images the method was given, with padding |
 | `outline` | The containers and shapes of `state`, if they are plain ones |
 | `classes`, `paths`, `report` | Python literals. A private classifier has no path in any |
+
+The form of what a method learned, as JSON, so that loading need not trace its `fit` to find that.
 """
 
 import ast
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from ifr_jax.backbones.networks import build
-from ifr_jax.backbones.saved_form import describe_backbone, restore_checkpoint, storable_tensors
-from ifr_jax.classifier.findings import Report
+from ifr_jax.backbones.contract import build
+from ifr_jax.backbones.saving import describe_backbone, restore_checkpoint, storable_tensors
 from ifr_jax.classifier.model import Gallery, Model
-from ifr_jax.classifier.outlines import NoOutlineError, outline, shapes_of
+from ifr_jax.classifier.report import Report
+from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted, Method, fit_with_pool
-from ifr_jax.core.name_scores import NameScores
-from ifr_jax.core.queries import Queries
-from ifr_jax.core.readouts import MAPS
-from ifr_jax.core.support import Support
-from ifr_jax.data.images import PLAIN, Decoding
+from ifr_jax.core.outputs import MAPS
+from ifr_jax.core.support import Queries, Support
+from ifr_jax.data.images import Decoding
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.fields import settings_of
-from ifr_jax.methods.stored import KIND, check_method_storable, describe_method, restore_method
+from ifr_jax.methods.registry import check_method_storable, describe_method, restore_method
 from ifr_jax.storage.arrays import fill_leaves, named_leaves, section
+from ifr_jax.storage.folders import read_last, write_next
 from ifr_jax.storage.formats import Format
-from ifr_jax.storage.series import read_last, write_next
+
+_ARRAY = "array"
+_SEQUENCES = {"list": list, "tuple": tuple}
 
 
-def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 always pooled by the mean, had no unlabelled images, and kept a method's kind apart from its fields."""
-
-    def join(method: Any) -> Any:
-        return method if isinstance(method, str) else {KIND: method["kind"], **method["fields"]}
-
-    settings = metadata["settings"] | {"method": join(metadata["settings"]["method"]), "pooling": "mean"}
-    return metadata | {"method": join(metadata["method"]), "settings": settings, "num_unlabelled": 0}
+class NoOutlineError(Exception):
+    """A pytree holds more than arrays, None, lists, tuples, named tuples and dictionaries by text; or has changed."""
 
 
-def _record_decoding(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 read 16 bits over their whole range, decoded every JPEG in full, and did not pad the support."""
-    return metadata | {"decoding": PLAIN.describe(), "num_support": None}
+def outline(tree: Any) -> Any:
+    """Describes a pytree's containers."""
+    kind = type(tree)
+    if tree is None:
+        return None
+    if kind in _SEQUENCES.values():
+        return [kind.__name__, list(map(outline, tree))]
+    if kind is dict and all(type(key) is str for key in tree):
+        return ["dict", {key: outline(value) for key, value in tree.items()}]
+    if isinstance(tree, tuple) and hasattr(tree, "_asdict"):
+        fields = {name: outline(value) for name, value in tree._asdict().items()}
+        return [f"{kind.__module__}:{kind.__qualname__}", fields]
+    if isinstance(tree, jax.Array) and not jax.dtypes.issubdtype(tree.dtype, jax.dtypes.prng_key):
+        return [_ARRAY, list(tree.shape)]
+    raise NoOutlineError
 
 
-def _record_names(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Version 3 did not read the classes' names."""
-    return metadata | {"settings": metadata["settings"] | {"names": _literal(False)}}
+def shapes_of(described: Any) -> Any:
+    """Returns a pytree of shapes in the described form. It imports nothing, and calls only named tuples."""
+    if described is None:
+        return None
+    kind, content = described
+    if kind == _ARRAY:
+        return jax.ShapeDtypeStruct(content, float)
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](map(shapes_of, content))
+    fields = {name: shapes_of(value) for name, value in content.items()}
+    return fields if kind == "dict" else _named_tuple(kind, set(fields))(**fields)
 
 
-def _record_paths(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Version 4 kept neither the images' paths nor the form of what the method learned."""
-    return metadata | {"paths": _literal(None), "outline": None}
+def _named_tuple(path: str, fields: set[str]) -> Any:
+    module, _, name = path.partition(":")
+    found = vars(sys.modules[module]).get(name) if module in sys.modules else None
+    if not (isinstance(found, type) and issubclass(found, tuple) and set(getattr(found, "_fields", ())) == fields):
+        raise NoOutlineError
+    return found
 
 
-FORMAT = Format(
-    "classifier",
-    "Give a folder written by `ifr fit` or `Classifier.save`.",
-    upgrades=(_record_pooling, _record_decoding, _record_names, _record_paths),
-    checked_from=3,
-)
+FORMAT = Format("classifier", 5, "Give a folder written by `ifr fit` or `Classifier.save`.", checked_from=3)
 
 
 def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -> None:

@@ -1,22 +1,387 @@
-"""Exit statuses. Heavy imports wait until a command needs them, so that `--help` is quick."""
+"""Exit statuses. Heavy imports wait until a command needs them, so that `--help` is quick.
 
+Makes sure that Ctrl-C stops the command.
+
+Python raises `KeyboardInterrupt` once, in whatever code runs next. A finaliser, a callback of the garbage collector or
+a library's `except` may drop it, and a long call into XLA puts it off.
+
+The commands and their flags.
+"""
+
+import _thread
+import argparse
 import contextlib
 import gc
 import importlib
 import io
 import os
+import re
+import signal
+import socket
 import sys
+import threading
+import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
 
-from ifr_jax.cli import interrupts
-from ifr_jax.cli.heartbeat import heartbeat
-from ifr_jax.cli.messages import showing_messages
-from ifr_jax.cli.parser import parser
-from ifr_jax.cli.user_code import import_file
+import ifr_jax
+from ifr_jax.cli.config import import_file
+from ifr_jax.cli.messages import heartbeat, showing_messages
 from ifr_jax.errors import InputError
 from ifr_jax.runtime.progress import activity
 from ifr_jax.text import spelled_out
+
+STATUS, MESSAGE = 130, "ifr: interrupted"
+
+GRACE_SECONDS = 3.0
+"""How long the command may take to tidy up. What it stores is safe from a kill at any moment."""
+
+_REPEAT_SECONDS = 0.05
+_FILE_EVENTS = ("open", "os.rename", "os.remove")  # Python's audit events. `os.replace` counts as a rename.
+_CTRL_C = bytes([signal.SIGINT])
+
+
+@contextlib.contextmanager
+def interruptible(owns_process: bool) -> Iterator[None]:
+    """After Ctrl-C, the block touches no file except to tidy up, and raises `KeyboardInterrupt` however it ends.
+
+    If the process is the command's own, it ends after `GRACE_SECONDS`, even inside a library or with threads running.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:  # As in a background job.
+        yield
+        return
+
+    guard = _Guard(owns_process)
+    try:
+        yield
+    finally:
+        guard.is_over = True  # Before any call, since signals are handled there.
+        guard.close()
+        if guard.is_interrupted:
+            raise KeyboardInterrupt
+
+
+class _Guard:
+    """Remembers Ctrl-C, and raises it again until the command is on its way out."""
+
+    def __init__(self, owns_process: bool) -> None:
+        self.is_interrupted = self.is_over = False
+        self._owns_process = owns_process
+        self._signals, self._wakeup = socket.socketpair()
+        self._wakeup.setblocking(False)
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
+        self._usual_wakeup = signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
+        self._usual_hook, sys.unraisablehook = sys.unraisablehook, self._on_dropped
+        signal.signal(signal.SIGINT, self._on_signal)
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(self._usual_wakeup)
+        self._wakeup.shutdown(socket.SHUT_WR)
+        self._watcher.join()
+        self._wakeup.close()
+        self._signals.close()
+        sys.unraisablehook = self._usual_hook
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _on_signal(self, *_: Any) -> None:
+        self._remember()
+        self._stop()
+
+    def _on_dropped(self, dropped: Any) -> None:
+        if not issubclass(dropped.exc_type, KeyboardInterrupt):
+            self._usual_hook(dropped)
+        elif not self.is_interrupted:
+            self._remember()
+            self._wakeup.send(_CTRL_C)
+
+    def _on_audit(self, event: str, _: Any) -> None:
+        if event in _FILE_EVENTS and threading.get_ident() == threading.main_thread().ident:
+            self._stop()
+
+    def _remember(self) -> None:
+        if not self.is_interrupted:
+            self.is_interrupted = True
+            sys.addaudithook(self._on_audit)  # Only now, because a hook slows Python down and cannot be removed.
+
+    def _stop(self) -> None:
+        if not (self.is_over or _is_tidying_up()):
+            raise KeyboardInterrupt
+
+    def _watch(self) -> None:
+        """Python writes a signal's number to the socket at once, even while the main thread is inside a library."""
+        while (number := self._signals.recv(1)) != _CTRL_C:
+            if not number:
+                return
+        if self._owns_process:
+            timer = threading.Timer(GRACE_SECONDS, self._end_process)
+            timer.daemon = True
+            timer.start()
+        while not self.is_over:
+            _thread.interrupt_main()
+            time.sleep(_REPEAT_SECONDS)
+
+    def _end_process(self) -> None:
+        try:
+            if not self.is_over:  # Otherwise the command has said so itself.
+                print(MESSAGE, file=sys.stderr, flush=True)
+        finally:
+            os._exit(STATUS)
+
+
+def _is_tidying_up() -> bool:
+    """Tells whether this thread is in an `except`, `finally` or `__exit__` that an interrupt has led to."""
+    error = sys.exception()
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
+
+
+_BACKBONES = "fast, accurate, best, a Hub id or a path"
+_PROTOCOLS = (
+    "Protocols: standard, 5shot and 1shot (Meta-Dataset's), 5way5shot and the like, and allway5shot and the like. "
+    "Queries: balanced, dirichlet, half."
+)
+_REGISTRATION = re.compile(r'^@register\("(\w+)"\)$', re.MULTILINE)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`.")
+
+
+def parser() -> argparse.ArgumentParser:
+    """Returns the parser. Each command sets `run` to the module and function that carry it out."""
+    methods = f"Methods: {', '.join(_method_names())}."
+    top = _Parser(prog="ifr", description="Few-shot image classification in JAX.", epilog=f"{methods} {_PROTOCOLS}")
+    top.add_argument("--version", action="version", version=f"ifr_jax {ifr_jax.__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, module: str, summary: str, **options: Any) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", **options)
+        added.set_defaults(run=(module, "convert_weights" if name == "convert" else name))
+        own_code = "a file that registers your own method or backbone; may be repeated"
+        added.add_argument(
+            "--import", dest="imports", action="append", default=[], type=_local, metavar="FILE.py", help=own_code
+        )
+        return added
+
+    unreadable = "Status 1 means that some images were unreadable."
+    _suggest(command("suggest", "predict", "pick the images that are most worth labelling", epilog=unreadable))
+    _fit(command("fit", "fit", "make a classifier from a few labelled images", epilog=methods))
+    _score(command("score", "fit", "check a classifier on other labelled images"))
+    _predict(command("predict", "predict", "label images, as CSV", epilog=unreadable))
+    _add(command("add", "fit", "add images or classes to a classifier, without its old images"))
+    _export(command("export", "fit", "write a classifier as one ONNX file"))
+    _explain(command("explain", "predict", "draw where the evidence for a label lies in an image"))
+    _embed(command("embed", "evaluate", "write each image's features to a file, for `evaluate` or other programs"))
+    keys = (
+        f"{methods} {_PROTOCOLS} "
+        "Keys: datasets and methods (comma-separated), data_dir, backbone, weights_dir, image_size, "
+        "preprocessing.FIELD, pooling, protocol, queries, names, split, num_episodes, seed, num_seeds, steps, "
+        "trained_on, runs, keep_predictions, grid.METHOD.FIELD, validation, precision, batch_size, cache_dir, "
+        "and METHOD.FIELD. For example: "
+        "--config.datasets=photos --config.protocol=5way5shot --config.ifr.learning_rate=1"
+    )
+    _configured(command("evaluate", "evaluate", "compare methods on the same episodes", epilog=keys), "demo or table1")
+    train = command("train", "train", "train a backbone, or a method's hyperparameters")
+    _configured(train, "train_supervised_small")
+    train.set_defaults(config="train")
+    _report(command("report", "evaluate", "print results as Markdown, and write them as HTML, LaTeX, CSV and plots"))
+    _convert(command("convert", "evaluate", "save a backbone as a folder that loads offline and without PyTorch"))
+    _tokens(command("tokens", "predict", "draw the weights that FewTURE gives to the parts of some images"))
+    return top
+
+
+def _method_names() -> list[str]:
+    """Reads them from the methods' files, since importing those would make `--help` wait for JAX."""
+    files = (Path(ifr_jax.__file__).parent / "methods").glob("*.py")
+    return sorted(name for file in files for name in _REGISTRATION.findall(file.read_text(encoding="utf-8")))
+
+
+def _fit(fit: argparse.ArgumentParser) -> None:
+    _labelled_sources(fit)
+    fit.add_argument("--output", type=_local, required=True, metavar="MODEL", help="a new folder, or an old classifier")
+    fit.add_argument("--method", default="pyramid", metavar="NAME", help="ncc, url, ifr and so on (%(default)s)")
+    fit.add_argument("--backbone", default="accurate", metavar="NAME", help=f"{_BACKBONES}; accurate by default")
+    _image_size(fit)
+    _pooling(fit)
+    fit.add_argument("--names", action="store_true", help="let the labels' words count too; needs --backbone best")
+    fit.add_argument("--seed", type=int, default=0, metavar="N", help="decides folds and augmented views (0)")
+    _fitting_options(fit)
+
+
+def _add(add: argparse.ArgumentParser) -> None:
+    _model(add)
+    _labelled_sources(add)
+    add.add_argument("--output", type=_local, metavar="MODEL", help="where the result goes; by default, MODEL itself")
+    _fitting_options(add)
+
+
+def _fitting_options(command: argparse.ArgumentParser) -> None:
+    pool = "more images, from which pyramid learns too"
+    command.add_argument("--unlabelled", type=_not_empty, metavar="FOLDER", help=pool)
+    command.add_argument("--private", action="store_true", help="save no thumbnail and no path of any image")
+    _page(command)
+    _source_options(command, "SOURCE")
+
+
+def _score(score: argparse.ArgumentParser) -> None:
+    _model(score)
+    _labelled_sources(score)
+    _page(score)
+    _source_options(score, "SOURCE")
+
+
+def _suggest(suggest: argparse.ArgumentParser) -> None:
+    suggest.add_argument("folder", type=_not_empty, metavar="FOLDER", help="of images, at any depth")
+    suggest.add_argument("--count", type=int, required=True, metavar="N", help="how many to pick")
+    either = suggest.add_mutually_exclusive_group()
+    either.add_argument("--model", type=_local, metavar="MODEL", help="pick what this classifier's images leave out")
+    either.add_argument("--backbone", default="accurate", metavar="NAME", help=f"{_BACKBONES}; accurate by default")
+    suggest.add_argument("--copy-to", type=_local, metavar="DIR", help="copy them there, to be sorted by hand")
+
+
+def _export(export: argparse.ArgumentParser) -> None:
+    _model(export)
+    export.add_argument("--output", type=_local, required=True, metavar="FILE.onnx", help="new, or an earlier export")
+    export.add_argument("--int8", action="store_true", help="round the weights to bytes: smaller, and less exact")
+
+
+def _embed(embed: argparse.ArgumentParser) -> None:
+    embed.add_argument("source", type=_not_empty, metavar="SOURCE", help="a dataset, or a folder of images")
+    embed.add_argument("--output", type=_local, required=True, metavar="FILE.npz", help="new, or from `ifr embed`")
+    embed.add_argument("--backbone", metavar="NAME", help="a name, Hub id or path; by default, that of `evaluate`")
+    _image_size(embed)
+    _pooling(embed)
+    embed.add_argument("--split", choices=("test", "valid", "train"), help="of a source that has splits (test)")
+    embed.add_argument("--no-labels", action="store_true", help="read every image of a folder, at any depth")
+    _source_options(embed, "SOURCE")
+
+
+def _predict(predict: argparse.ArgumentParser) -> None:
+    _model(predict)
+    paths = "an image, or a folder of any depth; or - to answer each line of standard input as it comes"
+    predict.add_argument("paths", nargs="+", type=_not_empty, metavar="PATH", help=paths)
+    reject = "give no label to unfamiliar images, at the cost of about this share of known ones, such as 0.05"
+    predict.add_argument("--reject", type=_share, metavar="SHARE", help=reject)
+    predict.add_argument("--sort-into", type=_local, metavar="DIR", help="copy each image to DIR/LABEL/")
+    predict.add_argument("--top-k", type=int, default=1, metavar="K", help="how many labels to give each image (1)")
+    predict.add_argument("--format", choices=("csv", "jsonl"), default="csv", help="CSV (default) or JSON Lines")
+    predict.add_argument("--bom", action="store_true", help="start the CSV with the mark by which Excel knows UTF-8")
+
+
+def _explain(explain: argparse.ArgumentParser) -> None:
+    _model(explain)
+    explain.add_argument("image", type=_not_empty, metavar="IMAGE")
+    _picture_output(explain)
+    explain.add_argument("--label", metavar="NAME", help="by default, the predicted one")
+    explain.add_argument("--compare", nargs="+", default=[], type=_local, metavar="MODEL", help="a row for each")
+
+
+def _configured(command: argparse.ArgumentParser, examples: str) -> None:
+    command.usage = "%(prog)s --config=NAME_OR_FILE [--config.KEY=VALUE ...] --workdir=DIR"
+    command.set_defaults(flags=[])
+    shipped = f"a Python file, or a shipped config such as {examples}"
+    command.add_argument("--config", default="default", metavar="NAME_OR_FILE", help=shipped)
+    workdir = "where results go, and a run resumes from"
+    command.add_argument("--workdir", type=_not_empty, required=True, metavar="DIR", help=workdir)
+    several = command.add_argument_group("several hosts", "Run the same command on each, with a shared workdir.")
+    several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    several.add_argument("--num-processes", type=int, metavar="N")
+    several.add_argument("--process-id", type=int, metavar="I", help="from 0 to N - 1")
+    several.add_argument("--detect-cluster", action="store_true", help="ask SLURM, Open MPI or the TPU pod instead")
+
+
+def _report(report: argparse.ArgumentParser) -> None:
+    report.add_argument("folders", nargs="+", type=_not_empty, metavar="DIR", help="a workdir, finished or not")
+    report.add_argument("--output", type=_not_empty, metavar="DIR", help="by default, report/ inside the first DIR")
+    report.add_argument("--baseline", metavar="NAME", help="the method to compare with; by default url, or the first")
+
+
+def _convert(convert: argparse.ArgumentParser) -> None:
+    convert.add_argument("checkpoint", metavar="CHECKPOINT", help=_BACKBONES)
+    convert.add_argument("--output", type=_local, required=True, metavar="DIR", help="a new folder")
+    _image_size(convert)
+
+
+def _tokens(tokens: argparse.ArgumentParser) -> None:
+    tokens.add_argument("folder", metavar="FOLDER", help="with a subfolder of images for each class")
+    _picture_output(tokens)
+    tokens.add_argument("--backbone", metavar="NAME", help=f"{_BACKBONES}; fast by default")
+    _image_size(tokens)
+    tokens.add_argument("--ways", type=int, default=5, metavar="N", help="the most classes (%(default)s)")
+    tokens.add_argument("--shots", type=int, default=3, metavar="N", help="the most images of each (%(default)s)")
+    tokens.add_argument("--seed", type=int, default=0, metavar="N", help="decides which they are (%(default)s)")
+
+
+def _model(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", type=_local, metavar="MODEL", help="what `ifr fit` wrote")
+
+
+def _labelled_sources(command: argparse.ArgumentParser) -> None:
+    labelled = "a folder with a subfolder for each class, or a CSV of paths and labels"
+    command.add_argument("sources", nargs="+", type=_not_empty, metavar="SOURCE", help=labelled)
+
+
+def _page(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--report", type=_local, metavar="FILE.html", help="write a page that shows the mistakes")
+
+
+def _image_size(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--image-size", type=int, metavar="PIXELS", help="replaces the backbone's own")
+
+
+def _pooling(command: argparse.ArgumentParser) -> None:
+    pooling = "what a method that pools reads: the backbone's own embedding (default), or the mean of its maps"
+    command.add_argument("--pooling", choices=("embedding", "mean"), help=pooling)
+
+
+def _source_options(command: argparse.ArgumentParser, source: str) -> None:
+    reading = command.add_argument_group(f"where {source} can be read in several ways")
+    reading.add_argument("--class-depth", type=int, metavar="N", help="the classes are the folders N levels down")
+    reading.add_argument("--path-column", type=_not_empty, metavar="NAME", help="the heading of a list's images")
+    reading.add_argument("--label-column", type=_not_empty, metavar="NAME", help="the heading of its labels")
+    reading.add_argument("--encoding", type=_not_empty, metavar="NAME", help="its encoding, such as shift_jis")
+
+
+def _picture_output(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--output", type=_picture, required=True, metavar="FILE.png", help="or .jpg, .pdf or .svg")
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return text
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text} is not a share from 0 to below 1, such as 0.05")
+
+
+def _local(text: str) -> Path:
+    from ifr_jax.storage.files import local_path
+
+    try:
+        return local_path(_not_empty(text))
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+
+def _picture(text: str) -> Path:
+    path = _local(text)
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
+        raise argparse.ArgumentTypeError(f"{text} must end in .png, .jpg, .pdf or .svg")
+    return path
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +395,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InputError(f"unrecognized arguments: {' '.join(rest)}; see `ifr {arguments.command} --help`.")
         arguments.flags = rest
         with (
-            interrupts.interruptible(owns_process=argv is None),
+            interruptible(owns_process=argv is None),
             heartbeat(f"running {arguments.command}"),
             showing_messages(),
         ):
@@ -42,8 +407,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("ifr: error:", spelled_out(str(error)), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print(interrupts.MESSAGE, file=sys.stderr)
-        return interrupts.STATUS
+        print(MESSAGE, file=sys.stderr)
+        return STATUS
     return status or 0
 
 

@@ -1,15 +1,24 @@
-"""The one inner loop."""
+"""The one inner loop.
+
+A learned C x C map in front of the cosine classifier.
+
+The minimum of a smooth, strictly convex function, by Newton's method with conjugate gradients.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Float
 
-from ifr_jax.core.shapes import Scalar
+from ifr_jax.core.outputs import Scalar
+from ifr_jax.core.prototypes import Prototypes, class_means, cosine_logits, support_loss
+from ifr_jax.core.support import Support
+from ifr_jax.runtime.kernels import project
 
 Parameters = TypeVar("Parameters")
 
@@ -92,3 +101,76 @@ def follow(
 
     (parameters, _), records = jax.lax.scan(step, (parameters, optimizer.init(parameters)), inputs, length=num_steps)
     return parameters, records
+
+
+class LinearHead(NamedTuple):
+    """A weight, and the class means of the support after it."""
+
+    weight: Float[Array, "C C"]
+    prototypes: Prototypes
+
+    @classmethod
+    def of(cls, weight: Float[Array, "C C"], vectors: Float[Array, "N C"], support: Support) -> "LinearHead":
+        """Completes a learned weight with the support's vectors."""
+        return cls(weight, class_means(vectors @ weight, support))
+
+    def logits(self, vectors: Float[Array, "Q C"]) -> Float[Array, "Q K"]:
+        """Classifies vectors."""
+        return cosine_logits(vectors @ self.weight, self.prototypes)
+
+
+def fit_linear_head(
+    weight: Float[Array, "C C"],
+    vectors: Float[Array, "N C"],
+    support: Support,
+    optimizer: optax.GradientTransformation,
+    num_steps: int,
+) -> LinearHead:
+    """Trains the weight on the support's fixed vectors."""
+
+    def loss(weight: Float[Array, "C C"]) -> tuple[Float[Array, ""], None]:
+        return support_loss(project(vectors, weight), support), None
+
+    weight, _ = descend(loss, weight, optimizer, num_steps)
+    return LinearHead.of(weight, vectors, support)
+
+
+Point: TypeAlias = Float[Array, "*shape"]
+
+_MAX_STEPS, _MAX_INNER_STEPS, _MAX_HALVINGS = 100, 500, 30
+_INNER_TOLERANCE = 0.03  # The share of the gradient that a step may leave unexplained.
+_ROUNDING_ALLOWANCE = 64  # A loss may seem to rise by this many rounding errors, in a step that lowers it.
+_STOPPING_POWER = 0.75  # Of the rounding error. A step that is so small beside the point is the last.
+
+
+def minimise(loss: Callable[[Point], Float[Array, ""]], start: Point) -> Point:
+    """Returns the minimum. It is differentiated implicitly, by what the loss closes over."""
+    rounding = float(jnp.finfo(start.dtype).eps)
+    tolerance = rounding**_STOPPING_POWER
+
+    def step(carry: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
+        point, _, count = carry
+        gradient, curvature = jax.linearize(jax.grad(loss), point)
+        direction, _ = cg(curvature, -gradient, tol=_INNER_TOLERANCE, maxiter=_MAX_INNER_STEPS)
+        ceiling = loss(point) * (1 + _ROUNDING_ALLOWANCE * rounding)
+
+        def overshoots(length: Array) -> Array:
+            return (loss(point + length * direction) > ceiling) & (length > 2.0**-_MAX_HALVINGS)
+
+        change = jax.lax.while_loop(overshoots, lambda length: length / 2, jnp.ones((), point.dtype)) * direction
+        return point + change, jnp.abs(change).max(), count + 1
+
+    def is_moving(carry: tuple[Point, Array, Array]) -> Array:
+        point, change, count = carry
+        return (change > tolerance * jnp.abs(point).max()) & (count < _MAX_STEPS)
+
+    def solve(_: object, start: Point) -> Point:
+        return jax.lax.while_loop(is_moving, step, (start, jnp.array(jnp.inf, start.dtype), jnp.array(0)))[0]
+
+    def solve_linear(curvature: Callable[[Point], Point], target: Point) -> Point:
+        def by_cg(matrix: Callable[[Point], Point], target: Point) -> Point:
+            return cg(matrix, target, tol=tolerance, maxiter=_MAX_INNER_STEPS)[0]
+
+        return jax.lax.custom_linear_solve(curvature, target, by_cg, symmetric=True)
+
+    return jax.lax.custom_root(jax.grad(loss), start, solve, solve_linear)

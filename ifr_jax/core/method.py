@@ -11,14 +11,20 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.masking import zero_padding
-from ifr_jax.core.outputs import Outputs
+from ifr_jax.core.outputs import POOLED, Features, Outputs, Readout, num_channels
 from ifr_jax.core.pytrees import make_distinct_pytree
-from ifr_jax.core.queries import Queries, check_channels, no_queries, validate_queries
-from ifr_jax.core.readouts import POOLED, Readout, num_channels
-from ifr_jax.core.shapes import Features
-from ifr_jax.core.support import Support, validate_support, without_padding
-from ifr_jax.core.validation import is_concrete, validate_features
+from ifr_jax.core.support import (
+    Queries,
+    Support,
+    check_channels,
+    is_concrete,
+    no_queries,
+    validate_features,
+    validate_queries,
+    validate_support,
+    without_padding,
+    zero_padding,
+)
 from ifr_jax.errors import InputError
 from ifr_jax.fields import check_limits, former_value, is_leaf, is_unset, setting_fields, settings_of
 from ifr_jax.runtime.precision import callers_precision, cast_floats

@@ -1,4 +1,7 @@
-"""Classification by cosine or distance to class means, and the loss that methods adapt on."""
+"""Classification by cosine or distance to class means, and the loss that methods adapt on.
+
+Class centres that are weighted sums of an episode's vectors.
+"""
 
 from typing import NamedTuple
 
@@ -7,9 +10,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
-from ifr_jax.core.masking import EXCLUDED, masked_mean
-from ifr_jax.core.shapes import Scalar
-from ifr_jax.core.support import Support
+from ifr_jax.core.outputs import Scalar
+from ifr_jax.core.support import EXCLUDED, Support, masked_mean
 
 LOGIT_SCALE = 10.0  # Absent from the papers' equations, present in their code.
 
@@ -77,3 +79,23 @@ def inverse_length(vectors: Float[Array, "*batch C"]) -> Float[Array, "*batch 1"
     """Returns one over each vector's length, which is finite even for a zero vector."""
     squares = jnp.sum(vectors**2, axis=-1, keepdims=True)
     return jax.lax.rsqrt(jnp.maximum(squares, MIN_SQUARED_LENGTH))
+
+
+class Span(NamedTuple):
+    """M vectors, and if they are fewer than their channels, their inner products, with which a step costs less."""
+
+    vectors: Float[Array, "M C"]
+    gram: Float[Array, "M M"] | None
+
+    @classmethod
+    def of(cls, *parts: Float[Array, "_ C"]) -> "Span":
+        vectors = jnp.vstack(parts)
+        return cls(vectors, vectors @ vectors.T if len(vectors) < vectors.shape[1] else None)
+
+    def centres(self, weights: Float[Array, "K M"]) -> Float[Array, "K C"]:
+        return weights @ self.vectors
+
+    def closeness(self, weights: Float[Array, "K M"]) -> Float[Array, "K M"]:
+        """Returns -|centre - vector|^2, less what is the same for all centres."""
+        products = self.centres(weights) @ self.vectors.T if self.gram is None else weights @ self.gram
+        return 2 * products - jnp.sum(weights * products, axis=1, keepdims=True)

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 from ifr_jax.core.outputs import Outputs
 from ifr_jax.errors import InputError
-from ifr_jax.runtime.blocks import in_blocks
-from ifr_jax.runtime.policy import device_policy
+from ifr_jax.runtime.devices import device_policy
+from ifr_jax.runtime.kernels import in_blocks
 from ifr_jax.runtime.precision import is_mixed, with_mixed_convolutions
 
 LayerPath: TypeAlias = tuple[Any, ...]

@@ -7,24 +7,29 @@ with a warning. A transparent image is laid on white, or on black if it would th
 Damaged metadata never stops an image, and nor does a JPEG's missing end marker. A file that lacks some of its pixels is
 refused. So is one of over 80 million pixels, and a TIFF with more than four channels. Every image that an episode uses
 is checked first; in a dataset of up to 20,000 images, so are the headers of the rest.
+
+Images that a user holds in memory: arrays and PIL images.
+
+Tells image files from the others in a folder or a list.
 """
 
 import contextlib
 import io
 import logging
+import os
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from ifr_jax.data import samples
-from ifr_jax.data.jpeg_endings import with_ending
-from ifr_jax.data.levels import WHOLE_RANGE, Levels, Numbers, to_bytes
-from ifr_jax.data.metadata import JPEG_START, without_metadata
-from ifr_jax.data.samples import MAX_PIXELS
+from ifr_jax.data import levels as samples
+from ifr_jax.data.levels import MAX_PIXELS, WHITE, WHOLE_RANGE, Levels, Numbers, grey_samples, is_deep_grey, to_bytes
+from ifr_jax.data.metadata import JPEG_START, with_ending, without_metadata
 from ifr_jax.errors import InputError, first_line
+from ifr_jax.storage import files
 
 _FORMATS = ("JPEG", "PNG", "AVIF", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 HEIF_START = rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)"
@@ -231,3 +236,79 @@ def _formats(data: bytes) -> tuple[str, ...]:
         raise ValueError("HEIC needs `pip install 'ifr_jax[heic]'`") from None
     pi_heif.register_heif_opener()
     return ("HEIF",)
+
+
+_READ_BETTER = ("JPEG", "PNG", "PPM", "TIFF")  # From their bytes than by Pillow alone.
+
+# A user's image may be listed twice, and Pillow's lazy loading is not safe in threads.
+_LOADING_LOCK = threading.Lock()
+
+
+def from_pil(image: Image.Image, location: str) -> bytes | Pixels | Numbers:
+    """Returns a copy of its pixels, upright; or its file's bytes, if it is as `Image.open` left it."""
+    if image.mode in ("I", "F") and image.format is None:  # Made from an array, so no file says what white is.
+        return from_array(image, location)
+    with explain_failure(location), _LOADING_LOCK:
+        check_size(image)
+        if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
+            raise ValueError("its file was closed before it was loaded")
+        if (file := _untouched_file(image)) is not None:
+            file.seek(0)
+            return file.read()
+        image.load()
+        return upright(grey_samples(image) if is_deep_grey(image) else in_rgb(image.copy()), image)
+
+
+def from_array(array: Any, location: str) -> Pixels | Numbers:
+    """Returns a copy of pixels [H, W] or [H, W, channels]."""
+    pixels = np.array(np.asarray(array))
+    has_shape = pixels.ndim >= 2 and pixels.size and pixels.shape[2:] in ((), (1,), (3,), (4,))
+    if not (has_shape and pixels.dtype.kind in "buif"):
+        raise InputError(
+            f"Image {location} has shape {pixels.shape} and type {pixels.dtype}; give a list of images, each a path, "
+            "a PIL image, or numbers [H, W] or [H, W, channels] with 1, 3 or 4 channels."
+        )
+    pixels = np.atleast_3d(pixels)
+    if pixels.dtype.newbyteorder("=") == np.uint16:
+        return pixels
+    if pixels.dtype not in (bool, np.uint8):
+        return Numbers(pixels)
+    with explain_failure(location):
+        return as_image(pixels * np.uint8(WHITE) if pixels.dtype == bool else pixels)
+
+
+def _untouched_file(image: Any) -> Any:
+    is_unloaded = image.format in _READ_BETTER and image.tile and not image.decoderconfig
+    return image.fp if is_unloaded and not getattr(image, "is_animated", False) else None
+
+
+_EXTENSIONS = (
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
+# Stricter than Pillow's own tests, which take any text that starts with "BM" or "P1" for an image.
+_IMAGE_START = rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0{4}|II\*\0|MM\0\*|....ftypavif|" + HEIF_START
+_RAW_EXTENSIONS = (".arw", ".cr2", ".dng", ".nef", ".pef", ".srw")  # These start as TIFF does.
+_START_LENGTH = 16
+_NAME_END = re.compile(rf"""[^\s,;|"]({"|".join(map(re.escape, _EXTENSIONS))})\s*([,;\t|"]|$)""", re.IGNORECASE)
+
+
+def has_image_extension(name: str) -> bool:
+    """Tells whether the name promises an image."""
+    return os.path.splitext(name)[1].lower() in _EXTENSIONS
+
+
+def mentions_image(text: str) -> bool:
+    """Tells whether a cell in some lines of a table ends as an image's name does, whatever the delimiter."""
+    return any(map(_NAME_END.search, text.split("\n")))
+
+
+def is_image_file(path: str) -> bool:
+    """Tells whether a file is meant as an image: by its name, or else by its first bytes."""
+    if has_image_extension(path):
+        return True
+    try:
+        is_candidate = not path.lower().endswith(_RAW_EXTENSIONS) and files.is_file(path)
+        return is_candidate and bool(re.match(_IMAGE_START, files.read(path, 0, _START_LENGTH), re.DOTALL))
+    except OSError:
+        return False

@@ -22,6 +22,8 @@ episode's queries, and leaves its classes and its support as they are.
 - With `dirichlet`, the same total is shared by a Dirichlet distribution with concentration 2. What a class has too few
   images for goes to the others.
 - With `half`, half of the classes, rounded down, have none.
+
+How an episode's queries are shared among its classes.
 """
 
 import dataclasses
@@ -34,8 +36,36 @@ from typing import NamedTuple
 import numpy as np
 
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.query_mix import BALANCED, QUERY_MIXES, query_counts
 from ifr_jax.errors import InputError, check_choice
+
+BALANCED = "balanced"
+QUERY_MIXES = (BALANCED, "dirichlet", "half")
+
+_CONCENTRATION = 2.0  # As in Veilleux et al. (NeurIPS 2021).
+
+
+def query_counts(mix: str, per_class: int, available: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Returns each class's queries, given how many a balanced episode has, and the most that each class can give."""
+    ways = len(available)
+    if mix == "dirichlet":
+        return _apportion(ways * per_class, rng.dirichlet(np.full(ways, _CONCENTRATION)), available)
+    if mix == "half":
+        return np.where(rng.permutation(ways) < ways // 2, 0, per_class)
+    return np.full(ways, per_class)
+
+
+def _apportion(total: int, shares: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """Rounds by the largest remainders. What a class cannot give goes to the others, by their shares."""
+    is_full = np.zeros(len(shares), bool)
+    quotas = total * shares
+    while (quotas > most).any():
+        is_full |= quotas > most
+        left = total - most[is_full].sum()
+        quotas = np.where(is_full, most, left * shares / (shares[~is_full].sum() or 1))
+    counts = np.floor(quotas).astype(int)
+    counts[np.argsort(counts - quotas, kind="stable")[: total - counts.sum()]] += 1
+    return counts
+
 
 _MAX_SUPPORT = 500
 _MAX_NODE_LEAVES = 392

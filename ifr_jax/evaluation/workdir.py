@@ -1,26 +1,118 @@
-"""A work folder: who may write to it, and the files of a finished one."""
+"""A work folder: who may write to it, and the files of a finished one.
+
+Writing results, to a disk or a bucket.
+
+Results as they come: files under `parts/` that are written once, and each say whose results they hold.
+
+A bucket cannot append to a file, and hosts cannot share one. Gzip's checksum shows a part that was cut short.
+
+Reads work folders back, finished or not.
+"""
 
 import contextlib
 import csv
+import gzip
 import io
 import json
+import logging
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from ifr_jax.errors import InputError
-from ifr_jax.evaluation.experiment import FORMAT, KEYS, Experiment
-from ifr_jax.evaluation.kept_predictions import Prediction
-from ifr_jax.evaluation.results import EpisodeResult
-from ifr_jax.evaluation.writing import write_whole
+from ifr_jax.evaluation.experiment import FORMAT, KEYS, Experiment, complete_experiment, differences
+from ifr_jax.evaluation.results import EpisodeResult, Prediction
 from ifr_jax.storage import files
-from ifr_jax.storage.descriptions import to_json
-from ifr_jax.storage.locks import sole_writer
-from ifr_jax.storage.paths import AnyPath, is_remote
+from ifr_jax.storage.files import AnyPath, Location, as_path, is_remote
+from ifr_jax.storage.folders import sole_writer
+from ifr_jax.storage.formats import to_json
 from ifr_jax.text import as_text, csv_line
+
+
+def write_whole(path: AnyPath, content: bytes) -> None:
+    """Writes a file that appears whole or not at all, and makes its folder."""
+    try:
+        files.write(path, content)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path} ({files.cause(error)}). Results stored so far are kept; "
+            "free some space or check the permissions, and run the same command again."
+        ) from error
+
+
+FOLDER, _SUFFIX = "parts", ".json.gz"
+
+_log = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    """Some results, the entries of a summary that describe their experiment, and any predicted labels by key."""
+
+    experiment: Experiment
+    results: list[EpisodeResult]
+    predictions: dict[tuple, np.ndarray]
+
+
+def part_path(workdir: AnyPath, name: str) -> AnyPath:
+    """Returns where the part of this name is kept."""
+    return workdir / FOLDER / (name + _SUFFIX)
+
+
+def write_part(
+    path: AnyPath,
+    experiment: Mapping[str, Any],
+    results: Sequence[EpisodeResult],
+    predictions: Mapping[tuple, np.ndarray],
+) -> None:
+    """Stores results under a path from `part_path`."""
+    content = {
+        "format_version": FORMAT.version,
+        "experiment": experiment,
+        "columns": EpisodeResult._fields,
+        "results": results,
+        "predictions": [[row, predictions[one.key]] for row, one in enumerate(results) if one.key in predictions],
+    }
+    write_whole(path, gzip.compress(to_json(content), compresslevel=6))
+
+
+def read_part(path: AnyPath) -> Part | None:
+    """Returns the part, or None if it is damaged."""
+    try:
+        content = json.loads(gzip.decompress(files.read(path)))
+        experiment = FORMAT.upgrade(content.get("experiment"), content["format_version"], path)
+        rows = [EpisodeResult(**dict(zip(content["columns"], row, strict=True))) for row in content["results"]]
+        predictions = {rows[row].key: np.array(labels, np.int32) for row, labels in content.get("predictions", ())}
+        return Part(experiment, rows, predictions)
+    except (EOFError, gzip.BadGzipFile, zlib.error, json.JSONDecodeError, AttributeError, KeyError, TypeError):
+        _log.warning("%s is damaged, so its results count as not yet computed.", path)
+        return None
+
+
+def read_parts(workdir: AnyPath, known: Container[AnyPath] = ()) -> dict[AnyPath, Part | None]:
+    """Returns every part but the known ones, oldest first."""
+
+    def list_parts() -> list[AnyPath]:
+        names = files.list_names(workdir / FOLDER) if files.kind(workdir / FOLDER) == "directory" else {}
+        return [workdir / FOLDER / name for name in sorted(names) if name.endswith(_SUFFIX) and name[0] != "."]
+
+    paths = list_parts()
+    try:
+        return {path: read_part(path) for path in paths if path not in known}
+    except FileNotFoundError:
+        if list_parts() == paths:
+            raise
+        return read_parts(workdir, known)  # The run has just finished, and merged its parts.
+
+
+def distinct_results(parts: Iterable[Part]) -> list[EpisodeResult]:
+    """Returns the parts' results, each once."""
+    return list({result.key: result for part in parts for result in part.results}.values())
+
 
 EPISODES, SUMMARY, PREDICTIONS = "episodes.csv", "summary.json", "predictions.csv"
 
@@ -75,3 +167,39 @@ def read_episodes(path: AnyPath, experiment: Mapping[str, Any]) -> list[EpisodeR
         ]
     except (ValueError, KeyError, csv.Error) as error:
         raise InputError(f"{path} was cut short or edited; {remedy}.") from error
+
+
+class Run(NamedTuple):
+    """What one work folder holds. Its experiment is described as this release would describe it."""
+
+    folder: str
+    name: str
+    experiment: Experiment
+    results: list[EpisodeResult]
+
+
+def read_runs(location: Location) -> list[Run]:
+    """Returns the run in a work folder, or else those in its subfolders."""
+    folder = as_path(location)
+    with files.explaining_failure(location):
+        if files.kind(folder) != "directory":
+            raise InputError(f"{location} is not a folder. {FORMAT.remedy}")
+        if run := _read_run(folder):
+            return [run]
+        children = [folder / name for name, is_folder in sorted(files.list_names(folder).items()) if is_folder]
+        if runs := [run for child in children if (run := _read_run(child))]:
+            return runs
+    raise InputError(f"{location} holds no results that can be read. {FORMAT.remedy}")
+
+
+def _read_run(folder: AnyPath) -> Run | None:
+    if parts := [part for part in read_parts(folder).values() if part]:
+        filled = [part for part in parts if part.results]
+        experiment = complete_experiment((filled or parts)[-1].experiment)
+        if any(differences(experiment, complete_experiment(part.experiment)) for part in filled):
+            raise InputError(f"{folder} holds results of two experiments; run each in a workdir of its own.")
+        return Run(str(folder), folder.name, experiment, distinct_results(filled))
+    if (summarised := read_summary(folder)) and files.kind(folder / EPISODES):
+        results = read_episodes(folder / EPISODES, summarised)
+        return Run(str(folder), folder.name, complete_experiment(summarised), results)
+    return None

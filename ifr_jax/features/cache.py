@@ -1,6 +1,12 @@
-"""Features on disk: one SQLite file for each backbone and preprocessing."""
+"""Features on disk: one SQLite file for each backbone and preprocessing.
+
+The kinds of entry that the cache can hold for an image, and requests for them.
+
+What the cache and stored results know images by, found without reading those that have not changed.
+"""
 
 import contextlib
+import hashlib
 import logging
 import sqlite3
 import tempfile
@@ -8,11 +14,17 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from ifr_jax.core.method import Needs
+from ifr_jax.core.outputs import MAPS, Readout
 from ifr_jax.errors import InputError
-from ifr_jax.runtime.caches import cache_folder
-from ifr_jax.runtime.threads import chunks
+from ifr_jax.features.decoding import HASH_BYTES, Source
+from ifr_jax.features.embedder import View, views_of
+from ifr_jax.runtime.compilation import cache_folder
+from ifr_jax.runtime.devices import chunks, in_threads, num_readers
 
 VERSION = 3
 """Part of every file's name. Raise it when decoding, augmentation or the table's layout changes."""
@@ -128,3 +140,81 @@ def with_any_cache(fingerprint: str, work: Callable[[FeatureCache], Result]) -> 
         _log.warning("Features are not kept for next time. %s", error)
     with tempfile.TemporaryDirectory() as scratch:
         return work_in(Path(scratch))
+
+
+class Column(NamedTuple):
+    """One readout of images as they are, or of one view of them."""
+
+    readout: Readout
+    view: View | None = None
+
+
+class Request(NamedTuple):
+    """One readout of some images, or of one view of them."""
+
+    readout: Readout
+    images: np.ndarray
+    view: View | None = None
+
+
+def requests_for(needs: Needs, seed: int, support: np.ndarray, others: np.ndarray) -> list[Request]:
+    """Returns what a method reads of a support, and of the images that it is given besides."""
+    plain = Request(needs.representation, np.concatenate([support, others]))
+    return [plain, *(Request(MAPS, support, view) for view in views_of(needs, seed))]
+
+
+_KIND = "hash"  # In the cache, where it is kept under a hash of the image's stamp.
+_STAMPS_AT_ONCE = 256
+
+Images = Sequence[int] | np.ndarray
+
+
+class Hashes:
+    """The hashes of a collection's images, as far as they are known. Memory holds 35 bytes for each image.
+
+    Attributes:
+        is_known: For each image.
+    """
+
+    def __init__(self, source: Callable[[int], Source], num_images: int, cache: FeatureCache) -> None:
+        self._source, self._cache = source, cache
+        self.is_known, self._is_sought, self._is_stamped = np.zeros((3, num_images), bool)
+        self._contents, self._stamps = np.zeros((2, num_images, HASH_BYTES), np.uint8)
+
+    def of(self, images: Images) -> list[bytes]:
+        """Returns the hash of each image's content."""
+        return _as_keys(self._contents[images])
+
+    def joined(self, images: Images) -> bytes:
+        """Returns the same, end to end."""
+        return self._contents[images].tobytes()
+
+    def recall(self, images: np.ndarray) -> Iterator[int]:
+        """Looks up those that an earlier run read, each once, and yields counts. Call this before reading them."""
+
+        def recall_some(some: list[int]) -> int:
+            stamps = {image: stamp for image in some if (stamp := self._source(image).pixel_stamp())}
+            keys = [hashlib.sha256(ascii(stamp).encode()).digest()[:HASH_BYTES] for stamp in stamps.values()]
+            for image, key, content in zip(stamps, keys, self._cache.read(_KIND, keys), strict=True):
+                self._stamps[image], self._is_stamped[image] = np.frombuffer(key, np.uint8), True
+                if content is not None:
+                    self.set(image, content)
+            self._is_sought[some] = True
+            return len(some)
+
+        return in_threads(
+            recall_some, chunks(images[~self._is_sought[images]].tolist(), _STAMPS_AT_ONCE), num_readers()
+        )
+
+    def set(self, image: int, content_hash: bytes) -> None:
+        self._contents[image], self.is_known[image] = np.frombuffer(content_hash, np.uint8), True
+
+    def entries(self, images: Images) -> list[tuple[str, bytes, bytes]]:
+        """Returns what a cache must hold for `recall` to find these known images."""
+        stamped = np.asarray(images, int)[self._is_stamped[images]]
+        pairs = zip(_as_keys(self._stamps[stamped]), self.of(stamped), strict=True)
+        return [(_KIND, stamp, content) for stamp, content in pairs]
+
+
+def _as_keys(rows: np.ndarray) -> list[bytes]:
+    return [row.tobytes() for row in rows]

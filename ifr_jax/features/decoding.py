@@ -1,15 +1,104 @@
-"""From images' bytes to resized pixels, in this process or, to keep up with an accelerator, in others."""
+"""From images' bytes to resized pixels, in this process or, to keep up with an accelerator, in others.
+
+An image before it is embedded: a file's bytes, or pixels that a user holds in memory.
+
+Measures what black and white are in a collection's images of more than 8 bits.
+"""
 
 import contextlib
 import functools
+import hashlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
+from typing import NamedTuple
 
-from ifr_jax.backbones.joint_preprocessing import AnyPreprocessing, Inputs
+import numpy as np
+from PIL import Image
+
+from ifr_jax.backbones.preprocessing import AnyPreprocessing, Inputs
+from ifr_jax.data.dataset import Dataset
+from ifr_jax.data.images import PLAIN, UNMEASURED, Decoding, Pixels, decode, may_be_deep, may_be_drafted, read_pixels
+from ifr_jax.data.levels import Levels, Numbers, levels_of, shared_levels
 from ifr_jax.errors import InputError
-from ifr_jax.features.originals import Original
-from ifr_jax.runtime.policy import device_policy
-from ifr_jax.runtime.threads import num_readers
+from ifr_jax.runtime.devices import device_policy, in_threads, num_readers
+from ifr_jax.runtime.progress import activity
+
+HASH_BYTES = 16
+
+Content = bytes | Pixels | Numbers
+
+
+class Original(NamedTuple):
+    """One image, read but not decoded."""
+
+    content: Content
+    name: str
+    decoding: Decoding
+
+    def decoded(self) -> Image.Image:
+        """Returns the RGB pixels."""
+        return decode(self.content, self.name, self.decoding)
+
+
+class Source(NamedTuple):
+    """One image, not yet read.
+
+    Attributes:
+        name: What to call it in a message.
+        read: Gives its encoded bytes or its pixels, or else raises an `InputError`.
+        stamp: Gives text that changes whenever the content does, without reading it; or None.
+    """
+
+    name: str
+    read: Callable[[], Content]
+    stamp: Callable[[], str | None] = lambda: None
+    decoding: Decoding = PLAIN
+
+    def original(self) -> Original:
+        """Reads it."""
+        return Original(self.read(), self.name, self.decoding)
+
+    def load(self) -> Image.Image:
+        """Returns the RGB pixels."""
+        return self.original().decoded()
+
+    def decoded_by(self, decoding: Decoding) -> "Source":
+        return self._replace(decoding=decoding)
+
+    def pixel_stamp(self) -> str | None:
+        """Returns text that changes whenever the decoded pixels do, without reading them; or None."""
+        stamp = self.stamp()
+        return stamp if stamp is None or self.decoding == PLAIN else f"{stamp} {self.decoding}"
+
+
+def source_in(dataset: Dataset, number: int, decoding: Decoding = PLAIN) -> Source:
+    """Returns one of a dataset's images."""
+    read, stamp = functools.partial(dataset.read, number), functools.partial(dataset.stamp, number)
+    return Source(dataset.locate(number), read, stamp, decoding)
+
+
+def content_hash(content: Content, decoding: Decoding = PLAIN) -> bytes:
+    """Returns what the cache and stored results know an image by. A choice counts only if it can change the pixels."""
+    hashed = hashlib.sha256(_as_bytes(content))
+    if not decoding.trusts_pillow and _may_be_deep(content):
+        hashed.update(f" {decoding.levels}".encode())
+    if decoding.min_side and isinstance(content, bytes) and may_be_drafted(content):
+        hashed.update(f" drafted to {decoding.min_side}".encode())
+    return hashed.digest()[:HASH_BYTES]
+
+
+def _as_bytes(content: Content) -> bytes:
+    if isinstance(content, Numbers):
+        return b"numbers " + _as_bytes(content.values)
+    if isinstance(content, np.ndarray):
+        return f"samples {content.shape} {content.dtype.str} ".encode() + content.tobytes()
+    return content if isinstance(content, bytes) else f"pixels {content.size} ".encode() + content.tobytes()
+
+
+def _may_be_deep(content: Content) -> bool:
+    return may_be_deep(content) if isinstance(content, bytes) else not isinstance(content, Image.Image)
+
 
 _MIN_IMAGES_FOR_WORKERS = 4096  # Fewer do not repay their start.
 _WORKER_BYTES = 2 * 10**8
@@ -37,3 +126,41 @@ def decoder(preprocessing: AnyPreprocessing, num_images: int, host_bytes: int) -
 
 def _resized(preprocessing: AnyPreprocessing, images: Sequence[Original]) -> list[Inputs]:
     return [preprocessing.resize_compactly(image.decoded()) for image in images]
+
+
+_MAX_PROBED = 128
+
+_log = logging.getLogger(__name__)
+
+
+def decoding_for(name: str, dataset: Dataset) -> Decoding:
+    """Returns how to read a dataset. The benchmark's datasets are read as the benchmark reads them."""
+    if dataset.meta_dataset is not None:
+        return PLAIN
+    return Decoding(measure_levels(name, functools.partial(source_in, dataset), dataset.num_images))
+
+
+def measure_levels(name: str, source: Callable[[int], Source], num_images: int) -> tuple[Levels, ...]:
+    """Returns the levels of each kind of deep image among some that are spread evenly over the collection."""
+    probed = probed_images(num_images)
+    with activity(f"measuring the levels of {name}"):
+        own = list(filter(None, in_threads(_own_levels, map(source, probed), num_readers())))
+    shared = shared_levels(own)
+    for levels in shared:
+        _log.info("%s: reading %s.", name, levels)
+    return shared
+
+
+def probed_images(num_images: int) -> list[int]:
+    """Returns the numbers of the images that are measured."""
+    return np.linspace(0, num_images - 1, min(num_images, _MAX_PROBED)).round().astype(int).tolist()
+
+
+def _own_levels(source: Source) -> Levels | None:
+    try:
+        content = source.read()
+        if isinstance(content, bytes) and may_be_deep(content):
+            content = read_pixels(content, source.name, UNMEASURED)
+    except InputError:  # It is refused when it is needed, if it ever is.
+        return None
+    return levels_of(content) if isinstance(content, np.ndarray) else None

@@ -1,29 +1,44 @@
-"""Runs a backbone over batches of images, or of their augmented views, on all local devices."""
+"""Runs a backbone over batches of images, or of their augmented views, on all local devices.
 
+The pure function from pixels to features. Everything that embeds an image, or differentiates that, calls it.
+
+How one image's features lie in the cache.
+
+Augmented copies of images, each a pure function of a seed, its number and the image's content.
+"""
+
+import dataclasses
 import functools
 import hashlib
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
+from jax.typing import DTypeLike
 
 from ifr_jax.backbones.contract import Backbone
-from ifr_jax.backbones.joint_preprocessing import Inputs, input_shapes, stack_inputs
-from ifr_jax.backbones.saved_form import outputs_program, weights_hash
-from ifr_jax.core.outputs import Outputs
-from ifr_jax.core.readouts import IMAGES, MAPS, MOMENTS, POOLED, Readout
-from ifr_jax.core.shapes import Features
-from ifr_jax.errors import check_choice
-from ifr_jax.features.forward import features_of
-from ifr_jax.features.layout import Layout
-from ifr_jax.features.views import View, augmentation_step
-from ifr_jax.runtime.blocks import at_fixed_size
-from ifr_jax.runtime.devices import local_mesh, over_devices, replicate, spread
-from ifr_jax.runtime.memory import Budget, bytes_of, working_bytes
-from ifr_jax.runtime.policy import device_policy
+from ifr_jax.backbones.preprocessing import Inputs, as_fractions, input_shapes, stack_inputs
+from ifr_jax.backbones.saving import outputs_program, program_hash, weights_hash
+from ifr_jax.core.method import AUGMENTATIONS, Needs
+from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, POOLED, Features, Outputs, Readout
+from ifr_jax.data.augmentation import augment
+from ifr_jax.errors import InputError, check_choice
+from ifr_jax.runtime.devices import (
+    Budget,
+    bytes_of,
+    device_policy,
+    local_mesh,
+    num_threads,
+    over_devices,
+    replicate,
+    spread,
+    working_bytes,
+)
+from ifr_jax.runtime.kernels import at_fixed_size
 from ifr_jax.runtime.precision import (
     BACKBONE_PRECISIONS,
     BFLOAT16,
@@ -32,7 +47,111 @@ from ifr_jax.runtime.precision import (
     cast_floats,
     with_mixed_convolutions,
 )
-from ifr_jax.runtime.threads import num_threads
+
+
+def features_of(
+    backbone: Backbone, pixels: Inputs, readouts: Sequence[Readout], dtype: DTypeLike | None = None
+) -> list[Features]:
+    """Returns each readout of resized pixels, from one pass. Only the backbone computes in `dtype`."""
+    images = backbone.preprocessing.normalise(jax.tree.map(as_fractions, pixels))
+    outputs = backbone.outputs(images if dtype is None else jax.tree.map(lambda x: x.astype(dtype), images))
+    outputs = cast_floats(outputs, jnp.result_type(*jax.tree.leaves(images))).replace(images=images)
+    return [readout.read(outputs) for readout in readouts]
+
+
+STORED_TYPE = np.dtype("<f4")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """One readout of one backbone.
+
+    Attributes:
+        shapes: One image's features, as a pytree of shapes.
+        kind: The readout's name and version, and a hash of its program, so that an edited one is computed again.
+    """
+
+    shapes: Features = dataclasses.field(hash=False)
+    kind: str
+
+    @classmethod
+    def of(cls, readout: Readout, output_shapes: Outputs) -> "Layout":
+        """Traces a readout, and refuses one whose result the cache cannot hold."""
+        shapes = jax.eval_shape(readout.read, output_shapes)
+        leaves = jax.tree.leaves(shapes)
+        if not leaves or not all(x.shape[:1] == (1,) and jnp.issubdtype(x.dtype, jnp.floating) for x in leaves):
+            raise InputError(
+                f"Readout {readout.name!r} must give floating-point arrays with a row for each image; "
+                f"for one image of this backbone it gives {shapes}."
+            )
+        return cls(shapes, f"{readout.name} v{readout.version} {program_hash(readout.read, output_shapes)}")
+
+    def for_images(self, *counts: int) -> Features:
+        """Returns the shapes with other leading axes."""
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*counts, *x.shape[1:]), jnp.float32), self.shapes)
+
+    @property
+    def width(self) -> int:
+        """The number of values in an image's row."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes))
+
+    def pack(self, features: Features) -> np.ndarray:
+        """Returns a row of all of each image's values."""
+        rows = np.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(features)], axis=1)
+        return rows.astype(STORED_TYPE, copy=False)
+
+    def unpack(self, rows: np.ndarray | jax.Array) -> Features:
+        """Undoes `pack`, on the host or in a program. The rows may have several leading axes."""
+        leaves, structure = jax.tree.flatten(self.shapes)
+        pieces, start = [], 0
+        for leaf in leaves:
+            pieces.append(rows[..., start : start + leaf.size].reshape(*rows.shape[:-1], *leaf.shape[1:]))
+            start += leaf.size
+        return jax.tree.unflatten(structure, pieces)
+
+
+_SEED_BYTES = 8
+
+
+class View(NamedTuple):
+    """Which augmented copy of an image."""
+
+    seed: int
+    number: int
+    augmentations: tuple[str, ...]
+
+    def seeds(self, hashes: Sequence[bytes]) -> np.ndarray:
+        """Returns the two 32-bit words [N, 2] of each image's random key, given the hashes of their contents."""
+        prefix = f"{self.seed} {self.number} ".encode()
+        digests = [hashlib.sha256(prefix + content).digest()[:_SEED_BYTES] for content in hashes]
+        return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
+
+    def __str__(self) -> str:
+        return f"view {self.number}, seed {self.seed}: {','.join(self.augmentations)}"
+
+
+def views_of(needs: Needs, seed: int) -> list[View]:
+    """Returns the views of each support image that a method needs."""
+    names = tuple(name for name in AUGMENTATIONS if name in needs.augmentations)
+    return [View(seed, number, names) for number in range(needs.num_views)]
+
+
+@functools.cache
+def augmentation_step(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> jax.stages.Wrapped:
+    """Returns the function from (None, (seeds [N, 2], pixels)) to augmented pixels.
+
+    The members of a joint backbone share an image's key, so each has the same flip and colours, and the same part of
+    its own square.
+    """
+
+    def step(_: None, batch: tuple[jax.Array, Inputs]) -> Inputs:
+        seeds, pixels = batch
+        keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
+        augment_each = jax.vmap(functools.partial(augment, names=names))
+        return jax.tree.map(lambda own: augment_each(keys, as_fractions(own)), pixels)
+
+    return over_devices(step, mesh)
+
 
 _ALWAYS = (POOLED, MOMENTS, MAPS)
 """These cost almost nothing beside the backbone, so one compiled program serves for any of them."""

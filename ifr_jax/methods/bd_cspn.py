@@ -3,13 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.masking import masked_mean
 from ifr_jax.core.method import Method, Needs
+from ifr_jax.core.outputs import POOLED, Features
 from ifr_jax.core.prototypes import Prototypes, class_means, cosine_logits, unit
-from ifr_jax.core.queries import Queries
-from ifr_jax.core.readouts import POOLED
-from ifr_jax.core.shapes import Features
-from ifr_jax.core.support import Support
+from ifr_jax.core.support import Queries, Support, masked_mean
 from ifr_jax.methods.registry import register
 
 

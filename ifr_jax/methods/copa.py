@@ -7,14 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.adaptation import adam, descend
-from ifr_jax.core.linear import LinearHead
-from ifr_jax.core.masking import EXCLUDED, masked_mean
+from ifr_jax.core.adaptation import LinearHead, adam, descend
 from ifr_jax.core.method import Method
+from ifr_jax.core.outputs import POOLED, Features
 from ifr_jax.core.prototypes import class_means, cosine_logits
-from ifr_jax.core.readouts import POOLED
-from ifr_jax.core.shapes import Features
-from ifr_jax.core.support import Support
+from ifr_jax.core.support import EXCLUDED, Support, masked_mean
 from ifr_jax.fields import static
 from ifr_jax.methods.registry import register
 from ifr_jax.runtime.kernels import project

@@ -7,11 +7,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.adaptation import adam, descend
-from ifr_jax.core.linear import LinearHead
+from ifr_jax.core.adaptation import LinearHead, adam, descend
 from ifr_jax.core.method import Method, Needs
-from ifr_jax.core.readouts import IMAGES
-from ifr_jax.core.shapes import Features
+from ifr_jax.core.outputs import IMAGES, Features
 from ifr_jax.core.support import Support
 from ifr_jax.core.tuning import (
     Weights,
@@ -24,16 +22,9 @@ from ifr_jax.core.tuning import (
 )
 from ifr_jax.errors import InputError
 from ifr_jax.fields import static, weights
-from ifr_jax.methods.adapters import (
-    Adapters,
-    Convolutions,
-    can_fold_adapter,
-    fold_adapters,
-    start_adapters,
-    with_adapters,
-)
 from ifr_jax.methods.copa import CoPAWeights
 from ifr_jax.methods.registry import register
+from ifr_jax.methods.tsa import Adapters, Convolutions, can_fold_adapter, fold_adapters, start_adapters, with_adapters
 
 
 class CoPATSAState(NamedTuple):

@@ -10,13 +10,10 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ifr_jax.core.adaptation import descend, nadam
-from ifr_jax.core.masking import EXCLUDED, keys_for, masked_mean
 from ifr_jax.core.method import Method, Needs
-from ifr_jax.core.outputs import Outputs
+from ifr_jax.core.outputs import IMAGES, Features, Outputs
 from ifr_jax.core.prototypes import Prototypes, class_means, cosine_logits, unit
-from ifr_jax.core.readouts import IMAGES
-from ifr_jax.core.shapes import Features
-from ifr_jax.core.support import Support
+from ifr_jax.core.support import EXCLUDED, Support, keys_for, masked_mean
 from ifr_jax.core.tuning import (
     LayerPath,
     Weights,

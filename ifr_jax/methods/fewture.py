@@ -9,18 +9,16 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ifr_jax.core.adaptation import descend
-from ifr_jax.core.masking import EXCLUDED
+from ifr_jax.core.attention import pool_pairs
 from ifr_jax.core.method import Fitted, Method, Needs
+from ifr_jax.core.outputs import MAPS, Features
 from ifr_jax.core.prototypes import MIN_SQUARED_LENGTH, cross_entropy, unit
-from ifr_jax.core.readouts import MAPS
-from ifr_jax.core.shapes import Features
-from ifr_jax.core.support import Support
-from ifr_jax.core.tiles import pool_pairs
+from ifr_jax.core.support import EXCLUDED, Support
 from ifr_jax.errors import InputError
 from ifr_jax.fields import static
 from ifr_jax.methods.registry import register
-from ifr_jax.runtime.blocks import in_blocks
-from ifr_jax.runtime.policy import device_policy
+from ifr_jax.runtime.devices import device_policy
+from ifr_jax.runtime.kernels import in_blocks
 
 _PENALTY = 100.0  # What a masked pair's similarity loses, as in the authors' code.
 _MAX_WINDOW = 2**31 - 1  # Places are 32-bit.

@@ -1,6 +1,12 @@
-"""Fine-tuning the backbone on the support."""
+"""Fine-tuning the backbone on the support.
+
+The augmentation of normalised images that fine-tuning draws anew at each step (DiffAugment; Zhao et al., 2020).
+
+Changes of low rank to a network's kernels (Hu et al., ICLR 2022).
+"""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,30 +14,131 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ifr_jax.core.adaptation import adam, follow
 from ifr_jax.core.method import Method, Needs
+from ifr_jax.core.outputs import IMAGES, Features, Images
 from ifr_jax.core.prototypes import Prototypes, class_means, cosine_logits, cross_entropy
-from ifr_jax.core.readouts import IMAGES
-from ifr_jax.core.shapes import Features, Images
-from ifr_jax.core.support import Support
+from ifr_jax.core.support import Support, keys_for
 from ifr_jax.core.tuning import (
+    LayerPath,
     Weights,
     backbone_of,
     blocking,
     embed_in_blocks,
     embed_tuned,
     find_layers,
+    weight_name,
     weights_in,
     with_weights,
+    wrap_layers,
 )
 from ifr_jax.errors import InputError
 from ifr_jax.fields import static, weights
-from ifr_jax.methods import lora
-from ifr_jax.methods.distortion import distort
 from ifr_jax.methods.registry import register
-from ifr_jax.runtime.blocks import sum_over_blocks
+from ifr_jax.runtime.kernels import sum_over_blocks
+
+_PROBABILITY = 0.9
+_MAX_SHIFT = 0.125  # Of the image's side.
+
+
+class Distortion(NamedTuple):
+    """What happens to one image: an offset of its values, two factors, and the rows and columns that it moves by."""
+
+    brightness: Float[Array, ""]
+    saturation: Float[Array, ""]
+    contrast: Float[Array, ""]
+    shift: Int[Array, " 2"]
+
+    @classmethod
+    def draw(cls, key: PRNGKeyArray, side: int) -> "Distortion":
+        colour_key, shift_key = jax.random.split(key)
+        brightness, saturation, contrast = jax.random.uniform(colour_key, (3,), jnp.float32)
+        shift = jax.random.randint(shift_key, (2,), -_max_shift(side), _max_shift(side) + 1, jnp.int32)
+        return cls(brightness - 0.5, 2 * saturation, contrast + 0.5, shift)
+
+    def __call__(self, image: Float[Array, "H W C"]) -> Float[Array, "H W C"]:
+        x = image + self.brightness
+        grey = x.mean(axis=2, keepdims=True)
+        x = grey + self.saturation * (x - grey)
+        x = x.mean() + self.contrast * (x - x.mean())
+        border = _max_shift(len(image))
+        framed = jnp.pad(x, ((border, border), (border, border), (0, 0)))
+        return jax.lax.dynamic_slice(framed, jnp.pad(border + self.shift, (0, 1)), image.shape)
+
+
+def distort(key: PRNGKeyArray, images: Images, mask: Bool[Array, " N"]) -> Images:
+    """Nine times in ten, distorts each image in its own way, and half the time mirrors them all."""
+    choice_key, images_key = jax.random.split(key)
+    is_distorted, is_mirrored = jax.random.uniform(choice_key, (2,), jnp.float32) < jnp.array([_PROBABILITY, 0.5])
+    distortions = jax.vmap(Distortion.draw, (0, None))(keys_for(images_key, mask), images.shape[1])
+    mirrored = jnp.where(is_mirrored, images[:, :, ::-1], images)
+    return jnp.where(is_distorted, jax.vmap(Distortion.__call__)(distortions, mirrored), images)
+
+
+def _max_shift(side: int) -> int:
+    return int(side * _MAX_SHIFT + 0.5)
+
+
+class LowRank(NamedTuple):
+    """A change of down x up to a kernel. A convolution's inputs are all those of its window."""
+
+    down: Float[Array, "inputs rank"]
+    up: Float[Array, "rank outputs"]
+
+    def added_to(self, kernel: Float[Array, "*window outputs"]) -> Float[Array, "*window outputs"]:
+        return kernel + (self.down @ self.up).reshape(kernel.shape)
+
+
+class LowRankDense(nnx.Module):
+    """A dense layer with the change beside it, whose gradient needs none for the whole kernel."""
+
+    def __init__(self, dense: nnx.Linear, change: LowRank) -> None:
+        self.dense, self.change = dense, nnx.data(change)
+
+    def __call__(self, x: Float[Array, "*rows C"]) -> Float[Array, "*rows D"]:
+        return self.dense(x) + x @ self.change.down @ self.change.up
+
+    @property
+    def kernel(self) -> Float[Array, "C D"]:
+        """For a module that reads the layer's parameters and does not call it."""
+        return self.change.added_to(self.dense.kernel[...])
+
+    @property
+    def bias(self) -> Any:
+        return self.dense.bias
+
+
+def layers_with_kernels(network: Any) -> dict[LayerPath, Any]:
+    """Returns the dense layers and the convolutions."""
+    return find_layers(network, lambda layer: isinstance(layer, nnx.Linear | nnx.Conv))
+
+
+def start_changes(network: Any, rank: int, key: PRNGKeyArray) -> dict[LayerPath, LowRank]:
+    """Returns changes that are zero: `down` is uniform within one over the root of its inputs, and `up` is zero."""
+    kernels = {path: layer.kernel[...] for path, layer in layers_with_kernels(network).items()}
+    sizes = [math.prod(kernel.shape[:-1]) for kernel in kernels.values()]
+    draws = jax.lax.split(jax.random.uniform(key, (sum(sizes), rank), jnp.float32, -1, 1), sizes)
+    return {
+        path: LowRank(draw.astype(kernel.dtype) / len(draw) ** 0.5, jnp.zeros((rank, kernel.shape[-1]), kernel.dtype))
+        for (path, kernel), draw in zip(kernels.items(), draws, strict=True)
+    }
+
+
+def fold_changes(network: Any, changes: dict[LayerPath, LowRank]) -> Weights:
+    """Returns the changed kernels."""
+    layers = layers_with_kernels(network)
+    return {weight_name(*path, "kernel"): change.added_to(layers[path].kernel[...]) for path, change in changes.items()}
+
+
+def with_changes(network: Any, changes: dict[LayerPath, LowRank]) -> Any:
+    """Returns a copy of the network that is quick to differentiate by the changes."""
+    dense = find_layers(network, lambda layer: isinstance(layer, nnx.Linear))
+    folded = fold_changes(network, {path: change for path, change in changes.items() if path not in dense})
+    wrappers = {path: functools.partial(LowRankDense, change=changes[path]) for path in dense}
+    return wrap_layers(with_weights(network, folded), wrappers)
+
 
 _NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.LayerNorm, nnx.RMSNorm)
 
@@ -96,8 +203,8 @@ class Finetune(Method):
         images, backbone = support.features, backbone_of(self)
         start_key, steps_key = jax.random.split(key)
         is_lora = self.tuned == "lora"
-        start: Any = lora.start_changes(backbone, self.rank, start_key) if is_lora else weights_in(self._layers())
-        apply: Callable[[Any, Any], Any] = lora.with_changes if is_lora else with_weights
+        start: Any = start_changes(backbone, self.rank, start_key) if is_lora else weights_in(self._layers())
+        apply: Callable[[Any, Any], Any] = with_changes if is_lora else with_weights
 
         def embed(parameters: Any, images: Images) -> Float[Array, "_ E"]:
             return embed_in_blocks(apply(backbone, parameters).for_tuning(images.shape[1]), images)
@@ -111,7 +218,7 @@ class Finetune(Method):
 
         keys = jax.random.split(steps_key, self.num_steps)
         learned, _ = follow(gradient, start, adam(self.learning_rate), self.num_steps, keys)
-        changed = lora.fold_changes(backbone, learned) if is_lora else learned
+        changed = fold_changes(backbone, learned) if is_lora else learned
         return FinetuneState(changed, class_means(embed_tuned(backbone, changed, images), support))
 
     def _predict(self, learned: FinetuneState, features: Features) -> Float[Array, "Q K"]:
@@ -120,7 +227,7 @@ class Finetune(Method):
     def _layers(self) -> dict[Any, Any]:
         if self.tuned == "norms":
             return find_layers(self.backbone, lambda layer: isinstance(layer, _NORMS))
-        return lora.layers_with_kernels(self.backbone) if self.tuned == "lora" else {(): self.backbone}
+        return layers_with_kernels(self.backbone) if self.tuned == "lora" else {(): self.backbone}
 
 
 def _loss(vectors: Float[Array, "M E"], support: Support) -> Float[Array, ""]:

@@ -9,16 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ifr_jax.core.adaptation import adadelta, descend
+from ifr_jax.core.adaptation import LinearHead, adadelta, descend, fit_linear_head
 from ifr_jax.core.attention import Projections, attention
-from ifr_jax.core.linear import LinearHead, fit_linear_head
-from ifr_jax.core.masking import BATCH_NORM_EPSILON, channel_statistics, standardise
 from ifr_jax.core.method import AUGMENTATIONS, Fitted, Method, Needs
+from ifr_jax.core.outputs import MAPS, MOMENTS, POOLED, Features, Maps, Moments, Scalar
 from ifr_jax.core.prototypes import support_loss
-from ifr_jax.core.readouts import MAPS, MOMENTS, POOLED, Moments
-from ifr_jax.core.shapes import Features, Maps, Scalar
-from ifr_jax.core.support import Support, validate_support
-from ifr_jax.core.validation import is_concrete, real_on_host
+from ifr_jax.core.support import (
+    BATCH_NORM_EPSILON,
+    Support,
+    channel_statistics,
+    is_concrete,
+    real_on_host,
+    standardise,
+    validate_support,
+)
 from ifr_jax.errors import InputError
 from ifr_jax.fields import static
 from ifr_jax.methods.registry import register

@@ -7,14 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from ifr_jax.core.branching import for_whole_batch
-from ifr_jax.core.masking import EXCLUDED
+from ifr_jax.core.attention import for_whole_batch
 from ifr_jax.core.method import Method, Needs
+from ifr_jax.core.outputs import POOLED, Features
 from ifr_jax.core.prototypes import Prototypes, distance_logits, unit
-from ifr_jax.core.queries import Queries
-from ifr_jax.core.readouts import POOLED
-from ifr_jax.core.shapes import Features
-from ifr_jax.core.support import Support
+from ifr_jax.core.support import EXCLUDED, Queries, Support
 from ifr_jax.fields import static
 from ifr_jax.methods.bd_cspn import rectified_prototypes
 from ifr_jax.methods.registry import register

@@ -3,9 +3,8 @@
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ifr_jax.core.method import Method
+from ifr_jax.core.outputs import POOLED, Features
 from ifr_jax.core.prototypes import Prototypes, class_means, cosine_logits
-from ifr_jax.core.readouts import POOLED
-from ifr_jax.core.shapes import Features
 from ifr_jax.core.support import Support
 from ifr_jax.methods.registry import register
 

@@ -6,14 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.masking import EXCLUDED, masked_mean
 from ifr_jax.core.method import Method, Needs
-from ifr_jax.core.prototypes import Prototypes, averaging, distance_logits
-from ifr_jax.core.queries import Queries
-from ifr_jax.core.readouts import POOLED
-from ifr_jax.core.shapes import Features
-from ifr_jax.core.span import Span
-from ifr_jax.core.support import Support
+from ifr_jax.core.outputs import POOLED, Features
+from ifr_jax.core.prototypes import Prototypes, Span, averaging, distance_logits
+from ifr_jax.core.support import EXCLUDED, Queries, Support, masked_mean
 from ifr_jax.fields import static
 from ifr_jax.methods.registry import register
 

@@ -6,12 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ifr_jax.core.masking import EXCLUDED, masked_mean
+from ifr_jax.core.adaptation import minimise
 from ifr_jax.core.method import Method
-from ifr_jax.core.newton import minimise
-from ifr_jax.core.readouts import POOLED
-from ifr_jax.core.shapes import Features
-from ifr_jax.core.support import Support
+from ifr_jax.core.outputs import POOLED, Features
+from ifr_jax.core.support import EXCLUDED, Support, masked_mean
 from ifr_jax.methods.registry import register
 from ifr_jax.runtime.precision import full_precision
 

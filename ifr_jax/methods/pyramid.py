@@ -1,33 +1,285 @@
-"""A linear discriminant over several depths of the backbone, weighted for each episode."""
+"""A linear discriminant over several depths of the backbone, weighted for each episode.
+
+What `python -m benchmarks.tune_pyramid` learned.
+
+How much each of Pyramid's groups counts: a prior from the support's images, times evidence from their labels.
+
+Pyramid's recipe 1, with which older classifiers and results were made. Its values must never change.
+
+With z, m_k and S as in `Pyramid`, and v the variance of z within classes,
+
+    logit_k(x) = 10 c_k z S^-1 m_k / sqrt(m_k S^-1 m_k),    S = I + (the within-class scatter) / (ridge u^3),
+
+where u = max(v, 0.64) and c_k^2 = 1 + v / (1 - v) / (the shots of class k). The groups' weights start from one of two
+priors. Adam moves them so that each support image is nearest to the mean of the others of its class.
+"""
 
 import logging
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ifr_jax.core.adaptation import descend
 from ifr_jax.core.method import Fitted, Method, Needs
-from ifr_jax.core.prototypes import averaging
-from ifr_jax.core.shapes import Features, Scalar
-from ifr_jax.core.support import Support
-from ifr_jax.core.validation import is_concrete
+from ifr_jax.core.outputs import Features, Scalar
+from ifr_jax.core.prototypes import averaging, image_shares
+from ifr_jax.core.support import EXCLUDED, Support, is_concrete
 from ifr_jax.fields import settings_of, static
-from ifr_jax.methods.pyramid_constants import LEARNED, Constants
-from ifr_jax.methods.pyramid_first import fit_first_recipe
-from ifr_jax.methods.pyramid_groups import STAGES
-from ifr_jax.methods.pyramid_space import (
+from ifr_jax.methods.pyramid_features import (
+    GROUPS,
+    STAGES,
     TINY,
     Discriminant,
+    Groups,
     Standardised,
+    families_of,
     join,
     solve_gram,
     standardise_support,
 )
-from ifr_jax.methods.pyramid_weights import log_evidence, log_prior
 from ifr_jax.methods.registry import METHODS, register
 from ifr_jax.runtime.precision import full_precision
+
+
+class GroupLogits(NamedTuple):
+    """Three numbers for each group of a family.
+
+    Attributes:
+        start: The log of its guessed weight, where the last stage's spread is 1.
+        slope: The guess grows as the last stage's spread to this power.
+        standing: The log of its prior weight once the labels have replaced the guess.
+    """
+
+    start: Any
+    slope: Any
+    standing: Any
+
+
+class Constants(NamedTuple):
+    """The numbers in Pyramid's equations.
+
+    Attributes:
+        priors: By family.
+        lead_power, noise_power: With many images, a group's weight is its prior x lead^lead_power / noise^noise_power.
+        doubt: Times `prior_strength`, the degrees of freedom at which the labels are half trusted.
+        least_lead, least_noise: Added to the lead and the noise, which few images measure poorly.
+        ridge, freedom_power: The scatter is divided by ridge x (its degrees of freedom)^freedom_power.
+        noise_allowance: How many times its expected noise is taken off the distance to a class's mean.
+        centre_allowance: Over the number of classes, added to that: a mean's noise also moves the groups' centre.
+    """
+
+    priors: Mapping[str, GroupLogits]
+    lead_power: Any
+    noise_power: Any
+    doubt: Any
+    least_lead: Any
+    least_noise: Any
+    ridge: Any
+    freedom_power: Any
+    noise_allowance: Any
+    centre_allowance: Any
+
+
+LEARNED = Constants(
+    priors={
+        "four stages": GroupLogits(
+            start=(5.81, 4.05, 0.57, 0.36, 0.13, 0.21, 0.23, 0.05, -0.16, 0.17, -0.56, -1.35),
+            slope=(3.53, 2.46, 0.36, -0.04, 0.3, 0.47, 0.57, 0.63, -0.11, 0.17, -0.93, -1.76),
+            standing=(0.21, 0.01, -0.29, 1.08, -0.63, -0.5, -0.81, 0.14, 0.36, -0.49, 0.17, 0.74),
+        ),
+        "tokens": GroupLogits(
+            start=(5.2, 2.95, 0.14, -0.16, 0.03, 0.07, -0.16, -0.18, -0.83, -0.23),
+            slope=(3.03, 0.98, 0.59, -0.71, 0.25, 0.48, 0.47, -0.24, -1.29, 0.06),
+            standing=(0.19, 0.11, -0.64, 0.37, 0.43, -0.21, 0.38, -0.47, 0.07, -0.24),
+        ),
+        "output": GroupLogits(start=(1.0, 0.0, 0.0), slope=(0.0, 0.0, 0.0), standing=(1.0, 0.0, 0.0)),  # Not learned.
+    },
+    lead_power=5.13,
+    noise_power=1.64,
+    doubt=87.8,
+    least_lead=0.0367,
+    least_noise=0.000384,
+    ridge=0.0843,
+    freedom_power=0.266,
+    noise_allowance=1.05,
+    centre_allowance=0.923,
+)
+
+
+_MIN_SPREAD = 1e-4  # Under the logarithm.
+
+
+def log_prior(constants: Constants, family: str, spreads: Float[Array, " G"], trust: Scalar) -> Float[Array, " G"]:
+    """Returns the log of each group's weight before its evidence. A joint backbone's members count alike.
+
+    Without classmates it is a guess from the images alone. The less the last stage tells them apart, the more its
+    groups give way to those of the middle. The guess can be wrong, so it fades as `trust` in the labels nears 1.
+    """
+
+    def of_member(name: str, log_spreads: Float[Array, " G"]) -> Float[Array, " G"]:
+        start, slope, standing = (jnp.asarray(values, spreads.dtype) for values in constants.priors[name])
+        guess = start + slope * log_spreads[0]  # Group 0 is of the last stage.
+        return jax.nn.log_softmax((1 - trust) * guess + trust * standing)
+
+    names = families_of(family)
+    parts = jax.lax.split(jnp.log(jnp.maximum(spreads, 0) + _MIN_SPREAD), [len(GROUPS[name]) for name in names])
+    return jnp.concatenate([of_member(name, part) for name, part in zip(names, parts, strict=True)])
+
+
+def log_evidence(constants: Constants, groups: Groups, members: Float[Array, "K N"]) -> Float[Array, " G"]:
+    """Returns the log of Fisher's criterion for each group alone: a power of its lead, over a power of its noise.
+
+    The lead is how much more an image is like its classmates than like other classes' means. The noise is the variance
+    of the second likeness.
+    """
+    own, shares, shots = members.T, image_shares(members), members.sum(axis=1)
+    with_means = jnp.stack([x @ (averaging(members) @ x).T for x in groups])  # [G, N, K]
+    with_self = jnp.stack([jnp.sum(x**2, axis=1) for x in groups])
+
+    class_sizes = own @ shots
+    with_classmates = (class_sizes * jnp.sum(own * with_means, axis=2) - with_self) / jnp.maximum(class_sizes - 1, 1)
+    like_own = _mean(with_classmates, shares * (class_sizes > 1))
+
+    rivals = shares[:, None] * (1 - own) * (shots > 0)
+    like_rivals = _mean(with_means, rivals)
+    noise = _mean((with_means - like_rivals[:, None, None]) ** 2, rivals)
+    lead = jnp.maximum(like_own - like_rivals, 0)
+    by_lead = constants.lead_power * jnp.log(lead + constants.least_lead)
+    return by_lead - constants.noise_power * jnp.log(noise + constants.least_noise)
+
+
+def _mean(values: Float[Array, " G *rest"], counts: Float[Array, " *rest"]) -> Float[Array, " G"]:
+    return jnp.sum(values * counts, axis=range(1, values.ndim)) / jnp.maximum(counts.sum(), TINY)
+
+
+_STANDARDISING = 1.4  # How strongly channels are evened out, with many images.
+_HALF_TRUSTED = 36  # With this many images, half as strongly.
+_MIN_VARIANCE = 0.64  # With a smaller ridge, one wrong label whitens away what tells tight classes apart.
+_MAX_VARIANCE = 0.9
+_RIDGE_POWER = 3
+
+_SLOPE = 8.0  # Of the switch between the two priors.
+_MARGIN = 0.1  # So that a doubtful domain is taken for photographs, on which the backbone was trained.
+_MIN_SPREAD = 1e-4  # Under the logarithm.
+
+_START_SCALE = 2.0  # Of the leave-one-out cosines, from which Adam moves it.
+_MIN_SQUARED_SUM = 1e-4  # Of a class's other images, which may be none.
+_ADAM_MOMENTUM = 0.5
+
+
+class Prior(NamedTuple):
+    """Two sets of logits for the groups, between which the support's variety chooses.
+
+    Photographs differ from one another at every depth, and are best told apart by the last blocks. Drawings and
+    aligned images differ little, and their layout in the middle blocks says more.
+
+    Attributes:
+        midpoint: Where the two count alike, on the mean over the groups of the log of the support's spread.
+    """
+
+    varied: Any
+    alike: Any
+    midpoint: float
+
+    def logits(self, spreads: Float[Array, " G"]) -> Float[Array, " G"]:
+        """Returns the groups' logits, given the support's variance in each, from 0 to 1."""
+        log_spread = jnp.log(spreads + _MIN_SPREAD).mean()
+        variety = jax.nn.sigmoid(_SLOPE * (log_spread - self.midpoint))
+        varied, alike = jnp.asarray(self.varied, spreads.dtype), jnp.asarray(self.alike, spreads.dtype)
+        return variety * varied + (1 - variety) * alike
+
+
+class JointPrior(NamedTuple):
+    """The priors of a joint backbone's members. Each judges its own groups, and all have the same total weight."""
+
+    members: tuple[Prior, ...]
+
+    def logits(self, spreads: Float[Array, " G"]) -> Float[Array, " G"]:
+        parts = zip(self.members, jax.lax.split(spreads, [len(prior.varied) for prior in self.members]), strict=True)
+        return jnp.concatenate([jax.nn.log_softmax(prior.logits(own)) for prior, own in parts])
+
+
+PRIORS = {
+    "four stages": Prior(
+        varied=(3.07, 2.06, 0.26, 0.34, -0.1, -0.16, -0.21, -0.41, -0.07, 0.03, 0.16, 0.04),
+        alike=(-0.21, -0.16, -0.05, 0.42, -0.37, -0.58, -0.73, -1.05, 0.02, -0.12, 1.03, 1.65),
+        midpoint=-2.23 - _MARGIN,
+    ),
+    "tokens": Prior(
+        varied=(2.9, 3.17, -0.15, 0.16, -0.11, -0.16, -0.36, -0.06, -0.16, -0.24),
+        alike=(-0.55, 1.11, -0.97, 1.22, -0.43, -0.84, -1.1, 0.27, 1.6, -0.34),
+        midpoint=-1.52 - _MARGIN,
+    ),
+    "output": Prior(
+        varied=(1.0, 0.0, 0.0),
+        alike=(1.0, 0.0, 0.0),
+        midpoint=0.0,
+    ),
+}
+
+
+def prior_of(family: str) -> Prior | JointPrior:
+    """Returns the prior for the groups of a `Stages.family`."""
+    priors = tuple(PRIORS[name] for name in families_of(family))
+    return priors[0] if len(priors) == 1 else JointPrior(priors)
+
+
+def fit_first_recipe(method: Any, support: Support) -> Discriminant:
+    """Fits with the settings of a `Pyramid`."""
+    size = support.mask.sum(dtype=support.features.groups[0].dtype)
+    frame, groups, spreads, members = standardise_support(support, _STANDARDISING * size / (size + _HALF_TRUSTED))
+    weights = _learn_weights(method, prior_of(support.features.family).logits(spreads), groups, members)
+    directions = _class_directions(join(groups, weights), members, method.ridge)
+    return Discriminant.of(frame, weights, directions, present=members.any(axis=1))
+
+
+def _learn_weights(
+    method: Any, prior_logits: Float[Array, " G"], groups: Groups, members: Float[Array, "K N"]
+) -> Float[Array, " G"]:
+    """Learns the groups' weights on the leave-one-out cosines of images with class means."""
+    own, shots = members.T, members.sum(axis=1)
+    with_sums = jnp.stack([x @ (members @ x).T for x in groups])  # [G, N, K]
+    with_self = jnp.stack([jnp.sum(x**2, axis=1, keepdims=True) for x in groups])
+    products = with_sums - own * with_self
+    squares = jnp.sum(own * with_sums, axis=1, keepdims=True) - own * (2 * with_sums - with_self)
+    has_classmate = own @ shots > 1
+
+    def loss(parameters: tuple[Float[Array, " G"], Float[Array, ""]]) -> tuple[Float[Array, ""], None]:
+        shift, log_scale = parameters
+        weights = jax.nn.softmax(prior_logits + shift)
+        inverse_lengths = jax.lax.rsqrt(jnp.tensordot(weights, squares, 1) + _MIN_SQUARED_SUM)
+        cosines = jnp.tensordot(weights, products, 1) * inverse_lengths
+        logits = jnp.where(shots > 0, _START_SCALE * jnp.exp(log_scale) * cosines, EXCLUDED)
+        errors = jnp.where(has_classmate, optax.softmax_cross_entropy(logits, own), 0)
+        return errors.sum() + method.prior_strength * shift @ shift, None
+
+    start = (jnp.zeros_like(prior_logits), jnp.zeros((), prior_logits.dtype))
+    optimizer = optax.adam(method.learning_rate, b1=_ADAM_MOMENTUM, eps_root=TINY)
+    (shift, _), _ = descend(loss, start, optimizer, method.num_steps)
+    return jax.nn.softmax(prior_logits + shift)
+
+
+def _class_directions(z: Float[Array, "N D"], members: Float[Array, "K N"], ridge: Scalar) -> Float[Array, "K D"]:
+    """Returns c_k S^-1 m_k / sqrt(m_k S^-1 m_k) for each class k."""
+    shots = members.sum(axis=1, keepdims=True)
+    means = averaging(members) @ z
+    deviations = z - members.T @ means
+    degrees_of_freedom = jnp.maximum(shots.sum() - jnp.sum(shots > 0), 1)
+    within = jnp.minimum(jnp.sum(deviations**2) / degrees_of_freedom, _MAX_VARIANCE)
+
+    ridge = ridge * jnp.maximum(within, _MIN_VARIANCE) ** _RIDGE_POWER
+    with full_precision():
+        whitened = means - solve_gram(deviations, ridge, means @ deviations.T) @ deviations
+    squared_lengths = jnp.sum(whitened * means, axis=1, keepdims=True)
+    # Noise lengthens the mean of a few images, and so lowers its cosines. This undoes that.
+    correction = jnp.sqrt(1 + within / (1 - within) / jnp.maximum(shots, 1))
+    return whitened * jax.lax.rsqrt(jnp.maximum(squared_lengths, TINY)) * correction
+
 
 STANDARDISING = 2.0
 """How strongly channels are evened out."""

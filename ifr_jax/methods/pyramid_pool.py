@@ -4,14 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from ifr_jax.core.masking import zero_padding
 from ifr_jax.core.method import Needs
 from ifr_jax.core.prototypes import LOGIT_SCALE
-from ifr_jax.core.queries import Queries
-from ifr_jax.core.support import Support
+from ifr_jax.core.support import Queries, Support, zero_padding
 from ifr_jax.methods.pyramid import Pyramid
-from ifr_jax.methods.pyramid_groups import STAGES, Stages
-from ifr_jax.methods.pyramid_space import Discriminant, Groups, join, solve
+from ifr_jax.methods.pyramid_features import STAGES, Discriminant, Groups, Stages, join, solve
 from ifr_jax.methods.registry import register
 from ifr_jax.runtime.precision import full_precision
 

@@ -6,12 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.masking import masked_mean
 from ifr_jax.core.method import Method
+from ifr_jax.core.outputs import POOLED, Features
 from ifr_jax.core.prototypes import Prototypes, class_means, distance_logits, unit
-from ifr_jax.core.readouts import POOLED
-from ifr_jax.core.shapes import Features
-from ifr_jax.core.support import Support
+from ifr_jax.core.support import Support, masked_mean
 from ifr_jax.errors import InputError
 from ifr_jax.fields import static
 from ifr_jax.methods.registry import register

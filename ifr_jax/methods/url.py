@@ -3,11 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.adaptation import adadelta
-from ifr_jax.core.linear import LinearHead, fit_linear_head
+from ifr_jax.core.adaptation import LinearHead, adadelta, fit_linear_head
 from ifr_jax.core.method import Method
-from ifr_jax.core.readouts import POOLED
-from ifr_jax.core.shapes import Features
+from ifr_jax.core.outputs import POOLED, Features
 from ifr_jax.core.support import Support
 from ifr_jax.fields import static
 from ifr_jax.methods.registry import register

@@ -1,4 +1,7 @@
-"""Merges runs that may be compared, and keeps the others apart."""
+"""Merges runs that may be compared, and keeps the others apart.
+
+The resolved settings of a section, as names and values.
+"""
 
 import collections
 import dataclasses
@@ -9,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ifr_jax.evaluation.depth import LEVELS
-from ifr_jax.evaluation.experiment import given_hashes
-from ifr_jax.evaluation.runs import Run
-from ifr_jax.evaluation.text_tables import NAMES_NOTE, format_search
+from ifr_jax.evaluation.experiment import FEATURES_HASH, LEVELS, given_hashes
+from ifr_jax.evaluation.results import NAMES_NOTE, format_search, format_values
+from ifr_jax.evaluation.workdir import Run
 
 _DATASET_IDENTITY = ("classes_sha256", "meta_dataset", LEVELS)
 
@@ -185,3 +187,42 @@ def _free_name(name: str, run: Run, taken: Container[str]) -> str:
 def _identity(record: Mapping[str, Any]) -> list[Any]:
     """A dataset of 8-bit images has no levels, whether or not they were looked for."""
     return [record.get(key) or None for key in _DATASET_IDENTITY]
+
+
+def list_settings(section: Section) -> list[tuple[str, str]]:
+    """Returns all that decided the section's figures, with every hyperparameter."""
+    config, experiment = section.config, section.experiment
+    listed = [
+        *((key, str(config[key])) for key in ("protocol", "queries", "names", "split", "seed", "backbone")),
+        *_of_features(experiment),
+        ("head precision", config["head_precision"]),
+        ("trained_on", ", ".join(sorted(section.trained_on)) or "unknown"),
+    ]
+    for run in section.runs:
+        sizes = {key: run.experiment["config"][key] for key in ("num_episodes", "num_seeds", "steps")}
+        listed.append((f"run {run.name}", f"{run.folder}: {format_values(sizes)}"))
+    for dataset in section.datasets:
+        listed.append((f"dataset {dataset.name}", dataset.record["description"]))
+        listed += [(f"levels of {dataset.name}", format_values(levels)) for levels in dataset.record.get(LEVELS) or ()]
+
+    for method, general in section.methods.items():
+        listed.append((f"method {method}", format_values(general)))
+        exceptions = collections.defaultdict(list)
+        for dataset in section.datasets:
+            own = dataset.settings.get(method, general)
+            if changed := {key: value for key, value in own.items() if general.get(key) != value}:
+                exceptions[format_values(changed)].append(dataset.name)
+        listed += [(f"method {method}", f"on {', '.join(names)}: {fields}") for fields, names in exceptions.items()]
+    return listed
+
+
+def _of_features(experiment: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if hashes := given_hashes(experiment):
+        return [(f"{FEATURES_HASH} of {name}", value) for name, value in hashes.items()]
+    preprocessings = experiment["preprocessing"].get("members", [experiment["preprocessing"]])
+    return [
+        ("weights_sha256", experiment["weights_sha256"]),
+        ("pooling", experiment["pooled"]),
+        *(("preprocessing", format_values(own)) for own in preprocessings),
+        ("precision", experiment["config"]["precision"]),
+    ]

@@ -1,11 +1,26 @@
-"""Pytrees as flat dictionaries of named arrays."""
+"""Pytrees as flat dictionaries of named arrays.
 
+The oldest PyTorch that may read a user's file. In earlier ones, a file can run code in spite of `weights_only`.
+
+Files of named arrays from NumPy, safetensors and PyTorch. Nothing in them is run, as a pickle would be.
+"""
+
+import contextlib
 import hashlib
-from collections.abc import Mapping
-from typing import Any
+import pickle
+import zipfile
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import safetensors
+
+from ifr_jax.errors import InputError, first_line
+from ifr_jax.storage import files
+from ifr_jax.storage.files import is_remote
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -53,3 +68,113 @@ def _is_key(leaf: Any) -> bool:
 
 def _name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=_SEPARATOR)
+
+
+_OLDEST_TORCH = "2.6"
+
+
+def check_torch_version(path: Path) -> None:
+    """Refuses to read this file with an older one. The caller has found that PyTorch is installed."""
+    import torch
+
+    if torch.__version__ < _OLDEST_TORCH:  # It compares as a version, not as text.
+        raise InputError(f"Reading {path} needs PyTorch {_OLDEST_TORCH} or later, not {torch.__version__}; upgrade it.")
+
+
+NPZ = ".npz"
+
+_SAVED_BFLOAT16 = np.dtype("V2")  # NumPy's format has no name for the type, and keeps only its size.
+
+
+class Arrays(NamedTuple):
+    """The names of all that a file holds, and those of its arrays that were asked for."""
+
+    names: list[str]
+    found: dict[str, np.ndarray]
+
+
+class Pieces(NamedTuple):
+    """An array that is never in memory whole, as runs of its rows."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    runs: Iterable[np.ndarray]
+
+
+def is_array_file(path: str) -> bool:
+    """Tells whether the name promises named arrays, and is not a folder's."""
+    with files.explaining_failure(path):
+        return Path(path).suffix.lower() in _READERS and not files.is_folder(path)
+
+
+def read_arrays(path: str, wanted: Collection[str]) -> Arrays:
+    """Reads a file on a disk or in a bucket, in the format that its suffix names."""
+    with files.local_copy(path) if is_remote(path) else contextlib.nullcontext(Path(path)) as local:
+        try:
+            return _READERS[local.suffix.lower()](local, wanted)
+        except InputError:
+            raise
+        except (FileNotFoundError, PermissionError) as error:
+            raise InputError(f"Cannot read {path} ({files.cause(error)}); check the path and your access.") from error
+        except MemoryError as error:
+            raise InputError(f"{path} does not fit in memory; save fewer rows, or pooled vectors.") from error
+        except Exception as error:  # A damaged file raises whatever the reader trips on.
+            raise InputError(f"Cannot read {path} ({first_line(error)}); copy or save it again.") from error
+
+
+def write_npz(file: IO[bytes], arrays: Mapping[str, np.ndarray | Pieces]) -> None:
+    """Writes what `np.savez` would."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array_header_1_0(member, header)
+                for run in array.runs if isinstance(array, Pieces) else [array]:
+                    member.write(run.tobytes())
+
+
+def _read_npz(path: Path, wanted: Collection[str]) -> Arrays:
+    def read(name: str) -> np.ndarray:
+        try:
+            array = np.asarray(archive[name])
+        except ValueError as error:
+            if "allow_pickle" not in str(error):
+                raise
+            raise InputError(
+                f"In {path}, `{name}` holds Python objects, which are not safe to load; "
+                "save it with np.stack if it is a list of rows, or with .astype(str) if it is text."
+            ) from error
+        return array.view(jnp.bfloat16) if array.dtype == _SAVED_BFLOAT16 else array
+
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        return Arrays(list(archive), {name: read(name) for name in wanted if name in archive})
+
+
+def _read_safetensors(path: Path, wanted: Collection[str]) -> Arrays:
+    with safetensors.safe_open(path, "numpy") as file:
+        names = file.keys()
+        return Arrays(names, {name: file.get_tensor(name) for name in wanted if name in names})
+
+
+def _read_torch(path: Path, wanted: Collection[str]) -> Arrays:
+    try:
+        import torch
+    except ImportError as error:
+        raise InputError(f"Reading {path} needs PyTorch; run `pip install torch`, or use np.savez.") from error
+
+    check_torch_version(path)
+
+    def as_array(value: Any) -> np.ndarray:
+        if not torch.is_tensor(value):
+            return np.asarray(value)
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{path} is damaged, or holds more than tensors and lists; use np.savez.") from error
+    named = content if isinstance(content, Mapping) else {}
+    return Arrays(list(map(str, named)), {name: as_array(named[name]) for name in wanted if name in named})
+
+
+_READERS = {NPZ: _read_npz, ".safetensors": _read_safetensors, ".pt": _read_torch, ".pth": _read_torch}

@@ -1,4 +1,14 @@
-"""Files and folders, on a disk or in a bucket. A failure is an `OSError`, unless it says otherwise."""
+"""Files and folders, on a disk or in a bucket. A failure is an `OSError`, unless it says otherwise.
+
+Paths that may be local, or in a bucket.
+
+A local path is never an `epath.Path`, which takes the folder /gs/group for the bucket gs://group.
+
+Chooses the fsspec filesystem for a path or a URI.
+
+A URI goes to the filesystem that `etils.epath` has for it. `epath.Path` itself is not enough: it imports TensorFlow
+for URIs whenever that is installed, and it can neither read part of a file nor list sizes in one request.
+"""
 
 import contextlib
 import os
@@ -8,11 +18,133 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeAlias
+from urllib.request import url2pathname
+
+from etils import epath
+from etils.epath.backend import fsspec_backend
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 from ifr_jax.errors import InputError, first_line
-from ifr_jax.storage.filesystems import filesystem_for
-from ifr_jax.storage.paths import AnyPath, Location, is_remote, standard_spelling
+
+Location = str | os.PathLike[str]
+
+AnyPath: TypeAlias = Path | epath.Path
+"""Its names can be joined and split. To reach what it names, use `storage.files`, which explains a bucket's errors."""
+
+INSTALL_COMMANDS = {
+    "gs": "pip install 'ifr_jax[gcs]'",
+    "s3": "pip install 'ifr_jax[s3]'",
+    "az": "pip install adlfs",
+    "hf": "pip install huggingface_hub",
+}
+"""The schemes of buckets, and how to get the package that each needs."""
+
+_FILE = "file"
+_ALIASES = {"gcs": "gs"}
+
+
+def scheme_of(location: Location) -> str | None:
+    """Returns the `gs` of `gs://bucket/folder`, or None for a plain path."""
+    scheme, is_uri, _ = os.fspath(location).partition("://")
+    return _ALIASES.get(scheme.lower(), scheme.lower()) if is_uri else None
+
+
+def is_remote(location: Location) -> bool:
+    """Tells whether this is a URI of something other than a local file, such as gs://bucket/folder."""
+    return scheme_of(location) not in (None, _FILE)
+
+
+def standard_spelling(location: Location) -> str:
+    """Returns a plain path as it is, a file:// URI as its path, and a bucket's URI with its usual scheme."""
+    if (scheme := scheme_of(location)) is None:
+        return os.fspath(location)
+    host, slash, path = os.fspath(location).partition("://")[2].partition("/")
+    if scheme == _FILE:
+        if host not in ("", "localhost") or not slash:
+            raise InputError(f"Cannot open {location}; write a local path as /folder, or as file:///folder.")
+        return url2pathname(slash + path)
+    if scheme not in INSTALL_COMMANDS:
+        schemes = ", ".join(f"{known}://" for known in (*INSTALL_COMMANDS, _FILE))
+        raise InputError(f"Cannot open {location}; give a local path, or a URI that starts with one of {schemes}.")
+    if not host:
+        raise InputError(f"{location} names no bucket; write {scheme}://BUCKET/FOLDER.")
+    return f"{scheme}://{host}{slash}{path}"
+
+
+def as_path(location: Location) -> AnyPath:
+    """Returns a spelling that does not depend on the working directory. Links are not followed."""
+    spelling = standard_spelling(location)
+    return epath.Path(spelling) if is_remote(location) else Path(os.path.abspath(os.path.expanduser(spelling)))
+
+
+def local_path(location: Location) -> Path:
+    """Refuses an empty path, or one in a bucket."""
+    if not os.fspath(location):
+        raise InputError("The path is empty; give one.")
+    if is_remote(location):
+        raise InputError(f"{location} is in a bucket; use a local path, and copy to or from there.")
+    return Path(os.path.expanduser(standard_spelling(location)))
+
+
+def looks_like_a_bucket(path: Location) -> bool:
+    """Tells whether this is a local path that epath would misread."""
+    return not is_remote(path) and is_remote(epath.Path(os.fspath(path)))
+
+
+def for_epath(location: Location) -> str:
+    """Returns a spelling that means the same to a library that uses epath, as TFDS and JAX do.
+
+    A local /gs/group becomes //gs/group, which epath leaves alone and the system takes for the same folder.
+    """
+    path = as_path(location)
+    return f"/{path}" if looks_like_a_bucket(path) else str(path)
+
+
+class _Disk(LocalFileSystem):
+    """The local filesystem, with names and links that mean what they mean to `open`."""
+
+    @classmethod
+    def _strip_protocol(cls, path: Location) -> str:
+        """Takes a name literally, where fsspec would drop a leading `file:` and expand a leading `~`."""
+        return os.fspath(path)
+
+    def info(self, path: Location, **options: Any) -> dict[str, Any]:
+        """Describes a link by its target, in a listing too, and adds the exact time of the last change."""
+        name = os.fspath(path)
+        return super().info(name, **options) | {"mtime_ns": os.stat(name).st_mtime_ns}
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> IO[Any]:
+        """Leaves out fsspec's wrapper, which slows the many small reads of indexing."""
+        return open(path, mode)
+
+
+_DISK = _Disk()
+
+
+@contextlib.contextmanager
+def filesystem_for(location: Location) -> Iterator[tuple[AbstractFileSystem, str]]:
+    """Yields the filesystem, and the path to give it.
+
+    Whatever then fails is an `OSError`, or an `InputError` if the scheme is unknown or a package is missing.
+    """
+    path = standard_spelling(location)
+    try:
+        yield fsspec_backend.fs(path) if is_remote(path) else _DISK, path
+    except ImportError as error:
+        if (command := INSTALL_COMMANDS.get(scheme_of(path) or "")) is None:
+            raise
+        raise InputError(f"Opening {location} needs a package that is not installed: run `{command}`.") from error
+    except FileNotFoundError as error:
+        if error.strerror:
+            raise
+        raise FileNotFoundError("No such file or folder") from error  # A bucket's library gives only the path.
+    except (OSError, InputError):
+        raise
+    except Exception as error:  # Each bucket's library has errors of its own, for credentials and for the network.
+        raise OSError(first_line(error)) from error
+
 
 PARTIAL = ".partial"
 """Ends the name of a file that is being written, or was when its process was killed."""

@@ -1,12 +1,91 @@
-"""The versions of each kind of stored thing, and the steps from one version to the next."""
+"""The versions of each kind of stored thing, and the steps from one version to the next.
+
+The one way to write settings down, and to read them back in a later release.
+
+A description is the JSON form of a dataclass: a method, an architecture, a preprocessing or a training objective.
+One that lacks a field was written before the field existed, and means the behaviour from that time: the field's
+`formerly` value, or else its default.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import enum
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
+from ifr_jax import legacy
 from ifr_jax.errors import InputError
+from ifr_jax.fields import field_type, former_value, main_type, setting_fields, settings_of
 
-Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
+Described = TypeVar("Described")
+
+_log = logging.getLogger(__name__)
+
+
+def to_json(value: Any, indent: int | None = None) -> bytes:
+    """Encodes a value that may hold dataclasses and arrays; anything else unknown becomes its type's name."""
+
+    def plain(other: Any) -> Any:
+        if isinstance(other, enum.Enum):
+            return other.value
+        if dataclasses.is_dataclass(other) and not isinstance(other, type):
+            return settings_of(other)
+        return other.tolist() if hasattr(other, "tolist") else getattr(other, "__qualname__", type(other).__qualname__)
+
+    return (json.dumps(value, indent=indent, default=plain) + "\n").encode()
+
+
+def describe(value: Any) -> Any:
+    """Returns the value as it reads back from a file: with dictionaries for dataclasses, and lists for tuples."""
+    return json.loads(to_json(value))
+
+
+def complete(cls: type, description: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the description as this release would have written it, so that the two can be compared."""
+    former = {field.name: former_value(field) for field in setting_fields(cls)}
+    absent = {name: value for name, value in former.items() if name not in description}
+    return {**description, **describe({name: v for name, v in absent.items() if v is not dataclasses.MISSING})}
+
+
+def restore(cls: type[Described], description: Mapping[str, Any]) -> Described:
+    """Undoes `describe`, or refuses a description with a field that the class lacks."""
+    known = {field.name for field in setting_fields(cls)}
+    if unknown := [name for name in description if name not in known]:
+        raise InputError(f"{cls.__name__} has no setting {unknown[0]!r} here; upgrade ifr_jax, or your own code.")
+    completed = complete(cls, description)
+    kinds = {name: main_type(field_type(cls, name)) for name in completed}
+    return cls(**{name: _restore_value(kinds[name], value) for name, value in completed.items()})
+
+
+def keep_former_defaults(current: Described, stored: Mapping[str, Any]) -> Described:
+    """Returns the settings with which to go on with stored work.
+
+    Where the work was begun with a field's `formerly` value and the field now has its newer default, the former wins.
+    """
+    stored, kept = complete(type(current), stored), {}
+    for field in setting_fields(current):
+        former = former_value(field)
+        has_new_default = former is not field.default and getattr(current, field.name) == field.default
+        if has_new_default and stored[field.name] == describe(former):
+            _log.info("Keeping %s=%s, with which this work began.", field.name, former)
+            kept[field.name] = former
+    return dataclasses.replace(current, **kept) if kept else current  # type: ignore[type-var]
+
+
+def differences(current: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]:
+    """Returns the keys in which two completed descriptions differ."""
+    return [key for key, value in current.items() if stored.get(key) != value]
+
+
+def _restore_value(kind: Any, value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(kind, enum.EnumType):
+        return kind(value)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return restore(kind, value)
+    return tuple(_restore_value(Any, item) for item in value) if isinstance(value, list) else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,25 +93,18 @@ class Format:
     """One kind of stored thing.
 
     Attributes:
+        version: The one that is written. Raising it needs a step in `legacy`.
         remedy: What to tell a user who gave something of another kind.
-        upgrades: The first turns the JSON of version 1 into that of version 2, and so on. Only ever add to them.
         checked_from: The first version whose metadata was never written without a checksum, if there is one.
     """
 
     kind: str
+    version: int
     remedy: str
-    upgrades: tuple[Upgrade, ...] = ()
     checked_from: int | None = None
-
-    @property
-    def version(self) -> int:
-        """The version that this release writes."""
-        return 1 + len(self.upgrades)
 
     def upgrade(self, content: dict[str, Any], version: Any, source: object) -> dict[str, Any]:
         """Returns content of any earlier version as this release would have written it, and refuses a later one."""
         if version not in range(1, self.version + 1):
             raise InputError(f"{source} has format version {version}, not {self.version}; upgrade ifr_jax.")
-        for upgrade in self.upgrades[int(version) - 1 :]:
-            content = upgrade(content)
-        return content
+        return legacy.translate(self.kind, content, int(version))

@@ -9,19 +9,15 @@ import numpy as np
 import optax
 from flax import nnx
 
-from ifr_jax.backbones.contract import Backbone
-from ifr_jax.backbones.converted import read_trained
-from ifr_jax.backbones.networks import build
-from ifr_jax.backbones.saved_form import weights_hash
-from ifr_jax.backbones.tensors import fill
+from ifr_jax.backbones.contract import Backbone, build, fill
+from ifr_jax.backbones.saving import read_trained, weights_hash
 from ifr_jax.core.prototypes import unit
 from ifr_jax.errors import InputError
 from ifr_jax.runtime.precision import full_precision
 from ifr_jax.storage.arrays import Tensors
-from ifr_jax.storage.paths import local_path
-from ifr_jax.training.corpus import Corpus
-from ifr_jax.training.objective import Batch, Metrics, Outcome, Time
-from ifr_jax.training.optimizers import cosine_restarts, partition_by_attribute
+from ifr_jax.storage.files import local_path
+from ifr_jax.training.data import Corpus
+from ifr_jax.training.objective import Batch, Metrics, Outcome, Time, cosine_restarts, partition_by_attribute
 from ifr_jax.training.supervised import Head, Supervised, pool
 
 _TEMPERATURE = 4.0

@@ -10,15 +10,14 @@ import optax
 from flax import nnx
 
 from ifr_jax.backbones.contract import Backbone
+from ifr_jax.core.outputs import POOLED
 from ifr_jax.core.prototypes import LOGIT_SCALE, unit
-from ifr_jax.core.readouts import POOLED
 from ifr_jax.data import augmentation
-from ifr_jax.features.forward import features_of
+from ifr_jax.features.embedder import features_of
 from ifr_jax.fields import setting
 from ifr_jax.runtime.precision import full_precision
-from ifr_jax.training.corpus import Corpus
-from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time
-from ifr_jax.training.optimizers import cosine_restarts, sgd
+from ifr_jax.training.data import Corpus
+from ifr_jax.training.objective import Batch, Metrics, Objective, Outcome, Time, cosine_restarts, sgd
 
 _JITTER = (0.125, 0.2, 0.2, 0.03)
 

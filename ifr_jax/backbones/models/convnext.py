@@ -7,16 +7,21 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from ifr_jax.backbones.contract import Architecture, Backbone
-from ifr_jax.backbones.models.convolutional import COLOURS, stages_of
-from ifr_jax.backbones.models.encoder import LayerScale
-from ifr_jax.backbones.models.layers import ACTIVATIONS, PatchEmbedding, layer_norm, run_block
-from ifr_jax.backbones.networks import register_network
+from ifr_jax.backbones.contract import Architecture, Backbone, register_network
+from ifr_jax.backbones.models.layers import (
+    ACTIVATIONS,
+    COLOURS,
+    LayerScale,
+    PatchEmbedding,
+    layer_norm,
+    run_block,
+    stages_of,
+)
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
-from ifr_jax.runtime.convolutions import DepthwiseConv
+from ifr_jax.runtime.kernels import DepthwiseConv
 
 _WINDOW = 7
 _EXPANSION = 4

@@ -7,14 +7,13 @@ from typing import Self
 import jax
 from flax import nnx
 
-from ifr_jax.backbones.contract import Architecture, Backbone
-from ifr_jax.backbones.models.convolutional import COLOURS, batch_norm, conv, with_products
-from ifr_jax.backbones.networks import register_network
+from ifr_jax.backbones.contract import Architecture, Backbone, register_network
+from ifr_jax.backbones.models.layers import COLOURS, batch_norm, conv, with_products
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
-from ifr_jax.runtime import convolutions
+from ifr_jax.runtime import kernels
 
 NUM_BLOCKS = 4
 
@@ -109,7 +108,7 @@ class _HalvingNetwork(Backbone):
     def for_device(self, image_size: int) -> Self:
         last_side = image_size // 2 ** (NUM_BLOCKS - 1)
         is_frozen = self.blocks[0].bn1.use_running_average
-        return with_products(self) if is_frozen and convolutions.are_quicker(last_side) else self
+        return with_products(self) if is_frozen and kernels.are_quicker(last_side) else self
 
 
 @register_network(ResNet12Architecture)

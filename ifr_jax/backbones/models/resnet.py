@@ -10,14 +10,13 @@ import jax
 import numpy as np
 from flax import nnx
 
-from ifr_jax.backbones.contract import Architecture, Backbone
-from ifr_jax.backbones.models.convolutional import batch_norm, conv, stages_of, with_products
-from ifr_jax.backbones.networks import register_network
+from ifr_jax.backbones.contract import Architecture, Backbone, register_network
+from ifr_jax.backbones.models.layers import batch_norm, conv, stages_of, with_products
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
-from ifr_jax.runtime import convolutions
+from ifr_jax.runtime import kernels
 from ifr_jax.runtime.kernels import GROUP_SIZE, apply_in_cache
 from ifr_jax.runtime.precision import callers_precision
 
@@ -167,7 +166,7 @@ class ResNet18(Backbone):
 
     def for_device(self, image_size: int) -> Self:
         last_side = self.architecture.sides(image_size)[-1]
-        if not (convolutions.are_quicker(last_side) and self.bn1.use_running_average):
+        if not (kernels.are_quicker(last_side) and self.bn1.use_running_average):
             return self
         quick = with_products(self)
         quick._is_for_device = True
@@ -183,7 +182,7 @@ class ResNet18(Backbone):
 
     def _stem(self, images: jax.Array) -> jax.Array:
         x = nnx.relu(self.bn1(self.conv1(images)))
-        return convolutions.max_pool(x) if STEMS[self.architecture.stem].max_pool else x
+        return kernels.max_pool(x) if STEMS[self.architecture.stem].max_pool else x
 
 
 class _Block(nnx.Module):
@@ -205,7 +204,7 @@ class _Block(nnx.Module):
         """A pickle from the first release has plain convolutions, which hold the same attributes."""
         for layer in (state["conv1"], state["conv2"]):
             if type(layer) is nnx.Conv:
-                object.__setattr__(layer, "__class__", convolutions.WindowConv)
+                object.__setattr__(layer, "__class__", kernels.WindowConv)
         super().__setstate__(state)
 
 

@@ -10,11 +10,19 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from ifr_jax.backbones.contract import Architecture, Backbone, OnPatches
-from ifr_jax.backbones.models.encoder import INIT_DEVIATION, AttentionPool, Block, BlockDesign
-from ifr_jax.backbones.models.layers import ACTIVATIONS, PatchEmbedding, layer_norm, run_block
-from ifr_jax.backbones.models.positions import resize_bicubic, rotary_angles
-from ifr_jax.backbones.networks import register_network
+from ifr_jax.backbones.contract import Architecture, Backbone, OnPatches, register_network
+from ifr_jax.backbones.models.layers import (
+    ACTIVATIONS,
+    INIT_DEVIATION,
+    AttentionPool,
+    Block,
+    BlockDesign,
+    PatchEmbedding,
+    layer_norm,
+    resize_bicubic,
+    rotary_angles,
+    run_block,
+)
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.errors import InputError

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ifr_jax.classifier.export.graph import Graph, Operand
-from ifr_jax.classifier.export.tracing import Step, Value
+from ifr_jax.classifier.export.graph import Graph, Operand, Step, Value
 
 Rule = Callable[..., str | list[str]]
 

@@ -26,24 +26,188 @@ images named `train` that lies among other classes is a class, with a warning.
 A file is an image if its extension or its first bytes say so. Hidden and system files are skipped. Other files, camera
 raw files, and images outside any class folder are ignored, and the output counts them. Symbolic links are followed,
 unless they loop. An archive must be unpacked first.
+
+What folders hold, less hidden and system files, in an order that is the same on every system.
 """
 
 import collections
 import dataclasses
+import functools
 import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from ifr_jax.data.dataset import Dataset, Numbering, spans
-from ifr_jax.data.labels import warn_of_alike
-from ifr_jax.data.sources.listings import Folder, count_by_extension
-from ifr_jax.data.sources.source_options import option_hint
-from ifr_jax.data.sources.split_names import SPLITS, choose_split, splits_among
-from ifr_jax.data.sources.text_files import compose_accents
+import numpy as np
+
+from ifr_jax.data.dataset import Dataset, Numbering, spans, warn_of_alike
+from ifr_jax.data.images import has_image_extension, is_image_file
+from ifr_jax.data.sources.options import SPLITS, choose_split, compose_accents, option_hint, splits_among
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage import files
+from ifr_jax.storage.files import Location, as_path, is_remote
+
+_SYSTEM_NAMES = frozenset(
+    {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
+)
+_MAX_DEPTH = 100
+_MAX_EXTENSIONS = 5
+
+
+def is_hidden(name: str) -> bool:
+    """Tells whether a listing passes over a file or a folder of this name."""
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
+class Skipped(NamedTuple):
+    """A file that is not an image, or a link that leads back to a folder above it."""
+
+    path: str
+
+
+class Folder:
+    """A folder that is listed once, when first asked. In a bucket, that is far quicker than asking after each file.
+
+    Attributes:
+        prefix: What comes before a name in the path of something in it.
+        parts: The names of the folders that lead to it from where the reading began, its own last.
+    """
+
+    def __init__(self, path: Location, parent: "Folder | None" = None) -> None:
+        self.path = os.fspath(path)
+        self.prefix = f"{self.path.rstrip('/')}/" if is_remote(path) else os.path.join(path, "")
+        self.name = self.path.removeprefix(parent.prefix) if parent else os.path.basename(self.path)
+        self.parts: tuple[str, ...] = (*parent.parts, self.name) if parent else ()
+        above = parent._real_prefixes if parent else ()
+        self._real_prefixes: tuple[str, ...] = () if is_remote(path) else (*above, self._real_prefix(above))
+
+    def __str__(self) -> str:
+        return self.path
+
+    @property
+    def folders(self) -> list["Folder"]:
+        return self._contents[0]
+
+    @property
+    def files(self) -> list[str]:
+        return list(map(os.fsdecode, self._contents[1].tolist()))
+
+    @functools.cached_property
+    def images(self) -> np.ndarray:
+        """The names of its own images, packed as bytes."""
+        return _pack(name for name in self.files if is_image_file(self.prefix + name))
+
+    @property
+    def image_paths(self) -> list[str]:
+        return [self.prefix + os.fsdecode(name) for name in self.images.tolist()]
+
+    @property
+    def other_paths(self) -> list[str]:
+        images = set(self.images.tolist())
+        return [self.prefix + os.fsdecode(name) for name in self._contents[1].tolist() if name not in images]
+
+    @functools.cached_property
+    def has_images(self) -> bool:
+        """Whether there is an image at any depth."""
+        return len(self.images) > 0 or any(folder.has_images for folder in self.folders)
+
+    @functools.cached_property
+    def image_folders(self) -> list["Folder"]:
+        """The subfolders with an image at any depth."""
+        return [folder for folder in self.folders if folder.has_images]
+
+    def walk(self) -> Iterator["Folder"]:
+        """Yields this folder and all below it, each before its subfolders."""
+        yield self
+        for folder in self.folders:
+            yield from folder.walk()
+
+    def find_folder(self, relative: str) -> "Folder | None":
+        """Follows a path with slashes, however its accents are stored. It never leads outside."""
+        folder: Folder | None = self
+        for name in filter(None, compose_accents(relative).split("/")):
+            folder = folder and folder._folders_by_name.get(name)
+        return folder
+
+    def find_files(self, relative: str) -> list[str]:
+        """Returns the path of that file, or else those of the images that have this name before their extension."""
+        parent, _, name = compose_accents(relative).rpartition("/")
+        folder = self.find_folder(parent)
+        return [folder.prefix + found for found in folder.files_by_name.get(name, ())] if folder else []
+
+    @functools.cached_property
+    def files_by_name(self) -> dict[str, tuple[str, ...]]:
+        """The files that a list may mean by each name."""
+        names, by_stem = self.files, dict[str, tuple[str, ...]]()
+        for name in filter(has_image_extension, names):
+            stem = compose_accents(name.rpartition(".")[0])
+            by_stem[stem] = (*by_stem.get(stem, ()), name)
+        return by_stem | {compose_accents(name): (name,) for name in names}
+
+    @functools.cached_property
+    def _folders_by_name(self) -> dict[str, "Folder"]:
+        return {compose_accents(folder.name): folder for folder in self.folders}
+
+    @functools.cached_property
+    def _contents(self) -> tuple[list["Folder"], np.ndarray]:
+        is_folder = self._list()
+        names = [name for name in is_folder if not is_hidden(name)]
+        # macOS stores accents decomposed; without this, a copy made there would give other episodes.
+        names.sort(key=lambda name: (compose_accents(name), name))
+        folders = (Folder(self.prefix + name, self) for name in names if is_folder[name])
+        kept = {folder.name: folder for folder in folders if not folder._loops()}
+        return list(kept.values()), _pack(name for name in names if name not in kept)
+
+    def _list(self) -> dict[str, bool]:
+        if len(self.parts) > _MAX_DEPTH:
+            raise InputError(f"{self} is over {_MAX_DEPTH} folders deep; move its images up.")
+        try:
+            return files.list_names(self.path)
+        except FileNotFoundError as error:
+            raise InputError(
+                f"Dataset {self} does not exist; give a folder with one subfolder of images for each class."
+            ) from error
+        except OSError as error:
+            raise InputError(f"Cannot list {self} ({files.cause(error)}); check its permissions.") from error
+
+    def _real_prefix(self, above: tuple[str, ...]) -> str:
+        """Returns its prefix with links followed, given those of the folders that lead to it."""
+        if above and not os.path.islink(above[-1] + self.name):
+            return above[-1] + self.name + os.sep
+        return os.path.join(os.path.realpath(above[-1] + self.name if above else as_path(self.path)), "")
+
+    def _loops(self) -> bool:
+        return any(above.startswith(self._real_prefixes[-1]) for above in self._real_prefixes[:-1])
+
+
+def images_under(location: Location) -> Iterator[str | Skipped | InputError]:
+    """Yields the images at any depth in name order, what was passed over, and why a folder cannot be listed."""
+    pending = [Folder(location)]
+    while pending:
+        folder = pending.pop()
+        try:
+            pending += reversed(folder.folders)
+        except InputError as error:
+            yield error
+        else:
+            yield from folder.image_paths
+            yield from map(Skipped, folder.other_paths)
+
+
+def count_by_extension(paths: Iterable[str]) -> str:
+    """Returns text such as `3 .dcm, 1 without an extension`, the commonest first."""
+    counts = collections.Counter(os.path.splitext(path)[1].lower() or "without an extension" for path in paths)
+    commonest = counts.most_common(_MAX_EXTENSIONS)
+    num_more = counts.total() - sum(count for _, count in commonest)
+    named = ", ".join(f"{count:,} {extension}" for extension, count in commonest)
+    return f"{named}, {num_more:,} more" if num_more else named
+
+
+def _pack(names: Iterable[str]) -> np.ndarray:
+    return np.array([os.fsencode(name) for name in names], bytes)
+
 
 ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 

@@ -1,17 +1,63 @@
-"""How to make Meta-Dataset's datasets out of those that TFDS holds."""
+"""How to make Meta-Dataset's datasets out of those that TFDS holds.
+
+What Meta-Dataset's converters do to an image before they store it.
+"""
 
 import collections
 import dataclasses
+import io
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from ifr_jax.data.dataset import spans
-from ifr_jax.data.sources import treatments
-from ifr_jax.data.sources.spec import read_spec
+from ifr_jax.data.images import open_image
+from ifr_jax.data.metadata import without_orientation
+from ifr_jax.data.sources.records import Example, read_spec
 from ifr_jax.errors import InputError
 from ifr_jax.storage import files
-from ifr_jax.storage.paths import AnyPath
+from ifr_jax.storage.files import AnyPath
+
+_JPEG_QUALITY = 75
+_IMAGE_SIZE = 84
+_BOX_MARGIN = 0.1  # On each side, as a share of the box's length.
+
+Change = Callable[[Image.Image, Example, int], Image.Image]
+"""From an RGB image, the record that holds it and the number of an object in that record, to a new image."""
+
+
+def convert_image(data: bytes, location: str, change: Change | None, example: Example, part: int) -> bytes:
+    """Keeps an RGB JPEG that needs no change. Anything else becomes one, at Pillow's default quality."""
+    with open_image(data, location) as image:
+        if change is None and (image.format, image.mode) == ("JPEG", "RGB"):
+            return without_orientation(data)
+        rgb, encoded = image.convert("RGB"), io.BytesIO()
+        (change(rgb, example, part) if change else rgb).save(encoded, "JPEG", quality=_JPEG_QUALITY)
+        return without_orientation(encoded.getvalue())
+
+
+def invert(image: Image.Image, *_: object) -> Image.Image:
+    return ImageOps.invert(image)
+
+
+def enlarge(image: Image.Image, *_: object) -> Image.Image:
+    return image.resize((_IMAGE_SIZE, _IMAGE_SIZE), Image.Resampling.LANCZOS)
+
+
+def crop_object(image: Image.Image, example: Example, part: int) -> Image.Image:
+    """Cuts out one of COCO's boxes, enlarged by a fifth about its centre."""
+    top, left, bottom, right = example["objects/bbox"].float_list.value[4 * part : 4 * part + 4]
+    (x0, x1), (y0, y1) = _enlarge_span(left, right, image.width), _enlarge_span(top, bottom, image.height)
+    return image.crop((x0, y0, x1, y1))
+
+
+def _enlarge_span(low: float, high: float, side: int) -> tuple[int, int]:
+    # TFDS keeps fractions of the side, in float32. COCO gave hundredths of a pixel, which rounding brings back.
+    start, length = round(low * side, 2), round((high - low) * side, 2)
+    start, length = start - _BOX_MARGIN * length, (1 + 2 * _BOX_MARGIN) * length
+    return max(0, round(start - 0.5)), min(side, round(start + length - 0.5) + 1)
+
 
 IMAGENET_SPEC = "ilsvrc_2012_dataset_spec.json"
 
@@ -52,7 +98,7 @@ class Preset:
     num_labels: int
     splits: tuple[str, ...]
     choose: Chooser
-    change: treatments.Change | None = None
+    change: Change | None = None
     label: str = "label"
 
 
@@ -105,16 +151,14 @@ _THREE_SPLITS = ("train", "validation", "test")
 
 PRESETS = {
     "imagenet2012": Preset("ilsvrc_2012", 1000, ("train",), _wordnet),
-    "omniglot": Preset("omniglot", 1623, ("train", "test"), _alphabets, treatments.invert),
+    "omniglot": Preset("omniglot", 1623, ("train", "test"), _alphabets, invert),
     "caltech_birds2011": Preset("cu_birds", 200, ("train", "test"), _random_split(140, 30, "{number:03}")),
     "dtd": Preset("dtd", 47, _THREE_SPLITS, _random_split(33, 7)),
     "quickdraw_bitmap": Preset("quickdraw", 345, ("train",), _random_split(241, 52)),
     "oxford_flowers102": Preset("vgg_flower", 102, _THREE_SPLITS, _random_split(71, 15, "{number:03}.{name}")),
-    "coco/2017": Preset(
-        "mscoco", 80, ("train",), _random_split(0, 40, sort=False), treatments.crop_object, "objects/label"
-    ),
-    "mnist": Preset("mnist", 10, ("test",), _all_test("class_{name}"), treatments.enlarge),
-    "cifar10": Preset("cifar10", 10, ("test",), _all_test(), treatments.enlarge),
-    "cifar100": Preset("cifar100", 100, ("test",), _all_test(), treatments.enlarge),
+    "coco/2017": Preset("mscoco", 80, ("train",), _random_split(0, 40, sort=False), crop_object, "objects/label"),
+    "mnist": Preset("mnist", 10, ("test",), _all_test("class_{name}"), enlarge),
+    "cifar10": Preset("cifar10", 10, ("test",), _all_test(), enlarge),
+    "cifar100": Preset("cifar100", 100, ("test",), _all_test(), enlarge),
 }
 """By TFDS's name, with the config's where there is one."""

@@ -12,22 +12,239 @@ frames need no new conversion. A JPEG's EXIF orientation is ignored, as the benc
 
 A class file that is missing, cut short or at odds with the spec is an error. Every record that is read is checked
 against its checksum.
+
+What is kept in the cache folder so that a dataset's files need not be gone through again.
+
+TFRecord files and the `tf.train.Example`s in them, without TensorFlow. Damage raises an `OSError`.
+
+A record is its payload's length (8 bytes), a checksum of that (4), the payload, and a checksum of the payload (4).
+
+Meta-Dataset's `dataset_spec.json`, in its three kinds: flat, alphabets, and ImageNet's graph.
 """
 
+import array
+import contextlib
 import functools
+import hashlib
+import itertools
+import json
+import logging
+import struct
 import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ifr_jax.data.dataset import Dataset, Numbering
+from ifr_jax.data.dataset import Dataset, Numbering, spans
 from ifr_jax.data.metadata import without_orientation
-from ifr_jax.data.sources import tfrecord
-from ifr_jax.data.sources.indexes import cached_index
-from ifr_jax.data.sources.spec import read_spec
-from ifr_jax.errors import InputError
+from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage import files
-from ifr_jax.storage.paths import Location, as_path
+from ifr_jax.storage.files import Location, as_path
+
+_VERSION = 1
+
+_log = logging.getLogger(__name__)
+
+
+def cached_index(
+    cache_dir: Path | None, purpose: object, sources: Sequence[files.File], build: Callable[[], Sequence[np.ndarray]]
+) -> list[np.ndarray]:
+    """Returns the arrays of whole numbers that `build` makes from these files, each in its smallest type.
+
+    They are built again if the files have changed or the stored copy is damaged.
+    """
+    path = cache_dir and cache_dir / "indexes" / f"{cache_key(purpose, [source.path for source in sources])}.npz"
+    if path:
+        # An archive checks its members' checksums, and a damaged one raises whatever its reader trips on.
+        with contextlib.suppress(Exception), open(path, "rb") as file:
+            stamp, *arrays = np.load(file).values()
+            if stamp == cache_key(sources):
+                return arrays
+    arrays = [compact(array) for array in build()]
+    if path:
+        try:
+            with files.replacing(path) as file:
+                np.savez(file, cache_key(sources), *arrays)
+        except OSError as error:
+            _log.warning("Cannot keep an index in %s (%s); it will be built again.", path.parent, files.cause(error))
+    return arrays
+
+
+def compact(array: np.ndarray) -> np.ndarray:
+    """Returns numbers that are not negative in the smallest type that holds them."""
+    return array.astype(np.min_scalar_type(array.max(initial=0)))
+
+
+def cache_key(*identity: object) -> str:
+    """Returns a file name for whatever these values identify."""
+    return hashlib.sha256(ascii((_VERSION, identity)).encode()).hexdigest()[:32]
+
+
+Example = Mapping[str, Any]
+"""Features by name. Each has a `bytes_list`, a `float_list` and an `int64_list`, which hold `value`s."""
+
+_HEADER = struct.Struct("<8sI")
+_CHECKSUM_SIZE = 4
+_CHECKSUM_MASK = 0xA282EAD8
+_FRAME_SIZE = _HEADER.size + _CHECKSUM_SIZE
+
+
+def offsets(file: files.File) -> np.ndarray:
+    """Returns where each record starts, and then where the last one ends. Payloads are passed over."""
+    found = array.array("q", [0])
+    with files.stream(file.path) as stream:
+        while found[-1] < file.size:
+            stream.seek(found[-1])
+            found.append(found[-1] + _record_size(stream, found[-1], file.size))
+    return np.asarray(found)
+
+
+def scan(file: files.File) -> Iterator[tuple[int, int, bytes]]:
+    """Yields each record's start, size and payload."""
+    start = 0
+    with files.stream(file.path) as stream:
+        while start < file.size:
+            size = _record_size(stream, start, file.size)
+            yield start, size, _verify_payload(stream.read(size - _HEADER.size), start)
+            start += size
+
+
+def read(file: files.File, start: int, size: int) -> bytes:
+    """Returns the payload of one record."""
+    return _verify_payload(files.read(file.path, start, size)[_HEADER.size :], start)
+
+
+def parse(payload: bytes) -> Example:
+    example = _example_type()()
+    try:
+        example.ParseFromString(payload)
+    except Exception as error:
+        raise OSError("a record is not a tf.train.Example") from error
+    return example.features.feature
+
+
+def only_bytes(example: Example, name: str) -> bytes:
+    """Returns a feature that is one byte string."""
+    values = example[name].bytes_list.value
+    if len(values) != 1:
+        raise OSError(f"a record has no feature {name!r} that is one byte string")
+    return values[0]
+
+
+@functools.cache
+def _example_type() -> Any:
+    from tensorflow_datasets.proto.tf_example_generated_pb2 import Example
+
+    return Example
+
+
+def _record_size(stream: IO[bytes], start: int, file_size: int) -> int:
+    header = stream.read(_HEADER.size)
+    if len(header) == _HEADER.size:
+        length, checksum = _HEADER.unpack(header)
+        if checksum != _checksum(length):
+            raise OSError(f"no uncompressed TFRecord starts at byte {start:,}")
+        size = int.from_bytes(length, "little") + _FRAME_SIZE
+        if start + size <= file_size:
+            return size
+    raise OSError(f"it is cut short, inside the record at byte {start:,}")
+
+
+def _verify_payload(body: bytes, start: int) -> bytes:
+    payload = body[:-_CHECKSUM_SIZE]
+    if int.from_bytes(body[-_CHECKSUM_SIZE:], "little") != _checksum(payload):
+        raise OSError(f"the record at byte {start:,} fails its checksum")
+    return payload
+
+
+def _checksum(data: bytes) -> int:
+    import google_crc32c
+
+    crc = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + _CHECKSUM_MASK) & 0xFFFFFFFF
+
+
+_SPLITS = ("TRAIN", "VALID", "TEST")
+
+
+class Spec(NamedTuple):
+    """One split of a specification. Classes are in the order of their ids; see `Dataset` for the rest."""
+
+    name: str
+    class_sizes: Mapping[str, int]
+    class_files: Sequence[str]
+    groups: Mapping[str, range]
+    nodes: Mapping[str, Sequence[int]]
+
+
+def read_spec(path: Location, split: str) -> Spec:
+    """Reads the split `train`, `valid` or `test`. The file's `path` entry is where it was made, and is ignored."""
+    try:
+        spec = _parse(json.loads(files.read(path)), split.upper())
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({files.cause(error)}); check that it is there and readable.") from error
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it has no entry {error}" if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"Cannot use {path} ({cause}); restore the file that Meta-Dataset wrote.") from error
+    if not spec.class_sizes:
+        raise InputError(f"Dataset {spec.name} has no {split} classes in {path}; choose another split or dataset.")
+    return spec
+
+
+def _parse(spec: dict[str, Any], split: str) -> Spec:
+    kind, names, counts = spec["__class__"], spec["class_names"], spec["images_per_class"]
+    ids: Sequence[int]
+    groups: Mapping[str, range] = {}
+    nodes: Mapping[str, Sequence[int]] = {}
+    if kind == "DatasetSpecification":
+        ids = _ids_of(split, spec["classes_per_split"])
+    elif kind == "BiLevelDatasetSpecification":
+        ids, groups = _alphabets(spec, split)
+    elif kind == "HierarchicalDatasetSpecification":
+        leaves, nodes = _graph(spec["split_subgraphs"][split])
+        id_of = {name: int(class_id) for class_id, name in names.items()}
+        ids, counts = [id_of[leaf] for leaf in leaves], {str(id_of[leaf]): counts[split][leaf] for leaf in leaves}
+    else:
+        raise ValueError(f"its __class__, {kind!r}, is none of the three known")
+
+    if spec["file_pattern"].count("{}") != 1:
+        raise ValueError("its file_pattern does not give one file for each class")
+    if not all(isinstance(counts[str(i)], int) and counts[str(i)] >= 0 for i in ids):
+        raise ValueError("its images_per_class does not give one count for each class")
+    labels = [names[str(i)] for i in ids]
+    if len(set(labels)) < len(labels):
+        labels = [f"{label} ({i})" for label, i in zip(labels, ids, strict=True)]
+    sizes = {label: counts[str(i)] for label, i in zip(labels, ids, strict=True)}
+    return Spec(str(spec["name"]), sizes, [spec["file_pattern"].replace("{}", str(i)) for i in ids], groups, nodes)
+
+
+def _ids_of(split: str, counts: Mapping[str, int]) -> range:
+    """Ids run through the training split, then validation, then test."""
+    return spans({name: counts[name] for name in _SPLITS})[split]
+
+
+def _alphabets(spec: dict[str, Any], split: str) -> tuple[range, dict[str, range]]:
+    alphabets, sizes = _ids_of(split, spec["superclasses_per_split"]), spec["classes_per_superclass"]
+    starts = [0, *itertools.accumulate(sizes[str(alphabet)] for alphabet in range(alphabets.stop))]
+    groups = spans({spec["superclass_names"][str(alphabet)]: sizes[str(alphabet)] for alphabet in alphabets})
+    return range(starts[alphabets.start], starts[alphabets.stop]), groups
+
+
+def _graph(nodes: list[dict[str, Any]]) -> tuple[list[str], dict[str, list[int]]]:
+    """Returns the leaves, and the numbers of those under each other node, all in order of WordNet id."""
+    children = dict(sorted((node["wn_id"], node["children_ids"]) for node in nodes))
+    leaves = [node for node in children if not children[node]]
+
+    @functools.cache
+    def under(node: str) -> frozenset[int]:  # A set, since a leaf may be reached by several paths.
+        return frozenset().union(*map(under, children[node])) if children[node] else frozenset([leaves.index(node)])
+
+    return leaves, {node: sorted(under(node)) for node in children if children[node]}
+
 
 SPEC = "dataset_spec.json"
 
@@ -95,8 +312,8 @@ class _ClassFile:
     def read(self, record: int) -> bytes:
         try:
             start, stop = self._index()[record : record + 2].tolist()
-            example = tfrecord.parse(tfrecord.read(self._file, start, stop - start))
-            return without_orientation(tfrecord.only_bytes(example, "image"))
+            example = parse(read(self._file, start, stop - start))
+            return without_orientation(only_bytes(example, "image"))
         except OSError as error:
             raise self.error(files.cause(error)) from error
 
@@ -104,7 +321,7 @@ class _ClassFile:
         with self._lock:
             if self._offsets is None:
                 file = self._file
-                (self._offsets,) = cached_index(self._cache_dir, "offsets", [file], lambda: [tfrecord.offsets(file)])
+                (self._offsets,) = cached_index(self._cache_dir, "offsets", [file], lambda: [offsets(file)])
         if len(self._offsets) - 1 != self._num_images:
             raise self.error(f"the spec says {self._num_images:,} images, but it holds {len(self._offsets) - 1:,}")
         return self._offsets

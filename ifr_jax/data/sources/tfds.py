@@ -34,27 +34,276 @@ No preset has been compared image by image with the records, so results on one a
 ImageNet, copy `ilsvrc_2012_dataset_spec.json` from [Meta-Dataset's
 repository](https://github.com/google-research/meta-dataset) into the prepared folder. TFDS does not hold Aircraft,
 Fungi or Traffic Sign.
+
+The records in a TFDS dataset's files, in each of its formats. Damage raises an `OSError`.
+
+What the folder of a prepared TFDS dataset says about itself.
+
+TFDS's builders are not used for this: they read through `epath.Path`, which imports TensorFlow for a URI.
+
+From the name of a TFDS dataset to its folder, which is prepared if it is not there.
 """
 
 import array
 import contextlib
+import fnmatch
+import functools
 import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import PIL
 from tqdm import tqdm
 
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
-from ifr_jax.data.sources import tfrecord
-from ifr_jax.data.sources.indexes import cached_index, compact
-from ifr_jax.data.sources.prepared import PreparedDataset
-from ifr_jax.data.sources.presets import PRESETS, Classes, Preset
-from ifr_jax.data.sources.shards import Shard
-from ifr_jax.data.sources.treatments import convert_image
-from ifr_jax.errors import InputError
+from ifr_jax.data.sources import records as tfrecord
+from ifr_jax.data.sources.presets import PRESETS, Classes, Preset, convert_image
+from ifr_jax.data.sources.records import cache_key, cached_index, compact
+from ifr_jax.errors import InputError, check_choice, first_line
 from ifr_jax.storage import files
+from ifr_jax.storage.files import AnyPath, Location, as_path, for_epath, is_remote
+
+
+class Shard:
+    """One file, here a TFRecord. A record's address is two numbers whose meaning depends on the format."""
+
+    def __init__(self, file: files.File, cache_dir: Path | None) -> None:
+        self.file, self._cache_dir, self._lock = file, cache_dir, threading.Lock()
+
+    @functools.cached_property
+    def stamp(self) -> str | None:
+        return files.stamp(self.file.path)
+
+    def scan(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yields each record's address and payload."""
+        return tfrecord.scan(self.file)
+
+    def read(self, first: int, second: int, /) -> bytes:
+        return tfrecord.read(self.file, first, second)
+
+    def _local_path(self) -> str:
+        """For the formats whose libraries open a file themselves."""
+        if not is_remote(self.file.path):
+            return self.file.path
+        if self._cache_dir is None:
+            raise InputError(f"{self.file.path} must be copied to a local disk to be read; set cache_dir.")
+        with self._lock:
+            return _cached_copy(self._cache_dir, self.file)
+
+
+class _ArrayRecord(Shard):
+    def scan(self) -> Iterator[tuple[int, int, bytes]]:
+        with self._reader("") as reader:
+            for row in range(reader.num_records()):
+                yield row, 0, reader.read()
+
+    def read(self, row: int, _: int, /) -> bytes:
+        with self._reader("readahead_buffer_size:0,max_parallelism:0,index_storage_option:offloaded") as reader:
+            return reader.read([row])[0]
+
+    @contextlib.contextmanager
+    def _reader(self, options: str) -> Iterator[Any]:
+        try:
+            from array_record.python.array_record_module import ArrayRecordReader
+        except ImportError as error:  # TFDS brings it only on Linux.
+            raise InputError(f"Reading {self.file.path} needs a package: run `pip install array-record`.") from error
+
+        path = self._local_path()
+        with _as_os_error(), contextlib.closing(ArrayRecordReader(path, options)) as reader:
+            yield reader
+
+
+class _Parquet(Shard):
+    def scan(self) -> Iterator[tuple[int, int, bytes]]:
+        with self._reader() as reader:
+            for group in range(reader.num_row_groups):
+                for row, payload in enumerate(reader.read_row_group(group, use_threads=False)["data"].to_pylist()):
+                    yield group, row, payload
+
+    def read(self, group: int, row: int, /) -> bytes:
+        with self._reader() as reader:
+            return reader.read_row_group(group, use_threads=False)["data"][row].as_py()
+
+    @contextlib.contextmanager
+    def _reader(self) -> Iterator[Any]:
+        from pyarrow.parquet import ParquetFile
+
+        path = self._local_path()
+        with _as_os_error(), ParquetFile(path) as reader:
+            yield reader
+
+
+def _cached_copy(cache_dir: Path, source: files.File) -> str:
+    """Returns the path of a copy of a file in a bucket, and fetches it unless it is there."""
+    path = cache_dir / "shards" / cache_key(source)
+    if not (path.exists() and path.stat().st_size == source.size):
+        with files.stream(source.path) as remote, files.replacing(path) as file:
+            shutil.copyfileobj(remote, file)
+    return str(path)
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, LookupError) as error:
+        raise OSError(first_line(error)) from error
+
+
+FORMATS = {"array_record": _ArrayRecord, "parquet": _Parquet, "tfrecord": Shard}
+
+
+INFO, FEATURES = "dataset_info.json", "features.json"
+
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+
+
+class PreparedDataset:
+    """A dataset's `folder`, its `name` (with its config's, if it has one), and its `splits` by name."""
+
+    def __init__(self, folder: Location) -> None:
+        from tensorflow_datasets.core.features.feature import FeatureConnector
+
+        self.folder = as_path(folder)
+        with self._explain_failure(INFO):
+            self._info = json.loads(files.read(self.folder / INFO))
+            self.name = "/".join(filter(None, (self._info["name"], self._info.get("configName"))))
+            self.splits = {split["name"]: split for split in self._info["splits"]}
+        with self._explain_failure(FEATURES):
+            self._features = dict(FeatureConnector.from_json(json.loads(files.read(self.folder / FEATURES))).items())
+
+    def __str__(self) -> str:
+        return f"TFDS dataset {self.name}:{self._info.get('version')}"
+
+    def error(self, path: Location, cause: str) -> InputError:
+        return InputError(f"Cannot read {path} ({cause}); copy it again, or delete {self.folder} and prepare it anew.")
+
+    def feature(self, name: str, kind: str) -> str:
+        """Returns this name if a feature of this kind has it, and else that of the only feature of the kind."""
+        found = [key for key, feature in self._features.items() if type(feature).__name__ == kind]
+        if name not in found and len(found) != 1:
+            raise InputError(
+                f"{self} has the features {', '.join(self._features)}; give a dataset with one {kind} feature, "
+                f"or with one named {name}."
+            )
+        return name if name in found else found[0]
+
+    def label_names(self, key: str) -> list[str]:
+        """Returns the names of a class label, or its numbers if it has none."""
+        name = key.replace("/", "." if key in self._features else "-") + ".labels.txt"  # Else it is a nested feature.
+        with self._explain_failure(name):
+            if files.is_file(self.folder / name):
+                return [line.strip() for line in files.read(self.folder / name).decode().split("\n") if line.strip()]
+            return [str(label) for label in range(self._features[key].num_classes)]
+
+    def shards(self, split: str, cache_dir: Path | None) -> dict[Shard, int]:
+        """Returns a split's files, with the number of records that each should hold."""
+        check_choice(f"split of {self}:", split, self.splits)
+        file_format = self._info.get("fileFormat", "tfrecord")
+        check_choice(f"file format of {self}:", file_format, FORMATS)
+        with self._explain_failure(INFO):
+            found = files.list_files(self.folder)
+            counts = [int(n) for n in self.splits[split].get("shardLengths", [])]
+            template = self.splits[split].get("filepathTemplate", _TEMPLATE)
+            fields = {"DATASET": self._info["name"], "SPLIT": split, "FILEFORMAT": file_format}
+            fields["NUM_SHARDS"] = total = f"{len(counts):05}"
+            names = [
+                template.format(**fields, SHARD_INDEX=f"{index:05}", SHARD_X_OF_Y=f"{index:05}-of-{total}")
+                for index in range(len(counts))
+            ]
+        if missing := [name for name in names if name not in found]:
+            raise self.error(self.folder / missing[0], "it is missing")
+        if not names:
+            raise InputError(f"Split {split} of {self} is empty; choose from: {', '.join(self.splits)}.")
+        return {FORMATS[file_format](found[name], cache_dir): count for name, count in zip(names, counts, strict=True)}
+
+    @contextlib.contextmanager
+    def _explain_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self.error(self.folder / name, files.cause(error)) from error
+        except (ValueError, LookupError, TypeError, AttributeError, ImportError) as error:
+            cause = f"it has no entry {error}" if isinstance(error, KeyError) else first_line(error)
+            raise self.error(self.folder / name, cause) from error
+
+
+# TFDS's NAMESPACE:NAME is left out on purpose: resolving it would query an index in Google's bucket.
+_NAME = re.compile(r"(?P<dataset>\w+)(/(?P<config>[\w.+-]+))?(:(?P<version>[0-9*]+\.[0-9*]+\.[0-9*]+))?")
+
+_log = logging.getLogger(__name__)
+
+
+def find(name: str) -> AnyPath:
+    """Takes `DATASET[/CONFIG][:VERSION]`, and returns the newest version that matches in `$TFDS_DATA_DIR`."""
+    if not (match := _NAME.fullmatch(name)):
+        raise InputError(f"tfds:{name} is not a dataset's name; write tfds:NAME, tfds:NAME/CONFIG or tfds:NAME:1.0.0.")
+    root = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    try:
+        folder = _newest(as_path(root) / match["dataset"], match["config"], match["version"] or "*")
+    except OSError as error:
+        raise InputError(f"Cannot look in {root} ({files.cause(error)}); check TFDS_DATA_DIR.") from error
+    return folder or _prepare(name, as_path(root))
+
+
+def _newest(folder: AnyPath, config: str | None, pattern: str) -> AnyPath | None:
+    if config is None and files.is_file(defaults := folder / ".config" / "metadata.json"):
+        with contextlib.suppress(ValueError, KeyError):
+            config = json.loads(files.read(defaults))["default_config_name"]
+    folder = folder / config if config else folder
+    try:
+        names = fnmatch.filter(files.list_names(folder), pattern)
+    except FileNotFoundError:
+        return None
+    versions = [name for name in names if re.fullmatch(r"\d+\.\d+\.\d+", name) and files.is_file(folder / name / INFO)]
+    return folder / max(versions, key=lambda name: [*map(int, name.split("."))]) if versions else None
+
+
+def _prepare(name: str, root: AnyPath) -> AnyPath:
+    if find_spec("tensorflow") is None:
+        raise InputError(
+            f"tfds:{name} is not prepared in {root}; set TFDS_DATA_DIR to a folder where it is, or run "
+            "`pip install 'ifr_jax[tensorflow]'`, with which it is downloaded and prepared."
+        )
+    import tensorflow as tf
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core import naming, registered
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    with contextlib.suppress(RuntimeError):  # Raised if the caller already runs TensorFlow on them.
+        tf.config.set_visible_devices([], "GPU")
+    dataset, options = naming.parse_builder_name_kwargs(name)
+    try:
+        # `tfds.builder` would list the community's datasets, from Google's bucket, for a name it does not know.
+        builder_class = registered.imported_builder_cls(dataset.name)
+    except registered.DatasetNotFoundError as error:
+        raise InputError(
+            f"tfds:{name} is neither in {root} nor in TFDS's catalogue; check its name, and TFDS_DATA_DIR."
+        ) from error
+
+    gcs_utils._is_gcs_disabled = True  # No public switch keeps a builder from asking that bucket for its metadata.
+    _log.info("Preparing tfds:%s in %s, once.", name, root)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            builder = builder_class(data_dir=for_epath(root), file_format="tfrecord", **options)
+            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    except Exception as error:  # Each builder fails in ways of its own: the network, a checksum, a missing package.
+        raise InputError(
+            f"Cannot prepare tfds:{name} ({first_line(error)}); check its name or, if it cannot be downloaded, "
+            f"put its archives in {root}/downloads/manual."
+        ) from error
+    return as_path(builder.data_dir)
+
 
 _DIGEST_SIZE = 8
 _FILE_NAME_FEATURES = ("file_name", "image/filename", "id")

@@ -1,0 +1,183 @@
+"""Several backbones as one, each of which sees an image through its own preprocessing.
+
+Names of the form `a+b`.
+"""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from ifr_jax.backbones.contract import Architecture, Backbone, Facts, create, register_network
+from ifr_jax.backbones.preprocessing import Inputs, JointPreprocessing
+from ifr_jax.core.outputs import Outputs
+from ifr_jax.core.prototypes import MIN_SQUARED_LENGTH
+from ifr_jax.errors import InputError
+from ifr_jax.storage import files
+from ifr_jax.storage.files import Location, is_remote, local_path, scheme_of
+
+_UNKNOWN_LICENCE = "unknown"
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """One network, in the form in which a single one is described: the name of its class, and its architecture."""
+
+    module: str
+    architecture: Architecture
+
+
+@dataclasses.dataclass(frozen=True)
+class JointArchitecture(Architecture):
+    """The members, in the order named."""
+
+    members: tuple[Member, ...]
+
+    @property
+    def holds_only_weights(self) -> bool:
+        return all(member.architecture.holds_only_weights for member in self.members)
+
+    def __str__(self) -> str:
+        return " + ".join(str(member.architecture).partition(" with ")[0] for member in self.members)
+
+
+@dataclasses.dataclass(frozen=True)
+class JointFacts(Facts):
+    """Each member's facts, and what follows from them. The `pooling` is "mean" if that is every member's."""
+
+    members: tuple[Facts, ...] = ()
+
+    @classmethod
+    def of(cls, members: Sequence[Facts]) -> Self:
+        """A member's learned temperature does not suit the joined maps, so there is none."""
+        preprocessing: Any = JointPreprocessing(tuple(member.preprocessing for member in members))
+        licences = " + ".join(member.licence or _UNKNOWN_LICENCE for member in members)
+        return cls(
+            preprocessing,
+            saw_imagenet=any(member.saw_imagenet for member in members),
+            licence=licences if any(member.licence for member in members) else None,
+            pooling="mean" if all(member.pooling == "mean" for member in members) else "embedding",
+            members=tuple(members),
+        )
+
+    def with_members(self, members: Sequence[Facts]) -> Self:
+        """Returns these facts with other members', and keeps what a user may have set on the whole."""
+        return dataclasses.replace(self.of(members), saw_imagenet=self.saw_imagenet, temperature=self.temperature)
+
+    def with_choices(self, preprocessing: Mapping[str, Any], pooling: str | None) -> Self:
+        return self.with_members([member.with_choices(preprocessing, pooling) for member in self.members])
+
+
+@register_network(JointArchitecture)
+class Joint(Backbone):
+    """Runs each member on its own input. The images are a tuple, with an array for each.
+
+    The maps are the members', on the coarsest of their grids and side by side. The pooled vectors are likewise
+    the members', each of unit length. There are no stages but those in `Outputs.members`.
+    """
+
+    architecture: JointArchitecture
+
+    def __init__(
+        self, architecture: JointArchitecture, preprocessing: Any, *, rngs: Any = None, loaded: Sequence[Backbone] = ()
+    ) -> None:
+        """The members start at random, unless they are `loaded`."""
+        parts = zip(architecture.members, preprocessing.members, strict=True)
+        members = loaded or [create(member.architecture, own, rngs.params()) for member, own in parts]
+        self.architecture, self.members = architecture, nnx.List(members)
+        self.facts = JointFacts.of([member.facts for member in members])
+
+    def _check_images(self, images: Inputs) -> None:
+        self.preprocessing.check_one_for_each(images, "normalised images [N, size, size, 3]")
+
+    def _outputs(self, images: Inputs) -> Outputs:
+        members = tuple(member.outputs(own) for member, own in zip(self.members, images, strict=True))
+        return Outputs(_side_by_side([member.maps for member in members]), members=members)
+
+    def for_device(self, image_size: int) -> Self:
+        """Each member takes its quickest form for its own size."""
+        quick = nnx.clone(self)
+        quick.members = nnx.List([member.for_device(member.preprocessing.image_size) for member in self.members])
+        return quick
+
+    def _adopt(self, facts: Any) -> None:
+        self.facts = facts
+        for member, own in zip(self.members, facts.members, strict=True):
+            member._adopt(own)
+
+
+def join(backbones: Sequence[Backbone]) -> Joint:
+    """Returns them as one, which shares their weights' memory. One that is joint already gives its members."""
+    members = [member for given in backbones for member in (given.members if isinstance(given, Joint) else [given])]
+    architecture = JointArchitecture(tuple(Member(type(own.network).__name__, own.architecture) for own in members))
+    preprocessing = JointPreprocessing(tuple(member.preprocessing for member in members))
+    return Joint(architecture, preprocessing, loaded=[nnx.clone(member) for member in members])
+
+
+def check_trainable(backbone: Backbone) -> None:
+    """Refuses a joint backbone, since training augments and embeds one array of pixels."""
+    if isinstance(backbone, Joint):
+        raise InputError("A joint backbone cannot be trained; train each of its members alone, and then join them.")
+
+
+def _side_by_side(maps: Sequence[Float[Array, "N _h _w _c"]]) -> Float[Array, "N H W C"]:
+    """Gives each member an equal share of an image's squares, whose mean is 1, as it is after a layer norm."""
+    grid = min((own.shape[1:3] for own in maps), key=math.prod)
+    share = sum(own.shape[-1] for own in maps) / len(maps)
+
+    def fitted(own: Float[Array, "N h w c"]) -> Float[Array, "N H W c"]:
+        resized = jax.image.resize(own, (len(own), *grid, own.shape[-1]), "linear")
+        squared_length = jnp.sum(resized**2, axis=-1, keepdims=True).mean(axis=(1, 2), keepdims=True)
+        return resized * jax.lax.rsqrt(jnp.maximum(squared_length / share, MIN_SQUARED_LENGTH))
+
+    return jnp.concatenate([fitted(own) for own in maps], axis=-1)
+
+
+PLUS = "+"
+
+
+def split_name(name: Location, locate: Callable[[str], str] = str) -> Sequence[Location]:
+    """Returns the backbones that a name joins, or the name alone. A path that exists keeps any `+` in it.
+
+    Args:
+        name: Only text is split.
+        locate: Gives the place where a path would be.
+    """
+    if not isinstance(name, str) or PLUS not in name:
+        return [name]
+    pieces, parts = name.split(PLUS), []
+    while pieces:
+        longer = range(len(pieces), 1, -1)
+        count = next((count for count in longer if _exists(PLUS.join(pieces[:count]), locate)), 1)
+        parts.append(PLUS.join(pieces[:count]))
+        pieces = pieces[count:]
+
+    if "" in parts:
+        raise InputError(f"Backbone {name} has an empty part; write a name on each side of a +, as in fast+accurate.")
+    if repeated := [part for part in parts if parts.count(part) > 1]:
+        raise InputError(f"Backbone {name} names {repeated[0]} more than once; name each member once.")
+    return parts
+
+
+def load_joint(parts: Sequence[Location], load: Callable[[Location], Backbone]) -> Backbone:
+    """Loads each member and joins them."""
+    members = []
+    for part in parts:
+        try:
+            members.append(load(part))
+        except InputError as error:
+            raise InputError(f"Cannot use {part}, a member of {PLUS.join(map(str, parts))}. {error}") from error
+    return join(members)
+
+
+def _exists(path: str, locate: Callable[[str], str]) -> bool:
+    if PLUS in (scheme_of(path) or ""):  # As in fast+gs://bucket/weights.
+        return False
+    path = locate(path)
+    return files.is_file(path) or files.is_folder(path) if is_remote(path) else os.path.exists(local_path(path))

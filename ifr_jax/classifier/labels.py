@@ -1,0 +1,184 @@
+"""The folder that stands for each label.
+
+From the labels that a user gives to class numbers, and back.
+
+From the classes' labels to the sentences that a text tower reads.
+"""
+
+import collections
+import itertools
+import logging
+import math
+import numbers
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from ifr_jax.backbones.text import caption
+from ifr_jax.data.dataset import comparable, is_continuous, may_be_missing
+from ifr_jax.data.sources.folders import is_hidden
+from ifr_jax.data.sources.options import compose_accents
+from ifr_jax.errors import InputError, first_few
+
+MAX_NAME_BYTES = 200  # Most filesystems allow 255, and a number may follow.
+
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\<>:"|?*]|[. ]\Z')  # On some system, at least.
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com[0-9]|lpt[0-9])(\..*)?", re.IGNORECASE)
+
+
+def folder_names(labels: Sequence[Any]) -> list[str]:
+    """Returns a name of one part for each label, which every system keeps apart from the others, and `fit` reads.
+
+    It is the label's text, where that will do. Other characters are written as in a URL, so `a/b` becomes `a%2Fb`.
+    """
+    texts, names, taken = list(map(str, labels)), {}, set()
+    for place in sorted(range(len(texts)), key=lambda place: _safe(texts[place]) != texts[place]):
+        safe = _safe(texts[place])
+        candidates = itertools.chain([safe], (f"{safe} ({number})" for number in itertools.count(2)))
+        names[place] = next(name for name in candidates if _as_stored(name) not in taken)
+        taken.add(_as_stored(names[place]))
+    return [names[place] for place in range(len(texts))]
+
+
+def _safe(text: str) -> str:
+    shortened = text.encode(errors="backslashreplace")[:MAX_NAME_BYTES].decode(errors="ignore")
+    name = _UNSAFE.sub(lambda match: _escaped(match[0]), shortened) or "%"
+    if is_hidden(name) or _WINDOWS_DEVICE.fullmatch(name):
+        name = _escaped(name[0]) + name[1:]
+    return name if len(name.encode()) <= MAX_NAME_BYTES else _safe(name[:-1])
+
+
+def _escaped(character: str) -> str:
+    return f"%{ord(character):02X}"
+
+
+def _as_stored(name: str) -> str:
+    """Windows and macOS ignore case, and macOS how accents are stored."""
+    return compose_accents(name).casefold()
+
+
+UNKNOWN = -1
+
+_MISSING = "Some labels are missing or NaN; label those images, or leave them out."
+_NOT_A_LIST = "Give the labels as a list or a one-dimensional array, with one for each image."
+_MAX_LISTED = 20
+
+_log = logging.getLogger(__name__)
+
+
+def as_list(labels: Any) -> list[Any]:
+    """Returns a sequence, an array or a column of labels as a list of Python's own values."""
+    is_sequence = isinstance(labels, Iterable) and not isinstance(labels, str | bytes | Mapping | Set)
+    if not is_sequence or getattr(labels, "ndim", 1) not in (1, 2):
+        raise InputError(_NOT_A_LIST)
+    if np.ma.is_masked(labels) or (hasattr(labels, "isna") and np.any(labels.isna())):
+        raise InputError(_MISSING)
+    if hasattr(labels, "columns"):
+        labels = labels.to_numpy()
+    rows = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    if rows and all(isinstance(row, list) and len(row) == 1 for row in rows):
+        from sklearn.exceptions import DataConversionWarning  # Prediction does without this slow import.
+
+        message = "A column-vector y was passed when a 1d array was expected; its one column is used."
+        warnings.warn(message, DataConversionWarning, stacklevel=4)
+        rows = [label for (label,) in rows]
+    plain = [_plain(row) for row in rows]
+    try:
+        hash(tuple(plain))
+    except TypeError as error:
+        raise InputError(f"Labels must be hashable ({error}); use text, numbers or tuples.") from error
+    if any(not isinstance(label, str) and str(label) in ("nan", "<NA>", "NaT") for label in plain):
+        raise InputError(_MISSING)
+    if marked := [f"number {index} ({label!r})" for index, label in enumerate(plain) if may_be_missing(label)]:
+        _log.warning("These labels may stand for a missing one, but count as a class: %s.", first_few(marked))
+    return plain
+
+
+def _plain(label: Any) -> Any:
+    """Takes a value out of any library's array. Two tensors with one value would otherwise be two labels."""
+    if isinstance(label, list) or math.prod(getattr(label, "shape", ())) != 1:
+        raise InputError(f"{_NOT_A_LIST} Each must be one hashable value; of one-hot rows, give the argmax.")
+    if type(label) is tuple:
+        return tuple(map(_plain, label))
+    if hasattr(label, "shape"):
+        return (label if hasattr(label, "item") else np.asarray(label)).item()
+    return label
+
+
+def encode_labels(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the distinct labels, sorted if they can be, and each label's place among them."""
+    counts = collections.Counter(labels)
+    if all(isinstance(label, numbers.Real) for label in counts) and is_continuous(counts):
+        raise InputError(
+            "Unknown label type: continuous. The labels are fractions, most of them on one image alone, as for a "
+            "regression; give classes, or give these as text if they are classes."
+        )
+    try:
+        distinct = sorted(counts)
+    except TypeError:
+        distinct = sorted(counts, key=repr)
+    places = {label: place for place, label in enumerate(distinct)}
+    return as_classes(distinct), np.array([places[label] for label in labels], np.int32)
+
+
+def as_classes(labels: list[Any]) -> np.ndarray:
+    """Returns labels as an array that gives them back unchanged. NumPy alone would turn [1, "a"] into text."""
+    if {type(label) for label in labels} in ({str}, {int}, {float}, {bool}) and np.array(labels).tolist() == labels:
+        return np.array(labels)
+    return np.fromiter(labels, object, len(labels))
+
+
+def class_numbers(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
+    """Finds each label among a classifier's: as it is, as text, as a folder's name, or as the only one like it.
+
+    A label that is not found gets `UNKNOWN`, with a warning. If none is found, that is an error.
+    """
+    found = np.full(len(labels), UNKNOWN)
+    attempts: list[tuple[Sequence[Any], Callable[[Any], Any]]] = [
+        (classes, lambda label: label),
+        (classes, str),
+        (folder_names(classes), str),
+        (classes, comparable),
+    ]
+    for names, spelling in attempts:
+        places = collections.defaultdict(list)
+        for place, known in enumerate(names):
+            places[spelling(known)].append(place)
+        for index in np.flatnonzero(found == UNKNOWN).tolist():
+            if len(matches := places[spelling(labels[index])]) == 1:
+                found[index] = matches[0]
+
+    unknown = [labels[index] for index in np.flatnonzero(found == UNKNOWN).tolist()]
+    problem = f"The classifier has no label {_listed(unknown)}. Its labels are {_listed(classes)}"
+    if unknown and len(unknown) == len(labels):
+        raise InputError(f"{problem}; give those.")
+    if unknown:
+        _log.warning("%s. So %d of %d images count as wrong.", problem, len(unknown), len(labels))
+    return found
+
+
+def _listed(labels: Iterable[Any]) -> str:
+    distinct = list(dict.fromkeys(labels))
+    more = f" and {len(distinct) - _MAX_LISTED:,} more" if len(distinct) > _MAX_LISTED else ""
+    return ", ".join(map(repr, distinct[:_MAX_LISTED])) + more
+
+
+def checked_names(names: Any) -> bool | dict[Any, str]:
+    """Returns a classifier's setting in plain types, or refuses it."""
+    if isinstance(names, bool | np.bool_):
+        return bool(names)
+    if not (isinstance(names, Mapping) and all(isinstance(text, str) and text.strip() for text in names.values())):
+        raise InputError(f"names must be True, False or a mapping from labels to words, not {names!r}.")
+    return dict(zip(as_list(list(names)), map(str, names.values()), strict=True))
+
+
+def captions(labels: Sequence[Any], names: bool | Mapping[Any, str]) -> list[str]:
+    """Returns a sentence for each class, around its label or the name that the mapping gives in its place."""
+    given = names if isinstance(names, Mapping) else {}
+    if unknown := [repr(label) for label in given if label not in labels]:
+        known = first_few(list(map(repr, labels)))
+        raise InputError(f"names has {first_few(unknown)}, but no class has such a label; the labels are {known}.")
+    return [caption(label, given.get(label)) for label in labels]

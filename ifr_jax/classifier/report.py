@@ -1,0 +1,281 @@
+"""How a classifier did on labelled images that it was not fitted to.
+
+What `fit` or `score` found, as an object and as text.
+
+A model's outcomes on labelled images that it was not fitted to.
+"""
+
+import collections
+import dataclasses
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ifr_jax.classifier.examples import Labelled
+from ifr_jax.classifier.labels import UNKNOWN, class_numbers
+from ifr_jax.classifier.model import Model, label_stream
+from ifr_jax.classifier.similarity import unit_rows
+from ifr_jax.data.dataset import alike_labels
+from ifr_jax.data.levels import Levels
+from ifr_jax.errors import InputError, first_few
+from ifr_jax.runtime.kernels import runs_of
+from ifr_jax.runtime.progress import progress_bar
+from ifr_jax.text import spelled_out
+
+SUSPECT_PROBABILITY = 0.8
+
+_DEVIATIONS = statistics.NormalDist().inv_cdf(0.975)
+
+
+class Outcomes(NamedTuple):
+    """One row for each image.
+
+    Attributes:
+        labels: The classifier's K labels, and then any that only these images have.
+        images: Their paths, or other names.
+        given: Each image's place in `labels`.
+        probabilities: [N, K].
+        familiarity: From 0 to 1; `--reject SHARE` refuses an image below SHARE. None if the classifier has none.
+    """
+
+    labels: Sequence[Any]
+    images: Sequence[str]
+    given: np.ndarray
+    probabilities: np.ndarray
+    familiarity: np.ndarray | None
+
+    @property
+    def predicted(self) -> np.ndarray:
+        return self.probabilities.argmax(axis=1)
+
+    @property
+    def sureness(self) -> np.ndarray:
+        """The probability of each predicted label."""
+        return self.probabilities.max(axis=1)
+
+    @property
+    def is_right(self) -> np.ndarray:
+        return self.predicted == self.given
+
+    @property
+    def mistakes(self) -> np.ndarray:
+        """The rows that got another label than the given one, the surest first."""
+        wrong = np.flatnonzero(~self.is_right)
+        return wrong[np.argsort(-self.sureness[wrong], kind="stable")]
+
+    @property
+    def suspects(self) -> np.ndarray:
+        """The mistakes that are so sure that the given label may be the wrong one."""
+        mistakes = self.mistakes
+        could_be_right = self.given[mistakes] < self.probabilities.shape[1]
+        return mistakes[could_be_right & (self.sureness[mistakes] >= SUSPECT_PROBABILITY)]
+
+    @property
+    def recalls(self) -> dict[Any, float]:
+        """For each label that some image has, the share of those that got it."""
+        sizes, right = np.bincount(self.given), np.bincount(self.given, self.is_right)
+        return {self.labels[place]: float(right[place] / sizes[place]) for place in np.flatnonzero(sizes).tolist()}
+
+    @property
+    def never_predicted(self) -> list[Any]:
+        """The classifier's labels that some image has, and none got."""
+        places = np.setdiff1d(self.given, self.predicted)
+        return [self.labels[place] for place in places if place < self.probabilities.shape[1]]
+
+
+def wilson_interval(share: float, size: int) -> tuple[float, float]:
+    """Returns the 95% interval of a share of so many images. SciPy's would add a second to every command."""
+    imagined = _DEVIATIONS**2
+    centre = (share * size + imagined / 2) / (size + imagined)
+    reach = _DEVIATIONS * math.sqrt(size * share * (1 - share) + imagined / 4) / (size + imagined)
+    return max(0, centre - reach), min(1, centre + reach)
+
+
+CAVEAT = (
+    "These figures come from the labelled images themselves. They cannot know how later images will differ, as by "
+    "another day, camera or object, and on those the accuracy can be far lower. For the varied images that "
+    "`ifr suggest` picks, they are often too low instead. Check with `ifr score` on other images."
+)
+
+_MAX_LINES, _MAX_CLASSES = 10, 50
+_RECALL = "Recall by class"
+
+Mistake = tuple[str, Any, Any, float]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """What `fit` found. It prints as `ifr fit` does.
+
+    Attributes:
+        accuracy: The share of held-out images that were labelled as given. It is None if there is only one class, or
+            if no class has two distinct images.
+        confusions: (given label, predicted label, count), the commonest first.
+        suspects: (image, given label, predicted label, its probability) where that is 0.8 or more, the surest first.
+        duplicates: Groups of images that look the same.
+        layout: How a folder or CSV was read.
+        levels: (kind of number, black, white) for the images of more than 8 bits, if there are any.
+        recalls: For each class that was tested, the share of its images that were labelled as given.
+        mistakes: Every image that was not, in the form of `suspects`.
+        never_predicted: The tested classes that no image was given.
+    """
+
+    class_sizes: dict[Any, int]
+    num_held_out: int = 0
+    accuracy: float | None = None
+    confusions: list[tuple[Any, Any, int]] = dataclasses.field(default_factory=list)
+    suspects: list[Mistake] = dataclasses.field(default_factory=list)
+    duplicates: list[list[str]] = dataclasses.field(default_factory=list)
+    layout: str | None = None
+    levels: Sequence[tuple[Any, ...]] = ()
+    recalls: dict[Any, float] | None = None
+    mistakes: Sequence[Mistake] = ()
+    never_predicted: Sequence[Any] = ()
+
+    @property
+    def balanced_accuracy(self) -> float | None:
+        """The mean of the recalls, which a large class cannot sway."""
+        return statistics.fmean(self.recalls.values()) if self.recalls else None
+
+    def with_outcomes(self, outcomes: Outcomes) -> Self:
+        """Returns the report with what these images show."""
+        given, predicted = ([outcomes.labels[k] for k in numbers] for numbers in (outcomes.given, outcomes.predicted))
+        rows = list(zip(outcomes.images, given, predicted, outcomes.sureness.tolist(), strict=True))
+        pairs = collections.Counter((given[row], predicted[row]) for row in sorted(outcomes.mistakes))
+        return dataclasses.replace(
+            self,
+            num_held_out=len(rows),
+            accuracy=float(outcomes.is_right.mean()),
+            confusions=[(*pair, count) for pair, count in pairs.most_common()],
+            suspects=[rows[row] for row in outcomes.suspects],
+            recalls=outcomes.recalls,
+            mistakes=[rows[row] for row in outcomes.mistakes],
+            never_predicted=outcomes.never_predicted,
+        )
+
+    def without_paths(self) -> Self:
+        """Returns the report with nothing that names a file."""
+        return dataclasses.replace(self, suspects=[], duplicates=[], layout=None, mistakes=())
+
+    def __repr__(self) -> str:
+        lines = [self._classes(), *(f"It reads {Levels(*levels)}." for levels in self.levels)]
+        lines += (
+            [self._why_untested()] if self.accuracy is None else [*self._accuracy("Cross-validated accuracy"), CAVEAT]
+        )
+        alone = [str(label) for label, size in self.class_sizes.items() if size == 1]
+        sections = {
+            "Not tested, with only one image": alone if self.num_held_out else [],
+            "Separate classes, though spelled alike": alike_labels(self.class_sizes),
+            **self._findings(),
+            "Duplicates": [_equation(group) for group in self.duplicates],
+        }
+        shortened = {
+            title: _first(items, _MAX_CLASSES if title == _RECALL else _MAX_LINES) for title, items in sections.items()
+        }
+        return _text(lines, shortened)
+
+    def as_score(self) -> str:
+        """Returns the text for images that were not fitted to, with every mistake."""
+        findings = self._findings()
+        findings["Most often confused"] = _first(findings["Most often confused"], _MAX_LINES)
+        return _text([self._classes(), *self._accuracy("Accuracy")], findings)
+
+    def _classes(self) -> str:
+        sizes = self.class_sizes
+        listed = [f"{label} ({size:,})" for label, size in sizes.items()]
+        if len(listed) > _MAX_CLASSES:
+            listed[_MAX_CLASSES:] = ["..."]
+        read = f", read as {self.layout}" if self.layout else ""
+        classes = "1 class" if len(sizes) == 1 else f"{len(sizes)} classes"
+        return f"{sum(sizes.values()):,} images of {classes}{read}: {', '.join(listed)}"
+
+    def _why_untested(self) -> str:
+        if not any(self.class_sizes.values()):
+            return "Only the classes' names are used: accuracy is unknown, and probabilities are not calibrated."
+        if len(self.class_sizes) == 1:
+            return "With one class, every image gets its label. `ifr predict --reject` finds those that are unlike it."
+        return "No class has two distinct images: accuracy is unknown, and probabilities are not calibrated."
+
+    def _accuracy(self, name: str) -> list[str]:
+        assert self.accuracy is not None
+        low, high = wilson_interval(self.accuracy, self.num_held_out)
+        lines = [f"{name}: {self.accuracy:.1%} of {self.num_held_out:,} images (95% interval {low:.0%} to {high:.0%})."]
+        if self.recalls:
+            lines.append(f"Balanced accuracy, in which every class counts alike: {self.balanced_accuracy:.1%}.")
+        return lines
+
+    def _findings(self) -> dict[str, list[str]]:
+        recalls, suspects = sorted((self.recalls or {}).items(), key=lambda pair: pair[1]), set(self.suspects)
+        return {
+            "Warning: these classes were never predicted": list(map(str, self.never_predicted)),
+            _RECALL: [f"{label}: {recall:.0%} of {self.class_sizes[label]:,}" for label, recall in recalls],
+            "Most often confused": [f"{given} taken for {other}: {count}" for given, other, count in self.confusions],
+            "May be mislabelled": list(map(_line, self.suspects)),
+            "Other mistakes" if suspects else "Mistakes": [
+                _line(mistake) for mistake in self.mistakes if mistake not in suspects
+            ],
+        }
+
+
+def _text(lines: list[str], sections: dict[str, list[str]]) -> str:
+    for title, items in sections.items():
+        if items:
+            lines = [*lines, "", f"{title}:", *(f"  {item}" for item in items)]
+    return "\n".join(map(spelled_out, lines))
+
+
+def _first(items: list[str], count: int) -> list[str]:
+    return items if len(items) <= count else [*items[:count], f"and {len(items) - count:,} more"]
+
+
+def _line(mistake: Mistake) -> str:
+    image, given, predicted, probability = mistake
+    return f"{image}: {given}, but {probability:.0%} {predicted}"
+
+
+def _equation(group: list[str]) -> str:
+    more = [f"{len(group) - _MAX_LINES:,} more"] if len(group) > _MAX_LINES else []
+    return " = ".join([*group[:_MAX_LINES], *more])
+
+
+_QUIET_SECONDS = 2
+_SAME_COSINE = 1 - 1e-9  # Rounding alone parts two such vectors.
+_COMPARED_AT_ONCE = 1000
+
+_log = logging.getLogger(__name__)
+
+
+def score_model(model: Model, labelled: Labelled) -> Outcomes:
+    """Labels each image, and stops at one that cannot be read. It warns of those that the model was fitted to."""
+    if not labelled.images:
+        raise InputError("There are no images to score; give some.")
+    given = class_numbers(labelled.labels, model.labels)
+    unknown: dict[object, int] = {}
+    for image in np.flatnonzero(given == UNKNOWN):
+        given[image] = len(model.labels) + unknown.setdefault(labelled.labels[image], len(unknown))
+
+    answers = []
+    with progress_bar("labelling", len(given), "image", delay=_QUIET_SECONDS) as bar:
+        for _, answer in label_stream(model, labelled.images, pools=True):
+            if isinstance(answer, InputError):
+                raise answer
+            answers.append(answer)
+            bar.update()
+
+    paths, pooled = [image.name for image in labelled.images], np.array([answer.pooled for answer in answers])
+    if seen := [paths[image] for image in np.flatnonzero(_is_among(pooled, model.gallery.vectors))]:
+        message = "The classifier was fitted to %d of these %d images, so its score is too high: %s."
+        _log.warning(message, len(seen), len(paths), first_few(seen))
+    familiarity = None if model.familiarity is None else model.familiarity_of(pooled)
+    probabilities = np.array([answer.probabilities for answer in answers])
+    return Outcomes((*model.labels, *unknown), paths, given, probabilities, familiarity)
+
+
+def _is_among(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
+    directions = unit_rows(others.astype(float))
+    runs = runs_of(unit_rows(vectors.astype(float)), _COMPARED_AT_ONCE)
+    return np.concatenate([(run @ directions.T > _SAME_COSINE).any(axis=1) for run in runs])

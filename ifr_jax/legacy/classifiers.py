@@ -1,0 +1,38 @@
+"""The earlier versions of a saved classifier's metadata."""
+
+from typing import Any
+
+
+def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 always pooled by the mean, had no unlabelled images, and kept a method's kind apart from its fields."""
+
+    def join(method: Any) -> Any:
+        return method if isinstance(method, str) else {"method": method["kind"], **method["fields"]}
+
+    settings = metadata["settings"] | {"method": join(metadata["settings"]["method"]), "pooling": "mean"}
+    return metadata | {"method": join(metadata["method"]), "settings": settings, "num_unlabelled": 0}
+
+
+def _record_decoding(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 read 16 bits over their whole range, decoded every JPEG in full, and did not pad the support."""
+    return metadata | {
+        "decoding": {
+            "levels": [{"kind": "integer", "black": 0, "white": 65535}],
+            "min_side": None,
+            "trusts_pillow": True,
+        },
+        "num_support": None,
+    }
+
+
+def _record_names(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 did not read the classes' names."""
+    return metadata | {"settings": metadata["settings"] | {"names": "False"}}
+
+
+def _record_paths(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 kept neither the images' paths nor the form of what the method learned."""
+    return metadata | {"paths": "None", "outline": None}
+
+
+STEPS = (_record_pooling, _record_decoding, _record_names, _record_paths)

@@ -1,1 +1,0 @@
-"""Pictures of what a method looks at."""

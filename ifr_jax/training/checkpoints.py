@@ -1,0 +1,197 @@
+"""What decides a training run's weights, as its checkpoints record it. Where the files lie is not among it.
+
+A training run's checkpoint: the weights and optimiser state from which it goes on.
+
+The `evaluate.json` of a training run: a config for its backbone, with the method that it was validated with.
+
+Measures a run's backbone on validation episodes, and keeps the best.
+"""
+
+import contextlib
+import dataclasses
+import io
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from ifr_jax.backbones.contract import pooling_to_resume, to_tensors
+from ifr_jax.backbones.hub import read_json
+from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.saving import weights_hash, write_trained
+from ifr_jax.core.method import Method
+from ifr_jax.errors import InputError
+from ifr_jax.evaluation.evaluate import evaluate
+from ifr_jax.evaluation.workdir import write_whole
+from ifr_jax.features.decoding import decoding_for
+from ifr_jax.methods.registry import METHODS, kind_of
+from ifr_jax.runtime import hosts
+from ifr_jax.storage.arrays import Tensors, named_leaves
+from ifr_jax.storage.files import as_path
+from ifr_jax.storage.folders import check_series, is_incidental, read_last, write_next
+from ifr_jax.storage.formats import Format, complete, describe, differences, keep_former_defaults, to_json
+from ifr_jax.training.data import Corpus, fingerprint
+from ifr_jax.training.objective import Outcome, Plan, Run
+
+_FREE_TO_CHANGE = ("precision", "device_memory_gb", "host_memory_gb")
+"""Fields of the plan that suit a run to its hardware. Like the hardware, they change the weights only by rounding."""
+
+
+def describe_run(run: Run, corpus: Corpus) -> dict[str, Any]:
+    """Returns the fields of the plan and of the objective, with what identifies the backbone and the data."""
+    backbone = run.backbone
+    identity = {
+        "objective": type(run.objective).__name__,
+        "backbone": None if run.is_random else weights_hash(backbone),
+        "datasets": list(map(fingerprint, corpus.datasets.values())),
+        "validation_datasets": list(map(fingerprint, run.plan.open_validation().values())),
+        "architecture": backbone.architecture,
+        "preprocessing": backbone.preprocessing,
+        "pooling": backbone.facts.pooling,
+    }
+    planned = {name: value for name, value in describe(run.plan).items() if name not in _FREE_TO_CHANGE}
+    return planned | run.objective.identity() | describe(identity)
+
+
+def resume_run(run: Run, stored: Mapping[str, Any]) -> Run:
+    """Returns the run with the defaults that the stored one began with, where the user chose nothing else."""
+    return run._replace(
+        objective=run.objective.resume(stored),
+        plan=keep_former_defaults(run.plan, stored),
+        pooling=pooling_to_resume(run.pooling, stored["pooling"]),
+    )
+
+
+def changes_since(stored: Mapping[str, Any], run: Run, description: Mapping[str, Any]) -> list[str]:
+    """Names what keeps a run, with this description, from being the stored one."""
+    completed = run.objective.complete_identity(complete(Plan, stored))
+    completed["architecture"] = complete(type(run.backbone.architecture), stored["architecture"])
+    completed["preprocessing"] = complete(Preprocessing, stored["preprocessing"])
+    return differences(description, completed)
+
+
+_SERIES = "checkpoint"
+
+
+FORMAT = Format("training checkpoint", 2, "Give the work folder of `ifr train`.")
+
+
+class Position(NamedTuple):
+    """How many steps a run has taken, and its best validation so far."""
+
+    step: int = 0
+    best_step: int | None = None
+    best_accuracy: float | None = None
+
+
+class Snapshot(NamedTuple):
+    """The state's arrays, how far the run had come, and what `describe_run` gave for it."""
+
+    arrays: Tensors
+    position: Position
+    experiment: dict[str, Any]
+
+
+def read_snapshot(folder: Path) -> Snapshot | None:
+    """Returns the last checkpoint, or None for a new folder. It refuses a folder that holds anything else."""
+    if check_series(FORMAT, folder / _SERIES):
+        arrays, metadata = read_last(FORMAT, folder / _SERIES)
+        return Snapshot(arrays, Position(**metadata["position"]), metadata["experiment"])
+    if folder.exists() and not (folder.is_dir() and all(map(_may_precede_a_run, folder.iterdir()))):
+        raise InputError(f"Workdir {folder} exists and holds no training run; choose a new folder.")
+    return None
+
+
+def write_snapshot(folder: Path, state: Any, position: Position, experiment: Mapping[str, Any]) -> None:
+    """Replaces the last checkpoint."""
+    metadata = {"position": position._asdict(), "experiment": experiment}
+    write_next(FORMAT, folder / _SERIES, named_leaves(state), metadata)
+
+
+def _may_precede_a_run(path: Path) -> bool:
+    """A run that is killed during its first checkpoint leaves an empty series."""
+    return path.name == _SERIES or path.name.startswith(".") or is_incidental(path)
+
+
+EVALUATION_FORMAT = Format("evaluate.json", 2, "Give the one in the work folder of `ifr train`.")
+
+
+def write_evaluation_config(folder: Path, method: Method, pooling: str) -> None:
+    """Replaces the folder's config."""
+    kind = kind_of(method)
+    config = {
+        "format_version": EVALUATION_FORMAT.version,
+        "backbone": ".",
+        "pooling": pooling,
+        "methods": kind,
+        kind: method,
+    }
+    write_whole(as_path(folder / EVALUATION_FORMAT.kind), to_json(config, indent=2))
+
+
+def read_evaluation_config(path: Path) -> dict[str, Any]:
+    """Returns config keys. The backbone's path, which is stored relative to the file, is made absolute."""
+    config = read_json(path)
+    if "format_version" not in config:
+        raise InputError(
+            f"Config {path} is not the {EVALUATION_FORMAT.kind} of a training run. {EVALUATION_FORMAT.remedy}"
+        )
+    version = config.pop("format_version")
+    config = EVALUATION_FORMAT.upgrade(config, version, path)
+    for name, cls in METHODS.items():
+        if isinstance(config.get(name), dict):
+            config[name] = complete(cls, config[name])
+    return config | {"backbone": str(path.resolve().parent / str(config.get("backbone", "")))}
+
+
+def freeze(outcome: Outcome) -> Outcome:
+    """Puts the backbone in evaluation mode, and gives it what the method learned with it in place of any earlier."""
+    backbone, method = outcome.backbone, jax.tree.map(float, outcome.method)
+    backbone.eval()
+    learned = {"temperature": None} | method.for_backbone(backbone).backbone_facts()
+    backbone.facts = dataclasses.replace(backbone.facts, **learned)
+    return outcome._replace(method=method)
+
+
+def keep_best(folder: Path, outcome: Outcome) -> None:
+    """Replaces the backbone that the folder loads as, and the config that evaluates it."""
+    backbone, method, head = outcome
+    write_trained(folder, backbone, {} if head is None else to_tensors(head))
+    write_evaluation_config(folder, method, backbone.facts.pooling)
+
+
+def validation_accuracy(outcome: Outcome, plan: Plan, shared: Path) -> float:
+    """Returns the mean few-shot accuracy, quietly, and leaves no features behind."""
+    with hosts.together():
+        if jax.process_index() == 0:
+            shutil.rmtree(shared, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as cache, _quietly():
+        summary = evaluate(
+            plan.validation_datasets,
+            {kind_of(outcome.method): outcome.method},
+            backbone=outcome.backbone,
+            protocol=plan.validation_protocol,
+            split="valid",
+            num_episodes=plan.validation_episodes,
+            device_memory_gb=plan.device_memory_gb,
+            host_memory_gb=plan.host_memory_gb,
+            cache_dir=cache,
+            workdir=shared if jax.process_count() > 1 else None,
+        ).summary
+    return summary["average"]["accuracy"][kind_of(outcome.method)]["mean"]
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Hides an evaluation's progress, and what it says of its datasets, which would come again at every checkpoint."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        for function in (evaluate, decoding_for):
+            log = logging.getLogger(function.__module__)
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.WARNING)
+        yield

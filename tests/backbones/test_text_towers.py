@@ -1,0 +1,68 @@
+"""The text towers of SigLIP and CLIP against the `transformers` library."""
+
+import numpy as np
+import pytest
+
+from ifr_jax import load_backbone
+from ifr_jax.backbones.saving import write_converted
+from ifr_jax.backbones.text import load_text_tower
+from tests.backbones.test_backbones import relative_error
+from tests.their_models import TEXT, VISION, saved_model, saved_towers, torch, transformers
+
+SIGLIP = "google/siglip-base-patch16-224"
+TEXTS = ["a Cat", "two  dogs", "", "a", "the longest one"]
+
+
+@torch.no_grad()
+def their_vectors(model, tokenizer, texts):
+    length = model.config.text_config.max_position_embeddings
+    numbers = tokenizer(texts, padding="max_length", max_length=length, return_tensors="pt")["input_ids"]
+    return model.get_text_features(numbers).pooler_output.numpy()
+
+
+@pytest.mark.parametrize("class_name", ["SiglipModel", "CLIPModel"])
+def test_random_weights_match_transformers(class_name, tmp_path):
+    expected = their_vectors(*saved_towers(tmp_path, class_name), TEXTS)
+    assert relative_error(load_text_tower(tmp_path)(TEXTS), expected) < 1e-5
+
+
+@pytest.mark.slow
+def test_siglips_weights_match_transformers_from_strings():
+    texts = ["a photo of a Tabby cat.", "T-shirt,  long_sleeved", "café 2S1", "猫", "leaf rust"]
+    theirs = transformers.AutoModel.from_pretrained(SIGLIP), transformers.AutoTokenizer.from_pretrained(SIGLIP)
+    error = relative_error(load_text_tower("best")(texts), their_vectors(*theirs, texts))
+    assert error < 1e-4
+
+
+def test_a_long_text_is_refused_and_a_special_token_is_only_text(tmp_path):
+    saved_towers(tmp_path, "CLIPModel")
+    tower = load_text_tower(tmp_path)
+    with pytest.raises(ValueError, match=r"'aaaa.* has 52 tokens; shorten it to 32"):
+        tower(["a", 50 * "a"])
+    with pytest.raises(ValueError, match="not UTF-8"):
+        tower(["caf\udce9"])
+    assert np.count_nonzero(np.equal(tower.tokenizer.encode("a <|endoftext|> a").ids, TEXT["eos_token_id"])) == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("tokenizer.json", None, "class names need its tokenizer.json"),
+        ("tokenizer.json", "{", "tokenizer.json cannot be read"),
+        ("tokenizer_config.json", "{}", "no 'pad_token'"),
+    ],
+)
+def test_a_damaged_tokenizer_troubles_only_the_names(file, content, message, tmp_path):
+    saved_towers(tmp_path, "SiglipModel")
+    (tmp_path / file).unlink()
+    if content is not None:
+        (tmp_path / file).write_text(content)
+    assert load_backbone(tmp_path).pooled_width() == VISION["hidden_size"]
+    with pytest.raises(ValueError, match=message):
+        load_text_tower(tmp_path)
+
+
+def test_an_image_tower_alone_and_a_converted_backbone_have_none(tmp_path):
+    saved_model(tmp_path / "alone", "SiglipVisionModel", **VISION)
+    write_converted(load_backbone(tmp_path / "alone"), tmp_path / "converted")
+    assert load_text_tower(tmp_path / "alone") is load_text_tower(tmp_path / "converted") is None

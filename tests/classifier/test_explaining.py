@@ -1,0 +1,37 @@
+"""What `explain` draws beside the evidence."""
+
+import pytest
+
+from ifr_jax import Classifier
+from ifr_jax.classifier.examples import sources
+from ifr_jax.classifier.explaining import draw_explanation
+from ifr_jax.errors import InputError
+
+
+@pytest.fixture(scope="module")
+def model(vit, bars):
+    return Classifier("ncc", vit).fit(bars).model_
+
+
+@pytest.fixture
+def image(bars):
+    (source,) = sources([bars / "flat/2.png"])
+    return source
+
+
+@pytest.mark.slow
+def test_a_neighbour_is_named_if_its_name_was_kept_and_shown_if_its_thumbnail_was(model, image):
+    unnamed = model.replace(paths=None)
+    private = unnamed.replace(gallery=model.gallery._replace(thumbnails=None))
+    nearest = draw_explanation(image, [model, unnamed, private], None).axes[2::6]
+    assert [[text.get_text() for text in axes.texts] for axes in nearest] == [["flat/2.png"], [], []]
+    assert [len(axes.images) for axes in nearest] == [1, 1, 0]
+
+    _, evidence = draw_explanation(image, [private], None).axes
+    assert evidence.child_axes[0].get_xticklabels()[-1].get_text().endswith("\nfor")
+
+
+@pytest.mark.slow
+def test_one_class_is_refused(model, image):
+    with pytest.raises(InputError, match="add a second class"):
+        draw_explanation(image, [model, model.replace(labels=("flat",))], None)

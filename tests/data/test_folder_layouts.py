@@ -1,0 +1,322 @@
+"""Folders as people have them give the classes that were meant, or say why not."""
+
+import hashlib
+import os
+import re
+import unicodedata
+
+import numpy as np
+import pytest
+
+from ifr_jax import Preprocessing
+from ifr_jax.data.images import PLAIN
+from ifr_jax.data.sources import locate, name_sources, open_dataset, without_options
+from ifr_jax.data.sources.folders import Skipped, images_under
+from ifr_jax.evaluation.experiment import describe_dataset
+from ifr_jax.storage import files
+from ifr_jax.training.data import Corpus
+from tests.records import Bucket, write_records
+from tests.samples import write_classes
+from tests.trees import classes_in, write_tree
+
+MEANT = {"box": "ab", "disc": "cd"}
+CLEAN = "box/a.png box/b.png disc/c.png disc/d.png"
+LOOSE = "a.png b.png c.png d.png"
+BATCHES = "batch0/a.png batch1/b.png batch0/c.png batch1/d.png"
+BY_DAY = "box/day0/a.png box/day1/b.png disc/day0/c.png disc/day1/d.png"
+IDS = "a,box\nb,box\nc,disc\nd,disc\n"
+ONE_HOT = "filename, box, disc\na.png, 1, 0\nb.png, 1, 0\nc.png, 0, 1\nd.png, 0, 1\n"
+
+
+def under(prefix, names):
+    return " ".join(f"{prefix}/{name}" for name in names.split())
+
+
+def listing(names, header="file_name,label\n", row="{},{}\n"):
+    return header + "".join(map(row.format, names.split(), ("box", "box", "disc", "disc")))
+
+
+JSON_LINES = listing(BATCHES, "", '{{"file_name": "{}", "label": "{}", "tags": [1]}}\n')
+KAGGLE = under("train_images", LOOSE) + " test_images/a.png"
+READ = {
+    "metadata over batches": (BATCHES, {"metadata.csv": listing(BATCHES)}),
+    "JSON Lines": (BATCHES, {"metadata.jsonl": JSON_LINES}),
+    "any name": (BATCHES, {"mine.tsv": listing(BATCHES, "Photo\tSpecies\n", "{}\t{}\n")}),
+    "bare names": (BATCHES, {"labels.csv": listing(LOOSE, "")}),
+    "loose images": (LOOSE, {"labels.csv": listing(LOOSE)}),
+    "a folder of notes": (under("images", BATCHES), {"annotations/all.csv": listing(BATCHES)}),
+    "a workbook's copy": (LOOSE, {"labels.csv": listing(LOOSE), "labels.xlsx": "PK\x03\x04"}),
+    "ids": (KAGGLE, {"train.csv": "image_id,label\n" + IDS, "test.csv": "image_id\na\n"}),
+    "ids and breeds": (
+        under("train/train", LOOSE) + " test/e.png",
+        {"labels.csv": "id,breed\n" + IDS, "sample_submission.csv": "id,label\na,0\n"},
+    ),
+    "ids in images": (under("images", LOOSE), {"train.csv": "id,target\n" + IDS}),
+    "Roboflow": (under("train", LOOSE) + " valid/e.png README.txt", {"train/_classes.csv": ONE_HOT}),
+    "a list in a split": (under("train", BATCHES) + " test/e.png", {"train/metadata.csv": listing(BATCHES)}),
+    "a list over splits": (
+        under("train", BATCHES) + " test/e.png",
+        {"metadata.csv": listing(under("train", BATCHES)) + "test/e.png,box\n"},
+    ),
+    "wrapped": (under("photos", CLEAN), {}),
+    "wrapped thrice": (under("a/b/train", CLEAN) + " a/b/test/box/e.png README.md", {}),
+    "a wrapped list": (under("download", LOOSE), {"download/labels.csv": listing(LOOSE)}),
+    "splits with a prefix": (under("seg_train/seg_train", CLEAN) + " seg_test/box/e.png seg_pred/f.png", {}),
+    "splits with a year": (under("train2017", CLEAN) + " val2017/box/e.png", {}),
+    "splits with a suffix": (under("TrainingSet", CLEAN) + " TestSet/box/e.png", {}),
+    "splits within classes": (BY_DAY.replace("day0", "train").replace("day1", "train") + " box/test/e.png", {}),
+    "empty folders": ([*CLEAN.split(), "New folder/", "box/old/", "out/.DS_Store"], {}),
+    **{
+        f"a column {heading}": (
+            LOOSE + " e.png",
+            {"labels.csv": listing(LOOSE, f"path,label,{heading}\n", "{},{}," + used + "\n") + f"e.png,box,{held}\n"},
+        )
+        for heading, used, held in [
+            ("is_valid", "False", "True"),
+            ("is_training_image", "1", "0"),
+            ("Set", "train", "val"),
+        ]
+    },
+    "other tables": (CLEAN, {"sales.csv": "id,label\n7,x\n", "train.txt": CLEAN.replace(" ", "\n")}),
+}
+
+
+@pytest.mark.parametrize("layout", READ)
+def test_a_layout_gives_the_classes_that_were_meant(tmp_path, caplog, layout):
+    assert classes_in(write_tree(tmp_path, *READ[layout])) == MEANT
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("layout", ["ids", "metadata over batches", "wrapped thrice"])
+def test_a_bucket_is_read_as_a_disk_is(tmp_path, monkeypatch, layout):
+    write_tree(tmp_path / "set", *READ[layout])
+    Bucket(tmp_path, monkeypatch)
+    assert classes_in("gs://bucket/set@encoding=utf-8" if READ[layout][1] else "gs://bucket/set") == MEANT
+
+
+@pytest.mark.parametrize(
+    ("names", "lists", "classes", "warning"),
+    [
+        (CLEAN.replace("disc", "round/disc"), {}, MEANT, "mixes depths, so each innermost folder is a class"),
+        (BY_DAY, {}, {"box/day0": "a", "box/day1": "b", "disc/day0": "c", "disc/day1": "d"}, "--class-depth 1"),
+        (BATCHES, {}, {"batch0": "ac", "batch1": "bd"}, "parts of a dataset: batch0, batch1"),
+        ("bus/a.png train/b.png", {}, {"bus": "a", "train": "b"}, "named like splits .*: train"),
+        (CLEAN + " scans/e.dcm", {}, MEANT, "files but no images are skipped: scans"),
+        (CLEAN, {"credits.csv": listing(CLEAN, "file,author,site\n")}, MEANT, "not from .*credits.csv"),
+        (CLEAN, {"labels.txt": listing(CLEAN, "", "{} {}\n")}, MEANT, "not from .*labels.txt"),
+        (CLEAN, {"labels.csv": "id,label\n7,box\n"}, MEANT, "No labels are taken from .*labels.csv"),
+        (BATCHES + " batch1/e.png", {"labels.csv": listing(BATCHES)}, MEANT, "leaves out 1 of .*e.png"),
+        (
+            CLEAN,
+            {"labels.csv": listing(CLEAN).replace("b.png,box", "b.png,disc")},
+            {"box": "a", "disc": "bcd"},
+            "another label than their folders do: .*b.png",
+        ),
+        (CLEAN, {"metadata.csv": "file_name,licence\nbox/a.png,x\nbox/b.png,x"}, MEANT, "not from .*metadata.csv"),
+        (CLEAN, {"metadata.jsonl": '{"file_name": "box/a.png", "text": "a box"}'}, MEANT, "not from .*metadata.jsonl"),
+        (CLEAN, {"labels.xlsx": "PK\x03\x04"}, MEANT, "not from .*labels.xlsx"),
+        (CLEAN, {"out.csv": "path,label,probability\nbox/a.png,disc,0.6"}, MEANT, "not from .*out.csv"),
+        (CLEAN, {"project-1.json": '[{"image": "box/a.png", "choice": "x"}]'}, MEANT, "not from .*project-1.json"),
+        (
+            "x/a.png y/b.png x/c.png y/d.png",
+            {"meta.csv": listing("x/a.png y/b.png x/c.png y/d.png", "file,category\n")},
+            MEANT,
+            "taken from .*meta.csv, and not from the folders x, y",
+        ),
+        (
+            under("train", CLEAN) + " car/suv/e.png",
+            {},
+            MEANT,
+            "left out: car. If they are all classes, add @class_depth=1",
+        ),
+        ("JPEGImages/a.png SegmentationClass/b.png", {}, {"JPEGImages": "a", "SegmentationClass": "b"}, "parts of a"),
+        (LOOSE, {"labels.csv": listing(LOOSE, "path,label\n", "{},{};;\n")}, {"box;;": "ab", "disc;;": "cd"}, "stray"),
+        (
+            "a.png b.png c.png",
+            {"labels.csv": "a.png,0.1\nb.png,0.2\nc.png,3"},
+            {"0.1": "a", "0.2": "b", "3": "c"},
+            "look like measurements",
+        ),
+        ("a.png b.png", {"labels.csv": "a.png,N/a\nb.png,none"}, {"N/a": "a", "none": "b"}, r"line 1 \('N/a'\), which"),
+        (
+            "a.png b.png c.png",
+            {"labels.csv": "a.png,x\nb.png,y\nc.png,x y"},
+            {"x": "a", "y": "b", "x y": "c"},
+            "several",
+        ),
+        ("1/a.png 1.0/b.png", {}, {"1": "a", "1.0": "b"}, "spelled alike .* '1' and '1.0'"),
+    ],
+)
+def test_a_doubtful_layout_is_read_with_a_warning(tmp_path, caplog, names, lists, classes, warning):
+    assert classes_in(write_tree(tmp_path, names, lists)) == classes
+    (message,) = caplog.messages
+    assert re.search(warning, message)
+
+
+@pytest.mark.parametrize("names", ["test1 test2", "bullet_train test_tube", "greek/character01 latin/character01"])
+def test_ordinary_classes_draw_no_warning(tmp_path, caplog, names):
+    assert list(classes_in(write_tree(tmp_path, [f"{name}/a.png" for name in names.split()]))) == names.split()
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("names", "lists", "option", "message"),
+    [
+        (KAGGLE, {}, "", "train_images has 0 class folders and 4 loose images"),
+        ("train_a/x/a.png train_b/x/a.png test_a/x/a.png test_b/x/a.png", {}, "", "several named train"),
+        ("photos.zip", {}, "", "photos.zip is an archive; unpack it"),
+        ("box/a.dcm disc/b.dcm", {}, "", r"0 class folders .*\(other files: 2 .dcm\)"),
+        (BATCHES, {"metadata.csv": listing(BATCHES, "file_name,a,b\n")}, "", "column of .*metadata.csv has the labels"),
+        (BATCHES, {"labels.xlsx": "PK\x03\x04"}, "", "labels.xlsx is a workbook"),
+        (BATCHES, {"a.csv": listing(BATCHES), "b.csv": listing(BATCHES)}, "", "several lists .*a.csv, .*b.csv"),
+        (BATCHES, {"batch0/x.csv": "path,label\na.png,box\nc.png,disc"}, "", "x.csv gives its own labels"),
+        (CLEAN + " cone/e.png", {"labels.csv": listing(CLEAN)}, "", "leaves out 1 .* look like classes"),
+        (BATCHES + " batch1/a.png", {"labels.csv": listing(LOOSE)}, "", "Line 2 .* may be .*batch0/a.png or"),
+        ("b.png c.png d.png old/a.png", {"labels.csv": listing(LOOSE)}, "", "Line 2 .* a.png, which is not a file"),
+        (LOOSE + " ../e.png", {"labels.csv": listing(LOOSE) + "../e.png,box"}, "", "which is outside"),
+        ("test/x/a.png y/b.png", {"labels.csv": "test/x/a.png,x\ny/b.png,y"}, "", "in the split test and outside any"),
+        (LOOSE, {"test.csv": listing(LOOSE)}, "", "has no train split, only test"),
+        (
+            LOOSE,
+            {"labels.csv": "path,label,set\na.png,x,train\nb.png,y,dev"},
+            "",
+            r"no known split on line 3 \('dev'\)",
+        ),
+        (
+            CLEAN,
+            {"labels.csv": listing(CLEAN, "file,a,b\n")},
+            "",
+            "has the labels.* Or else take the classes from the folders",
+        ),
+        (CLEAN, {}, "@class_depth=2", "above class_depth 2"),
+        (CLEAN, {}, "@class_depth=0", "class_depth must be a whole number of at least 1"),
+        (CLEAN, {}, "@class_depth=one", "class_depth must be a whole number"),
+        (CLEAN, {}, "@class-depth=1", "Did you mean 'class_depth'"),
+        (CLEAN, {}, "@encoding=", "has no value"),
+        (CLEAN, {}, "@label_column=breed", "class folders, to which label_column does not apply"),
+        (LOOSE, {"x.csv": listing(LOOSE)}, "/x.csv@class_depth=1", "a list, to which class_depth does not apply"),
+        ("x.tar.gz", {}, "/x.tar.gz", "is an archive; unpack it"),
+        (LOOSE, {}, "/a.png", "is not a folder"),
+    ],
+)
+def test_an_ambiguous_layout_is_refused_with_the_cause(tmp_path, names, lists, option, message):
+    with pytest.raises(ValueError, match=message):
+        classes_in(f"{write_tree(tmp_path / 'set', names, lists)}{option}")
+
+
+@pytest.mark.parametrize(
+    ("names", "depth", "classes"),
+    [
+        (BY_DAY, 1, MEANT),
+        (BY_DAY, 2, {"day0": "ac", "day1": "bd"}),
+        (under("photos/train", BY_DAY) + " photos/test/box/day0/e.png", 1, MEANT),
+        (CLEAN.replace("box/b", "box/more/b"), 1, MEANT),
+        ("car/suv/a.png train/metro/b.png", 1, {"car": "a", "train": "b"}),
+        ("test/a.png train/b.png", 1, {"test": "a", "train": "b"}),
+    ],
+)
+def test_class_depth_names_the_level_of_the_classes_and_overrules_a_list(tmp_path, caplog, names, depth, classes):
+    write_tree(tmp_path, names, {"labels.csv": f"path,label\n{names.split()[0]},other\n"})
+    assert classes_in(f"{tmp_path}/@class_depth={depth}") == classes
+    assert not caplog.records
+
+
+def test_the_only_labelled_split_stands_in_for_test_unless_that_has_class_folders(tmp_path, caplog):
+    assert classes_in(write_tree(tmp_path, *READ["ids"]), "test") == MEANT
+    assert "labels only for the train split" in caplog.text
+    (tmp_path / "test_images/a.png").unlink()
+    assert classes_in(write_tree(tmp_path, "test_images/box/e.png"), "test") == {"box": "e"}
+
+
+def test_options_are_parted_from_a_path_unless_it_exists_with_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_tree(tmp_path, "a@encoding=gbk/"))
+    assert without_options("b.csv@encoding=gbk@label_column=acc@1") == "b.csv"
+    assert without_options("a@encoding=gbk@class_depth=1") == without_options("a@encoding=gbk") == "a@encoding=gbk"
+    assert (
+        locate(".@label_column=a/../b@class_depth=2@class_depth=1") == f"{tmp_path}@label_column=a/../b@class_depth=1"
+    )
+
+
+def test_options_name_a_dataset_only_where_nothing_else_does():
+    assert list(name_sources(["/x/a@class_depth=1", "/x/b", "/x/b@class_depth=2"])) == ["a", "b", "b@class_depth=2"]
+
+
+def test_the_layout_names_an_unusual_column_of_images(tmp_path):
+    write_tree(tmp_path, "a.png m.png", {"x.csv": "img,mask,label\na,m.png,box"})
+    assert open_dataset(str(tmp_path / "x.csv")).layout == "the files in x.csv, under mask"
+
+
+def test_a_pipe_is_no_image(tmp_path):
+    os.mkfifo(write_tree(tmp_path, CLEAN) / "box/e.png")
+    assert classes_in(tmp_path) == MEANT
+
+
+def test_records_are_found_in_a_wrapper(tmp_path):
+    write_records(tmp_path / "download" / "birds", {"owl": 2})
+    assert open_dataset(str(tmp_path / "download")).class_sizes == {"owl": 2}
+
+
+def test_the_layout_says_what_was_left_out(tmp_path):
+    write_tree(tmp_path, under("photos", CLEAN + " box/e.dcm disc/f.DCM empty/") + " LICENSE")
+    assert open_dataset(str(tmp_path)).description == (
+        "4 images of 2 classes, read as photos/CLASS/IMAGE "
+        "(other files ignored: 2 .dcm, 1 without an extension; folders without images skipped: empty)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("folders", "listed", "groups"),
+    [
+        ("photos/x photos/y", False, [[0, 1]]),
+        ("test/photos/x test/photos/y", False, [[0, 1]]),
+        ("test/test/x test/test/y", False, [[0, 1]]),
+        ("test/x test/y", True, []),
+        ("x y", True, []),
+        ("g/x h/y", True, [[0], [1]]),
+    ],
+)
+def test_a_wrapper_or_a_list_that_only_renames_keeps_the_released_episodes(tmp_path, folders, listed, groups):
+    first, second = folders.split()
+    labels = {f"{first}/{n}.png": "9" for n in range(3)} | {f"{second}/{n}.png": "10" for n in range(4)}
+    lists = {"labels.csv": "".join(f"{path},{label}\n" for path, label in labels.items())} if listed else {}
+    dataset = open_dataset(str(write_tree(tmp_path, labels, lists)))
+    assert list(dataset.class_sizes) == (["9", "10"] if listed else ["x", "y"])
+    assert [dataset.locate(image) for image in range(7)] == [f"{tmp_path}/{path}" for path in labels]
+    stored = describe_dataset(dataset, PLAIN, saw_imagenet=False)["classes_sha256"]
+    assert stored == hashlib.sha256(repr(([3, 4], groups)).encode()).hexdigest()
+
+
+def test_a_looping_link_loses_only_itself(tmp_path):
+    root = write_tree(tmp_path / "set", CLEAN + " box/e.dcm ../other/f.png")
+    for name, target in {"box/self": "self", "box/top": "..", "disc/above": "../.."}.items():
+        (root / name).symlink_to(target)
+    assert classes_in(root) == MEANT
+    names = ["box/a.png", "box/b.png", "box/e.dcm", "box/self", "box/top", "disc/c.png", "disc/d.png", "disc/above"]
+    assert list(images_under(root)) == [(str if "png" in name else Skipped)(f"{root}/{name}") for name in names]
+
+
+def test_ids_match_however_their_accents_are_stored(tmp_path):
+    decomposed = unicodedata.normalize("NFD", "é")
+    write_tree(tmp_path, [f"{decomposed}/{decomposed}.png"], {"labels.csv": "id,label\né,box\n"})
+    assert classes_in(tmp_path / "labels.csv") == {"box": decomposed}
+
+
+@pytest.mark.parametrize("lists", [{}, {"labels.csv": "id,label\n" + IDS}])
+def test_each_folder_is_listed_once(tmp_path, monkeypatch, lists):
+    listed, list_names = [], files.list_names
+    monkeypatch.setattr(files, "list_names", lambda folder: listed.append(folder) or list_names(folder))
+    assert classes_in(write_tree(tmp_path, under("a/train", CLEAN), lists)) == MEANT
+    assert sorted(listed) == sorted(folder for folder, _, _ in os.walk(tmp_path))
+
+
+def test_a_workdir_inside_a_dataset_with_options_is_refused(run, tmp_path):
+    with pytest.raises(ValueError, match="is inside dataset"):
+        run(datasets=f"{write_tree(tmp_path, BY_DAY)}@class_depth=1", workdir=tmp_path / "out")
+
+
+def test_a_stored_head_keeps_its_output_for_an_empty_folder(tmp_path):
+    root = write_classes(tmp_path / "data", {"ant": 2, "bee": 0, "cat": 1})
+    dataset = open_dataset(str(root))
+    corpus = Corpus({"data": dataset}, [PLAIN], Preprocessing(16))
+    assert (list(dataset.class_sizes), corpus.num_classes("data")) == (["ant", "cat"], 3)
+    assert sorted(corpus.sample("data", 3, np.random.default_rng(0))[1]) == [0, 0, 2]

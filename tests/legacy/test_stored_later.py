@@ -1,0 +1,163 @@
+"""Each format version since the first release's still opens, and gives the numbers of the commit that wrote it."""
+
+import importlib
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ifr_jax import Classifier
+from ifr_jax.cli.main import main
+from ifr_jax.evaluation import features
+from ifr_jax.storage.formats import Format
+from tests.legacy.test_stored import STORED, accuracies, assert_same_logits, cases, some_maps, unpacked
+from tests.samples import ROOT
+
+LATER = json.loads((STORED / "later.json").read_text())
+CLASSES = ["ant", "bee", "cat"]
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """`later/`, beside the backbones and images that it was made from. Tests that write use `in_a_copy`."""
+    folder = unpacked("v1_more.tar.xz", tmp_path_factory)
+    shutil.move(unpacked("later.tar.xz", tmp_path_factory) / "later", folder)
+    return folder
+
+
+@pytest.fixture
+def in_a_copy(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy", ignore=shutil.ignore_patterns("classifiers")))
+
+
+@pytest.fixture
+def stub_tower(monkeypatch):
+    vectors = LATER["results"]["4"]["text_vectors"]
+    monkeypatch.setattr(features, "text_vectors", lambda texts, *_: np.float32([vectors[text] for text in texts]))
+
+
+@pytest.fixture(scope="module")
+def probe_paths(stored):
+    """One new image of each class, then three that mix two classes."""
+    return sorted((stored / "probes").iterdir())
+
+
+@pytest.fixture(scope="module")
+def probes(probe_paths):
+    return [np.asarray(Image.open(path), np.float32) / 255 for path in probe_paths]
+
+
+def all_formats():
+    """Returns every Format that a module of the library makes."""
+    files = [path for path in (ROOT / "ifr_jax").rglob("*.py") if b"Format(" in path.read_bytes()]
+    modules = [importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts)) for path in files]
+    return {value for module in modules for value in vars(module).values() if isinstance(value, Format)}
+
+
+def versions_in(archive):
+    """Yields the kind and the version of each stored thing, as its own files state them."""
+    for member in archive:
+        path, file = Path(member.name), archive.extractfile(member)
+        if path.name == "_CHECKPOINT_METADATA":
+            metadata = json.load(file)["custom_metadata"]
+            yield metadata["format"].removeprefix("ifr_jax."), metadata["version"]
+        elif path.name == "summary.json":
+            yield "results", json.load(file)["format_version"]
+        elif path.name == "evaluate.json":
+            yield "evaluate.json", json.load(file)["format_version"]
+        elif path.suffix == ".npz":
+            yield "features", json.loads(np.load(file)["ifr_jax"].item())["format_version"]
+
+
+def test_a_file_is_stored_of_every_version_of_every_format():
+    found = set()
+    for path in STORED.glob("*.tar.*"):
+        with tarfile.open(path) as archive:
+            found.update(versions_in(archive))
+    expected = {(form.kind, version) for form in all_formats() for version in range(1, form.version + 1)}
+    assert found == expected, "Store a file of each new version, as tests/stored/README.md says."
+
+
+def assert_same_classifier(classifier, expected, probe_paths, probes):
+    deep = np.asarray(Image.open(probe_paths[0]).convert("L"), np.uint16) * 12 + 300  # As from a 12-bit sensor.
+    assert classifier.classes_.tolist() == CLASSES
+    assert classifier.names == expected["names"]
+    assert classifier.report_.class_sizes == expected["class_sizes"]
+    assert classifier.report_.accuracy == expected["accuracy"]
+    np.testing.assert_allclose(classifier.predict_proba([*probe_paths, deep]), expected["probabilities"], atol=2e-3)
+    assert_same_logits(classifier.model_.logits(probes), expected["logits"])
+    if "familiarity" in expected:
+        np.testing.assert_allclose(classifier.score_samples(probe_paths), expected["familiarity"], atol=2e-3)
+
+
+@pytest.mark.parametrize("name", cases(LATER["classifiers"], quick=["5_private"]))
+def test_a_classifier_gives_its_probabilities_and_again_once_saved(name, stored, probe_paths, probes, tmp_path):
+    classifier, expected = Classifier.load(stored / "later/classifiers" / name), LATER["classifiers"][name]
+    assert_same_classifier(classifier, expected, probe_paths, probes)
+    classifier.save(tmp_path / "again")
+    again = Classifier.load(tmp_path / "again")
+    assert_same_classifier(again, expected, probe_paths, probes)
+    assert again.model_.is_private == (name == "5_private")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LATER["classifiers"])
+def test_adding_to_a_classifier_equals_its_own_commits_fit_to_everything(name, stored, probe_paths, probes):
+    """The calibration and the names' weight are found anew by today's rules, so they are not compared."""
+    classifier, expected = Classifier.load(stored / "later/classifiers" / name), LATER["classifiers"][name]
+    pool = expected["unlabelled"] and stored / expected["unlabelled"]
+    classifier.partial_fit(probe_paths[:3], CLASSES, unlabelled=pool)
+    assert classifier.report_.class_sizes == {label: size + 1 for label, size in expected["class_sizes"].items()}
+    assert getattr(classifier.model_.method, "recipe", None) == expected["recipe"]
+    assert (classifier.model_.names is not None) == bool(expected["names"])
+    method_alone = classifier.model_.replace(scale=1.0, names=None)
+    assert_same_logits(method_alone.logits(probes), expected["method_logits_with_probes"])
+
+
+@pytest.mark.usefixtures("in_a_copy", "stub_tower")
+@pytest.mark.parametrize("name", cases(LATER["results"], quick=["4"]))
+def test_finished_results_are_not_computed_again(name, embedded):
+    workdir, expected = Path("later/results", name), LATER["results"][name]
+    average = json.loads((workdir / "summary.json").read_text())["average"]
+    assert main(expected["command"]) == 0
+    assert not embedded
+    assert accuracies(workdir) == expected["accuracies"]
+    assert json.loads((workdir / "summary.json").read_text())["average"] == average
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_a_copy", "stub_tower")
+@pytest.mark.parametrize("name, flags", [("2", ["--config.pyramid.recipe=1"]), ("3", []), ("4", [])])
+def test_a_new_workdir_gives_the_stored_accuracies(name, flags):
+    workdir, expected = Path("later/results", name), LATER["results"][name]
+    shutil.rmtree(workdir)
+    assert main([*expected["command"], *flags]) == 0
+    assert accuracies(workdir) == expected["accuracies"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_a_copy")
+def test_a_training_run_and_its_config_load_and_the_run_goes_on(probes, capsys, caplog):
+    folder, expected = Path("later/runs/2"), LATER["training"]["2"]
+    np.testing.assert_allclose(some_maps(folder, probes), expected["maps_before"], atol=2e-4)
+    assert main(expected["evaluation"]["command"]) == 0
+    assert accuracies("results/new") == expected["evaluation"]["accuracies"]
+
+    assert main(expected["command"]) == 0
+    assert "Continuing from step 2" in caplog.text + capsys.readouterr().err
+    np.testing.assert_allclose(some_maps(folder, probes), expected["maps_after"], atol=1e-3)
+    config = json.loads((folder / "evaluate.json").read_text())
+    assert config["pooling"] == "embedding"
+    assert config["url"]["learning_rate"] == pytest.approx(expected["learning_rate_after"], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_a_copy")
+def test_a_feature_file_gives_its_accuracies():
+    expected = LATER["features"]["1"]["evaluation"]
+    assert main(expected["command"]) == 0
+    assert accuracies("results/new") == expected["accuracies"]

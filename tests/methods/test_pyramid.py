@@ -1,0 +1,244 @@
+"""Pyramid against its equations, on every backbone, and on large supports."""
+
+import pickle
+
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+from flax import nnx
+
+from ifr_jax import Preprocessing, Support
+from ifr_jax.backbones import Outputs, Stage
+from ifr_jax.backbones.models.resnet import ResNet18, ResNetArchitecture
+from ifr_jax.backbones.models.swin import Swin, SwinArchitecture
+from ifr_jax.backbones.models.vit import ViT, ViTArchitecture
+from ifr_jax.methods import NCC, Pyramid, pyramid_features
+from ifr_jax.methods.pyramid import LEARNED, log_prior
+from ifr_jax.methods.pyramid_features import GROUPS, STAGES, Stages
+from ifr_jax.methods.registry import restore_method, resume_method
+from tests.samples import OneLayer, logits_of, untraced
+
+RELEASED = [
+    ("tokens", 0.1, [1.3848, -2.4547]),
+    ("tokens", 2, [8.4427, -9.0533]),
+    ("four stages", 0.1, [7.4367, -7.8926]),
+    ("four stages", 2, [8.3432, -8.9369]),
+]
+"""The logits that release 19b2ac5 gives."""
+
+
+def episode(shots, informative=(0, 1, 2), seed=0, signal=1):
+    """Returns a support of three groups, of which only some tell the classes apart, and 20 queries a class."""
+    rng = np.random.default_rng(seed)
+    labels = np.concatenate([np.repeat(np.arange(len(shots)), n) for n in (shots, 20)])
+    centres = [signal * rng.normal(size=(len(shots), 24)) * (g in informative) for g in range(3)]
+    groups = [3 + centre[labels] + rng.normal(size=(len(labels), 24)) for centre in centres]
+    size = sum(shots)
+    support, query = (Stages(tuple(x[part] for x in groups), "output") for part in (slice(size), slice(size, None)))
+    return Support(support, labels[:size], len(shots)), query, labels[size:]
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=1, keepdims=True)
+
+
+def in_its_space(method, support, query, strength):
+    """Returns the support's and the queries' joined vectors, by the documented steps."""
+    labels, pairs = support.labels, zip(support.features.groups, query.groups, strict=True)
+
+    def balanced_mean(x):
+        return np.mean([x[: len(labels)][labels == k].mean(axis=0) for k in range(support.num_classes)], axis=0)
+
+    def placed(x):
+        variance = balanced_mean((x - balanced_mean(x)) ** 2)
+        return unit((x - balanced_mean(x)) / np.sqrt(1 + strength * variance / variance.mean()))
+
+    groups = [placed(np.asarray(x)) for x in pyramid_features.compress([jax.numpy.vstack(pair) for pair in pairs])]
+    z = np.hstack([np.sqrt(w) * x for w, x in zip(method.group_weights(method.fit(support)), groups, strict=True)])
+    return np.split(z, [len(labels)])
+
+
+def means_and_deviations(z, labels):
+    means = np.stack([z[labels == k].mean(axis=0) for k in range(labels.max() + 1)])
+    return means, z - means[labels]
+
+
+@pytest.mark.parametrize("max_gram_size", [2048, 0])
+def test_it_is_the_discriminant_of_its_docstring(float64, monkeypatch, max_gram_size):
+    monkeypatch.setattr(pyramid_features, "_MAX_GRAM_SIZE", max_gram_size)
+    shots, method = np.array([1, 30, 3]), untraced(Pyramid())
+    support, query, _ = episode(shots)
+    z, queries = in_its_space(method, support, query, strength=2)
+    means, deviations = means_and_deviations(z, support.labels)
+    ridge = LEARNED.ridge * 31**LEARNED.freedom_power
+    inverse = np.linalg.inv(np.eye(72) + deviations.T @ deviations / ridge)
+    distances = np.einsum("qkd,de,qke->qk", queries[:, None] - means, inverse, queries[:, None] - means)
+
+    scale = 5 / np.sqrt(np.diag(means @ inverse @ means.T).mean())
+    rest = logits_of(method, support, query) / scale + distances - np.diag(queries @ inverse @ queries.T)[:, None]
+    noise = rest * shots / (LEARNED.noise_allowance + LEARNED.centre_allowance / 3)
+    np.testing.assert_allclose(noise, noise[0, 0], atol=1e-7)
+    eigenvalues = np.linalg.eigvalsh(deviations @ deviations.T)[-31:]
+    assert noise[0, 0] == pytest.approx(scipy.stats.hmean(eigenvalues + ridge) - ridge, rel=0.1)
+
+
+def test_the_first_recipe_is_the_discriminant_of_its_docstring(float64):
+    (support, query, _), method = episode((1, 7, 3)), Pyramid(recipe=1, num_steps=3)
+    z, queries = in_its_space(method, support, query, strength=1.4 * 11 / (11 + 36))
+    means, deviations = means_and_deviations(z, support.labels)
+    within = np.sum(deviations**2) / (11 - 3)
+    inverse = np.linalg.inv(np.eye(72) + deviations.T @ deviations / (method.ridge * max(within, 0.64) ** 3))
+    expected = 10 * queries @ inverse @ means.T / np.sqrt(np.diag(means @ inverse @ means.T))
+    expected *= np.sqrt(1 + within / (1 - within) / np.array([1, 7, 3]))
+    np.testing.assert_allclose(logits_of(method, support, query), expected, atol=1e-9)
+
+
+def family_episode(family, spread):
+    """Returns three images a class and one query, whose groups vary by this much about one point."""
+    rng, labels = np.random.RandomState(0), np.arange(7) % 2
+    groups = [1 + spread * (rng.randn(2, 8)[labels] + rng.randn(7, 8)) for _ in GROUPS[family]]
+    support, query = (Stages(tuple(np.float32(x[part]) for x in groups), family) for part in (slice(6), slice(6, 7)))
+    return Support(support, labels[:6], 2), query
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "spread", "released"), RELEASED)
+def test_the_first_recipe_gives_the_released_logits(family, spread, released):
+    np.testing.assert_allclose(logits_of(Pyramid(recipe=1), *family_episode(family, spread))[0], released, atol=1e-3)
+
+
+def test_what_was_stored_without_a_recipe_keeps_the_first():
+    stored = {"method": "pyramid", "ridge": 1.0, "prior_strength": 0.04, "learning_rate": 0.17, "num_steps": 20}
+    assert restore_method(stored).recipe == resume_method(Pyramid(), stored).recipe == 1
+    older = Pyramid()
+    del vars(older)["recipe"]
+    assert [pickle.loads(pickle.dumps(method)).recipe for method in (older, Pyramid())] == [1, 2]
+
+
+def test_settings_that_only_the_first_recipe_reads_are_not_quietly_ignored(caplog):
+    for method in (Pyramid(), Pyramid(num_steps=0), Pyramid(recipe=1, learning_rate=0.5)):
+        method.for_backbone(None)
+    assert not caplog.text
+    Pyramid(learning_rate=0.5).for_backbone(None)
+    assert "they need recipe=1" in caplog.text
+
+
+def test_weights_follow_the_evidence_unless_held_at_the_prior():
+    support = episode((9, 9, 9), informative=(2,))[0]
+    free, held = (method.group_weights(method.fit(support)) for method in (Pyramid(), Pyramid(prior_strength=1e6)))
+    assert free[2] > 0.7 > held[2]
+
+
+@pytest.mark.parametrize("family", ["tokens", "four stages"])
+def test_the_prior_turns_to_shallow_groups_when_the_last_stage_sees_little_difference(family):
+    depths = np.array([group.quarter for group in GROUPS[family]])
+
+    def mean_depth(spread, trust):
+        return np.exp(log_prior(LEARNED, family, jax.numpy.full(len(depths), spread), trust)) @ depths
+
+    assert mean_depth(0.05, trust=0.0) < mean_depth(0.8, trust=0.0) - 1
+    assert mean_depth(0.05, trust=1.0) == pytest.approx(mean_depth(0.8, trust=1.0))
+
+
+@pytest.mark.slow
+def test_many_images_of_one_class_do_not_erase_a_rare_one():
+    def recalls(shots, seed):
+        support, query, labels = episode(shots, seed=seed, signal=0.25)
+        return (logits_of(Pyramid(), support, query).argmax(axis=1) == labels).reshape(2, -1).mean(axis=1)
+
+    even, uneven = (np.mean([recalls(shots, seed) for seed in range(40)], axis=0) for shots in ((3, 3), (3, 60)))
+    assert even[0] < 0.8 and uneven[0] > even[0] - 0.03 and uneven[1] > 0.55
+
+
+@pytest.mark.slow
+def test_a_joint_backbone_leans_on_the_member_that_tells_the_classes_apart():
+    useless, useful = (episode((5, 5, 5), informative)[0] for informative in ((), (0, 1, 2)))
+    support = useful.replace(features=Stages(useless.features.groups + useful.features.groups, "output+output"))
+    assert Pyramid().group_weights(Pyramid().fit(support))[3:].sum() > 0.95
+
+
+@pytest.mark.slow
+def test_a_support_of_5000_images_is_fitted():
+    support, query, labels = episode((1000,) * 5)
+    assert np.mean(logits_of(Pyramid(), support, query).argmax(axis=1) == labels) > 0.95
+
+
+@pytest.mark.slow
+def test_the_cost_is_linear_in_a_large_support():
+    def cost(size):
+        features = Stages((jax.ShapeDtypeStruct((size, 64), "float32"),) * 3, "output")
+        compiled = jax.jit(Pyramid().fit).lower(Support(features, np.arange(size) % 5, 5)).compile()
+        return np.array([compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes])
+
+    assert (cost(10_000) < 2.1 * cost(5_000)).all()
+
+
+@pytest.mark.parametrize("size", [1, 2, 6, 11])
+def test_windows_average_and_are_symmetric(size):
+    maps = jax.numpy.asarray(np.random.default_rng(0).random((1, size, size, 1), np.float32))
+    np.testing.assert_allclose(pyramid_features.grid(jax.numpy.ones_like(maps), 4), np.ones((1, 16)), atol=1e-6)
+    np.testing.assert_allclose(pyramid_features.centre(maps), pyramid_features.centre(maps[:, ::-1, ::-1]), atol=1e-6)
+    np.testing.assert_allclose(
+        pyramid_features.grid(maps, 3), pyramid_features.grid(maps[:, ::-1, ::-1], 3)[:, ::-1], atol=1e-6
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "architecture"),
+    [
+        (ResNet18, ResNetArchitecture("url")),
+        (ViT, ViTArchitecture(32, 2, 2, 64, 8, 4, False, 1e-6, 0.1)),
+        (Swin, SwinArchitecture()),
+    ],
+)
+def test_every_backbone_gives_the_groups_of_its_prior(module, architecture):
+    backbone = nnx.eval_shape(lambda: module(architecture, Preprocessing(32), rngs=nnx.Rngs(0)))
+    found = jax.eval_shape(module.stages, backbone, np.zeros((2, 32, 32, 3), np.float32))
+    assert [(group.ndim, len(group)) for group in found.groups] == [(2, 2)] * len(GROUPS[found.family])
+
+
+def test_the_evaluator_embeds_each_image_once_for_maps_and_stages(run, embedded, bars, vit):
+    evaluation = run("ncc,fewture,pyramid", bars, backbone=vit, protocol="2way2shot")
+    assert set(embedded.values()) == {1}
+    assert evaluation.summary["average"]["accuracy"]["pyramid"]["mean"] == 1
+
+
+def test_an_own_backbone_may_use_the_name_stages(run):
+    backbone = OneLayer()
+    backbone.stages = nnx.List([])
+    assert run("pyramid", backbone=backbone).episodes == run("pyramid").episodes
+
+
+def test_queries_in_another_form_are_refused():
+    support = Support(Stages((np.eye(2),) * 10, "tokens"), [0, 1], 2)
+    with pytest.raises(ValueError, match="in the support's form"):
+        logits_of(Pyramid(), support, np.ones((1, 3, 3, 2)))
+
+
+def test_stages_are_refused_by_a_method_that_needs_maps():
+    with pytest.raises(ValueError, match="cannot use stages features"):
+        NCC().fit(episode((2, 2))[0])
+
+
+@pytest.mark.parametrize(
+    ("summaries", "has_midway", "family"),
+    [
+        ((0, 1, 2, 3), False, "tokens"),
+        ((0, 1, 2, 3), True, "tokens"),
+        ((3,), False, "tokens"),
+        ((3,), True, "four stages"),
+        ((0, 1, 2), False, "four stages"),
+        ((), False, "four stages"),
+    ],
+)
+def test_the_stages_parts_choose_the_groups(summaries, has_midway, family):
+    rng = np.random.default_rng(0)
+    maps, vectors = jax.device_put((rng.random((4, 2, 3, 3, 6), np.float32), rng.random((4, 2, 5), np.float32)))
+    stages = [Stage(maps[n], vectors[n] if n in summaries else None, maps[n] if has_midway else None) for n in range(4)]
+    found = STAGES.of(Outputs(maps[3], stages=tuple(stages)))
+    assert found.family == family
+    if family == "tokens":
+        np.testing.assert_array_equal(found.groups[0], vectors[3])
+        np.testing.assert_array_equal(found.groups[2], vectors[2] if 2 in summaries else maps[2].mean(axis=(1, 2)))
