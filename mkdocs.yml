@@ -62,7 +62,7 @@ plugins:
             filters:  # Whatever the reference shows must keep working, so it hides the members that are internal.
               - "!^_"
               - "!^(compact_type|resize_compactly|resized_side)$"
-              - "!^(backbone_facts|for_training|held_by|stopped_after)$"
+              - "!^(backbone_facts|for_training|stopped_after)$"
               - "!^(check_image_size|default_preprocessing|holds_only_weights|with_choices)$"
               - "!^(blocks_in_order|for_device|for_tuning|network|output_shapes|patch_width|pooled_width|with_pooling)$"
             heading_level: 2

@@ -21,7 +21,7 @@ BACKBONES = (
     "facebook/dinov2-base",
     "best",
 )
-METHODS = {"pyramid": Pyramid(recipe=1), "ncc": NCC()}  # The second recipe was learned on these domains.
+METHODS = {"pyramid": Pyramid(), "ncc": NCC()}
 SHOTS = (1, 5)
 
 

@@ -15,7 +15,7 @@ from ifr_jax.methods import Method, Pyramid, PyramidPool
 from ifr_jax.methods.pyramid_features import Stages
 
 FEW, MANY, MANY_OF_A_PAIR = 3, 25, 60
-RECIPES = {"recipe 2": Pyramid(), "recipe 1": Pyramid(recipe=1)}
+RECIPES = {"pyramid": Pyramid()}
 POOL_SHOTS = (1, 5)
 
 Figures = Iterator[tuple[str, float]]

@@ -35,7 +35,7 @@ def fit_pyramid(
         parts = zip(compressed, centres, scales, strict=True)
         return [functional.normalize((x - centre) * scale) for x, centre, scale in parts]
 
-    trust = freedom / max(freedom + LEARNED.doubt * method.prior_strength, TINY) if method.num_steps else 0
+    trust = freedom / max(freedom + LEARNED.doubt * method.prior_strength, TINY)
     standardised, logits = standardise(groups), _log_prior(family, centres, shares, trust)
     if trust:
         logits = logits + trust * _log_evidence(standardised, members, averaging)

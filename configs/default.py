@@ -6,7 +6,7 @@ ifr evaluate --config=default --config.datasets=FOLDER --workdir=results/mine
 from ml_collections import ConfigDict, config_dict
 
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE
-from ifr_jax.core.method import hyperparameters
+from ifr_jax.fields import settings_of
 from ifr_jax.methods.registry import METHODS
 
 
@@ -37,7 +37,7 @@ def get_config() -> ConfigDict:
     config.host_memory_gb = config_dict.placeholder(float)
     config.cache_dir = config_dict.placeholder(str)
     for name, method in METHODS.items():
-        config[name] = hyperparameters(method())
+        config[name] = settings_of(method())
     config.variants = {}
     config.per_dataset = {}
     config.grid = {}

@@ -1,4 +1,4 @@
-"""Settings: the fields of a dataclass, declared with their limits and with any default that they used to have."""
+"""Settings: the fields of a dataclass, declared with their limits."""
 
 import dataclasses
 import functools
@@ -26,7 +26,6 @@ def setting(
     minimum: int = 0,
     maximum: int | None = None,
     choices: Collection[str] | None = None,
-    formerly: Any = dataclasses.MISSING,
     is_static: bool = False,
 ) -> Any:
     """Declares a field whose value `check_limits` checks.
@@ -35,11 +34,9 @@ def setting(
         default: What new objects get.
         minimum, maximum: Of an `int` field.
         choices: Of a `str` field, or of the items of a `tuple[str, ...]`.
-        formerly: The value that gives the behaviour from before the field existed, if the default does not. What was
-            stored without the field is restored with this.
         is_static: In a pytree, whether the field is part of the compiled program and not an input to it.
     """
-    metadata = {"limits": Limits(minimum, maximum, choices), "formerly": formerly, "pytree_node": not is_static}
+    metadata = {"limits": Limits(minimum, maximum, choices), "pytree_node": not is_static}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -52,7 +49,7 @@ def static(default: Any, **options: Any) -> Any:
     Args:
         default: What new objects get.
         **options: `minimum` (0 by default) and `maximum` bound an `int`. `choices` lists the values of a `str`, or of a
-            tuple's items. `formerly` is the value for work that was stored before the field existed.
+            tuple's items.
 
     Examples:
         >>> from ifr_jax import methods
@@ -96,12 +93,6 @@ def is_leaf(field: dataclasses.Field) -> bool:
 def settings_of(instance: Any) -> dict[str, Any]:
     """Returns the values of those fields, by name."""
     return {field.name: getattr(instance, field.name) for field in setting_fields(instance)}
-
-
-def former_value(field: dataclasses.Field) -> Any:
-    """Returns what the absence of this field from a stored description means, or `dataclasses.MISSING`."""
-    formerly = field.metadata.get("formerly", dataclasses.MISSING)
-    return field.default if formerly is dataclasses.MISSING else formerly
 
 
 def field_type(cls: Any, name: str) -> Any:

@@ -11,7 +11,7 @@ from benchmarks.accelerator.cases import BACKBONES, WITH_RIVAL, Case, Figures
 from benchmarks.accelerator.sizes import EpisodeShape
 from benchmarks.accelerator.workload import HEAD_BACKBONE, Workload, backbone_for, method_for, once, registered_name
 from benchmarks.rivals import torch_episode
-from ifr_jax.core.method import Method, fit_with_pool
+from ifr_jax.core.method import Method
 from ifr_jax.core.outputs import MAPS, Features
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.runtime.precision import PRECISION, products_in
@@ -64,7 +64,7 @@ def _check_method(subject: str, precision: str, workload: Workload) -> Figures:
 
 @jax.jit
 def _logits(method: Method, support: Support, query: Features) -> jax.Array:
-    return method.predict(fit_with_pool(method, support, jax.random.key(0), Queries(query)), query)
+    return method.predict(method.fit(support, jax.random.key(0), unlabelled=Queries(query)), query)
 
 
 def _on_host(method: Method, support: Support, query: Features) -> np.ndarray:

@@ -109,7 +109,7 @@ class Facts:
     saw_imagenet: bool = False
     temperature: float | None = None
     licence: str | None = None
-    pooling: str = setting("embedding", choices=POOLINGS, formerly="mean")
+    pooling: str = setting("embedding", choices=POOLINGS)
 
     def __post_init__(self) -> None:
         check_limits(self)
@@ -118,11 +118,6 @@ class Facts:
         """Returns the facts with these fields of the preprocessing, and with this pooling unless it is None."""
         changed = dataclasses.replace(self.preprocessing, **preprocessing)
         return dataclasses.replace(self, preprocessing=changed, pooling=self.pooling if pooling is None else pooling)
-
-
-def pooling_to_resume(chosen: str | None, stored: str) -> str | None:
-    """Returns the pooling with which to go on with stored work. Only the former default stands in for no choice."""
-    return stored if chosen is None and stored == "mean" else chosen
 
 
 class Checkpoint(NamedTuple):

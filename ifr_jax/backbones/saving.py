@@ -23,6 +23,7 @@ from ifr_jax.backbones.contract import NETWORKS, Architecture, Backbone, Checkpo
 from ifr_jax.backbones.joint import Joint, JointArchitecture, JointFacts, Member
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.fields import setting_fields
+from ifr_jax.legacy.training import trained_backbone
 from ifr_jax.storage.arrays import Tensors, digest, named_leaves, section
 from ifr_jax.storage.folders import METADATA, check_series, read_last, reserving, write_folder, write_next
 from ifr_jax.storage.formats import Format, complete, describe, restore
@@ -145,8 +146,8 @@ def read_converted(folder: Path) -> Checkpoint:
     if (folder / _TRAINED).is_dir():
         return read_trained(folder)[0]
     tensors, description = read_last(FORMAT, folder)
-    if (folder / METADATA).exists():  # Only training writes a series. Weights that were converted never chose the mean.
-        description = {"pooling": "embedding"} | description
+    if not (folder / METADATA).exists():  # Only training writes a series.
+        description = trained_backbone(description)
     return restore_checkpoint(_without_head(tensors), description)
 
 
@@ -161,7 +162,7 @@ def read_trained(folder: Path) -> tuple[Checkpoint, Tensors]:
     if not (folder / _TRAINED).is_dir():
         raise InputError(f"{folder} holds no training run; give the work folder of one.")
     tensors, description = read_last(FORMAT, folder / _TRAINED)
-    return restore_checkpoint(_without_head(tensors), description), section(tensors, _HEAD)
+    return restore_checkpoint(_without_head(tensors), trained_backbone(description)), section(tensors, _HEAD)
 
 
 def _without_head(tensors: Tensors) -> Tensors:

@@ -43,7 +43,7 @@ from ifr_jax.classifier.model import Gallery, Model, keepable, predict_on_host
 from ifr_jax.classifier.report import Outcomes, Report
 from ifr_jax.classifier.similarity import first_copies, held_out_distances, members_of, unit_rows
 from ifr_jax.core.class_names import NameScores
-from ifr_jax.core.method import Fitted, Method, can_specialize, fit_with_pool
+from ifr_jax.core.method import Fitted, Method, can_specialize
 from ifr_jax.core.outputs import IMAGES
 from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.core.support import Support
@@ -253,7 +253,7 @@ def _cross_validate(
         """A mask, unlike a smaller support, lets all the fits share one compiled program."""
         mask = support.mask & np.resize(is_used, len(support.mask))
         with full_precision():
-            state = fit_with_pool(method, support.replace(mask=mask), jax.random.key(seed), pool)
+            state = method.fit(support.replace(mask=mask), jax.random.key(seed), unlabelled=pool)
         logits, names = predict(state, queries), None
         if name_vectors is not None:
             embeddings = Support(gallery.vectors, gallery.labels, support.num_classes, mask=is_used)

@@ -16,7 +16,7 @@ and a save adds the next by one rename before it removes the others. Any other f
 
 | Metadata | Contents |
 |---|---|
-| `format`, `version` | `ifr_jax.classifier`, and 5 |
+| `format`, `version` | `ifr_jax.classifier`, and 6 |
 | `sha256`, `metadata_sha256` | Checksums of the arrays, and of the rest |
 | `backbone`, `method`, `settings` | Their descriptions, and the arguments of `Classifier` |
 | `scale` | The factor that calibrates the logits |
@@ -42,13 +42,14 @@ from ifr_jax.backbones.saving import describe_backbone, restore_checkpoint, stor
 from ifr_jax.classifier.model import Gallery, Model
 from ifr_jax.classifier.report import Report
 from ifr_jax.core.class_names import NameScores
-from ifr_jax.core.method import Fitted, Method, fit_with_pool
+from ifr_jax.core.method import Fitted, Method
 from ifr_jax.core.outputs import MAPS
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.data.images import Decoding
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.fields import settings_of
+from ifr_jax.legacy.classifiers import with_offsets
 from ifr_jax.methods.registry import check_method_storable, describe_method, restore_method
 from ifr_jax.storage.arrays import fill_leaves, named_leaves, section
 from ifr_jax.storage.folders import read_last, write_next
@@ -100,7 +101,7 @@ def _named_tuple(path: str, fields: set[str]) -> Any:
     return found
 
 
-FORMAT = Format("classifier", 5, "Give a folder written by `ifr fit` or `Classifier.save`.", checked_from=3)
+FORMAT = Format("classifier", 6, "Give a folder written by `ifr fit` or `Classifier.save`.", checked_from=3)
 
 
 def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -> None:
@@ -150,7 +151,7 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
         empty = _outlined_state(metadata["outline"]) or _traced_state(
             method, Embedder(backbone), padded_labels, len(labels), metadata["num_unlabelled"]
         )
-        learned = fill_leaves({"state": empty.learned}, arrays)["state"]
+        learned = fill_leaves({"state": empty.learned}, with_offsets(arrays))["state"]
         names = section(arrays, "names")
         model = Model(
             backbone=backbone,
@@ -204,7 +205,7 @@ def _traced_state(
     views = embedder.layout(MAPS).for_images(needs.num_views, size) if needs.num_views else None
     support = Support(layout.for_images(size), labels, num_classes, views)
     pool = Queries(layout.for_images(num_unlabelled)) if num_unlabelled else None
-    return jax.eval_shape(fit_with_pool, method, support, jax.random.key(0), pool)
+    return jax.eval_shape(method.fit, support, unlabelled=pool)
 
 
 def _literal(value: Any) -> str:

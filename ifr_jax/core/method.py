@@ -1,9 +1,8 @@
 """What every method is: an immutable pytree of hyperparameters with a pure `fit` and `predict`."""
 
 import abc
-import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +25,7 @@ from ifr_jax.core.support import (
     zero_padding,
 )
 from ifr_jax.errors import InputError
-from ifr_jax.fields import check_limits, former_value, is_leaf, is_unset, setting_fields, settings_of
+from ifr_jax.fields import check_limits, is_leaf, is_unset, setting_fields
 from ifr_jax.runtime.precision import callers_precision, cast_floats
 
 AUGMENTATIONS = ("crop", "color_jitter", "grayscale", "flip")
@@ -78,6 +77,9 @@ class Method(struct.PyTreeNode, abc.ABC):
       unlabelled images, `Queries` come as a third argument, and perhaps none of them is real.
     - `_predict(learned, features)` returns finite logits [Q, K], each row from its own query alone.
 
+    Stored work records the class attribute `revision`, which starts at 1. Raise it when the same settings come to give
+    other answers, and an unfinished run will refuse to mix the two.
+
     Examples:
         >>> import jax.numpy as jnp
         >>> from ifr_jax import Support, methods
@@ -95,17 +97,14 @@ class Method(struct.PyTreeNode, abc.ABC):
         [0, 1, 1]
     """
 
+    revision: ClassVar[int] = 1
+
     def __init_subclass__(cls, **options: Any) -> None:
         super(struct.PyTreeNode, cls).__init_subclass__()
         make_distinct_pytree(cls, **options)
 
     def __post_init__(self) -> None:
         check_limits(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Gives a pickle from before a setting existed the behaviour of that time."""
-        former = {field.name: former_value(field) for field in setting_fields(self)}
-        vars(self).update({name: value for name, value in former.items() if value is not dataclasses.MISSING} | state)
 
     @property
     def needs(self) -> Needs:
@@ -193,16 +192,6 @@ class Method(struct.PyTreeNode, abc.ABC):
     @abc.abstractmethod
     def _predict(self, learned: Any, features: Features) -> Float[Array, "Q K"]:
         """Returns finite logits, each row from its own query alone."""
-
-
-def fit_with_pool(method: Method, support: Support, key: PRNGKeyArray, pool: Queries | None) -> Fitted:
-    """Fits, offering the unlabelled images only to a method that reads them. Another's `fit` may not take any."""
-    return method.fit(support, key, unlabelled=pool) if method.needs.unlabelled else method.fit(support, key)
-
-
-def hyperparameters(method: Method) -> dict[str, Any]:
-    """Returns the fields that a user sets, by name."""
-    return settings_of(method)
 
 
 def can_specialize(method: Method) -> bool:

@@ -16,7 +16,7 @@ from ifr_jax.backbones.contract import Backbone
 from ifr_jax.core.method import Method
 from ifr_jax.data.sources import locate
 from ifr_jax.errors import InputError, check_choice, check_integer
-from ifr_jax.methods.registry import describe_method, named_methods, resume_method
+from ifr_jax.methods.registry import describe_method, named_methods
 from ifr_jax.storage import files
 from ifr_jax.storage.files import AnyPath, Location, as_path, is_remote
 
@@ -103,15 +103,6 @@ class Lineup:
     def for_backbone(self, backbone: Backbone) -> "Lineup":
         """Gives each method what it takes from the backbone."""
         return self._map(lambda dataset, name, method: method.for_backbone(backbone))
-
-    def resume(self, config: Mapping[str, Any]) -> "Lineup":
-        """Gives each method any former defaults that the run with this stored config began with."""
-
-        def resume_one(dataset: str | None, name: str, method: Method) -> Method:
-            stored = config["methods"] if dataset is None else config["per_dataset"].get(dataset, {})
-            return resume_method(method, stored.get(name))
-
-        return self._map(resume_one)
 
     def describe(self) -> dict[str, Any]:
         """Returns the entries `methods`, `per_dataset` and `transductive` of a stored config."""

@@ -137,8 +137,7 @@ def prepare(
     samplers = {name: {s: Sampler(name, supplier.datasets[name], rules, s) for s in seeds} for name in sources}
 
     journal = Journal(folder)
-    if (stored := journal.stored_experiment) is not None:  # Defaults may have changed since the run began.
-        lineup = lineup.resume(stored["config"])
+    stored = journal.stored_experiment
     choice = BackboneChoice(backbone, image_size, preprocessing, pooling, precision, names)
     supplies, lineup, backbone_config, record = supplier.supply(stack, choice, lineup, stored)
     config = {

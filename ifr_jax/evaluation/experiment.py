@@ -26,7 +26,7 @@ import jax.numpy as jnp
 import ifr_jax
 from ifr_jax.backbones.preprocessing import complete_preprocessing
 from ifr_jax.backbones.saving import complete_network, program_hash
-from ifr_jax.core.method import Method, fit_with_pool
+from ifr_jax.core.method import Method
 from ifr_jax.core.outputs import MAPS, Features
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.data.dataset import Dataset
@@ -98,7 +98,7 @@ FEATURES_HASH = "features_sha256"
 """A key of a dataset's entry, if its features were given. All that describes a backbone is then None."""
 
 
-FORMAT = Format("results", 4, "Give the --workdir of `ifr evaluate`.")
+FORMAT = Format("results", 5, "Give the --workdir of `ifr evaluate`.")
 """Of a whole work folder. Its upgrades take an experiment."""
 
 
@@ -287,7 +287,7 @@ def _program(method: Method, sizes: Sizes, supply: "Supply") -> str | None:
 
 
 def _logits(method: Method, support: Support, query: Features) -> jax.Array:
-    return method.predict(fit_with_pool(method, support, jax.random.key(0), Queries(query)), query)
+    return method.predict(method.fit(support, jax.random.key(0), unlabelled=Queries(query)), query)
 
 
 def _is_users(method: Method) -> bool:

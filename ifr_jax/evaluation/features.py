@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ifr_jax.backbones.contract import Backbone, pooling_to_resume
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.backbones.saving import describe_network
 from ifr_jax.backbones.text import caption, text_vectors
@@ -121,7 +121,7 @@ class ImageSupplier:
     ) -> Supplied:
         given, image_size, preprocessing, pooling, precision, reads_names = choice
         if stored is not None:
-            pooling = pooling_to_resume(pooling, stored["config"]["pooling"])
+            pooling = pooling or stored["config"]["pooling"]
         embedder = Embedder(as_backbone(given, image_size, preprocessing, pooling), precision, self._budget)
         backbone = embedder.backbone
         lineup = lineup.for_backbone(backbone)

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ifr_jax.core.method import Method, hyperparameters
+from ifr_jax.core.method import Method
 from ifr_jax.data.sources.feature_files import is_feature_file, open_feature_file
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.evaluation.config import locate_datasets
 from ifr_jax.evaluation.results import format_values
 from ifr_jax.evaluation.schedule import open_source
 from ifr_jax.features.decoding import content_hash
+from ifr_jax.fields import settings_of
 from ifr_jax.methods.registry import named_methods
 from ifr_jax.runtime.devices import in_threads, num_readers
 from ifr_jax.storage.files import Location, as_path
@@ -129,7 +130,7 @@ def _points(name: str, method: Method, axes: Any) -> dict[str, dict[str, Any]]:
         raise InputError(f"The grid of {name} must give values by field, as in {{'learning_rate': [0.1, 1.0]}}.")
     lists = {}
     for field, values in axes.items():
-        check_choice(f"field in the grid of {name}:", field, hyperparameters(method))
+        check_choice(f"field in the grid of {name}:", field, settings_of(method))
         is_several = isinstance(values, Iterable) and not isinstance(values, str)
         lists[field] = np.asarray(values).tolist() if hasattr(values, "dtype") else list(values) if is_several else []
         if not (isinstance(lists[field], list) and lists[field]):

@@ -16,7 +16,7 @@ from flax import struct
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from ifr_jax.core.method import Method, Needs, can_specialize, hyperparameters
+from ifr_jax.core.method import Method, Needs, can_specialize
 from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, Features
 from ifr_jax.core.support import Support
 from ifr_jax.data.sampler import Sizes
@@ -25,7 +25,7 @@ from ifr_jax.evaluation.features import Supply
 from ifr_jax.evaluation.schedule import Schedule, Slab, slabs
 from ifr_jax.features.cache import Column, Request, requests_for
 from ifr_jax.features.embedder import STORED_TYPE, Layout, views_of
-from ifr_jax.fields import is_leaf, setting_fields
+from ifr_jax.fields import is_leaf, setting_fields, settings_of
 from ifr_jax.runtime.devices import Budget, aligned_zeros, chunks, device_policy, local_mesh, replicate
 
 NO_ROW = np.iinfo(np.int32).max
@@ -170,7 +170,7 @@ class _Key(NamedTuple):
 
     @classmethod
     def of(cls, method: Method) -> "_Key":
-        settings = hyperparameters(method)
+        settings = settings_of(method)
         static = [settings[field.name] for field in setting_fields(method) if not is_leaf(field)]
         leaves, form = jax.tree.flatten(settings)
         types = repr([jax.typeof(leaf) for leaf in jax.tree.leaves(method)])

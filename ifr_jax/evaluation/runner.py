@@ -22,7 +22,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import PRNGKeyArray
 
 from ifr_jax.core.class_names import NameScores
-from ifr_jax.core.method import Method, Needs, fit_with_pool
+from ifr_jax.core.method import Method, Needs
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.data.sampler import Episode, Sizes
 from ifr_jax.errors import InputError
@@ -170,7 +170,7 @@ def _scores(method: Method, table: Table, one: Batch) -> Scores:
     )
     support = Support(features, episode.support_labels, one.bucket.num_classes, views, is_support)
 
-    state = fit_with_pool(method, support, key, Queries(query, is_query))
+    state = method.fit(support, key, unlabelled=Queries(query, is_query))
     logits = method.predict(state, query)
     if table.name_width:
         names = _fit_names(table, episode.support, support, method.predict(state, features))

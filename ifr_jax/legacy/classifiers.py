@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ifr_jax.legacy.results import with_attention
+
 
 def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
     """Version 1 always pooled by the mean, had no unlabelled images, and kept a method's kind apart from its fields."""
@@ -10,7 +12,13 @@ def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
         return method if isinstance(method, str) else {"method": method["kind"], **method["fields"]}
 
     settings = metadata["settings"] | {"method": join(metadata["settings"]["method"]), "pooling": "mean"}
-    return metadata | {"method": join(metadata["method"]), "settings": settings, "num_unlabelled": 0}
+    backbone = {"pooling": "mean"} | metadata["backbone"]
+    return metadata | {
+        "backbone": backbone,
+        "method": join(metadata["method"]),
+        "settings": settings,
+        "num_unlabelled": 0,
+    }
 
 
 def _record_decoding(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -35,4 +43,18 @@ def _record_paths(metadata: dict[str, Any]) -> dict[str, Any]:
     return metadata | {"paths": "None", "outline": None}
 
 
-STEPS = (_record_pooling, _record_decoding, _record_names, _record_paths)
+def _record_revision(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Version 5 did not record the method's revision."""
+    given = metadata["settings"]["method"]
+    settings = metadata["settings"] | {"method": given if isinstance(given, str) else with_attention(given)}
+    return metadata | {"method": with_attention(metadata["method"]), "settings": settings}
+
+
+def with_offsets(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Pyramid's first recipe added nothing to its scores, and so stored no offsets."""
+    if "state:directions:0" not in arrays or "state:present" not in arrays:
+        return arrays
+    return {"state:offsets": 0 * arrays["state:directions:0"][0]} | arrays
+
+
+STEPS = (_record_pooling, _record_decoding, _record_names, _record_paths, _record_revision)

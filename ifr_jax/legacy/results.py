@@ -1,6 +1,24 @@
-"""The earlier versions of the experiment that a work folder records."""
+"""The earlier versions of the experiment that a work folder records, and of a method's description."""
 
+from collections.abc import Mapping
 from typing import Any
+
+_IMMOVABLE = 1e30  # A `prior_strength` that keeps Pyramid's guess, as no steps did.
+
+
+def with_revision(method: Mapping[str, Any]) -> dict[str, Any]:
+    """Translates a method's description from before revisions. Pyramid's subclasses are known by their fields."""
+    if {"ridge", "prior_strength", "num_steps"} <= method.keys():
+        kept = {name: value for name, value in method.items() if name not in ("recipe", "learning_rate", "num_steps")}
+        guess = {} if method["num_steps"] else {"prior_strength": _IMMOVABLE}
+        return kept | guess | {"revision": method.get("recipe", 1)}
+    is_always_dense = method["method"] == "ifr_release" and "attention" not in method
+    return {"revision": 0 if is_always_dense else 1, **method}
+
+
+def with_attention(method: Mapping[str, Any]) -> dict[str, Any]:
+    """Like `with_revision`, for a method that will run again: the first `ifr_release` is today's dense one."""
+    return with_revision({"attention": "dense", **method} if method["method"] == "ifr_release" else method)
 
 
 def _record_pooling(experiment: dict[str, Any]) -> dict[str, Any]:
@@ -19,4 +37,15 @@ def _record_names(experiment: dict[str, Any]) -> dict[str, Any]:
     return experiment | {"config": {"names": False, **experiment["config"]}}
 
 
-STEPS = (_record_pooling, _record_queries, _record_names)
+def _record_revisions(experiment: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 did not record the methods' revisions."""
+
+    def revised(methods: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: with_revision(method) for name, method in methods.items()}
+
+    config = experiment["config"]
+    per_dataset = {dataset: revised(methods) for dataset, methods in config["per_dataset"].items()}
+    return experiment | {"config": config | {"methods": revised(config["methods"]), "per_dataset": per_dataset}}
+
+
+STEPS = (_record_pooling, _record_queries, _record_names, _record_revisions)

@@ -1,13 +1,41 @@
-"""The earlier versions of what a training run stores."""
+"""The earlier versions of what a training run stores: its checkpoint, its best backbone and its `evaluate.json`."""
 
 from typing import Any
 
+from ifr_jax.legacy.results import with_attention
+
+_TELLING_FIELDS = {
+    "temperature": "fewture",
+    "adapter_learning_rate": "tsa",
+    "ridge": "pyramid",
+    "fusion": "ifr",
+    "alpha": "ifr_release",
+    "weight_decay": "copa",
+    "learning_rate": "url",
+}
+"""The first of these fields that a method of version 1 has tells its kind. NCC has none."""
+
+
+def trained_backbone(description: dict[str, Any]) -> dict[str, Any]:
+    """A run's backbone that records no pooling was trained on the mean."""
+    return {"pooling": "mean"} | description
+
 
 def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 always pooled by the mean, and listed a method's empty field for weights among its settings."""
+    """Version 1 always pooled by the mean. It gave no method's kind, and listed its empty field for weights."""
     experiment = metadata["experiment"] | {"pooling": "mean"}
     if "method" in experiment:
-        experiment["method"] = {name: value for name, value in experiment["method"].items() if name != "backbone"}
+        fields = {name: value for name, value in experiment["method"].items() if name != "backbone"}
+        kinds = (kind for field, kind in _TELLING_FIELDS.items() if field in fields)
+        experiment["method"] = {"method": next(kinds, "ncc"), **fields}
+    return metadata | {"experiment": experiment}
+
+
+def _record_revision(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 did not record the method's revision."""
+    experiment = dict(metadata["experiment"])
+    if "method" in experiment:
+        experiment["method"] = with_attention(experiment["method"])
     return metadata | {"experiment": experiment}
 
 
@@ -16,5 +44,15 @@ def _record_config_pooling(config: dict[str, Any]) -> dict[str, Any]:
     return {"pooling": "mean"} | config
 
 
-CHECKPOINT_STEPS = (_record_pooling,)
-CONFIG_STEPS = (_record_config_pooling,)
+def _drop_config_recipe(config: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 gave Pyramid the settings of its first recipe. A config begins new work, so it holds no revision."""
+
+    def section(kind: str) -> dict[str, Any]:
+        method = with_attention({"method": kind, **config[kind]})
+        return {name: value for name, value in method.items() if name not in ("method", "revision")}
+
+    return config | {kind: section(kind) for kind, value in config.items() if isinstance(value, dict)}
+
+
+CHECKPOINT_STEPS = (_record_pooling, _record_revision)
+CONFIG_STEPS = (_record_config_pooling, _drop_config_recipe)

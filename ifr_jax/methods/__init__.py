@@ -35,7 +35,7 @@ import enum
 
 from ifr_jax.core import outputs as readouts
 from ifr_jax.core.method import Method, Needs
-from ifr_jax.core.outputs import Features, Moments, Readout, is_maps, is_vectors, wrong_form
+from ifr_jax.core.outputs import Readout
 from ifr_jax.errors import import_all as _import_all
 from ifr_jax.fields import static, weights
 from ifr_jax.methods import pyramid_features as pyramid_groups
@@ -98,17 +98,6 @@ class Representation(Readout, enum.Enum):
 
     def __repr__(self) -> str:
         return f"Representation.{self.name}"
-
-    @classmethod
-    def held_by(cls, features: Features) -> "Representation":
-        """Returns the form that the features are in. Images cannot be told from maps."""
-        if isinstance(features, pyramid_groups.Stages):
-            return cls.STAGES
-        if isinstance(features, Moments):
-            return cls.MOMENTS
-        if not (is_maps(features) or is_vectors(features)):
-            raise wrong_form(features, "one of the built-in forms")
-        return cls.MAPS if is_maps(features) else cls.POOLED
 
 
 __all__ = [

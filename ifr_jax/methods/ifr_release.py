@@ -120,8 +120,8 @@ class IFRRelease(Method):
         num_views: As in `IFR`, but at least 1. Default: `1`.
         augmentations: As in `IFR`. Default: `("crop", "color_jitter", "grayscale", "flip")`.
         attention: "dense" computes the softmax, in time that grows with the square of the support. "linear" always
-            expands it, which is an approximation once the attention has grown. "auto" chooses at each step. Work that
-            was stored without this setting keeps "dense". Default: `"auto"`.
+            expands it, which is an approximation once the attention has grown. "auto" chooses at each step.
+            Default: `"auto"`.
 
     Examples:
         >>> import numpy as np
@@ -140,7 +140,7 @@ class IFRRelease(Method):
     num_steps: int = static(40)
     num_views: int = static(1, minimum=1)
     augmentations: tuple[str, ...] = static(AUGMENTATIONS, choices=AUGMENTATIONS)
-    attention: str = static("auto", choices=ATTENTIONS, formerly="dense")
+    attention: str = static("auto", choices=ATTENTIONS)
 
     @property
     def needs(self) -> Needs:

@@ -1,35 +1,18 @@
-"""A linear discriminant over several depths of the backbone, weighted for each episode.
+"""A linear discriminant over several depths of the backbone, weighted for each episode."""
 
-What `python -m benchmarks.tune_pyramid` learned.
-
-How much each of Pyramid's groups counts: a prior from the support's images, times evidence from their labels.
-
-Pyramid's recipe 1, with which older classifiers and results were made. Its values must never change.
-
-With z, m_k and S as in `Pyramid`, and v the variance of z within classes,
-
-    logit_k(x) = 10 c_k z S^-1 m_k / sqrt(m_k S^-1 m_k),    S = I + (the within-class scatter) / (ridge u^3),
-
-where u = max(v, 0.64) and c_k^2 = 1 + v / (1 - v) / (the shots of class k). The groups' weights start from one of two
-priors. Adam moves them so that each support image is nearest to the mean of the others of its class.
-"""
-
-import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.adaptation import descend
 from ifr_jax.core.method import Fitted, Method, Needs
 from ifr_jax.core.outputs import Features, Scalar
 from ifr_jax.core.prototypes import averaging, image_shares
-from ifr_jax.core.support import EXCLUDED, Support, is_concrete
-from ifr_jax.fields import settings_of, static
+from ifr_jax.core.support import Support
+from ifr_jax.fields import settings_of
 from ifr_jax.methods.pyramid_features import (
     GROUPS,
     STAGES,
@@ -109,9 +92,114 @@ LEARNED = Constants(
     noise_allowance=1.05,
     centre_allowance=0.923,
 )
+"""What `python -m benchmarks.tune_pyramid` learned."""
 
+STANDARDISING = 2.0
+"""How strongly channels are evened out."""
 
+_NUM_PROBES, _PROBE_FREQUENCY = 16, 5.0
+_MIN_PROBED = 1e-4  # A variance so small may be rounding, which must not decide the probes.
 _MIN_SPREAD = 1e-4  # Under the logarithm.
+
+
+class Hyperplanes(NamedTuple):
+    """The groups' weights; and among joined vectors z, the score `z @ directions[k] + offsets[k]` of each class."""
+
+    weights: Float[Array, " G"]
+    directions: Float[Array, "K D"]
+    offsets: Float[Array, " K"]
+
+
+@register("pyramid")
+class Pyramid(Method):
+    """Pyramid, `pyramid`, which weighs several depths of the backbone for each task and classifies in closed form.
+
+    It is this library's own method, and the classifier's default. It has no paper, and no rate to tune.
+
+    1. Each image is summarised as groups of features: plain means, centre-weighted means and small grids of the
+       backbone's stages, and a ViT's class tokens. Given only maps, it takes three groups from those.
+    2. Each value's size is raised to the power 3/4. Each group is centred and partly standardised on the support, and
+       scaled to unit length.
+    3. The groups' weights are guessed without labels. The less the last stage tells the images apart, the more weight
+       goes to the middle of the backbone.
+    4. Fisher's criterion measures each group: how much more an image is like its classmates than like other classes,
+       over how much the second likeness varies. This replaces the guess as classmates accumulate.
+
+    With z all the groups side by side, each times the root of its weight, and m_k the mean z of the n_k images of class
+    k,
+
+        logit_k(x) ~ -(z - m_k) S^-1 (z - m_k) + noise / n_k,    S = I + (the within-class scatter) / ridge,
+
+    where `noise` is how far, by the same measure, a new image lies from its class's true mean. The mean of a few images
+    is that much further from everything, and would otherwise lose its queries to larger classes. So every class is
+    taken to be equally likely. Past 2,048 support images, time and memory are linear in their number.
+
+    Its constants were learned by `python -m benchmarks.tune_pyramid` on `fast`, `accurate` and `best`. Other networks
+    take those of ResNet-18 or of the ViT, and the prior for plain maps is a guess.
+
+    Attributes:
+        ridge: Multiplies the learned ridge. A smaller one discounts more strongly the directions in which a class
+            varies. Default: `1.0`.
+        prior_strength: A larger one keeps the weights nearer to the guess. Default: `0.04`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Support, methods
+        >>> maps = np.random.default_rng(0).random((4, 3, 3, 8))
+        >>> method = methods.Pyramid()
+        >>> state = method.fit(Support(maps, labels=[0, 0, 1, 1], num_classes=2))
+        >>> method.predict(state, maps).argmax(axis=1).tolist()
+        [0, 0, 1, 1]
+        >>> method.group_weights(state).shape
+        (3,)
+    """
+
+    ridge: float = 1.0
+    prior_strength: float = 0.04
+
+    revision = 2
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(STAGES)
+
+    def group_weights(self, state: Fitted) -> Float[Array, " G"]:
+        """Returns the weight of each group in what `fit` returned. They sum to 1."""
+        return state.learned.weights
+
+    def with_pool(self) -> Method:
+        return METHODS["pyramid_pool"](**settings_of(self)) if type(self) is Pyramid else self
+
+    def _fit(self, support: Support, key: PRNGKeyArray) -> Discriminant:
+        standardised = standardise_support(support, STANDARDISING)
+        weights, directions, offsets = fit_hyperplanes(self, support.features.family, standardised)
+        return Discriminant.of(standardised.frame, weights, directions, support.members.any(axis=1), offsets)
+
+    def _predict(self, learned: Discriminant, features: Features) -> Float[Array, "Q K"]:
+        return learned.logits(features)
+
+
+def fit_hyperplanes(method: Pyramid, family: str, support: Standardised, constants: Constants = LEARNED) -> Hyperplanes:
+    """Weighs the groups, and fits the discriminant to them."""
+    _, groups, spreads, members = support
+    shots = members.sum(axis=1)
+    num_classes = jnp.sum(shots > 0)
+    freedom = shots.sum() - num_classes
+
+    trust = freedom / jnp.maximum(freedom + constants.doubt * method.prior_strength, TINY)
+    logits = log_prior(constants, family, spreads, trust) + trust * log_evidence(constants, groups, members)
+    weights = jax.nn.softmax(logits)
+
+    z = join(groups, weights)
+    means = averaging(members) @ z
+    ridge = method.ridge * constants.ridge * jnp.maximum(freedom, 1) ** constants.freedom_power
+    whitened, noise = _whiten(means, z - members.T @ means, members, ridge)
+
+    squared_lengths = jnp.sum(whitened * means, axis=1)
+    allowance = constants.noise_allowance + constants.centre_allowance / num_classes
+    offsets = (allowance * noise / jnp.maximum(shots, 1) - squared_lengths) / 2
+    scale = jax.lax.rsqrt(squared_lengths.sum() / num_classes + TINY)
+    return Hyperplanes(weights, scale * whitened, scale * offsets)
 
 
 def log_prior(constants: Constants, family: str, spreads: Float[Array, " G"], trust: Scalar) -> Float[Array, " G"]:
@@ -155,253 +243,6 @@ def log_evidence(constants: Constants, groups: Groups, members: Float[Array, "K 
 
 def _mean(values: Float[Array, " G *rest"], counts: Float[Array, " *rest"]) -> Float[Array, " G"]:
     return jnp.sum(values * counts, axis=range(1, values.ndim)) / jnp.maximum(counts.sum(), TINY)
-
-
-_STANDARDISING = 1.4  # How strongly channels are evened out, with many images.
-_HALF_TRUSTED = 36  # With this many images, half as strongly.
-_MIN_VARIANCE = 0.64  # With a smaller ridge, one wrong label whitens away what tells tight classes apart.
-_MAX_VARIANCE = 0.9
-_RIDGE_POWER = 3
-
-_SLOPE = 8.0  # Of the switch between the two priors.
-_MARGIN = 0.1  # So that a doubtful domain is taken for photographs, on which the backbone was trained.
-_MIN_SPREAD = 1e-4  # Under the logarithm.
-
-_START_SCALE = 2.0  # Of the leave-one-out cosines, from which Adam moves it.
-_MIN_SQUARED_SUM = 1e-4  # Of a class's other images, which may be none.
-_ADAM_MOMENTUM = 0.5
-
-
-class Prior(NamedTuple):
-    """Two sets of logits for the groups, between which the support's variety chooses.
-
-    Photographs differ from one another at every depth, and are best told apart by the last blocks. Drawings and
-    aligned images differ little, and their layout in the middle blocks says more.
-
-    Attributes:
-        midpoint: Where the two count alike, on the mean over the groups of the log of the support's spread.
-    """
-
-    varied: Any
-    alike: Any
-    midpoint: float
-
-    def logits(self, spreads: Float[Array, " G"]) -> Float[Array, " G"]:
-        """Returns the groups' logits, given the support's variance in each, from 0 to 1."""
-        log_spread = jnp.log(spreads + _MIN_SPREAD).mean()
-        variety = jax.nn.sigmoid(_SLOPE * (log_spread - self.midpoint))
-        varied, alike = jnp.asarray(self.varied, spreads.dtype), jnp.asarray(self.alike, spreads.dtype)
-        return variety * varied + (1 - variety) * alike
-
-
-class JointPrior(NamedTuple):
-    """The priors of a joint backbone's members. Each judges its own groups, and all have the same total weight."""
-
-    members: tuple[Prior, ...]
-
-    def logits(self, spreads: Float[Array, " G"]) -> Float[Array, " G"]:
-        parts = zip(self.members, jax.lax.split(spreads, [len(prior.varied) for prior in self.members]), strict=True)
-        return jnp.concatenate([jax.nn.log_softmax(prior.logits(own)) for prior, own in parts])
-
-
-PRIORS = {
-    "four stages": Prior(
-        varied=(3.07, 2.06, 0.26, 0.34, -0.1, -0.16, -0.21, -0.41, -0.07, 0.03, 0.16, 0.04),
-        alike=(-0.21, -0.16, -0.05, 0.42, -0.37, -0.58, -0.73, -1.05, 0.02, -0.12, 1.03, 1.65),
-        midpoint=-2.23 - _MARGIN,
-    ),
-    "tokens": Prior(
-        varied=(2.9, 3.17, -0.15, 0.16, -0.11, -0.16, -0.36, -0.06, -0.16, -0.24),
-        alike=(-0.55, 1.11, -0.97, 1.22, -0.43, -0.84, -1.1, 0.27, 1.6, -0.34),
-        midpoint=-1.52 - _MARGIN,
-    ),
-    "output": Prior(
-        varied=(1.0, 0.0, 0.0),
-        alike=(1.0, 0.0, 0.0),
-        midpoint=0.0,
-    ),
-}
-
-
-def prior_of(family: str) -> Prior | JointPrior:
-    """Returns the prior for the groups of a `Stages.family`."""
-    priors = tuple(PRIORS[name] for name in families_of(family))
-    return priors[0] if len(priors) == 1 else JointPrior(priors)
-
-
-def fit_first_recipe(method: Any, support: Support) -> Discriminant:
-    """Fits with the settings of a `Pyramid`."""
-    size = support.mask.sum(dtype=support.features.groups[0].dtype)
-    frame, groups, spreads, members = standardise_support(support, _STANDARDISING * size / (size + _HALF_TRUSTED))
-    weights = _learn_weights(method, prior_of(support.features.family).logits(spreads), groups, members)
-    directions = _class_directions(join(groups, weights), members, method.ridge)
-    return Discriminant.of(frame, weights, directions, present=members.any(axis=1))
-
-
-def _learn_weights(
-    method: Any, prior_logits: Float[Array, " G"], groups: Groups, members: Float[Array, "K N"]
-) -> Float[Array, " G"]:
-    """Learns the groups' weights on the leave-one-out cosines of images with class means."""
-    own, shots = members.T, members.sum(axis=1)
-    with_sums = jnp.stack([x @ (members @ x).T for x in groups])  # [G, N, K]
-    with_self = jnp.stack([jnp.sum(x**2, axis=1, keepdims=True) for x in groups])
-    products = with_sums - own * with_self
-    squares = jnp.sum(own * with_sums, axis=1, keepdims=True) - own * (2 * with_sums - with_self)
-    has_classmate = own @ shots > 1
-
-    def loss(parameters: tuple[Float[Array, " G"], Float[Array, ""]]) -> tuple[Float[Array, ""], None]:
-        shift, log_scale = parameters
-        weights = jax.nn.softmax(prior_logits + shift)
-        inverse_lengths = jax.lax.rsqrt(jnp.tensordot(weights, squares, 1) + _MIN_SQUARED_SUM)
-        cosines = jnp.tensordot(weights, products, 1) * inverse_lengths
-        logits = jnp.where(shots > 0, _START_SCALE * jnp.exp(log_scale) * cosines, EXCLUDED)
-        errors = jnp.where(has_classmate, optax.softmax_cross_entropy(logits, own), 0)
-        return errors.sum() + method.prior_strength * shift @ shift, None
-
-    start = (jnp.zeros_like(prior_logits), jnp.zeros((), prior_logits.dtype))
-    optimizer = optax.adam(method.learning_rate, b1=_ADAM_MOMENTUM, eps_root=TINY)
-    (shift, _), _ = descend(loss, start, optimizer, method.num_steps)
-    return jax.nn.softmax(prior_logits + shift)
-
-
-def _class_directions(z: Float[Array, "N D"], members: Float[Array, "K N"], ridge: Scalar) -> Float[Array, "K D"]:
-    """Returns c_k S^-1 m_k / sqrt(m_k S^-1 m_k) for each class k."""
-    shots = members.sum(axis=1, keepdims=True)
-    means = averaging(members) @ z
-    deviations = z - members.T @ means
-    degrees_of_freedom = jnp.maximum(shots.sum() - jnp.sum(shots > 0), 1)
-    within = jnp.minimum(jnp.sum(deviations**2) / degrees_of_freedom, _MAX_VARIANCE)
-
-    ridge = ridge * jnp.maximum(within, _MIN_VARIANCE) ** _RIDGE_POWER
-    with full_precision():
-        whitened = means - solve_gram(deviations, ridge, means @ deviations.T) @ deviations
-    squared_lengths = jnp.sum(whitened * means, axis=1, keepdims=True)
-    # Noise lengthens the mean of a few images, and so lowers its cosines. This undoes that.
-    correction = jnp.sqrt(1 + within / (1 - within) / jnp.maximum(shots, 1))
-    return whitened * jax.lax.rsqrt(jnp.maximum(squared_lengths, TINY)) * correction
-
-
-STANDARDISING = 2.0
-"""How strongly channels are evened out."""
-
-_NUM_PROBES, _PROBE_FREQUENCY = 16, 5.0
-_MIN_PROBED = 1e-4  # A variance so small may be rounding, which must not decide the probes.
-_ADAM_RATE, _ADAM_STEPS = 0.17, 20
-
-_log = logging.getLogger(__name__)
-
-
-class Hyperplanes(NamedTuple):
-    """The groups' weights; and among joined vectors z, the score `z @ directions[k] + offsets[k]` of each class."""
-
-    weights: Float[Array, " G"]
-    directions: Float[Array, "K D"]
-    offsets: Float[Array, " K"]
-
-
-@register("pyramid")
-class Pyramid(Method):
-    """Pyramid, `pyramid`, which weighs several depths of the backbone for each task and classifies in closed form.
-
-    It is this library's own method, and the classifier's default. It has no paper, and no rate to tune.
-
-    1. Each image is summarised as groups of features: plain means, centre-weighted means and small grids of the
-       backbone's stages, and a ViT's class tokens. Given only maps, it takes three groups from those.
-    2. Each value's size is raised to the power 3/4. Each group is centred and partly standardised on the support, and
-       scaled to unit length.
-    3. The groups' weights are guessed without labels. The less the last stage tells the images apart, the more weight
-       goes to the middle of the backbone.
-    4. Fisher's criterion measures each group: how much more an image is like its classmates than like other classes,
-       over how much the second likeness varies. This replaces the guess as classmates accumulate.
-
-    With z all the groups side by side, each times the root of its weight, and m_k the mean z of the n_k images of class
-    k,
-
-        logit_k(x) ~ -(z - m_k) S^-1 (z - m_k) + noise / n_k,    S = I + (the within-class scatter) / ridge,
-
-    where `noise` is how far, by the same measure, a new image lies from its class's true mean. The mean of a few images
-    is that much further from everything, and would otherwise lose its queries to larger classes. So every class is
-    taken to be equally likely. Past 2,048 support images, time and memory are linear in their number.
-
-    Its constants were learned by `python -m benchmarks.tune_pyramid` on `fast`, `accurate` and `best`. Other networks
-    take those of ResNet-18 or of the ViT, and the prior for plain maps is a guess.
-
-    Attributes:
-        ridge: Multiplies the learned ridge. A smaller one discounts more strongly the directions in which a class
-            varies. Default: `1.0`.
-        prior_strength: A larger one keeps the weights nearer to the guess. Default: `0.04`.
-        learning_rate: The rate of Adam, which only recipe 1 runs. Default: `0.17`.
-        num_steps: The number of those steps. With 0, either recipe keeps the weights that it guessed. Default: `20`.
-        recipe: 2 is the above. 1 is the first release's, and work that was stored without a recipe keeps it. It moves
-            the weights by Adam on a leave-one-out loss, and scores by cosine. Default: `2`.
-
-    Examples:
-        >>> import numpy as np
-        >>> from ifr_jax import Support, methods
-        >>> maps = np.random.default_rng(0).random((4, 3, 3, 8))
-        >>> method = methods.Pyramid()
-        >>> state = method.fit(Support(maps, labels=[0, 0, 1, 1], num_classes=2))
-        >>> method.predict(state, maps).argmax(axis=1).tolist()
-        [0, 0, 1, 1]
-        >>> method.group_weights(state).shape
-        (3,)
-    """
-
-    ridge: float = 1.0
-    prior_strength: float = 0.04
-    learning_rate: float = _ADAM_RATE
-    num_steps: int = static(_ADAM_STEPS)
-    recipe: int = static(2, formerly=1, minimum=1, maximum=2)
-
-    @property
-    def needs(self) -> Needs:
-        return Needs(STAGES)
-
-    def group_weights(self, state: Fitted) -> Float[Array, " G"]:
-        """Returns the weight of each group in what `fit` returned. They sum to 1."""
-        return state.learned.weights
-
-    def for_backbone(self, backbone: Any) -> Method:
-        sets_rate = is_concrete(self.learning_rate) and not np.isclose(self.learning_rate, _ADAM_RATE)
-        if self.recipe > 1 and (sets_rate or self.num_steps not in (0, _ADAM_STEPS)):
-            _log.warning("Pyramid takes no Adam steps, so learning_rate and num_steps do nothing; they need recipe=1.")
-        return self
-
-    def with_pool(self) -> Method:
-        return METHODS["pyramid_pool"](**settings_of(self)) if type(self) is Pyramid else self
-
-    def _fit(self, support: Support, key: PRNGKeyArray) -> Discriminant:
-        if self.recipe == 1:
-            return fit_first_recipe(self, support)
-        standardised = standardise_support(support, STANDARDISING)
-        weights, directions, offsets = fit_hyperplanes(self, support.features.family, standardised)
-        return Discriminant.of(standardised.frame, weights, directions, support.members.any(axis=1), offsets)
-
-    def _predict(self, learned: Discriminant, features: Features) -> Float[Array, "Q K"]:
-        return learned.logits(features)
-
-
-def fit_hyperplanes(method: Pyramid, family: str, support: Standardised, constants: Constants = LEARNED) -> Hyperplanes:
-    """Weighs the groups, and fits the discriminant to them."""
-    _, groups, spreads, members = support
-    shots = members.sum(axis=1)
-    num_classes = jnp.sum(shots > 0)
-    freedom = shots.sum() - num_classes
-
-    trust = freedom / jnp.maximum(freedom + constants.doubt * method.prior_strength, TINY) if method.num_steps else 0.0
-    logits = log_prior(constants, family, spreads, trust) + trust * log_evidence(constants, groups, members)
-    weights = jax.nn.softmax(logits)
-
-    z = join(groups, weights)
-    means = averaging(members) @ z
-    ridge = method.ridge * constants.ridge * jnp.maximum(freedom, 1) ** constants.freedom_power
-    whitened, noise = _whiten(means, z - members.T @ means, members, ridge)
-
-    squared_lengths = jnp.sum(whitened * means, axis=1)
-    allowance = constants.noise_allowance + constants.centre_allowance / num_classes
-    offsets = (allowance * noise / jnp.maximum(shots, 1) - squared_lengths) / 2
-    scale = jax.lax.rsqrt(squared_lengths.sum() / num_classes + TINY)
-    return Hyperplanes(weights, scale * whitened, scale * offsets)
 
 
 @full_precision()

@@ -203,7 +203,9 @@ class Frame(NamedTuple):
         """Returns the placed groups of images other than the support's."""
         groups = STAGES.of(features).groups
         if [x.shape[1:] for x in groups] != [centre.shape for centre in self.centres]:
-            raise InputError("Give the queries in the support's form: both maps, or both `backbone.stages(images)`.")
+            raise InputError(
+                "Give the queries in the support's form: both maps, or both read by `Representation.STAGES`."
+            )
         return self.place(compress(groups))
 
     def place(self, compressed: Groups) -> Groups:

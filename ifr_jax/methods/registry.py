@@ -1,7 +1,4 @@
-"""The names that configs, results and saved classifiers give to methods.
-
-Methods as results, classifiers and training runs store them: the class's name under "method", and the fields.
-"""
+"""The names that configs give to methods, and the description by which results, classifiers and training store one."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +10,7 @@ import numpy as np
 from ifr_jax.core.method import Method, check_hyperparameters
 from ifr_jax.errors import InputError, check_choice, check_free
 from ifr_jax.fields import settings_of
-from ifr_jax.storage.formats import complete, describe, keep_former_defaults, restore
+from ifr_jax.storage.formats import complete, describe, restore
 
 MethodClass = TypeVar("MethodClass", bound=type[Method])
 
@@ -22,6 +19,9 @@ METHODS: dict[str, type[Method]] = {}
 
 KINDS: dict[str, type[Method]] = {}
 """Those that can be stored: the same, and whatever `specialize` may return besides."""
+
+KIND, REVISION = "method", "revision"
+"""The keys of a description that are not fields."""
 
 _NAME = re.compile(r"[A-Za-z]\w*")
 
@@ -94,18 +94,15 @@ def _check_defaults(cls: type[Method]) -> None:
         ) from error
 
 
-KIND = "method"
-
-
 def describe_method(method: Method) -> dict[str, Any]:
-    """Returns the method's kind and every hyperparameter."""
-    return {KIND: kind_of(method), **describe(method)}
+    """Returns the method's kind, its revision and every hyperparameter."""
+    return {KIND: kind_of(method), REVISION: method.revision, **describe(method)}
 
 
 def restore_method(description: Mapping[str, Any]) -> Method:
-    """Undoes `describe_method`, for a registered class."""
-    fields = dict(description)
-    kind = fields.pop(KIND)
+    """Undoes `describe_method`, for a registered class. The result has the class's present revision."""
+    kind = description[KIND]
+    fields = {name: value for name, value in description.items() if name not in (KIND, REVISION)}
     if kind not in KINDS:
         raise InputError(
             f"No method {kind!r} is registered; import the file that defines it (on the command line, with "
@@ -127,7 +124,7 @@ def check_method_storable(method: Method) -> None:
 
 
 def complete_method(description: Mapping[str, Any], in_use: Iterable[Method] = ()) -> dict[str, Any]:
-    """Returns a stored description as it would be written now, if its class is registered or is that of one in use.
+    """Fills in the defaults that a stored description lacks, if its class is registered or is that of one in use.
 
     A user's class may have been stored under its own name, before it was registered.
     """
@@ -137,10 +134,3 @@ def complete_method(description: Mapping[str, Any], in_use: Iterable[Method] = (
     if (method := own.get(description[KIND])) is not None:
         return complete(type(method), description) | {KIND: kind_of(method)}
     return dict(description)
-
-
-def resume_method(method: Method, stored: Mapping[str, Any] | None) -> Method:
-    """Returns the method with any former defaults that stored work of the same kind began with."""
-    if stored is None or complete_method(stored, [method])[KIND] != kind_of(method):
-        return method
-    return keep_former_defaults(method, stored)

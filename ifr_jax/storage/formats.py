@@ -1,26 +1,20 @@
-"""The versions of each kind of stored thing, and the steps from one version to the next.
+"""What users store: the version of each format, and settings as JSON.
 
-The one way to write settings down, and to read them back in a later release.
-
-A description is the JSON form of a dataclass: a method, an architecture, a preprocessing or a training objective.
-One that lacks a field was written before the field existed, and means the behaviour from that time: the field's
-`formerly` value, or else its default.
+A description is the JSON form of a dataclass: a method, an architecture, a preprocessing or a training objective. A
+field that it lacks takes its default.
 """
 
 import dataclasses
 import enum
 import json
-import logging
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ifr_jax import legacy
 from ifr_jax.errors import InputError
-from ifr_jax.fields import field_type, former_value, main_type, setting_fields, settings_of
+from ifr_jax.fields import field_type, main_type, setting_fields, settings_of
 
 Described = TypeVar("Described")
-
-_log = logging.getLogger(__name__)
 
 
 def to_json(value: Any, indent: int | None = None) -> bytes:
@@ -42,10 +36,9 @@ def describe(value: Any) -> Any:
 
 
 def complete(cls: type, description: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the description as this release would have written it, so that the two can be compared."""
-    former = {field.name: former_value(field) for field in setting_fields(cls)}
-    absent = {name: value for name, value in former.items() if name not in description}
-    return {**description, **describe({name: v for name, v in absent.items() if v is not dataclasses.MISSING})}
+    """Returns the description with the default of each field that it lacks, so that two can be compared."""
+    defaults = {field.name: field.default for field in setting_fields(cls) if field.default is not dataclasses.MISSING}
+    return {**description, **describe({name: value for name, value in defaults.items() if name not in description})}
 
 
 def restore(cls: type[Described], description: Mapping[str, Any]) -> Described:
@@ -56,21 +49,6 @@ def restore(cls: type[Described], description: Mapping[str, Any]) -> Described:
     completed = complete(cls, description)
     kinds = {name: main_type(field_type(cls, name)) for name in completed}
     return cls(**{name: _restore_value(kinds[name], value) for name, value in completed.items()})
-
-
-def keep_former_defaults(current: Described, stored: Mapping[str, Any]) -> Described:
-    """Returns the settings with which to go on with stored work.
-
-    Where the work was begun with a field's `formerly` value and the field now has its newer default, the former wins.
-    """
-    stored, kept = complete(type(current), stored), {}
-    for field in setting_fields(current):
-        former = former_value(field)
-        has_new_default = former is not field.default and getattr(current, field.name) == field.default
-        if has_new_default and stored[field.name] == describe(former):
-            _log.info("Keeping %s=%s, with which this work began.", field.name, former)
-            kept[field.name] = former
-    return dataclasses.replace(current, **kept) if kept else current  # type: ignore[type-var]
 
 
 def differences(current: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ifr_jax.backbones.contract import pooling_to_resume, to_tensors
+from ifr_jax.backbones.contract import to_tensors
 from ifr_jax.backbones.hub import read_json
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.saving import weights_hash, write_trained
@@ -28,12 +28,12 @@ from ifr_jax.errors import InputError
 from ifr_jax.evaluation.evaluate import evaluate
 from ifr_jax.evaluation.workdir import write_whole
 from ifr_jax.features.decoding import decoding_for
-from ifr_jax.methods.registry import METHODS, kind_of
+from ifr_jax.methods.registry import kind_of
 from ifr_jax.runtime import hosts
 from ifr_jax.storage.arrays import Tensors, named_leaves
 from ifr_jax.storage.files import as_path
 from ifr_jax.storage.folders import check_series, is_incidental, read_last, write_next
-from ifr_jax.storage.formats import Format, complete, describe, differences, keep_former_defaults, to_json
+from ifr_jax.storage.formats import Format, complete, describe, differences, to_json
 from ifr_jax.training.data import Corpus, fingerprint
 from ifr_jax.training.objective import Outcome, Plan, Run
 
@@ -57,15 +57,6 @@ def describe_run(run: Run, corpus: Corpus) -> dict[str, Any]:
     return planned | run.objective.identity() | describe(identity)
 
 
-def resume_run(run: Run, stored: Mapping[str, Any]) -> Run:
-    """Returns the run with the defaults that the stored one began with, where the user chose nothing else."""
-    return run._replace(
-        objective=run.objective.resume(stored),
-        plan=keep_former_defaults(run.plan, stored),
-        pooling=pooling_to_resume(run.pooling, stored["pooling"]),
-    )
-
-
 def changes_since(stored: Mapping[str, Any], run: Run, description: Mapping[str, Any]) -> list[str]:
     """Names what keeps a run, with this description, from being the stored one."""
     completed = run.objective.complete_identity(complete(Plan, stored))
@@ -77,7 +68,7 @@ def changes_since(stored: Mapping[str, Any], run: Run, description: Mapping[str,
 _SERIES = "checkpoint"
 
 
-FORMAT = Format("training checkpoint", 2, "Give the work folder of `ifr train`.")
+FORMAT = Format("training checkpoint", 3, "Give the work folder of `ifr train`.")
 
 
 class Position(NamedTuple):
@@ -117,7 +108,7 @@ def _may_precede_a_run(path: Path) -> bool:
     return path.name == _SERIES or path.name.startswith(".") or is_incidental(path)
 
 
-EVALUATION_FORMAT = Format("evaluate.json", 2, "Give the one in the work folder of `ifr train`.")
+EVALUATION_FORMAT = Format("evaluate.json", 3, "Give the one in the work folder of `ifr train`.")
 
 
 def write_evaluation_config(folder: Path, method: Method, pooling: str) -> None:
@@ -142,9 +133,6 @@ def read_evaluation_config(path: Path) -> dict[str, Any]:
         )
     version = config.pop("format_version")
     config = EVALUATION_FORMAT.upgrade(config, version, path)
-    for name, cls in METHODS.items():
-        if isinstance(config.get(name), dict):
-            config[name] = complete(cls, config[name])
     return config | {"backbone": str(path.resolve().parent / str(config.get("backbone", "")))}
 
 

@@ -42,7 +42,6 @@ from ifr_jax.training.checkpoints import (
     freeze,
     keep_best,
     read_snapshot,
-    resume_run,
     validation_accuracy,
     write_snapshot,
 )
@@ -284,7 +283,7 @@ def _start(run: Run, folder: Path) -> Start:
     datasets, snapshot = run.plan.open_training(), read_snapshot(folder)
     has_learned = snapshot is not None and snapshot.position.step > 0
     if snapshot is not None and has_learned:
-        run = resume_run(run, snapshot.experiment)
+        run = run._replace(pooling=run.pooling or snapshot.experiment["pooling"])
         stored = snapshot.experiment.get(_DECODINGS)
         decodings = list(map(Decoding.restore, stored)) if stored else [PLAIN] * len(datasets)
     else:

@@ -6,7 +6,7 @@ The query loss of one episode, as a function of method, backbone and pixels.
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from flax import nnx
 
 from ifr_jax.backbones.contract import Backbone, wrap
 from ifr_jax.backbones.joint import check_trainable
-from ifr_jax.core.method import Method, Needs, fit_with_pool, hyperparameters
+from ifr_jax.core.method import Method, Needs
 from ifr_jax.core.outputs import MAPS, Features, Readout
 from ifr_jax.core.support import (
     Queries,
@@ -32,9 +32,9 @@ from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import Protocol, Sampler
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.features.embedder import features_of
-from ifr_jax.fields import setting
+from ifr_jax.fields import setting, settings_of
 from ifr_jax.methods import NCC
-from ifr_jax.methods.registry import KIND, complete_method, describe_method, kind_of, resume_method
+from ifr_jax.methods.registry import complete_method, describe_method
 from ifr_jax.runtime.devices import device_policy
 from ifr_jax.runtime.kernels import in_blocks
 from ifr_jax.runtime.precision import callers_precision, full_precision
@@ -103,7 +103,7 @@ def episode_loss(
     support = support.replace(features=embed(support.features, needs.representation), views=views)
     queries = Queries(embed(zero_padding(query, is_real), needs.representation), is_real)
 
-    logits = method.predict(fit_with_pool(method, support, fit_key, queries), queries.features)
+    logits = method.predict(method.fit(support, fit_key, unlabelled=queries), queries.features)
     errors = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
     return masked_mean(errors, is_real)
 
@@ -162,7 +162,7 @@ class Meta(Objective):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        floats = [name for name, value in hyperparameters(self.method).items() if isinstance(value, float)]
+        floats = [name for name, value in settings_of(self.method).items() if isinstance(value, float)]
         for name in self.learn:
             check_choice("hyperparameter to learn", name, floats)
         if not (self.learn or self.train_backbone):
@@ -223,15 +223,8 @@ class Meta(Objective):
         return super().identity() | {"method": describe_method(self.method)}
 
     def complete_identity(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        return super().complete_identity(stored) | {"method": complete_method(self._stored_method(stored))}
-
-    def resume(self, stored: Mapping[str, Any]) -> Self:
-        method = resume_method(self.method, self._stored_method(stored))
-        return dataclasses.replace(super().resume(stored), method=method)
-
-    def _stored_method(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Version 1 of the checkpoint did not record the kind, so there only the fields can tell two apart."""
-        return {KIND: kind_of(self.method), **stored.get("method", {})}
+        method = stored.get("method")  # The stored run may have had another objective.
+        return super().complete_identity(stored) | {"method": method and complete_method(method)}
 
     def outcome(self, model: Any) -> Outcome:
         learned = {name: jnp.exp(model.logs[name][0]) for name in self.learn}

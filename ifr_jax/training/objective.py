@@ -8,7 +8,7 @@ What a training run is to do.
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ from ifr_jax.fields import check_limits, setting
 from ifr_jax.methods import NCC
 from ifr_jax.runtime.compilation import cache_folder
 from ifr_jax.runtime.precision import PRECISION, PRECISIONS
-from ifr_jax.storage.formats import complete, describe, keep_former_defaults
+from ifr_jax.storage.formats import complete, describe
 from ifr_jax.training.data import Corpus
 
 Metrics = dict[str, jax.Array]
@@ -87,10 +87,6 @@ class Objective(abc.ABC):
     def complete_identity(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Returns what `identity` once gave, among other entries, as it would give it now."""
         return complete(type(self), stored)
-
-    def resume(self, stored: Mapping[str, Any]) -> Self:
-        """Returns the objective with any former defaults that the stored run began with."""
-        return keep_former_defaults(self, stored)
 
     def sizes_to_lower(self) -> str:
         """Names the fields that decide how much memory a step takes."""
@@ -166,7 +162,7 @@ class Run(NamedTuple):
 
     Attributes:
         is_random: Such a backbone is known by the seed, since other hardware may round it otherwise.
-        pooling: None stands for the mean if the work folder began with it, and otherwise for the backbone's own.
+        pooling: None stands for what the work folder began with, or in a new one for the backbone's own.
     """
 
     objective: Objective

@@ -160,7 +160,7 @@ def test_no_label_or_link_leads_out_of_the_folder(vit, capsys):
 
 
 def test_one_image_is_not_padded_and_loading_traces_no_fit(saved, monkeypatch):
-    monkeypatch.setattr(saving, "fit_with_pool", None)
+    monkeypatch.setattr(saving, "_traced_state", None)
     monkeypatch.setattr(Embedder, "batch_size", None)
     assert Classifier.load(saved).predict("pool/flat/0.png").tolist() == ["flat"]
 

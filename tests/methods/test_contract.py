@@ -47,7 +47,6 @@ CASES = {
     "copa": CoPA(learning_rate=0.02, num_steps=4),
     "tsa": TSA(num_steps=3).for_backbone(LAYERS),
     "pyramid": Pyramid(),
-    "pyramid_first": Pyramid(recipe=1, num_steps=3),
     "pyramid_pool": PyramidPool(),
     "fewture": FewTURE(temperature=0.3, num_steps=4, mask_window=2),
     "fewture_ablated": FewTURE(temperature=8.0, num_steps=2, aggregation="mean", similarity="euclidean"),

@@ -157,7 +157,7 @@ def test_indices_among_a_methods_weights_stay_integers():
 
 def test_the_built_in_readouts_are_an_enumeration():
     assert describe(list(Representation)) == [1, 2, 3, 4, 5]
-    assert Representation(3) is Representation["MAPS"] is Representation.held_by(np.zeros((1, 2, 2, 3)))
+    assert Representation(3) is Representation["MAPS"]
     for method, expected in ((NCC(), Representation.POOLED), (methods.Pyramid(), Representation.STAGES)):
         assert pickle.loads(pickle.dumps(method.needs)).representation in {expected}
         assert pickle.loads(pickle.dumps(expected)) is expected
@@ -249,24 +249,23 @@ def test_a_file_that_cannot_be_imported_is_named(name, text, message, tmp_path, 
 def test_descriptions_restore_and_refuse_a_field_from_the_future():
     for value in (methods.IFR(alpha=0.5, augmentations=("flip",)), backbones.Facts(Preprocessing(32), licence="MIT")):
         assert restore(type(value), describe(value)) == value
-    assert restore(backbones.Facts, {"preprocessing": {}}).pooling == "mean"
+    assert restore(backbones.Facts, {"preprocessing": {}}).pooling == "embedding"
     with pytest.raises(ValueError, match="URL has no setting 'momentum'"):
         restore(methods.URL, {"momentum": 0.9})
 
 
-def test_a_users_method_resumes_after_it_is_registered_and_its_default_improves(run, tmp_path):
+def test_a_users_method_resumes_after_it_is_registered_and_gains_a_field(run, tmp_path):
     def define(**fields):
         return type(NCC)("Mine", (NCC,), {"__annotations__": dict.fromkeys(fields, int), **fields})
 
     before = run({"mine": define()()}, workdir=tmp_path / "out")
-    improved = methods.register("mine")(define(rounds=static(5, formerly=0)))
+    improved = methods.register("mine")(define(rounds=static(0)))
     for _ in range(2):
         after = run("mine", workdir=tmp_path / "out")
         assert after.episodes == before.episodes
-        assert after.summary["config"]["methods"] == {"mine": {"method": "mine", "rounds": 0}}
+        assert after.summary["config"]["methods"] == {"mine": {"method": "mine", "revision": 1, "rounds": 0}}
     with pytest.raises(ValueError, match="different methods"):
         run({"mine": improved(rounds=3)}, workdir=tmp_path / "out")
-    assert run("mine", workdir=tmp_path / "new").summary["config"]["methods"]["mine"]["rounds"] == 5
 
 
 def test_a_workdir_knows_the_architecture_as_well_as_the_weights(run, vit, tmp_path):

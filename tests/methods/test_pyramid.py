@@ -1,7 +1,5 @@
 """Pyramid against its equations, on every backbone, and on large supports."""
 
-import pickle
-
 import jax
 import numpy as np
 import pytest
@@ -16,16 +14,7 @@ from ifr_jax.backbones.models.vit import ViT, ViTArchitecture
 from ifr_jax.methods import NCC, Pyramid, pyramid_features
 from ifr_jax.methods.pyramid import LEARNED, log_prior
 from ifr_jax.methods.pyramid_features import GROUPS, STAGES, Stages
-from ifr_jax.methods.registry import restore_method, resume_method
 from tests.samples import OneLayer, logits_of, untraced
-
-RELEASED = [
-    ("tokens", 0.1, [1.3848, -2.4547]),
-    ("tokens", 2, [8.4427, -9.0533]),
-    ("four stages", 0.1, [7.4367, -7.8926]),
-    ("four stages", 2, [8.3432, -8.9369]),
-]
-"""The logits that release 19b2ac5 gives."""
 
 
 def episode(shots, informative=(0, 1, 2), seed=0, signal=1):
@@ -83,50 +72,9 @@ def test_it_is_the_discriminant_of_its_docstring(float64, monkeypatch, max_gram_
     assert noise[0, 0] == pytest.approx(scipy.stats.hmean(eigenvalues + ridge) - ridge, rel=0.1)
 
 
-def test_the_first_recipe_is_the_discriminant_of_its_docstring(float64):
-    (support, query, _), method = episode((1, 7, 3)), Pyramid(recipe=1, num_steps=3)
-    z, queries = in_its_space(method, support, query, strength=1.4 * 11 / (11 + 36))
-    means, deviations = means_and_deviations(z, support.labels)
-    within = np.sum(deviations**2) / (11 - 3)
-    inverse = np.linalg.inv(np.eye(72) + deviations.T @ deviations / (method.ridge * max(within, 0.64) ** 3))
-    expected = 10 * queries @ inverse @ means.T / np.sqrt(np.diag(means @ inverse @ means.T))
-    expected *= np.sqrt(1 + within / (1 - within) / np.array([1, 7, 3]))
-    np.testing.assert_allclose(logits_of(method, support, query), expected, atol=1e-9)
-
-
-def family_episode(family, spread):
-    """Returns three images a class and one query, whose groups vary by this much about one point."""
-    rng, labels = np.random.RandomState(0), np.arange(7) % 2
-    groups = [1 + spread * (rng.randn(2, 8)[labels] + rng.randn(7, 8)) for _ in GROUPS[family]]
-    support, query = (Stages(tuple(np.float32(x[part]) for x in groups), family) for part in (slice(6), slice(6, 7)))
-    return Support(support, labels[:6], 2), query
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("family", "spread", "released"), RELEASED)
-def test_the_first_recipe_gives_the_released_logits(family, spread, released):
-    np.testing.assert_allclose(logits_of(Pyramid(recipe=1), *family_episode(family, spread))[0], released, atol=1e-3)
-
-
-def test_what_was_stored_without_a_recipe_keeps_the_first():
-    stored = {"method": "pyramid", "ridge": 1.0, "prior_strength": 0.04, "learning_rate": 0.17, "num_steps": 20}
-    assert restore_method(stored).recipe == resume_method(Pyramid(), stored).recipe == 1
-    older = Pyramid()
-    del vars(older)["recipe"]
-    assert [pickle.loads(pickle.dumps(method)).recipe for method in (older, Pyramid())] == [1, 2]
-
-
-def test_settings_that_only_the_first_recipe_reads_are_not_quietly_ignored(caplog):
-    for method in (Pyramid(), Pyramid(num_steps=0), Pyramid(recipe=1, learning_rate=0.5)):
-        method.for_backbone(None)
-    assert not caplog.text
-    Pyramid(learning_rate=0.5).for_backbone(None)
-    assert "they need recipe=1" in caplog.text
-
-
 def test_weights_follow_the_evidence_unless_held_at_the_prior():
     support = episode((9, 9, 9), informative=(2,))[0]
-    free, held = (method.group_weights(method.fit(support)) for method in (Pyramid(), Pyramid(prior_strength=1e6)))
+    free, held = (method.group_weights(method.fit(support)) for method in (Pyramid(), Pyramid(prior_strength=1e30)))
     assert free[2] > 0.7 > held[2]
 
 
