@@ -15,7 +15,8 @@ from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.classifier.examples import at_most, queries
 from ifr_jax.core.outputs import POOLED
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
-from ifr_jax.data.images import Decoding, is_image_file
+from ifr_jax.data.images import is_image_file
+from ifr_jax.data.levels import Decoding
 from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.data.sources.feature_files import FEATURES, LABELS, NOTES, PATHS, Notes
 from ifr_jax.data.sources.folders import NoClassesError

@@ -23,7 +23,8 @@ from ifr_jax.core.method import Method, Needs, can_specialize
 from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, POOLED
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.data.dataset import warn_of_alike
-from ifr_jax.data.images import Decoding, from_array, from_pil, has_image_extension
+from ifr_jax.data.images import from_array, from_pil, has_image_extension
+from ifr_jax.data.levels import Decoding
 from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.data.sources.folders import Skipped, count_by_extension, images_under
 from ifr_jax.errors import InputError

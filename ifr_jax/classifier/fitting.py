@@ -48,7 +48,7 @@ from ifr_jax.core.outputs import IMAGES
 from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.core.support import Support
 from ifr_jax.data.dataset import warn_of_alike
-from ifr_jax.data.images import PLAIN, Decoding
+from ifr_jax.data.levels import FULL_RANGE, Decoding
 from ifr_jax.data.sources.folders import Folder
 from ifr_jax.errors import InputError, check_integer, first_few
 from ifr_jax.features.embedder import Embedder
@@ -151,7 +151,7 @@ def model_from_names(vectors: np.ndarray, labels: Sequence[Any], backbone: Backb
         labels=tuple(labels),
         num_support=len(labels),
         num_unlabelled=0,
-        decoding=PLAIN,
+        decoding=FULL_RANGE,
     )
     return model, Report(dict.fromkeys(labels, 0))
 
@@ -233,7 +233,7 @@ def _decoding(task: Task, embedder: Embedder) -> Decoding:
         return own
     earlier = task.earlier.decoding
     by_kind = {levels.kind: levels for levels in (*own.levels, *earlier.levels)}
-    return earlier if earlier == PLAIN else earlier._replace(levels=tuple(sorted(by_kind.values())))
+    return earlier._replace(levels=tuple(sorted(by_kind.values())))
 
 
 def _cross_validate(

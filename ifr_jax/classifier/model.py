@@ -22,7 +22,7 @@ from ifr_jax.classifier.similarity import Familiarity, first_copies
 from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted, Method
 from ifr_jax.core.outputs import POOLED, Features, Readout
-from ifr_jax.data.images import PLAIN, Decoding
+from ifr_jax.data.levels import FULL_RANGE, Decoding
 from ifr_jax.errors import InputError
 from ifr_jax.features.cache import FeatureCache, Request, with_any_cache
 from ifr_jax.features.decoding import Source
@@ -195,7 +195,7 @@ class Model(struct.PyTreeNode):
         if "classes" in state:  # A pickle from the first release.
             labels, backbone = tuple(state.pop("classes").tolist()), wrap(state["backbone"])
             state |= {"backbone": backbone, "labels": labels, "support": None, "held_out": None, "num_unlabelled": 0}
-        vars(self).update({"num_support": len(state["gallery"].labels), "decoding": PLAIN, "names": None} | state)
+        vars(self).update({"num_support": len(state["gallery"].labels), "decoding": FULL_RANGE, "names": None} | state)
 
 
 def keepable(features: Features) -> Tensors:

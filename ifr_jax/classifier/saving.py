@@ -45,7 +45,7 @@ from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted, Method
 from ifr_jax.core.outputs import MAPS
 from ifr_jax.core.support import Queries, Support
-from ifr_jax.data.images import Decoding
+from ifr_jax.data.levels import Decoding
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.fields import settings_of

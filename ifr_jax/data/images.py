@@ -19,14 +19,14 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ifr_jax.data import levels as samples
-from ifr_jax.data.levels import MAX_PIXELS, WHITE, WHOLE_RANGE, Levels, Numbers, grey_samples, is_deep_grey, to_bytes
+from ifr_jax.data.levels import MAX_PIXELS, WHITE, Levels, Numbers, grey_samples, is_deep_grey, to_bytes
 from ifr_jax.data.metadata import JPEG_START, with_ending, without_metadata
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage import files
@@ -46,41 +46,13 @@ Pixels = Image.Image | np.ndarray
 _log = logging.getLogger(__name__)
 
 
-class Decoding(NamedTuple):
-    """The choices in reading a collection's images.
-
-    Attributes:
-        levels: For images of more than 8 bits. Those of a kind that has none are each mapped by their own.
-        min_side: If given, a large JPEG is decoded at a half, a quarter or an eighth of its size, down to this.
-        trusts_pillow: Takes 16-bit images as Pillow gives them: with 8 bits of colour, whatever a TIFF's header says.
-    """
-
-    levels: tuple[Levels, ...] = ()
-    min_side: int | None = None
-    trusts_pillow: bool = False
-
-    def describe(self) -> dict[str, Any]:
-        """Returns what can be stored as JSON."""
-        return self._asdict() | {"levels": [levels._asdict() for levels in self.levels]}
-
-    @classmethod
-    def restore(cls, described: Mapping[str, Any]) -> Self:
-        """Undoes `describe`."""
-        return cls(**described)._replace(levels=tuple(Levels(**levels) for levels in described["levels"]))
-
-
-UNMEASURED = Decoding()
-PLAIN = Decoding((WHOLE_RANGE,), trusts_pillow=True)
-"""What the first release always did, and so how the images of whatever it stored are still read."""
-
-
 def check_header(data: bytes, location: str) -> None:
     """Refuses what is not an image, or is too large. Only a file with an unusual header is decoded."""
     try:
         with open_image(data, location):
             pass
     except InputError:
-        read_pixels(data, location, UNMEASURED)
+        read_pixels(data, location)
 
 
 def may_be_deep(data: bytes) -> bool:
@@ -101,27 +73,26 @@ def may_be_drafted(data: bytes) -> bool:
     return True
 
 
-def decode(content: bytes | Pixels | Numbers, location: str, decoding: Decoding = UNMEASURED) -> Image.Image:
+def decode(
+    content: bytes | Pixels | Numbers, location: str, levels: Sequence[Levels] = (), min_side: int | None = None
+) -> Image.Image:
     """Returns the image as a viewer shows it: upright, in 8-bit RGB, on a plain background if transparent."""
-    pixels = read_pixels(content, location, decoding) if isinstance(content, bytes) else content
+    pixels = read_pixels(content, location, min_side) if isinstance(content, bytes) else content
     if isinstance(pixels, Image.Image):
         return pixels
-    if isinstance(pixels, Numbers):
-        values = pixels.to_bytes(() if decoding.trusts_pillow else decoding.levels, location)
-    else:
-        values = to_bytes(pixels, decoding.levels, location)
+    values = pixels.to_bytes(levels, location) if isinstance(pixels, Numbers) else to_bytes(pixels, levels, location)
     with explain_failure(location):
         return as_image(values)
 
 
-def read_pixels(data: bytes, location: str, decoding: Decoding) -> Pixels:
+def read_pixels(data: bytes, location: str, min_side: int | None = None) -> Pixels:
     """Returns a file's pixels, upright. If that fails, it tries again without whatever is not pixels."""
     with explain_failure(location):
         with contextlib.suppress(Exception):  # Pillow raises whatever it trips on, in metadata too.
-            return _read(data, location, decoding)
+            return _read(data, location, min_side)
         bare, exif = without_metadata(data)
         try:
-            return _read(bare, location, decoding, exif)
+            return _read(bare, location, min_side, exif)
         except Image.DecompressionBombError:
             raise
         except Exception:
@@ -129,23 +100,20 @@ def read_pixels(data: bytes, location: str, decoding: Decoding) -> Pixels:
                 return _read_tiff(data)
             if not data.startswith(JPEG_START):
                 raise
-        return _read(with_ending(bare), location, decoding, exif)
+        return _read(with_ending(bare), location, min_side, exif)
 
 
-def _read(data: bytes, location: str, decoding: Decoding, exif: bytes = b"") -> Pixels:
+def _read(data: bytes, location: str, min_side: int | None, exif: bytes = b"") -> Pixels:
     with _open(data) as image:
         with contextlib.suppress(Exception):  # A later frame may be damaged. A camera's JPEG often holds a preview.
             if image.format != "MPO" and getattr(image, "is_animated", False):
                 _log.warning("Image %s has several frames or pages, and only the first is read.", location)
         if exif:
             image.info["exif"] = exif
-        if decoding.min_side and image.width * image.height > _MIN_DRAFT_PIXELS:
-            image.draft(None, (decoding.min_side, decoding.min_side))
+        if min_side and image.width * image.height > _MIN_DRAFT_PIXELS:
+            image.draft(None, (min_side, min_side))
 
-        if decoding.trusts_pillow and image.mode.startswith("I;16"):
-            return upright(samples.raw_grey_samples(image, location), image)
-        is_grey = samples.is_deep_grey(image)
-        is_deep = samples.is_deep(image, data) and (is_grey or not decoding.trusts_pillow)
+        is_grey, is_deep = samples.is_deep_grey(image), samples.is_deep(image, data)
         if is_deep and image.format == "TIFF":
             return _read_tiff(data)
         if is_deep:

@@ -14,8 +14,6 @@ darkest and brightest 0.1% of each image's pixels, a few images that lie far out
 - An image of a kind that no measured image had is read over its type's whole range if it spans more than a quarter of
   that. Otherwise it is stretched over its own values, with a warning.
 - Meta-Dataset's records are read as the benchmark reads them.
-- A classifier or a run that has no stored levels takes 65,535 for white, as when it was made. Fit or run again to have
-  them measured.
 
 The samples [H, W, channels] of an image of more than 8 bits, as its header means them.
 
@@ -25,8 +23,8 @@ Pillow keeps only 8 bits of a colour image, and ignores part of a deep TIFF's he
 import io
 import logging
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -69,6 +67,31 @@ WHOLE_RANGE = Levels(INTEGER, 0, WHITE_16_BIT)
 _FRACTIONS = Levels(FLOAT, 0, 1)
 
 
+class Decoding(NamedTuple):
+    """How a collection's images are read.
+
+    Attributes:
+        levels: For images of more than 8 bits. Those of a kind that has none are each mapped by their own.
+        min_side: If given, a large JPEG is decoded at a half, a quarter or an eighth of its size, down to this.
+    """
+
+    levels: tuple[Levels, ...] = ()
+    min_side: int | None = None
+
+    def describe(self) -> dict[str, Any]:
+        """Returns what can be stored as JSON."""
+        return {"levels": [levels._asdict() for levels in self.levels], "min_side": self.min_side}
+
+    @classmethod
+    def restore(cls, described: Mapping[str, Any]) -> Self:
+        """Undoes `describe`."""
+        return cls(tuple(Levels(**levels) for levels in described["levels"]), described.get("min_side"))
+
+
+FULL_RANGE = Decoding((WHOLE_RANGE,))
+"""For images whose levels are not measured, such as Meta-Dataset's: 0 is black and 65,535 is white."""
+
+
 class Numbers(NamedTuple):
     """A user's array [H, W, channels] whose type does not tell a sensor's values from a picture's."""
 
@@ -77,7 +100,8 @@ class Numbers(NamedTuple):
     def to_bytes(self, chosen: Sequence[Levels], location: str) -> np.ndarray:
         """Maps them by the levels chosen for their kind. Without any, white is 255 or, for floats, 1."""
         values, kind = self.values, _kind(self.values)
-        if any(levels.kind == kind for levels in chosen):
+        is_8_bit = WHOLE_RANGE in chosen and kind == INTEGER and values.min() >= 0 and values.max() <= WHITE
+        if any(levels.kind == kind for levels in chosen) and not is_8_bit:  # Over 16 bits it would be all black.
             return to_bytes(values, chosen, location)
         white = _FRACTIONS.white if kind == FLOAT else WHITE
         if not (values.min() >= 0 and values.max() <= white * _WHITE_TOLERANCE):
@@ -239,18 +263,6 @@ def grey_samples(image: Image.Image) -> np.ndarray:
     samples, tags = np.asarray(image)[..., None], getattr(image, "tag_v2", {})
     bits = max(tags.get(BITSPERSAMPLE, (_DEEP_BITS,)))
     return _as_header_says(samples, bits, tags.get(PHOTOMETRIC_INTERPRETATION))
-
-
-def raw_grey_samples(image: Image.Image, location: str) -> np.ndarray:
-    """Returns the same without regard to the header, and warns if that differs."""
-    samples = np.asarray(image)[..., None]
-    if image.format == "TIFF" and not np.array_equal(samples, grey_samples(image)):
-        _log.warning(
-            "Image %s is read as a negative or too dark, as the earlier version that made this classifier or run read "
-            "such TIFFs. Make it again to have them read as their headers say.",
-            location,
-        )
-    return samples
 
 
 def colour_samples(image: Image.Image, data: bytes) -> np.ndarray:

@@ -30,7 +30,8 @@ from ifr_jax.core.method import Method
 from ifr_jax.core.outputs import MAPS, Features
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.images import PLAIN, UNMEASURED, Decoding, may_be_deep
+from ifr_jax.data.images import may_be_deep
+from ifr_jax.data.levels import FULL_RANGE, Decoding
 from ifr_jax.data.sampler import Sizes
 from ifr_jax.errors import InputError
 from ifr_jax.features.cache import FeatureCache
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
     from ifr_jax.evaluation.features import Supply
 
 LEVELS = "levels"
-"""The key in a dataset's entry. None, or its absence from what the first release stored, means the plain decoding."""
+"""The key in a dataset's entry. None means that they were not measured, and the images are read by `FULL_RANGE`."""
 
 _SHALLOW = "8 bits"  # The kind of an empty entry in the cache, under a hash of such an image's stamp.
 
@@ -54,21 +55,21 @@ _log = logging.getLogger(__name__)
 def choose_decoding(name: str, dataset: Dataset, stored: Mapping[str, Any] | None, cache: FeatureCache) -> Decoding:
     """Returns the decoding that the stored experiment began with, or else one that suits the dataset."""
     if stored is not None and name in stored["datasets"]:
-        described = stored["datasets"][name].get(LEVELS)
+        described = stored["datasets"][name][LEVELS]
         if described is None:
-            return PLAIN
+            return FULL_RANGE
         decoding = Decoding.restore({LEVELS: described})
         for levels in decoding.levels:
             _log.info("%s: reading %s, as the stored results did.", name, levels)
         return decoding
     if dataset.meta_dataset is None and not cache.repairing(lambda: _may_hold_deep_images(dataset, cache)):
-        return UNMEASURED
+        return Decoding()
     return decoding_for(name, dataset)
 
 
 def describe_levels(decoding: Decoding) -> list[dict[str, Any]] | None:
     """Returns what a dataset's entry holds under `LEVELS`."""
-    return None if decoding == PLAIN else decoding.describe()[LEVELS]
+    return None if decoding is FULL_RANGE else decoding.describe()[LEVELS]
 
 
 def _may_hold_deep_images(dataset: Dataset, cache: FeatureCache) -> bool:

@@ -25,7 +25,7 @@ from ifr_jax.backbones.text import caption, text_vectors
 from ifr_jax.core.method import Method, can_specialize
 from ifr_jax.core.outputs import IMAGES, MOMENTS, POOLED, Features, Outputs, Readout, is_maps
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset, Numbering, spans
-from ifr_jax.data.images import PLAIN
+from ifr_jax.data.levels import FULL_RANGE
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.data.sources.feature_files import FeatureFile, open_feature_file
 from ifr_jax.errors import InputError, check_choice
@@ -219,7 +219,7 @@ class FileSupplier:
                         f"Method {method_name} needs {lacking}, and {name} holds only features "
                         f"{list(file.features.shape)}; set methods to such as ncc,url,pyramid, or give the images."
                     )
-            described[name] = describe_dataset(file.dataset, PLAIN, file.notes.saw_imagenet)
+            described[name] = describe_dataset(file.dataset, FULL_RANGE, file.notes.saw_imagenet)
             described[name][FEATURES_HASH] = supplies[name].content_hash
         config = {"backbone": "given features", "image_size": None, "pooling": None}
         record = dict.fromkeys(("weights_sha256", "network", "preprocessing", "pooled")) | {"datasets": described}

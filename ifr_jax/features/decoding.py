@@ -18,8 +18,8 @@ from PIL import Image
 
 from ifr_jax.backbones.preprocessing import AnyPreprocessing, Inputs
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.images import PLAIN, UNMEASURED, Decoding, Pixels, decode, may_be_deep, may_be_drafted, read_pixels
-from ifr_jax.data.levels import Levels, Numbers, levels_of, shared_levels
+from ifr_jax.data.images import Pixels, decode, may_be_deep, may_be_drafted, read_pixels
+from ifr_jax.data.levels import FULL_RANGE, Decoding, Levels, Numbers, levels_of, shared_levels
 from ifr_jax.errors import InputError
 from ifr_jax.runtime.devices import device_policy, in_threads, num_readers
 from ifr_jax.runtime.progress import activity
@@ -38,7 +38,7 @@ class Original(NamedTuple):
 
     def decoded(self) -> Image.Image:
         """Returns the RGB pixels."""
-        return decode(self.content, self.name, self.decoding)
+        return decode(self.content, self.name, self.decoding.levels, self.decoding.min_side)
 
 
 class Source(NamedTuple):
@@ -53,7 +53,7 @@ class Source(NamedTuple):
     name: str
     read: Callable[[], Content]
     stamp: Callable[[], str | None] = lambda: None
-    decoding: Decoding = PLAIN
+    decoding: Decoding = FULL_RANGE
 
     def original(self) -> Original:
         """Reads it."""
@@ -69,19 +69,19 @@ class Source(NamedTuple):
     def pixel_stamp(self) -> str | None:
         """Returns text that changes whenever the decoded pixels do, without reading them; or None."""
         stamp = self.stamp()
-        return stamp if stamp is None or self.decoding == PLAIN else f"{stamp} {self.decoding}"
+        return stamp if stamp is None or self.decoding is FULL_RANGE else f"{stamp} {self.decoding}"
 
 
-def source_in(dataset: Dataset, number: int, decoding: Decoding = PLAIN) -> Source:
+def source_in(dataset: Dataset, number: int, decoding: Decoding = FULL_RANGE) -> Source:
     """Returns one of a dataset's images."""
     read, stamp = functools.partial(dataset.read, number), functools.partial(dataset.stamp, number)
     return Source(dataset.locate(number), read, stamp, decoding)
 
 
-def content_hash(content: Content, decoding: Decoding = PLAIN) -> bytes:
+def content_hash(content: Content, decoding: Decoding = FULL_RANGE) -> bytes:
     """Returns what the cache and stored results know an image by. A choice counts only if it can change the pixels."""
     hashed = hashlib.sha256(_as_bytes(content))
-    if not decoding.trusts_pillow and _may_be_deep(content):
+    if decoding is not FULL_RANGE and _may_be_deep(content):
         hashed.update(f" {decoding.levels}".encode())
     if decoding.min_side and isinstance(content, bytes) and may_be_drafted(content):
         hashed.update(f" drafted to {decoding.min_side}".encode())
@@ -136,7 +136,7 @@ _log = logging.getLogger(__name__)
 def decoding_for(name: str, dataset: Dataset) -> Decoding:
     """Returns how to read a dataset. The benchmark's datasets are read as the benchmark reads them."""
     if dataset.meta_dataset is not None:
-        return PLAIN
+        return FULL_RANGE
     return Decoding(measure_levels(name, functools.partial(source_in, dataset), dataset.num_images))
 
 
@@ -160,7 +160,7 @@ def _own_levels(source: Source) -> Levels | None:
     try:
         content = source.read()
         if isinstance(content, bytes) and may_be_deep(content):
-            content = read_pixels(content, source.name, UNMEASURED)
+            content = read_pixels(content, source.name)
     except InputError:  # It is refused when it is needed, if it ever is.
         return None
     return levels_of(content) if isinstance(content, np.ndarray) else None

@@ -27,7 +27,6 @@ def _record_decoding(metadata: dict[str, Any]) -> dict[str, Any]:
         "decoding": {
             "levels": [{"kind": "integer", "black": 0, "white": 65535}],
             "min_side": None,
-            "trusts_pillow": True,
         },
         "num_support": None,
     }

@@ -28,8 +28,10 @@ def _record_pooling(experiment: dict[str, Any]) -> dict[str, Any]:
 
 
 def _record_queries(experiment: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 had only balanced queries and no grids, and did not record which methods read them."""
-    return experiment | {"config": {"queries": "balanced", "transductive": [], "searches": {}, **experiment["config"]}}
+    """Version 2 had only balanced queries, no grids and no list of transductive methods, and at first no levels."""
+    config = {"queries": "balanced", "transductive": [], "searches": {}, **experiment["config"]}
+    datasets = {name: {"levels": None, **dataset} for name, dataset in experiment["datasets"].items()}
+    return experiment | {"config": config, "datasets": datasets}
 
 
 def _record_names(experiment: dict[str, Any]) -> dict[str, Any]:

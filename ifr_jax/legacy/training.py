@@ -32,8 +32,9 @@ def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def _record_revision(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 did not record the method's revision."""
-    experiment = dict(metadata["experiment"])
+    """Version 2 did not record the method's revision, and at first read 16 bits over their whole range."""
+    whole_range = {"levels": [{"kind": "integer", "black": 0, "white": 65535}], "min_side": None}
+    experiment = {"decodings": [whole_range] * len(metadata["experiment"]["datasets"])} | metadata["experiment"]
     if "method" in experiment:
         experiment["method"] = with_attention(experiment["method"])
     return metadata | {"experiment": experiment}

@@ -8,7 +8,8 @@ import numpy as np
 
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.data.dataset import Dataset, Numbering, spans
-from ifr_jax.data.images import PLAIN, Decoding, read_pixels
+from ifr_jax.data.images import read_pixels
+from ifr_jax.data.levels import Decoding
 from ifr_jax.errors import InputError
 from ifr_jax.features.decoding import source_in
 
@@ -65,7 +66,7 @@ def fingerprint(dataset: Dataset) -> str:
     """Hashes the classes' sizes and eight of the images, which must be readable."""
     hashed = hashlib.sha256(repr(_output_sizes(dataset)).encode())
     for image in range(0, dataset.num_images, 1 + dataset.num_images // 8):
-        read_pixels(data := dataset.read(image), dataset.locate(image), PLAIN)
+        read_pixels(data := dataset.read(image), dataset.locate(image))
         hashed.update(data)
     return hashed.hexdigest()
 

@@ -27,7 +27,7 @@ from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
 from ifr_jax.backbones.preprocessing import as_fractions
-from ifr_jax.data.images import PLAIN, Decoding
+from ifr_jax.data.levels import Decoding
 from ifr_jax.errors import InputError
 from ifr_jax.features.decoding import decoding_for
 from ifr_jax.runtime import hosts
@@ -199,7 +199,7 @@ class Stepper:
 
 
 _BATCHES_AHEAD = 2
-_DECODINGS = "decodings"  # In a checkpoint, so that they never change in mid-run. The first release has none.
+_DECODINGS = "decodings"  # In a checkpoint, so that they never change in mid-run.
 _MODEL_SIZE = "the size of the backbone, or of the objective's own layers"
 
 _log = logging.getLogger(__name__)
@@ -284,8 +284,7 @@ def _start(run: Run, folder: Path) -> Start:
     has_learned = snapshot is not None and snapshot.position.step > 0
     if snapshot is not None and has_learned:
         run = run._replace(pooling=run.pooling or snapshot.experiment["pooling"])
-        stored = snapshot.experiment.get(_DECODINGS)
-        decodings = list(map(Decoding.restore, stored)) if stored else [PLAIN] * len(datasets)
+        decodings = list(map(Decoding.restore, snapshot.experiment[_DECODINGS]))
     else:
         decodings = [decoding_for(name, dataset) for name, dataset in datasets.items()]
     run = run._replace(backbone=run.backbone.with_pooling(run.pooling))

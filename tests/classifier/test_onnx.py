@@ -17,8 +17,7 @@ from ifr_jax.classifier.export import COVERED_METHODS, Trial, export_model, prim
 from ifr_jax.classifier.export.graph import IMAGES, Graph, add_resizing, trace
 from ifr_jax.classifier.fitting import model_from_names
 from ifr_jax.core.class_names import NameScores
-from ifr_jax.data.images import Decoding
-from ifr_jax.data.levels import INTEGER, Levels
+from ifr_jax.data.levels import INTEGER, Decoding, Levels
 from ifr_jax.errors import InputError
 from ifr_jax.features.embedder import features_of
 from ifr_jax.methods import Representation

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ifr_jax import Preprocessing
-from ifr_jax.data.images import PLAIN
+from ifr_jax.data.levels import FULL_RANGE
 from ifr_jax.data.sources import locate, name_sources, open_dataset, without_options
 from ifr_jax.data.sources.folders import Skipped, images_under
 from ifr_jax.evaluation.experiment import describe_dataset
@@ -282,7 +282,7 @@ def test_a_wrapper_or_a_list_that_only_renames_keeps_the_released_episodes(tmp_p
     dataset = open_dataset(str(write_tree(tmp_path, labels, lists)))
     assert list(dataset.class_sizes) == (["9", "10"] if listed else ["x", "y"])
     assert [dataset.locate(image) for image in range(7)] == [f"{tmp_path}/{path}" for path in labels]
-    stored = describe_dataset(dataset, PLAIN, saw_imagenet=False)["classes_sha256"]
+    stored = describe_dataset(dataset, FULL_RANGE, saw_imagenet=False)["classes_sha256"]
     assert stored == hashlib.sha256(repr(([3, 4], groups)).encode()).hexdigest()
 
 
@@ -317,6 +317,6 @@ def test_a_workdir_inside_a_dataset_with_options_is_refused(run, tmp_path):
 def test_a_stored_head_keeps_its_output_for_an_empty_folder(tmp_path):
     root = write_classes(tmp_path / "data", {"ant": 2, "bee": 0, "cat": 1})
     dataset = open_dataset(str(root))
-    corpus = Corpus({"data": dataset}, [PLAIN], Preprocessing(16))
+    corpus = Corpus({"data": dataset}, [FULL_RANGE], Preprocessing(16))
     assert (list(dataset.class_sizes), corpus.num_classes("data")) == (["ant", "cat"], 3)
     assert sorted(corpus.sample("data", 3, np.random.default_rng(0))[1]) == [0, 0, 2]

@@ -9,7 +9,7 @@ import tifffile
 from PIL import Image
 
 from ifr_jax import Classifier
-from ifr_jax.data.images import PLAIN, Decoding, decode
+from ifr_jax.data.images import decode, from_array
 from ifr_jax.data.levels import FLOAT, INTEGER, WHOLE_RANGE, Levels, levels_of, shared_levels
 from ifr_jax.errors import InputError
 from tests.drawings import bar
@@ -58,7 +58,7 @@ def assert_shows(image, expected):
 @pytest.mark.parametrize("name", AS_THE_HEADER_SAYS)
 def test_a_deep_file_is_read_as_its_header_says(name, caplog):
     data, expected = AS_THE_HEADER_SAYS[name]
-    assert_shows(decode(data, name, Decoding((WHOLE_RANGE, Levels(FLOAT, 0, 1)))), expected)
+    assert_shows(decode(data, name, [WHOLE_RANGE, Levels(FLOAT, 0, 1)]), expected)
     assert not caplog.messages
 
 
@@ -66,15 +66,12 @@ def test_a_deep_file_is_read_as_its_header_says(name, caplog):
 @pytest.mark.parametrize("pixels", [RAMP, COLOUR], ids=["grey", "colour"])
 def test_a_narrow_band_keeps_all_its_levels(write, pixels):
     data = bytes(write(in_band(pixels, 29000, 29255)))
-    assert_shows(decode(data, "", Decoding((Levels(INTEGER, 29000, 29255),))), pixels)
+    assert_shows(decode(data, "", [Levels(INTEGER, 29000, 29255)]), pixels)
 
 
-@pytest.mark.parametrize(
-    ("data", "expected"), [(NEGATIVE, 255 - RAMP), (TWELVE_BITS, np.rint(RAMP / 255 * 4095 / 257))], ids=range(2)
-)
-def test_what_the_first_release_stored_reads_tiffs_as_it_did_and_says_so(data, expected, caplog):
-    assert_shows(decode(data, "a.tif", PLAIN), expected)
-    assert "a.tif is read as a negative or too dark" in caplog.text
+@pytest.mark.parametrize("values", [RAMP.astype(int), WIDE.astype(int)], ids=["8 bits", "16 bits"])
+def test_plain_integers_keep_their_detail_under_the_whole_range(values):
+    assert_shows(decode(from_array(values, ""), "", [WHOLE_RANGE]), RAMP)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +101,7 @@ def test_values_that_are_not_finite_are_left_out():
     samples = np.float32(RAMP)
     samples[0, :2] = np.nan, np.inf
     assert levels_of(samples[..., None]) == (FLOAT, 3, 254)
-    assert np.asarray(decode(tiff(samples), "", Decoding((Levels(FLOAT, 0, 255),))))[0, :3, 0].tolist() == [0, 255, 2]
+    assert np.asarray(decode(tiff(samples), "", [Levels(FLOAT, 0, 255)]))[0, :3, 0].tolist() == [0, 255, 2]
 
 
 @pytest.mark.parametrize(
@@ -115,14 +112,14 @@ def test_a_fill_value_does_not_decide_the_levels(fill, dtype, border, caplog):
     samples = np.pad(in_band(np.tile(RAMP, (1, 2)), 30000, 30255, dtype), border, constant_values=fill)
     levels = levels_of(samples[..., None])
     assert levels[1:] == (30000, 30255)
-    shown = np.asarray(decode(tiff(samples), "", Decoding((levels,))))[..., 0]
+    shown = np.asarray(decode(tiff(samples), "", [levels]))[..., 0]
     np.testing.assert_array_equal(shown, np.pad(np.tile(RAMP, (1, 2)), border, constant_values=255 * (fill > 0)))
     assert not caplog.messages
 
 
 def test_a_12_bit_cameras_opaque_is_opaque():
     samples = in_band(np.dstack([COLOUR, np.full_like(RAMP, 255)]), 0, 4095)
-    assert_shows(decode(samples, "", Decoding((Levels(INTEGER, 0, 4095),))), COLOUR)
+    assert_shows(decode(samples, "", [Levels(INTEGER, 0, 4095)]), COLOUR)
 
 
 def write_all(folder, write, images):

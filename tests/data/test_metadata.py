@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from ifr_jax.data.images import Decoding, check_header, decode
+from ifr_jax.data.images import check_header, decode
 from ifr_jax.errors import InputError
 from tests.samples import encoded
 
@@ -148,7 +148,6 @@ def test_a_file_that_lacks_pixels_is_refused(kind):
 
 def test_only_a_large_jpeg_is_drafted_and_only_on_request():
     large, small = (encoded(PHOTO.resize(size, 0), "JPEG") for size in ((2000, 1200), (1600, 1200)))
-    drafting = Decoding(min_side=256)
     assert decode(large, "").size == (2000, 1200)
-    assert decode(large, "", drafting).size == (500, 300)
-    assert decode(small, "", drafting).size == (1600, 1200)
+    assert decode(large, "", min_side=256).size == (500, 300)
+    assert decode(small, "", min_side=256).size == (1600, 1200)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ifr_jax.data.images import PLAIN
+from ifr_jax.data.levels import FULL_RANGE
 from ifr_jax.evaluation import experiment
 from ifr_jax.evaluation.workdir import read_runs
 from ifr_jax.features import decoding as originals
@@ -50,13 +50,13 @@ def test_a_narrow_band_gives_the_results_of_its_pictures(run, greys, tmp_path, c
 def test_no_jpeg_is_drafted(run, greys, monkeypatch):
     decodings = set()
 
-    def decode(content, name, decoding, original=originals.decode):
-        decodings.add(decoding)
-        return original(content, name, decoding)
+    def decode(content, name, levels, min_side, original=originals.decode):
+        decodings.add((levels, min_side))
+        return original(content, name, levels, min_side)
 
     monkeypatch.setattr(originals, "decode", decode)
     run(datasets=greys)
-    assert len(decodings) == 2 and {decoding.min_side for decoding in decodings} == {None}
+    assert len(decodings) == 2 and {min_side for _, min_side in decodings} == {None}
 
 
 def test_a_run_resumes_with_its_stored_levels(run, greys, tmp_path, monkeypatch):
@@ -65,13 +65,13 @@ def test_a_run_resumes_with_its_stored_levels(run, greys, tmp_path, monkeypatch)
     assert run(datasets=greys[1], workdir=tmp_path / "out") == first
 
 
-def test_a_run_that_recorded_no_levels_keeps_the_plain_decoding(run, greys, tmp_path, monkeypatch):
+def test_a_run_that_recorded_no_levels_keeps_the_full_range(run, greys, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(experiment, "decoding_for", lambda name, dataset: PLAIN)
+        patch.setattr(experiment, "decoding_for", lambda name, dataset: FULL_RANGE)
         plain = run(datasets=greys[1], workdir=tmp_path / "out")
     (part,) = (tmp_path / "out/parts").iterdir()
     content = json.loads(gzip.decompress(part.read_bytes()))
-    del content["experiment"]["datasets"]["deep"]["levels"], content["results"][2:]
+    del content["results"][2:]
     part.write_bytes(gzip.compress(json.dumps(content).encode()))
     (tmp_path / "out/summary.json").unlink()
     assert run(datasets=greys[1], workdir=tmp_path / "out") == plain

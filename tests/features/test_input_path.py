@@ -41,7 +41,7 @@ def read(monkeypatch):
 
 
 def test_an_image_is_read_and_decoded_once_for_itself_and_its_views(run, read, embedded, monkeypatch):
-    decoded = counted(monkeypatch, decoding, "decode", lambda content, name, decoding: name)
+    decoded = counted(monkeypatch, decoding, "decode", lambda content, name, *_: name)
     monkeypatch.setattr(IFR, "specialize", NCC.specialize)
     run({"ncc": NCC(), "ifr": IFR(num_steps=0, num_views=2, augmentations=("flip",))}, **EVERY_IMAGE)
     assert len(read) == len(decoded) == 36 and len({view for _, view in embedded}) == 3

@@ -20,7 +20,7 @@ ARRAYS = ([bar(kind, seed) for seed in (1, 2) for kind in ("flat", "upright")], 
 @pytest.fixture
 def decoded(monkeypatch):
     counts, original = collections.Counter(), decoding.decode
-    monkeypatch.setattr(decoding, "decode", lambda x, name, how: counts.update([name]) or original(x, name, how))
+    monkeypatch.setattr(decoding, "decode", lambda x, name, *how: counts.update([name]) or original(x, name, *how))
     return counts
 
 

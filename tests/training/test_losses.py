@@ -9,7 +9,7 @@ from scipy.special import log_softmax, softmax
 from ifr_jax import Preprocessing, Support, episode_loss
 from ifr_jax.backbones.contract import wrap
 from ifr_jax.backbones.models.resnet import ResNet18, ResNetArchitecture
-from ifr_jax.data.images import Decoding
+from ifr_jax.data.levels import Decoding
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.methods import IFR, NCC, URL, FewTURE, Pyramid
 from ifr_jax.training import self_supervised

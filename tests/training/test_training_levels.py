@@ -1,7 +1,6 @@
 """Training keeps the detail of images of more than 8 bits."""
 
 import numpy as np
-import pytest
 from PIL import Image
 
 from ifr_jax.training import loop
@@ -51,16 +50,14 @@ def test_a_large_jpeg_is_decoded_whole(tmp_path):
     np.testing.assert_array_equal(grey_levels(begun, 0), expected[..., 0])
 
 
-@pytest.mark.parametrize(("has_levels", "expected"), [(True, RAMP), (False, np.rint(TWELVE_BITS / 257))])
-def test_a_run_goes_on_with_the_levels_that_it_began_with(has_levels, expected, tmp_path):
+def test_a_run_goes_on_with_the_levels_that_it_began_with(tmp_path):
     begun = start(tmp_path / "run", camera := write(tmp_path / "camera", TWELVE_BITS))
-    experiment = {key: value for key, value in begun.experiment.items() if has_levels or key != "decodings"}
-    write_snapshot(tmp_path / "run", begun.state, Position(1, 1), experiment)
+    write_snapshot(tmp_path / "run", begun.state, Position(1, 1), begun.experiment)
     Image.fromarray(TWELVE_BITS + 500).save(tmp_path / "camera/u/1.png")  # The run's identity does not read this one.
 
     resumed = start(tmp_path / "run", camera)
     assert resumed.position.step == 1
-    np.testing.assert_array_equal(grey_levels(resumed, 0), expected)
+    np.testing.assert_array_equal(grey_levels(resumed, 0), RAMP)
 
     write_snapshot(tmp_path / "run", resumed.state, Position(2, 2), resumed.experiment)
-    np.testing.assert_array_equal(grey_levels(start(tmp_path / "run", camera), 0), expected)
+    np.testing.assert_array_equal(grey_levels(start(tmp_path / "run", camera), 0), RAMP)

@@ -21,7 +21,7 @@ from ifr_jax.backbones.preprocessing import Inputs, input_shapes, per_input, sta
 from ifr_jax.classifier.export.graph import IMAGES, Graph, add_resizing, quantise, trace
 from ifr_jax.classifier.export.primitives import NoTranslation, translate
 from ifr_jax.classifier.model import Model
-from ifr_jax.data.images import PLAIN
+from ifr_jax.data.levels import FULL_RANGE
 from ifr_jax.errors import InputError
 from ifr_jax.methods.registry import kind_of
 from ifr_jax.storage import files
@@ -218,7 +218,7 @@ def _serialise(graph: Graph, labels: tuple[Any, ...]) -> bytes:
 def _warn_of_missing_parts(model: Model) -> None:
     if model.familiarity is None:
         _log.warning("This classifier has no familiarity, so that output is NaN. Fit it on labelled images to get one.")
-    if model.decoding.levels and model.decoding != PLAIN:
+    if model.decoding.levels and model.decoding != FULL_RANGE:
         _log.warning(
             "The file takes 8-bit images, and the classifier reads %s. Scale such images to 0-255 in the same way.",
             ", and ".join(map(str, model.decoding.levels)),
