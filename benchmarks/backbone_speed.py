@@ -11,8 +11,9 @@ from benchmarks.backbone_accuracy import BACKBONES
 from benchmarks.speed.embedding import embedded
 from benchmarks.timing import medians, seconds
 from ifr_jax import load_backbone
-from ifr_jax.backbones.contract import Backbone, create, trainable_architectures
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.models.convnext import ConvNeXtArchitecture
+from ifr_jax.backbones.registry import create, trainable_architectures
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Representation
 from ifr_jax.runtime.compilation import draw_weights

@@ -14,7 +14,8 @@ from benchmarks.fewture_baseline import fit_fewture
 from benchmarks.pooled_baseline import fit_copa, fit_ncc
 from benchmarks.pyramid_baseline import fit_pyramid
 from benchmarks.transformer_baseline import TorchSwin, TorchViT
-from ifr_jax.backbones.contract import Backbone, to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.models.resnet import ResNet18
 from ifr_jax.backbones.models.swin import Swin
 from ifr_jax.backbones.models.vit import ViT

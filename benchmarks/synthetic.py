@@ -8,8 +8,9 @@ import numpy as np
 from flax import nnx
 from PIL import Image
 
-from ifr_jax.backbones.contract import Architecture, Backbone, create
+from ifr_jax.backbones.contract import Architecture, Backbone
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.registry import create
 
 _SEED = 0
 

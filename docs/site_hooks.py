@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ifr_jax.backbones.contract import trainable_architectures
+from ifr_jax.backbones.registry import trainable_architectures
 from ifr_jax.cli.main import parser
 from ifr_jax.cli.train import OBJECTIVES
 from ifr_jax.core.method import Method

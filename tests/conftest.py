@@ -12,8 +12,8 @@ import pytest
 import safetensors.numpy
 
 from ifr_jax import Classifier, evaluate
-from ifr_jax.backbones.contract import NETWORKS
 from ifr_jax.backbones.families import FAMILIES
+from ifr_jax.backbones.registry import NETWORKS
 from ifr_jax.features import embedder
 from ifr_jax.methods.registry import KINDS, METHODS
 from ifr_jax.runtime import devices

@@ -6,7 +6,7 @@ from flax import nnx
 from PIL import Image
 
 from ifr_jax import Preprocessing
-from ifr_jax.backbones.contract import fill, to_tensors
+from ifr_jax.backbones.checkpoints import fill, to_tensors
 from ifr_jax.backbones.models.resnet import ResNet18, ResNetArchitecture
 from ifr_jax.backbones.models.vit import ViT, ViTArchitecture
 from tests.reference.synthetic_weights import synthetic_tensor

@@ -13,7 +13,7 @@ import safetensors.numpy
 from flax import nnx
 
 from ifr_jax import Classifier, Preprocessing, Queries, Support, episode_loss, load_backbone
-from ifr_jax.backbones.contract import to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
 from ifr_jax.cli.config import import_file
 from ifr_jax.cli.main import main
 from tests.backbones.test_backbone_contract import check_contract

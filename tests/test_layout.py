@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ifr_jax.backbones.contract import NETWORKS
+from ifr_jax.backbones.registry import NETWORKS
 from ifr_jax.methods.registry import KINDS
 from tests.samples import ROOT
 

@@ -9,7 +9,8 @@ import torch
 
 import ifr_jax
 from benchmarks import baseline
-from ifr_jax.backbones.contract import Backbone, to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.core.method import AUGMENTATIONS, Method
 from ifr_jax.data import sampler
 from ifr_jax.data.augmentation import augment

@@ -95,8 +95,9 @@ coarsest of their grids. Pyramid reads every member's groups, and weighs them on
 takes a tuple of arrays, which its `preprocessing` makes. It cannot be trained, or tuned by a method.
 """
 
-from ifr_jax.backbones.contract import Architecture, Backbone, Checkpoint, Facts, register_network
+from ifr_jax.backbones.contract import Architecture, Backbone, Checkpoint, Facts
 from ifr_jax.backbones.families import Weights, register_family
+from ifr_jax.backbones.registry import register_network
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.errors import import_all as _import_all
 

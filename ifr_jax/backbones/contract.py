@@ -7,25 +7,23 @@ Between a Flax module and a flat dictionary of tensors with PyTorch's names and 
 The networks that can be made from a description, and so be stored.
 """
 
-import collections
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from ifr_jax.backbones.preprocessing import MAX_IMAGE_SIZE, MIN_IMAGE_SIZE, Inputs, Preprocessing, input_shapes
-from ifr_jax.core.outputs import Features, Outputs, is_maps, is_vectors
-from ifr_jax.errors import InputError, check_free, first_few
+from ifr_jax.core.outputs import Outputs, is_maps, is_vectors
+from ifr_jax.errors import InputError
 from ifr_jax.fields import check_limits, setting
 from ifr_jax.runtime.kernels import for_learning_kernels
 from ifr_jax.runtime.precision import callers_precision
-from ifr_jax.storage.arrays import Tensors, to_numpy
+from ifr_jax.storage.arrays import Tensors
 
 POOLINGS = ("embedding", "mean")
 
@@ -141,15 +139,6 @@ class Checkpoint(NamedTuple):
     facts: Facts
 
 
-def _fact(name: str) -> Any:
-    """Returns a property that reads and replaces one of a backbone's facts."""
-
-    def replace(backbone: "Backbone", value: Any) -> None:
-        backbone.facts = dataclasses.replace(backbone.facts, **{name: value})
-
-    return property(lambda backbone: getattr(backbone.facts, name), replace)
-
-
 class Backbone(nnx.Module):
     """A frozen network with its `facts`, of which `preprocessing`, `saw_imagenet` and `temperature` are attributes too.
 
@@ -183,11 +172,24 @@ class Backbone(nnx.Module):
         (2, 4, 4, 16)
     """
 
-    preprocessing, saw_imagenet, temperature = _fact("preprocessing"), _fact("saw_imagenet"), _fact("temperature")
-
     def __init__(self, architecture: Architecture, preprocessing: Preprocessing) -> None:
         self.architecture = architecture
         self.facts = Facts(preprocessing)
+
+    @property
+    def preprocessing(self) -> Any:
+        """How an image becomes its input."""
+        return self.facts.preprocessing
+
+    @property
+    def saw_imagenet(self) -> bool:
+        """Whether its weights were trained on all of ImageNet's classes."""
+        return self.facts.saw_imagenet
+
+    @property
+    def temperature(self) -> float | None:
+        """The tau that FewTURE's meta fine-tuning learned with its weights, if any."""
+        return self.facts.temperature
 
     @callers_precision()
     def outputs(self, images: Inputs) -> Outputs:
@@ -206,13 +208,6 @@ class Backbone(nnx.Module):
     def __call__(self, images: Inputs) -> Float[Array, "N H W C"]:
         """Returns the maps alone."""
         return self.outputs(images).maps
-
-    @callers_precision()
-    def stages(self, images: Inputs) -> Features:
-        """Returns what Pyramid keeps of the outputs."""
-        from ifr_jax.methods import Representation
-
-        return Representation.STAGES.of(self.outputs(images))
 
     def output_shapes(self) -> Outputs:
         """Returns the shapes of one image's outputs, without computing them."""
@@ -294,7 +289,7 @@ class PlainModule(Architecture):
 class Wrapper(Backbone):
     """Holds a module that has a `preprocessing`, and maps normalised images to maps or vectors.
 
-    A method's `for_backbone` still finds the module's own attributes here.
+    A method's `for_backbone` finds the module itself as the backbone's `network`.
     """
 
     def __init__(self, module: Any) -> None:
@@ -323,11 +318,6 @@ class Wrapper(Backbone):
     def temperature(self) -> Any:
         return getattr(self.module, "temperature", None)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "module" not in vars(self):  # Flax looks for its own before there is a module.
-            raise AttributeError(name)
-        return getattr(self.module, name)
-
 
 def wrap(module: Any) -> Backbone:
     """Returns a backbone as it is, and a plain module as a backbone."""
@@ -350,154 +340,3 @@ def in_evaluation_mode(backbone: Backbone) -> Backbone:
     copy = nnx.clone(backbone)
     copy.eval()
     return copy
-
-
-_TORCH_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
-_TORCH_KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
-
-
-class TensorMismatchError(InputError):
-    """Tensors that are not exactly a module's weights."""
-
-
-def to_tensors(module: nnx.Module) -> dict[str, np.ndarray]:
-    """Returns every array of any NNX module, except the state of its random number generators."""
-    state = nnx.to_flat_state(nnx.state(module))
-    arrays = {
-        (*map(str, path), *(jax.tree_util.keystr((key,), simple=True) for key in inner)): to_numpy(leaf)
-        for path, node in state
-        if not isinstance(node, nnx.RngState)
-        for inner, leaf in jax.tree.leaves_with_path(node.get_value() if isinstance(node, nnx.Variable) else node)
-    }
-    # A layer with both a kernel and a scale would have two tensors called "weight"; these keep their own names.
-    uses = collections.Counter(map(_torch_name, arrays))
-    tensors = {}
-    for path, array in arrays.items():
-        name = _torch_name(path) if uses[_torch_name(path)] == 1 else ".".join(path)
-        tensors[name] = np.array(array.transpose(_torch_axes(path, array.ndim)), order="C", copy=None)
-    return tensors
-
-
-def fill(module: nnx.Module, tensors: Tensors) -> None:
-    """Sets every weight of the module, which may be abstract, or refuses tensors that do not fit exactly."""
-    variables, axes = {}, {}
-    for path, node in nnx.iter_graph(module):
-        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState):
-            variables[_torch_name(path)], axes[_torch_name(path)] = node, _torch_axes(path, len(node.shape))
-    shapes = {name: tuple(variables[name].shape[axis] for axis in axes[name]) for name in variables if name in tensors}
-    faults = {
-        "missing": [name for name in variables if name not in tensors],
-        "unexpected": [name for name in tensors if name not in variables],
-        "of the wrong shape": [name for name, shape in shapes.items() if tensors[name].shape != shape],
-        "not finite": [name for name in shapes if not np.isfinite(tensors[name]).all()],
-    }
-    if any(faults.values()):
-        found = (f"{fault}: {first_few(names)}" for fault, names in faults.items() if names)
-        raise TensorMismatchError("Tensors " + "; ".join(found))
-    for name, variable in variables.items():
-        in_flax_layout = tensors[name].transpose(np.argsort(axes[name]))
-        # `jnp.asarray` would compile for each shape, and without the copy a CPU may share the caller's memory.
-        variable.set_value(jax.device_put(np.array(in_flax_layout)))
-
-
-def _torch_name(path: tuple[object, ...]) -> str:
-    *layers, last = map(str, path)
-    return ".".join([*layers, _TORCH_NAMES.get(last, last)])
-
-
-def _torch_axes(path: tuple[object, ...], rank: int) -> tuple[int, ...]:
-    """Returns the order in which PyTorch keeps the axes of this Flax array."""
-    return _TORCH_KERNEL_AXES[rank] if path[-1] == "kernel" and rank in _TORCH_KERNEL_AXES else tuple(range(rank))
-
-
-ModuleClass = TypeVar("ModuleClass", bound=type[nnx.Module])
-
-
-class Network(NamedTuple):
-    """A module's class, and the class of its architecture."""
-
-    module: Any
-    architecture: type[Architecture]
-
-
-NETWORKS: dict[str, Network] = {}
-"""By the name of the module's class, which is what stored backbones know it by."""
-
-
-def register_network(architecture: type[Architecture] = PlainModule) -> Callable[[ModuleClass], ModuleClass]:
-    """Returns a class decorator, after which the network can be loaded from a checkpoint and saved in a classifier.
-
-    Args:
-        architecture: For a subclass of `Backbone`, the class of its first argument. Leave it out for a plain module,
-            which has a `preprocessing`, returns maps or vectors, and is made without arguments.
-
-    Examples:
-        >>> from flax import nnx
-        >>> from ifr_jax import Preprocessing, backbones
-        >>> @backbones.register_network()
-        ... class Patches(nnx.Module):
-        ...     def __init__(self):
-        ...         self.preprocessing = Preprocessing(32)
-        ...         self.conv = nnx.Conv(3, 16, (8, 8), strides=8, rngs=nnx.Rngs(0))
-        ...
-        ...     def __call__(self, images):
-        ...         return self.conv(images)
-    """
-    if not (isinstance(architecture, type) and issubclass(architecture, Architecture)):
-        raise InputError("Write @register_network(ItsArchitecture), or for a plain module @register_network().")
-
-    def add(module: ModuleClass) -> ModuleClass:
-        if issubclass(module, Backbone) == (architecture is PlainModule):
-            raise InputError(f"{module.__name__} needs an Architecture if, and only if, it is a subclass of Backbone.")
-        for name, other in NETWORKS.items():
-            shares_architecture = other.architecture is architecture and architecture is not PlainModule
-            if name == module.__name__ or shares_architecture:
-                check_free("network" if name == module.__name__ else "architecture of", name, other.module, module)
-        NETWORKS[module.__name__] = Network(module, architecture)
-        return module
-
-    return add
-
-
-def trainable_architectures() -> dict[str, Architecture]:
-    """Returns the default of each architecture that can be started at random, by its name in a training config."""
-    kinds = (network.architecture for network in NETWORKS.values())
-    return {kind.section: kind() for kind in kinds if kind.section is not None}
-
-
-def create(architecture: Architecture, preprocessing: Preprocessing, seed: int = 0) -> Backbone:
-    """Returns the architecture's network, with random weights."""
-    architecture.check_image_size(preprocessing.image_size)
-    if isinstance(architecture, PlainModule):
-        return Wrapper(NETWORKS[architecture.name].module())
-    for network in NETWORKS.values():
-        if network.architecture is type(architecture):
-            return network.module(architecture, preprocessing, rngs=_rngs(seed))
-    raise InputError(f"No network is registered for a {type(architecture).__name__}; use @register_network.")
-
-
-def build(checkpoint: Checkpoint) -> Backbone:
-    """Returns the checkpoint's network, or refuses an image size or tensors that do not fit it."""
-    tensors, architecture, facts = checkpoint
-    if architecture.holds_only_weights:
-        backbone = nnx.eval_shape(lambda: create(architecture, facts.preprocessing))
-    else:
-        backbone = create(architecture, facts.preprocessing)
-    fill(backbone.network, tensors)
-    backbone._adopt(facts)
-    return backbone
-
-
-class _Stream(nnx.RngStream):
-    """Gives the keys of Flax's stream, whose own way of counting takes most of the time to trace a deep network."""
-
-    def __call__(self) -> jax.Array:
-        count = self.count.get_value()
-        self.count.set_value(count + 1)
-        return jax.random.fold_in(self.key.get_value(), count)
-
-
-def _rngs(seed: int) -> nnx.Rngs:
-    rngs = nnx.Rngs()
-    rngs.default = _Stream(seed, tag="default")  # type: ignore[attr-defined]
-    return rngs

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from ifr_jax.backbones.contract import Architecture, Backbone, Facts, create, register_network
+from ifr_jax.backbones.contract import Architecture, Backbone, Facts
 from ifr_jax.backbones.preprocessing import Inputs, JointPreprocessing
+from ifr_jax.backbones.registry import create, register_network
 from ifr_jax.core.outputs import Outputs
 from ifr_jax.core.prototypes import MIN_SQUARED_LENGTH
 from ifr_jax.errors import InputError

@@ -12,11 +12,13 @@ from typing import Any
 from flax import nnx
 
 from ifr_jax.backbones import hub
-from ifr_jax.backbones.contract import Backbone, Checkpoint, TensorMismatchError, build, in_evaluation_mode, wrap
+from ifr_jax.backbones.checkpoints import TensorMismatchError
+from ifr_jax.backbones.contract import Backbone, Checkpoint, in_evaluation_mode, wrap
 from ifr_jax.backbones.families import check_config, read_checkpoint, supported
 from ifr_jax.backbones.hub import SHORT_NAMES, WHOLE_FRAME, weights_in
 from ifr_jax.backbones.joint import load_joint, split_name
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.registry import build
 from ifr_jax.backbones.saving import holds_converted, read_converted
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.storage import files

@@ -19,8 +19,10 @@ from typing import Any
 
 import jax
 
-from ifr_jax.backbones.contract import NETWORKS, Architecture, Backbone, Checkpoint, Facts, build, to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
+from ifr_jax.backbones.contract import Architecture, Backbone, Checkpoint, Facts
 from ifr_jax.backbones.joint import Joint, JointArchitecture, JointFacts, Member
+from ifr_jax.backbones.registry import NETWORKS, build
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.fields import setting_fields
 from ifr_jax.legacy.training import trained_backbone

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from ifr_jax.backbones.contract import Backbone, fill
+from ifr_jax.backbones.checkpoints import fill
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.families import open_weights
 from ifr_jax.backbones.families.transformers_configs import TEXT_READERS, following_config
 from ifr_jax.backbones.hub import read_json

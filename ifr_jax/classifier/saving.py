@@ -37,7 +37,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ifr_jax.backbones.contract import build
+from ifr_jax.backbones.registry import build
 from ifr_jax.backbones.saving import describe_backbone, restore_checkpoint, storable_tensors
 from ifr_jax.classifier.model import Gallery, Model
 from ifr_jax.classifier.report import Report

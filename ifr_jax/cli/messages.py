@@ -5,7 +5,6 @@ Keeps standard error from falling silent.
 
 import collections
 import contextlib
-import ctypes
 import logging
 import sys
 import threading
@@ -13,8 +12,6 @@ import time
 import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
-
-from PIL import Image
 
 import ifr_jax
 from ifr_jax.runtime.progress import Activity, activity, innermost_activity
@@ -140,12 +137,6 @@ def _quieten_image_libraries(stack: contextlib.ExitStack) -> None:
         log = logging.getLogger(name)
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.CRITICAL)
-
-    # Pillow's libtiff prints from C, and Pillow has no setting for that. Some builds, such as Windows', hide libtiff.
-    with contextlib.suppress(AttributeError):
-        set_handler = ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler
-        set_handler.argtypes, set_handler.restype = [ctypes.c_void_p], ctypes.c_void_p
-        stack.callback(set_handler, set_handler(None))
 
 
 class _Repeats:

@@ -14,10 +14,11 @@ from typing import Any
 
 import jax
 
-from ifr_jax.backbones.contract import POOLINGS, Backbone, create, trainable_architectures
+from ifr_jax.backbones.contract import POOLINGS, Backbone
 from ifr_jax.backbones.joint import check_trainable
 from ifr_jax.backbones.loading import load_backbone
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.registry import create, trainable_architectures
 from ifr_jax.cli.config import convert, convert_section, load_config
 from ifr_jax.cli.evaluate import naming_run, resolve, resolve_backbone, with_fields
 from ifr_jax.data.sampler import Protocol, Sampler

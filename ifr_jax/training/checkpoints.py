@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ifr_jax.backbones.contract import to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
 from ifr_jax.backbones.hub import read_json
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.saving import weights_hash, write_trained

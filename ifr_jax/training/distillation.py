@@ -9,7 +9,9 @@ import numpy as np
 import optax
 from flax import nnx
 
-from ifr_jax.backbones.contract import Backbone, build, fill
+from ifr_jax.backbones.checkpoints import fill
+from ifr_jax.backbones.contract import Backbone
+from ifr_jax.backbones.registry import build
 from ifr_jax.backbones.saving import read_trained, weights_hash
 from ifr_jax.core.prototypes import unit
 from ifr_jax.errors import InputError

@@ -9,7 +9,8 @@ from flax import nnx
 
 from ifr_jax import Preprocessing, Support, load_backbone
 from ifr_jax.backbones import Backbone
-from ifr_jax.backbones.contract import NETWORKS, create, fill, wrap
+from ifr_jax.backbones.checkpoints import fill
+from ifr_jax.backbones.contract import wrap
 from ifr_jax.backbones.joint import JointArchitecture, Member
 from ifr_jax.backbones.models.convnext import ConvNeXtArchitecture
 from ifr_jax.backbones.models.few_shot import Conv4Architecture, ResNet12Architecture
@@ -17,6 +18,7 @@ from ifr_jax.backbones.models.resnet import ResNetArchitecture
 from ifr_jax.backbones.models.swin import SwinArchitecture
 from ifr_jax.backbones.models.vit import ViTArchitecture
 from ifr_jax.backbones.preprocessing import JointPreprocessing, input_shapes
+from ifr_jax.backbones.registry import NETWORKS, create
 from ifr_jax.backbones.saving import describe_backbone, storable_tensors, weights_hash, write_converted
 from ifr_jax.methods import Representation
 from ifr_jax.methods.registry import METHODS

@@ -13,7 +13,7 @@ from flax import linen, nnx
 from PIL import Image
 
 from ifr_jax import load_backbone
-from ifr_jax.backbones.contract import to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.cli.main import main

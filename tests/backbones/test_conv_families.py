@@ -13,9 +13,10 @@ from PIL import Image
 
 from ifr_jax import Preprocessing, load_backbone
 from ifr_jax.backbones import Backbone
-from ifr_jax.backbones.contract import create, to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
 from ifr_jax.backbones.families import FAMILIES, read_checkpoint
 from ifr_jax.backbones.models.resnet import ResNetArchitecture
+from ifr_jax.backbones.registry import create
 from ifr_jax.data.images import decode
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Representation

@@ -8,7 +8,7 @@ import pytest
 
 from ifr_jax import load_backbone
 from ifr_jax.backbones import hub
-from ifr_jax.backbones.contract import to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
 from ifr_jax.backbones.families import read_checkpoint
 from ifr_jax.cli.main import main
 from ifr_jax.storage.arrays import digest

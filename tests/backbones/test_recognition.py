@@ -12,13 +12,13 @@ import safetensors.numpy
 from flax import nnx
 
 from ifr_jax import Preprocessing, load_backbone
-from ifr_jax.backbones.checkpoints import rename
-from ifr_jax.backbones.contract import create, to_tensors
+from ifr_jax.backbones.checkpoints import rename, to_tensors
 from ifr_jax.backbones.families.timm import FEWTURE
 from ifr_jax.backbones.hub import SHORT_NAMES
 from ifr_jax.backbones.loading import is_short_name
 from ifr_jax.backbones.models.resnet import ResNetArchitecture
 from ifr_jax.backbones.models.vit import ViTArchitecture
+from ifr_jax.backbones.registry import create
 from ifr_jax.backbones.saving import weights_hash, write_converted
 from ifr_jax.storage.arrays import digest
 from tests.their_models import VISION, saved_model, torch

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 from ifr_jax import evaluate, load_backbone
-from ifr_jax.backbones.contract import to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
 from ifr_jax.backbones.families import read_checkpoint
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.cli.main import main

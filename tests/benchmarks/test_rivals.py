@@ -1,5 +1,6 @@
 """Each backbone and each method equals its PyTorch counterpart, which keeps to the device that it is given."""
 
+import dataclasses
 import functools
 
 import jax
@@ -113,7 +114,7 @@ def test_an_episode_equals_ours(name, network, shots, num_steps):
 
 def test_fewture_takes_the_backbones_temperature():
     backbone = synthetic_backbone(small_vit(), Preprocessing(32))
-    backbone.temperature = 0.5
+    backbone.facts = dataclasses.replace(backbone.facts, temperature=0.5)
     method = METHODS["fewture"]().for_backbone(backbone)
     support, query = episode(method, backbone_named("vit"), shots=2)
     theirs = rivals.torch_episode("fewture", backbone, support, query, "cpu")()

@@ -7,7 +7,7 @@ from PIL import Image
 
 from benchmarks.synthetic import synthetic_backbone, write_dataset
 from ifr_jax import Preprocessing
-from ifr_jax.backbones.contract import to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
 from ifr_jax.backbones.models.resnet import ResNetArchitecture
 from ifr_jax.backbones.models.vit import ViTArchitecture
 

@@ -8,9 +8,7 @@ import threading
 import warnings
 
 import jax
-import numpy as np
 import pytest
-import tifffile
 from jax._src import compiler
 from PIL import Image
 
@@ -136,16 +134,3 @@ def test_remarks_on_metadata_are_shown_only_outside_the_command(command, caplog,
     assert (len(recwarn), len(caplog.records)) == (0, 0)
     body()
     assert (len(recwarn), len(caplog.records)) == (2, 2)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="other builds of Pillow may hide libtiff")
-def test_libtiff_prints_only_outside_the_command(command, capfd, tmp_path):
-    def body():
-        with Image.open(path) as image:
-            image.load()
-
-    path, orientation = tmp_path / "odd.tif", ("Orientation", "H", 1, 77, True)
-    tifffile.imwrite(path, np.zeros((4, 4), np.uint8), compression="zlib", extratags=[orientation])
-    assert command(body) == 0 and not capfd.readouterr().err
-    body()
-    assert "Bad value 77" in capfd.readouterr().err

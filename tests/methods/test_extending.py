@@ -305,12 +305,12 @@ def test_a_readout_that_cannot_be_cached_is_refused(run):
         run(reading(lambda: Readout("new", lambda outputs: outputs.pooled)))
 
 
-def test_a_method_still_finds_a_plain_modules_own_attributes(run):
+def test_a_method_finds_a_plain_modules_own_attributes(run):
     class Scaled(NCC):
         gain: float = 0.0
 
         def for_backbone(self, backbone):
-            return self.replace(gain=backbone.gain)
+            return self.replace(gain=backbone.network.gain)
 
         def fit(self, support, key=None):
             return super().fit(support, key)

@@ -143,7 +143,7 @@ def test_windows_average_and_are_symmetric(size):
 )
 def test_every_backbone_gives_the_groups_of_its_prior(module, architecture):
     backbone = nnx.eval_shape(lambda: module(architecture, Preprocessing(32), rngs=nnx.Rngs(0)))
-    found = jax.eval_shape(module.stages, backbone, np.zeros((2, 32, 32, 3), np.float32))
+    found = jax.eval_shape(STAGES.of, jax.eval_shape(module.outputs, backbone, np.zeros((2, 32, 32, 3), np.float32)))
     assert [(group.ndim, len(group)) for group in found.groups] == [(2, 2)] * len(GROUPS[found.family])
 
 

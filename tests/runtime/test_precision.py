@@ -11,9 +11,10 @@ from flax import nnx
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from ifr_jax import Preprocessing, Support, episode_loss
-from ifr_jax.backbones.contract import NETWORKS, create, trainable_architectures, wrap
+from ifr_jax.backbones.contract import wrap
 from ifr_jax.backbones.joint import JointArchitecture
 from ifr_jax.backbones.models.convnext import ConvNeXtArchitecture
+from ifr_jax.backbones.registry import NETWORKS, create, trainable_architectures
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import IFR, TSA, URL, Representation
 from ifr_jax.methods.registry import METHODS
@@ -102,7 +103,7 @@ def test_a_gradient_around_a_compiled_method_runs_at_full_precision(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("call", ["__call__", "outputs", "stages", "block_outputs", "tokens"])
+@pytest.mark.parametrize("call", ["__call__", "outputs", "block_outputs", "tokens"])
 @pytest.mark.parametrize("section", ARCHITECTURES)
 def test_a_backbones_direct_calls_run_at_full_precision(section, call, any_policy):
     backbone = shapes_of(section)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from ifr_jax import load_backbone
-from ifr_jax.backbones.contract import to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
 from ifr_jax.backbones.saving import write_converted
 from ifr_jax.cli.main import main
 from ifr_jax.storage.arrays import digest

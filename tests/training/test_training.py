@@ -11,7 +11,8 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from ifr_jax import load_backbone
-from ifr_jax.backbones.contract import create, to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
+from ifr_jax.backbones.registry import create
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main
 from ifr_jax.cli.train import _objective, training_arguments

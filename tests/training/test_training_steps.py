@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from ifr_jax.backbones.contract import to_tensors
+from ifr_jax.backbones.checkpoints import to_tensors
 from ifr_jax.backbones.preprocessing import as_fractions
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.main import main

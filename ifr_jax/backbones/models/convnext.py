@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from ifr_jax.backbones.contract import Architecture, Backbone, register_network
+from ifr_jax.backbones.contract import Architecture, Backbone
 from ifr_jax.backbones.models.layers import (
     ACTIVATIONS,
     COLOURS,
@@ -18,6 +18,7 @@ from ifr_jax.backbones.models.layers import (
     stages_of,
 )
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.registry import register_network
 from ifr_jax.core.outputs import Outputs
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting

@@ -7,9 +7,10 @@ from typing import Self
 import jax
 from flax import nnx
 
-from ifr_jax.backbones.contract import Architecture, Backbone, register_network
+from ifr_jax.backbones.contract import Architecture, Backbone
 from ifr_jax.backbones.models.layers import COLOURS, batch_norm, conv, with_products
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.registry import register_network
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from flax import nnx
 
-from ifr_jax.backbones.contract import Architecture, Backbone, register_network
+from ifr_jax.backbones.contract import Architecture, Backbone
 from ifr_jax.backbones.models.layers import batch_norm, conv, stages_of, with_products
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.registry import register_network
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting

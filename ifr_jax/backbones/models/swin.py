@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ifr_jax.backbones.contract import Architecture, Backbone, OnPatches, register_network
+from ifr_jax.backbones.contract import Architecture, Backbone, OnPatches
 from ifr_jax.backbones.models.layers import MLP, Attention, PatchEmbedding, layer_norm, run_block, stages_of, to_windows
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.registry import register_network
 from ifr_jax.core.outputs import Outputs
 from ifr_jax.runtime.precision import callers_precision
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from ifr_jax.backbones.contract import Architecture, Backbone, OnPatches, register_network
+from ifr_jax.backbones.contract import Architecture, Backbone, OnPatches
 from ifr_jax.backbones.models.layers import (
     ACTIVATIONS,
     INIT_DEVIATION,
@@ -24,6 +24,7 @@ from ifr_jax.backbones.models.layers import (
     run_block,
 )
 from ifr_jax.backbones.preprocessing import Preprocessing
+from ifr_jax.backbones.registry import register_network
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
