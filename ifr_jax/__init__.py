@@ -14,14 +14,20 @@ Arrays have their channels last, and their axes have these names throughout.
 | C, E | The channels of a map, and of an embedding |
 """
 
+import sys as _sys
+
 from etils import epy
+
+from ifr_jax.legacy import pickles as _pickles
+
+_sys.meta_path.append(_pickles.Finder())
 
 # Each name is imported on first use, so that `ifr --help` does not wait for JAX.
 with epy.lazy_api_imports(globals()):
     from ifr_jax import backbones, methods
     from ifr_jax.backbones.loading import load_backbone
     from ifr_jax.backbones.preprocessing import Preprocessing
-    from ifr_jax.classifier.estimator import Classifier
+    from ifr_jax.classifier.classifier import Classifier
     from ifr_jax.core.support import Queries, Support
     from ifr_jax.embedding import embed
     from ifr_jax.evaluation.evaluate import evaluate

@@ -256,15 +256,6 @@ class Backbone(nnx.Module):
         """The channels of an embedded patch, for a network with `tokens(images, on_patches)`; otherwise None."""
         return None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Gathers the facts of a pickle from the first release, which kept them apart."""
-        if "facts" not in state:
-            apart = {
-                name: state.pop(name) for name in ("preprocessing", "saw_imagenet", "temperature") if name in state
-            }
-            state["facts"] = Facts(**apart, pooling="mean")
-        super().__setstate__(state)
-
 
 _MODE_SWITCHES = ("deterministic", "use_running_average")  # What Flax's `eval` sets.
 

@@ -18,7 +18,7 @@ from PIL import Image
 
 from ifr_jax.backbones.preprocessing import AnyPreprocessing, per_input
 from ifr_jax.classifier.labels import as_list
-from ifr_jax.classifier.model import Gallery, Model
+from ifr_jax.classifier.predicting import Gallery, Model
 from ifr_jax.core.method import Method, Needs, can_specialize
 from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, POOLED
 from ifr_jax.core.support import Queries, Support

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ifr_jax.backbones.preprocessing import Inputs, Preprocessing, per_input, shown_input
 from ifr_jax.classifier.labels import as_list, class_numbers
-from ifr_jax.classifier.model import Model
+from ifr_jax.classifier.predicting import Model
 from ifr_jax.errors import InputError
 from ifr_jax.features.decoding import Source
 from ifr_jax.methods.registry import kind_of

@@ -39,7 +39,7 @@ from ifr_jax.classifier.examples import (
     read_labelled,
 )
 from ifr_jax.classifier.labels import as_list, captions, checked_names, encode_labels, folder_names
-from ifr_jax.classifier.model import Gallery, Model, keepable, predict_on_host
+from ifr_jax.classifier.predicting import Gallery, Model, keepable, predict_on_host
 from ifr_jax.classifier.report import Outcomes, Report
 from ifr_jax.classifier.similarity import first_copies, held_out_distances, members_of, unit_rows
 from ifr_jax.core.class_names import NameScores
@@ -152,6 +152,7 @@ def model_from_names(vectors: np.ndarray, labels: Sequence[Any], backbone: Backb
         num_support=len(labels),
         num_unlabelled=0,
         decoding=FULL_RANGE,
+        revision=method.revision,
     )
     return model, Report(dict.fromkeys(labels, 0))
 
@@ -197,6 +198,7 @@ def fit_model(task: Task, method: Method, embedder: Embedder, seed: int) -> tupl
         num_unlabelled=0 if embedded.pool is None else len(embedded.pool.mask),
         num_support=len(embedded.support.mask),
         decoding=decoding,
+        revision=embedded.method.revision,
         copies=copies,
         paths=all_paths(task.earlier, [image.name for image in task.images]),
     )

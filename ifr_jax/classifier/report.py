@@ -17,7 +17,7 @@ import numpy as np
 
 from ifr_jax.classifier.examples import Labelled
 from ifr_jax.classifier.labels import UNKNOWN, class_numbers
-from ifr_jax.classifier.model import Model, label_stream
+from ifr_jax.classifier.predicting import Model, label_stream
 from ifr_jax.classifier.similarity import unit_rows
 from ifr_jax.data.dataset import alike_labels
 from ifr_jax.data.levels import Levels

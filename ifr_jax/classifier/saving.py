@@ -39,7 +39,7 @@ import numpy as np
 
 from ifr_jax.backbones.registry import build
 from ifr_jax.backbones.saving import describe_backbone, restore_checkpoint, storable_tensors
-from ifr_jax.classifier.model import Gallery, Model
+from ifr_jax.classifier.predicting import Gallery, Model
 from ifr_jax.classifier.report import Report
 from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted, Method
@@ -113,7 +113,7 @@ def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -
         settings = settings | {"method": describe_method(given)}
     metadata = {
         "backbone": describe_backbone(model.backbone),
-        "method": describe_method(model.method),
+        "method": describe_method(model.method) | {"revision": model.revision},
         "settings": settings | {"names": _literal(settings["names"])},
         "classes": _literal(list(model.labels)),
         "paths": _literal(model.paths),
@@ -166,6 +166,7 @@ def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
             num_support=num_support,
             num_unlabelled=metadata["num_unlabelled"],
             decoding=Decoding.restore(metadata["decoding"]),
+            revision=metadata["method"]["revision"],
             copies=arrays.get("copies"),
             paths=ast.literal_eval(metadata["paths"]),
         )

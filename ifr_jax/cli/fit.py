@@ -15,8 +15,8 @@ from PIL import Image
 from ifr_jax.classifier.examples import read_labelled
 from ifr_jax.classifier.export import export_model
 from ifr_jax.classifier.fitting import Recipe, held_out_outcomes
-from ifr_jax.classifier.model import Model
 from ifr_jax.classifier.page import render_page
+from ifr_jax.classifier.predicting import Model
 from ifr_jax.classifier.report import CAVEAT, Outcomes, Report, score_model
 from ifr_jax.classifier.saving import FORMAT
 from ifr_jax.cli.messages import say

@@ -25,7 +25,7 @@ from ifr_jax.classifier import saving
 from ifr_jax.classifier.examples import MAX_UNLABELLED, at_most, file_source, files_at
 from ifr_jax.classifier.fitting import Recipe
 from ifr_jax.classifier.labels import folder_names
-from ifr_jax.classifier.model import Answer, Model, label_and_keep, label_each, label_stream
+from ifr_jax.classifier.predicting import Answer, Model, label_and_keep, label_each, label_stream
 from ifr_jax.classifier.sorting import Filer
 from ifr_jax.classifier.suggesting import suggest_images
 from ifr_jax.cli.messages import WAITING, say

@@ -4,6 +4,8 @@ from typing import Any
 
 from ifr_jax.legacy.results import with_attention
 
+WHOLE_RANGE_DECODING = {"levels": [{"kind": "integer", "black": 0, "white": 65535}], "min_side": None}
+
 
 def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
     """Version 1 always pooled by the mean, had no unlabelled images, and kept a method's kind apart from its fields."""
@@ -23,13 +25,7 @@ def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
 
 def _record_decoding(metadata: dict[str, Any]) -> dict[str, Any]:
     """Version 2 read 16 bits over their whole range, decoded every JPEG in full, and did not pad the support."""
-    return metadata | {
-        "decoding": {
-            "levels": [{"kind": "integer", "black": 0, "white": 65535}],
-            "min_side": None,
-        },
-        "num_support": None,
-    }
+    return metadata | {"decoding": WHOLE_RANGE_DECODING, "num_support": None}
 
 
 def _record_names(metadata: dict[str, Any]) -> dict[str, Any]:

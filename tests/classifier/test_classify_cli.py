@@ -12,7 +12,7 @@ from PIL import Image
 from ifr_jax import Classifier
 from ifr_jax.backbones.saving import write_converted
 from ifr_jax.classifier.examples import sources
-from ifr_jax.classifier.model import label_stream
+from ifr_jax.classifier.predicting import label_stream
 from ifr_jax.cli.main import main
 from tests.drawings import bar, write_bars
 

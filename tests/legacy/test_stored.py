@@ -2,7 +2,6 @@
 
 import csv
 import json
-import pickle
 import shutil
 import tarfile
 from pathlib import Path
@@ -125,10 +124,6 @@ def test_a_classifier_still_reads_16_bits_over_their_whole_range(more, tmp_path)
     Classifier.load(more / "classifiers/ncc_by_name").save(tmp_path / "again")
     classifier, dark = Classifier.load(tmp_path / "again"), np.arange(256, dtype=np.uint8).reshape(16, 16) // 16
     np.testing.assert_allclose(*classifier.predict_proba([dark * np.uint16(257) + 5, dark]), atol=1e-6)
-
-
-def test_a_pickled_classifier_gives_its_probabilities(more, probes):
-    assert_same_classifier(pickle.loads((more / "classifier.pickle").read_bytes()), MORE["pickle"], more, probes)
 
 
 def test_a_stored_training_runs_backbone_pools_by_the_mean_under_either_path(v1):

@@ -1,16 +1,13 @@
 """The paths for a CPU and for reduced precision, against the plain network."""
 
-import pickle
 
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 
-from ifr_jax import Preprocessing, load_backbone
-from ifr_jax.backbones.models import layers
+from ifr_jax import load_backbone
 from ifr_jax.backbones.models.resnet import STEMS, ResNet18, ResNetArchitecture
-from ifr_jax.backbones.saving import storable_tensors
 from ifr_jax.features.embedder import Embedder, features_of
 from ifr_jax.methods import TSA, Representation
 from ifr_jax.runtime.kernels import Strided, WindowConv, Winograd
@@ -124,16 +121,6 @@ def test_products_are_used_as_soon_as_the_last_maps_fill_a_window(stem, least):
     for size, side in ((least - 1, 2), (least, 3)):
         assert jax.eval_shape(network, np.zeros((1, size, size, 3), np.float32)).shape[1] == side
         assert (network.for_device(size) is not network) == (side == 3)
-
-
-@pytest.mark.slow
-def test_a_resnet_pickled_with_plain_convolutions_can_be_stored(monkeypatch):
-    with monkeypatch.context() as first_release:
-        first_release.setattr(layers, "WindowConv", nnx.Conv)
-        network = ResNet18(ResNetArchitecture("imagenet", 2), Preprocessing(32), rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match="another network"):
-        storable_tensors(network)
-    storable_tensors(pickle.loads(pickle.dumps(network)))
 
 
 def test_a_resnet_in_training_keeps_its_whole_batch():

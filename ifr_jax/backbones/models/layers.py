@@ -136,8 +136,6 @@ class Attention(nnx.Module):
 class MLP(nnx.Module):
     """Two dense layers around one of `ACTIVATIONS`. If gated, half of the first one's outputs scale the other half."""
 
-    activation, gated = "gelu", False  # For pickles from the first release.
-
     def __init__(
         self, width: int, hidden_width: int, rngs: nnx.Rngs, activation: str = "gelu", gated: bool = False
     ) -> None:

@@ -201,13 +201,6 @@ class _Block(nnx.Module):
             x = layer(x)
         return nnx.relu(x + residual)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from the first release has plain convolutions, which hold the same attributes."""
-        for layer in (state["conv1"], state["conv2"]):
-            if type(layer) is nnx.Conv:
-                object.__setattr__(layer, "__class__", kernels.WindowConv)
-        super().__setstate__(state)
-
 
 class _Bottleneck(nnx.Module):
     def __init__(

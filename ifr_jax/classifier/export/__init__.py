@@ -20,7 +20,7 @@ from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Inputs, input_shapes, per_input, stack_inputs
 from ifr_jax.classifier.export.graph import IMAGES, Graph, add_resizing, quantise, trace
 from ifr_jax.classifier.export.primitives import NoTranslation, translate
-from ifr_jax.classifier.model import Model
+from ifr_jax.classifier.predicting import Model
 from ifr_jax.data.levels import FULL_RANGE
 from ifr_jax.errors import InputError
 from ifr_jax.methods.registry import kind_of

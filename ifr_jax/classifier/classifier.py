@@ -14,21 +14,18 @@ from ifr_jax.classifier.examples import MAX_UNLABELLED, at_most, queries, read_l
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import Recipe
 from ifr_jax.classifier.labels import class_numbers
-from ifr_jax.classifier.model import Answer, Model, label_stream
+from ifr_jax.classifier.predicting import Answer, Model, label_stream
 from ifr_jax.classifier.report import Report
 from ifr_jax.classifier.suggesting import suggest_images
 from ifr_jax.core.method import Method
 from ifr_jax.errors import InputError, check_integer
 from ifr_jax.features.decoding import Source
-from ifr_jax.legacy.pickles import alias_moved_classes
 from ifr_jax.storage.files import Location, local_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _log = logging.getLogger(__name__)
-
-alias_moved_classes()  # Unpickling a classifier imports this module before any other.
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
@@ -226,9 +223,6 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.two_d_array, tags.input_tags.three_d_array, tags.input_tags.string = False, True, True
         tags.target_tags.required = False
         return tags
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"pooling": "mean", "names": False} | state)  # For a pickle from before those settings.
 
     def _recipe(self) -> Recipe:
         return Recipe(*(getattr(self, name) for name in Recipe._fields))

@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from ifr_jax.backbones.contract import Backbone, wrap
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Inputs
 from ifr_jax.classifier.labels import as_classes
 from ifr_jax.classifier.similarity import Familiarity, first_copies
 from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted, Method
 from ifr_jax.core.outputs import POOLED, Features, Readout
-from ifr_jax.data.levels import FULL_RANGE, Decoding
+from ifr_jax.data.levels import Decoding
 from ifr_jax.errors import InputError
 from ifr_jax.features.cache import FeatureCache, Request, with_any_cache
 from ifr_jax.features.decoding import Source
@@ -90,6 +90,7 @@ class Model(struct.PyTreeNode):
     num_support: int = struct.field(pytree_node=False)
     num_unlabelled: int = struct.field(pytree_node=False)
     decoding: Decoding = struct.field(pytree_node=False)
+    revision: int = struct.field(pytree_node=False)
     copies: np.ndarray | None = None
     paths: tuple[str, ...] | None = struct.field(pytree_node=False, default=None)
 
@@ -190,12 +191,6 @@ class Model(struct.PyTreeNode):
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the embedder, whose devices cannot be pickled."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "classes" in state:  # A pickle from the first release.
-            labels, backbone = tuple(state.pop("classes").tolist()), wrap(state["backbone"])
-            state |= {"backbone": backbone, "labels": labels, "support": None, "held_out": None, "num_unlabelled": 0}
-        vars(self).update({"num_support": len(state["gallery"].labels), "decoding": FULL_RANGE, "names": None} | state)
 
 
 def keepable(features: Features) -> Tensors:
