@@ -10,7 +10,6 @@ from unittest import mock
 import fsspec
 import google_crc32c
 import numpy as np
-from etils.epath.backend import fsspec_backend
 from PIL import Image
 
 from tests.samples import encoded
@@ -150,7 +149,7 @@ class Bucket(fsspec.AbstractFileSystem):
     def __init__(self, folder, monkeypatch):
         super().__init__()
         self.folder, self.sent = folder, []
-        monkeypatch.setattr(fsspec_backend, "_get_filesystem", lambda name: self)
+        monkeypatch.setattr(fsspec, "filesystem", lambda name: self)
 
     def _local(self, path):
         return self.folder / self._strip_protocol(path).removeprefix("bucket").lstrip("/")

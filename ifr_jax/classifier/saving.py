@@ -101,7 +101,7 @@ def _named_tuple(path: str, fields: set[str]) -> Any:
     return found
 
 
-FORMAT = Format("classifier", 6, "Give a folder written by `ifr fit` or `Classifier.save`.", checked_from=3)
+FORMAT = Format("classifier", 6, "Give a folder written by `ifr fit` or `Classifier.save`.")
 
 
 def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -> None:

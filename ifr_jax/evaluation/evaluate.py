@@ -63,7 +63,7 @@ from ifr_jax.evaluation.runner import Options, Runner
 from ifr_jax.evaluation.schedule import Schedule, name_episodes
 from ifr_jax.evaluation.workdir import hold_workdir, write_results
 from ifr_jax.runtime import hosts
-from ifr_jax.runtime.compilation import cache_folder, cached_by_every_process
+from ifr_jax.runtime.compilation import cache_folder
 from ifr_jax.runtime.devices import Budget, if_exhausted_lower
 from ifr_jax.runtime.precision import PRECISION, PRECISIONS
 from ifr_jax.storage.files import AnyPath, Location
@@ -317,10 +317,9 @@ def evaluate(
 
 def _evaluate(arguments: Arguments) -> Evaluation:
     with contextlib.ExitStack() as stack:
-        with cached_by_every_process():
-            with hosts.together():
-                prepared = prepare(stack, **arguments)
-            _run(prepared)
+        with hosts.together():
+            prepared = prepare(stack, **arguments)
+        _run(prepared)
         return _finish(_collect(prepared), prepared)
 
 

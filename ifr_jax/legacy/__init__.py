@@ -25,3 +25,8 @@ def translate(kind: str, content: dict[str, Any], version: int) -> dict[str, Any
     for step in STEPS.get(kind, ())[version - 1 :]:
         content = step(content)
     return content
+
+
+def always_has_checksum(kind: str, version: int) -> bool:
+    """Tells whether every Orbax folder of this version has a checksum of its metadata. The first release wrote none."""
+    return kind != "backbone" and version >= 3

@@ -1,10 +1,7 @@
-"""This process's devices, and spreading a batch over them.
+"""How a process uses its devices, cores and memory.
 
-The one place that says how a CPU and an accelerator are used differently.
-
-Work on the host's threads.
-
-How much memory a run may plan to use, and what to say when there is less.
+`Policy` is the one place that says how a CPU and an accelerator are used differently. The rest spreads work over the
+host's threads and the local devices, within a `Budget` of memory.
 """
 
 import collections
@@ -25,6 +22,23 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from ifr_jax.errors import InputError
 from ifr_jax.runtime.precision import PRECISION, products_in
+
+_MAX_READERS = 32
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+BATCH_AXIS = "batch"
+
+_ALIGNMENT = 64  # Bytes. XLA copies an array that starts anywhere else.
+
+
+GIGABYTE = 10**9
+
+_STEPS_PER_GIGABYTE = 10**4  # In a message.
+_ACCELERATOR_SHARE = 0.75  # The rest is for weights, and for the gaps between arrays.
+_CPU_BYTES = _HOST_BYTES_PER_DEVICE = 2 * GIGABYTE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,12 +145,6 @@ def device_policy() -> Policy:
     return CPU if jax.default_backend() == "cpu" and not is_forced else ACCELERATOR
 
 
-_MAX_READERS = 32
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
 def num_cores() -> int:
     """Returns the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -181,11 +189,6 @@ def pipeline(work: Callable[[Item], Result], batches: Iterable[Item]) -> Iterato
     yield from in_threads(work, remaining, num_threads())
 
 
-BATCH_AXIS = "batch"
-
-_ALIGNMENT = 64  # Bytes. XLA copies an array that starts anywhere else.
-
-
 def local_mesh() -> Mesh:
     """Returns this process's devices, along one axis."""
     return Mesh(jax.local_devices(), (BATCH_AXIS,))
@@ -224,13 +227,6 @@ def aligned_zeros(num_rows: int, width: int) -> np.ndarray:
     memory = np.zeros(num_bytes + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + num_bytes].view(np.float32).reshape(num_rows, width)
-
-
-GIGABYTE = 10**9
-
-_STEPS_PER_GIGABYTE = 10**4  # In a message.
-_ACCELERATOR_SHARE = 0.75  # The rest is for weights, and for the gaps between arrays.
-_CPU_BYTES = _HOST_BYTES_PER_DEVICE = 2 * GIGABYTE
 
 
 class Budget(NamedTuple):

@@ -1,10 +1,7 @@
-"""Operations whose quickest form depends on the device.
+"""Operations whose quickest form depends on the device, and passes over many images in bounded memory.
 
-Functions of many images, applied to a bounded or a fixed number of them at a time.
-
-Layers in the form in which a CPU finds their kernels' gradients quickly.
-
-Convolutions and pooling in forms that XLA runs faster on a CPU, forwards and backwards.
+Each gives the result of the plain operation, but for rounding. Most of the special forms work around XLA's CPU backend,
+and an accelerator gets the plain one.
 """
 
 import functools
@@ -20,6 +17,26 @@ from flax import nnx
 
 from ifr_jax.runtime.devices import device_policy
 from ifr_jax.runtime.precision import cast_floats, current_setting, is_mixed
+
+GROUP_SIZE = 4
+"""Images that together have enough rows to repay the packing of a layer's weights."""
+
+_MIN_LARGE_IMAGE = 16_384  # Values. A batch of smaller ones stays in the cache.
+
+_MAX_MAXIMA = 16  # Up to this many of the largest values are found one by one.
+
+# What cuDNN's fused attention needs, as JAX checks it.
+_MIN_COMPUTE_CAPABILITY, _MAX_HEAD_WIDTH, _HEAD_WIDTH_STEP = 8.0, 128, 8
+
+
+_WINDOW = 3
+_TILE, _STEP = 5, 3  # Winograd's tiles overlap.
+
+_B = ((2, -1, -2, 1, 0), (0, 2, 1, -1, 0), (0, -2, 3, -1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1))
+_G = ((1 / 2, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 6, -1 / 6, 1 / 6), (1 / 6, 1 / 3, 2 / 3), (0, 0, 1))
+_A = ((1, 1, 1, 1, 0), (0, 1, -1, 2, 0), (0, 1, 1, 4, 1))
+
+_Pair = tuple[jax.Array, jax.Array]
 
 
 def in_blocks(function: Callable[[Any], Any], images: jax.Array, size: int, keeps_products: bool = False) -> Any:
@@ -46,7 +63,7 @@ def sum_over_blocks(function: Callable[..., Any], *arrays: jax.Array, size: int)
 
 
 def _as_blocks(rows: jax.Array, most: int) -> jax.Array:
-    """Fills with zeros, so that one shape is compiled. Of the sizes from half the most, it takes what needs fewest."""
+    """Splits rows into equal blocks, padded with zeros. Their size, from `most` down to half, is what pads least."""
     size = min(range(most, (most - 1) // 2, -1), key=lambda size: -len(rows) % size)
     filling = jnp.zeros((-len(rows) % size, *rows.shape[1:]), rows.dtype)
     return jnp.concatenate([rows, filling]).reshape(-1, size, *rows.shape[1:])
@@ -71,17 +88,6 @@ def at_fixed_size(function: Callable[[Any], Any], batch: Any, size: int) -> Any:
 
     num_rows = len(jax.tree.leaves(batch)[0])
     return jax.tree.map(lambda *runs: np.concatenate(runs), *map(apply, range(0, num_rows, size)))
-
-
-GROUP_SIZE = 4
-"""Images that together have enough rows to repay the packing of a layer's weights."""
-
-_MIN_LARGE_IMAGE = 16_384  # Values. A batch of smaller ones stays in the cache.
-
-_MAX_MAXIMA = 16  # That are found one by one.
-
-# What cuDNN's fused attention needs, as JAX checks it.
-_MIN_COMPUTE_CAPABILITY, _MAX_HEAD_WIDTH, _HEAD_WIDTH_STEP = 8.0, 128, 8
 
 
 def project(rows: jax.Array, weight: jax.Array) -> jax.Array:
@@ -174,7 +180,10 @@ def _can_fuse(query: jax.Array) -> bool:
 
 
 def for_learning_kernels(module: nnx.Module) -> Any:
-    """Returns a module with the same outputs. Inside a loop, XLA takes 40 times as long over a plain convolution."""
+    """Returns a module with the same outputs, whose kernels' gradients a CPU finds quickly.
+
+    Inside a loop, XLA takes 40 times as long over the gradient of a plain convolution.
+    """
     if not device_policy().uses_cpu_kernels:
         return module
     copy = nnx.clone(module)
@@ -213,18 +222,8 @@ def _convolve_as_product(
     return jax.lax.collapse(jnp.einsum("nhwgi,igo->nhwgo", windows, grouped), 3)
 
 
-_WINDOW = 3
-_TILE, _STEP = 5, 3  # Winograd's tiles overlap.
-
-_B = ((2, -1, -2, 1, 0), (0, 2, 1, -1, 0), (0, -2, 3, -1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1))
-_G = ((1 / 2, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 6, -1 / 6, 1 / 6), (1 / 6, 1 / 3, 2 / 3), (0, 0, 1))
-_A = ((1, 1, 1, 1, 0), (0, 1, -1, 2, 0), (0, 1, 1, 4, 1))
-
-_Pair = tuple[jax.Array, jax.Array]
-
-
 def are_quicker(smallest_side: int) -> bool:
-    """Tells whether products repay the seconds that they take to compile, given the side of a network's last maps.
+    """Tells whether `as_products` repays its longer compilation, given the side of a network's last maps.
 
     Maps narrower than a window would leave Winograd's tiles mostly empty. Mixed precision keeps the plain convolutions,
     whose inputs it rounds.

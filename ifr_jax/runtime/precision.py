@@ -36,7 +36,7 @@ def full_precision() -> Iterator[None]:
 
 @contextlib.contextmanager
 def callers_precision() -> Iterator[None]:
-    """Does the same unless the caller has set a precision. It decorates what users call directly."""
+    """Like `full_precision`, unless the caller has set a precision. It decorates what users call directly."""
     with jax.default_matmul_precision(current_setting() or PRECISIONS[PRECISION]):
         yield
 

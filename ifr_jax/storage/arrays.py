@@ -1,8 +1,6 @@
-"""Pytrees as flat dictionaries of named arrays.
+"""Named arrays: pytrees as flat dictionaries of them, and the files of NumPy, safetensors and PyTorch that hold them.
 
-The oldest PyTorch that may read a user's file. In earlier ones, a file can run code in spite of `weights_only`.
-
-Files of named arrays from NumPy, safetensors and PyTorch. Nothing in them is run, as a pickle would be.
+Nothing in such a file is run, as a pickle would be.
 """
 
 import contextlib
@@ -25,6 +23,12 @@ from ifr_jax.storage.files import is_remote
 Tensors = Mapping[str, np.ndarray]
 
 _SEPARATOR = ":"
+
+
+NPZ = ".npz"
+
+_OLDEST_TORCH = "2.6"  # In earlier ones, a file can run code in spite of `weights_only`.
+_SAVED_BFLOAT16 = np.dtype("V2")  # NumPy's format has no name for the type, and keeps only its size.
 
 
 def digest(tensors: Tensors) -> str:
@@ -70,20 +74,12 @@ def _name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=_SEPARATOR)
 
 
-_OLDEST_TORCH = "2.6"
-
-
 def check_torch_version(path: Path) -> None:
-    """Refuses to read this file with an older one. The caller has found that PyTorch is installed."""
+    """Refuses to read a file with a PyTorch that is too old to be safe. PyTorch must be installed."""
     import torch
 
     if torch.__version__ < _OLDEST_TORCH:  # It compares as a version, not as text.
         raise InputError(f"Reading {path} needs PyTorch {_OLDEST_TORCH} or later, not {torch.__version__}; upgrade it.")
-
-
-NPZ = ".npz"
-
-_SAVED_BFLOAT16 = np.dtype("V2")  # NumPy's format has no name for the type, and keeps only its size.
 
 
 class Arrays(NamedTuple):

@@ -1,18 +1,13 @@
-"""Files and folders, on a disk or in a bucket. A failure is an `OSError`, unless it says otherwise.
+"""Files and folders, on a disk or in a bucket. A failure is an `OSError`, unless a function says otherwise.
 
-Paths that may be local, or in a bucket.
-
-A local path is never an `epath.Path`, which takes the folder /gs/group for the bucket gs://group.
-
-Chooses the fsspec filesystem for a path or a URI.
-
-A URI goes to the filesystem that `etils.epath` has for it. `epath.Path` itself is not enough: it imports TensorFlow
-for URIs whenever that is installed, and it can neither read part of a file nor list sizes in one request.
+A local path is never an `epath.Path`, which takes the folder /gs/group for the bucket gs://group. A bucket is reached
+through fsspec, since epath imports TensorFlow whenever that is installed, and cannot read part of a file.
 """
 
 import contextlib
 import os
 import shutil
+import stat
 import tempfile
 import time
 import uuid
@@ -21,19 +16,17 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeAlias
 from urllib.request import url2pathname
 
+import fsspec
 from etils import epath
-from etils.epath.backend import fsspec_backend
-from fsspec import AbstractFileSystem
-from fsspec.implementations.local import LocalFileSystem
 
 from ifr_jax.errors import InputError, first_line
 
 Location = str | os.PathLike[str]
 
 AnyPath: TypeAlias = Path | epath.Path
-"""Its names can be joined and split. To reach what it names, use `storage.files`, which explains a bucket's errors."""
+"""Its names can be joined and split. Reach what it names by the functions here, which explain a bucket's errors."""
 
-INSTALL_COMMANDS = {
+_INSTALL_COMMANDS = {
     "gs": "pip install 'ifr_jax[gcs]'",
     "s3": "pip install 'ifr_jax[s3]'",
     "az": "pip install adlfs",
@@ -41,8 +34,24 @@ INSTALL_COMMANDS = {
 }
 """The schemes of buckets, and how to get the package that each needs."""
 
+PARTIAL = ".partial"
+"""Ends the name of a file that is being written, or was when its process was killed."""
+
+_KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
+_BLOCK_SIZE = 8 * 2**20
+_SECOND, _FINE_TICK, _COARSE_TICK = 10**9, 2 * 10**7, 2 * 10**9  # In nanoseconds. Some disks keep no finer times.
+
+
 _FILE = "file"
 _ALIASES = {"gcs": "gs"}
+
+
+class File(NamedTuple):
+    """A file as a listing found it. Its `version` changes when it is written."""
+
+    path: str
+    size: int
+    version: str
 
 
 def scheme_of(location: Location) -> str | None:
@@ -65,8 +74,8 @@ def standard_spelling(location: Location) -> str:
         if host not in ("", "localhost") or not slash:
             raise InputError(f"Cannot open {location}; write a local path as /folder, or as file:///folder.")
         return url2pathname(slash + path)
-    if scheme not in INSTALL_COMMANDS:
-        schemes = ", ".join(f"{known}://" for known in (*INSTALL_COMMANDS, _FILE))
+    if scheme not in _INSTALL_COMMANDS:
+        schemes = ", ".join(f"{known}://" for known in (*_INSTALL_COMMANDS, _FILE))
         raise InputError(f"Cannot open {location}; give a local path, or a URI that starts with one of {schemes}.")
     if not host:
         raise InputError(f"{location} names no bucket; write {scheme}://BUCKET/FOLDER.")
@@ -102,65 +111,6 @@ def for_epath(location: Location) -> str:
     return f"/{path}" if looks_like_a_bucket(path) else str(path)
 
 
-class _Disk(LocalFileSystem):
-    """The local filesystem, with names and links that mean what they mean to `open`."""
-
-    @classmethod
-    def _strip_protocol(cls, path: Location) -> str:
-        """Takes a name literally, where fsspec would drop a leading `file:` and expand a leading `~`."""
-        return os.fspath(path)
-
-    def info(self, path: Location, **options: Any) -> dict[str, Any]:
-        """Describes a link by its target, in a listing too, and adds the exact time of the last change."""
-        name = os.fspath(path)
-        return super().info(name, **options) | {"mtime_ns": os.stat(name).st_mtime_ns}
-
-    def _open(self, path: str, mode: str = "rb", **options: Any) -> IO[Any]:
-        """Leaves out fsspec's wrapper, which slows the many small reads of indexing."""
-        return open(path, mode)
-
-
-_DISK = _Disk()
-
-
-@contextlib.contextmanager
-def filesystem_for(location: Location) -> Iterator[tuple[AbstractFileSystem, str]]:
-    """Yields the filesystem, and the path to give it.
-
-    Whatever then fails is an `OSError`, or an `InputError` if the scheme is unknown or a package is missing.
-    """
-    path = standard_spelling(location)
-    try:
-        yield fsspec_backend.fs(path) if is_remote(path) else _DISK, path
-    except ImportError as error:
-        if (command := INSTALL_COMMANDS.get(scheme_of(path) or "")) is None:
-            raise
-        raise InputError(f"Opening {location} needs a package that is not installed: run `{command}`.") from error
-    except FileNotFoundError as error:
-        if error.strerror:
-            raise
-        raise FileNotFoundError("No such file or folder") from error  # A bucket's library gives only the path.
-    except (OSError, InputError):
-        raise
-    except Exception as error:  # Each bucket's library has errors of its own, for credentials and for the network.
-        raise OSError(first_line(error)) from error
-
-
-PARTIAL = ".partial"
-"""Ends the name of a file that is being written, or was when its process was killed."""
-
-_BLOCK_SIZE = 8 * 2**20
-_SECOND, _FINE_TICK, _COARSE_TICK = 10**9, 2 * 10**7, 2 * 10**9  # In nanoseconds. Some disks keep no finer times.
-
-
-class File(NamedTuple):
-    """A file as a listing found it. Its `version` changes when it is written."""
-
-    path: str
-    size: int
-    version: str
-
-
 def cause(error: OSError) -> str:
     """Returns what went wrong, to quote in a message."""
     return error.strerror or first_line(error)
@@ -178,22 +128,25 @@ def list_names(folder: Location) -> dict[str, bool]:
 
 
 def list_files(folder: Location) -> dict[str, File]:
-    """Returns the files in a folder, by name."""
+    """Returns the files in a folder, by name. A link stands for its target."""
+    if is_remote(folder):
+        entries = {name: entry for name, entry in _list_entries(folder).items() if entry["type"] == "file"}
+        found = {name: (entry["size"], _version(entry)) for name, entry in entries.items()}
+    else:
+        with os.scandir(standard_spelling(folder)) as local:
+            statuses = {entry.name: entry.stat() for entry in local if os.path.isfile(entry)}
+        found = {name: (status.st_size, str(status.st_mtime_ns)) for name, status in statuses.items()}
     prefix = os.fspath(folder).rstrip("/")
-    return {
-        name: File(f"{prefix}/{name}", entry["size"], _version(entry))
-        for name, entry in _list_entries(folder).items()
-        if entry["type"] == "file"
-    }
+    return {name: File(f"{prefix}/{name}", size, version) for name, (size, version) in found.items()}
 
 
 def stamp(path: Location) -> str | None:
     """Returns text that is sure to change when the file does, without reading it; or None if there is none yet."""
+    path = standard_spelling(path)
     try:
         if is_remote(path):
-            with filesystem_for(path) as (filesystem, name):
-                return f"{name} {_version(filesystem.info(name))}"
-        path = standard_spelling(path)
+            with _bucket(path) as bucket:
+                return f"{path} {_version(bucket.info(path))}"
         status = os.stat(path)
     except OSError:
         return None
@@ -204,30 +157,39 @@ def stamp(path: Location) -> str | None:
 
 
 def kind(path: Location) -> str | None:
-    """Returns "file", "directory", or None if there is nothing. Unlike the next two, it hides no failure."""
+    """Returns "file", "directory", "other" or None for nothing. Unlike the next two, it hides no failure."""
+    path = standard_spelling(path)
     try:
-        with filesystem_for(path) as (filesystem, name):
-            return filesystem.info(name)["type"]
+        if is_remote(path):
+            with _bucket(path) as bucket:
+                return bucket.info(path)["type"]
+        return _KINDS.get(stat.S_IFMT(os.stat(path).st_mode), "other")
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
 def is_file(path: Location) -> bool:
-    with filesystem_for(path) as (filesystem, name):
-        return filesystem.isfile(name)
+    with contextlib.suppress(OSError):
+        return kind(path) == "file"
+    return False
 
 
 def is_folder(path: Location) -> bool:
-    with filesystem_for(path) as (filesystem, name):
-        return filesystem.isdir(name)
+    with contextlib.suppress(OSError):
+        return kind(path) == "directory"
+    return False
 
 
 def read(path: Location, start: int = 0, size: int | None = None) -> bytes:
     """Returns a file, or part of it, in one request. Nothing stays open."""
-    end = None if size is None else start + size
-    part = {"start": start, "end": end} if start or end is not None else {}
-    with filesystem_for(path) as (filesystem, name):
-        return filesystem.cat_file(name, **part)
+    path = standard_spelling(path)
+    if is_remote(path):
+        with _bucket(path) as bucket:
+            return bucket.cat_file(path, start=start or None, end=None if size is None else start + size)
+    with open(path, "rb") as file:
+        if start:  # A pipe can be read whole, but has no positions.
+            file.seek(start)
+        return file.read(size)
 
 
 def read_or_refuse(path: Location) -> bytes:
@@ -241,11 +203,13 @@ def read_or_refuse(path: Location) -> bytes:
 @contextlib.contextmanager
 def stream(path: Location) -> Iterator[IO[bytes]]:
     """Opens a file to go through it from the start. A bucket is asked for large blocks."""
-    with (
-        filesystem_for(path) as (filesystem, name),
-        filesystem.open(name, "rb", block_size=_BLOCK_SIZE, cache_type="readahead") as file,
-    ):
-        yield file
+    path = standard_spelling(path)
+    if is_remote(path):
+        with _bucket(path) as bucket, bucket.open(path, "rb", block_size=_BLOCK_SIZE, cache_type="readahead") as file:
+            yield file
+    else:
+        with open(path, "rb") as file:
+            yield file
 
 
 @contextlib.contextmanager
@@ -289,7 +253,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def write(path: AnyPath, content: bytes) -> None:
     """Writes a file that appears whole or not at all, and makes its folder."""
     if is_remote(path):  # A bucket has no folders, and shows an object only once it is complete.
-        with filesystem_for(path) as (filesystem, name), filesystem.open(name, "wb") as file:
+        with _bucket(path) as bucket, bucket.open(standard_spelling(path), "wb") as file:
             file.write(content)
     else:
         with replacing(path) as file:
@@ -298,8 +262,13 @@ def write(path: AnyPath, content: bytes) -> None:
 
 def remove(path: Location) -> None:
     """Removes a file, if it is there."""
-    with contextlib.suppress(FileNotFoundError), filesystem_for(path) as (filesystem, name):
-        filesystem.rm_file(name)
+    path = standard_spelling(path)
+    with contextlib.suppress(FileNotFoundError):
+        if is_remote(path):
+            with _bucket(path) as bucket:
+                bucket.rm_file(path)
+        else:
+            os.remove(path)
 
 
 @contextlib.contextmanager
@@ -311,17 +280,35 @@ def explaining_failure(location: object) -> Iterator[None]:
         raise InputError(f"Cannot use {location} ({cause(error)}); check the path and your access.") from error
 
 
+@contextlib.contextmanager
+def _bucket(uri: Location) -> Iterator[fsspec.AbstractFileSystem]:
+    """Yields a URI's filesystem. Whatever then fails is an `OSError`, or an `InputError` if a package is missing."""
+    scheme = str(scheme_of(uri))
+    try:
+        yield fsspec.filesystem(scheme)
+    except ImportError as error:
+        command = _INSTALL_COMMANDS[scheme]
+        raise InputError(f"Opening {uri} needs a package that is not installed: run `{command}`.") from error
+    except FileNotFoundError as error:
+        raise FileNotFoundError(error.strerror or "No such file or folder") from error  # A bucket gives only the path.
+    except (OSError, InputError):
+        raise
+    except Exception as error:  # Each bucket's library has errors of its own, for credentials and for the network.
+        raise OSError(first_line(error)) from error
+
+
 def _list_entries(folder: Location) -> dict[str, dict[str, Any]]:
-    """Returns what fsspec says of each thing in a folder, by name."""
-    with filesystem_for(folder) as (filesystem, name):
-        filesystem.invalidate_cache(name)  # A bucket's client would answer as it last did.
-        entries = filesystem.ls(name, detail=True)
+    """Returns what fsspec says of each thing in a bucket's folder, by name."""
+    uri = standard_spelling(folder)
+    with _bucket(uri) as bucket:
+        bucket.invalidate_cache(uri)  # The client would answer as it last did.
+        entries = bucket.ls(uri, detail=True)
     # A file lists as itself, and so does the placeholder that a bucket's console makes for a folder.
-    own_path = name.split("://", maxsplit=1)[-1].strip("/")
+    own_path = uri.partition("://")[2].strip("/")
     children = [entry for entry in entries if entry["name"].strip("/") != own_path]
     return {os.path.basename(entry["name"].rstrip("/")): entry for entry in children}
 
 
 def _version(entry: dict[str, Any]) -> str:
-    """Each kind of bucket has its own field for this, so without a disk's time, all fields are taken."""
-    return str(entry.get("mtime_ns", sorted(entry.items())))
+    """Returns all that a bucket says of a file, since each kind of bucket has its own field for the version."""
+    return str(sorted(entry.items()))

@@ -1,21 +1,11 @@
-"""One writer at a time for a local folder.
+"""The folders that hold classifiers, backbones and training checkpoints, and the lock that gives each one writer.
 
-When a folder that is to be written counts as empty, and how to take its place.
-
-Orbax's checkpointer, for NumPy arrays, alone and quiet when it fails. It is slow to import.
-
-When one array fails, Orbax closes its event loop while TensorStore still works on the others, and each of those then
-prints a traceback that ends in "Event loop is closed". So here every array is waited for before the failure is raised.
-
-One Orbax folder: a flat dictionary of arrays, and metadata that has `format`, `version` and two checksums.
-
+Arrays are stored as an Orbax folder: a flat dictionary, and metadata that has `format`, `version` and two checksums.
 `sha256` is of the arrays' names and values. `metadata_sha256` is of the rest of the metadata, and of the arrays' shapes
-and types. The first release wrote only the former.
+and types.
 
-A folder whose contents can be replaced at one stroke.
-
-A series is a folder of numbered Orbax folders, of which the highest counts. One rename adds the next, whereas no
-portable call swaps two folders.
+What must be replaced at one stroke is a series: a folder of numbered Orbax folders, of which the highest counts. One
+rename adds the next, whereas no portable call swaps two folders.
 """
 
 import asyncio
@@ -36,8 +26,8 @@ from typing import Any, TypeVar
 import filelock
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
+from ifr_jax import legacy
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage.arrays import Tensors, digest
 from ifr_jax.storage.files import cause, looks_like_a_bucket
@@ -49,157 +39,11 @@ LOCK = ".ifr-lock"
 _ANYONE_MAY_LOCK = 0o666  # Or the file of a colleague's killed job would block a shared folder.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
-_log = logging.getLogger(__name__)
-
-
-class _Held(threading.local):
-    def __init__(self) -> None:
-        self.folders: set[Path] = set()
-
-
-_held = _Held()
-
-
-@contextlib.contextmanager
-def sole_writer(folder: Path, name: Path | None = None) -> Iterator[None]:
-    """Makes the folder and keeps other processes and threads from writing to it, or refuses at once if one does.
-
-    A thread may enter this again. Folders that it made, and in which nothing was written, are removed on leaving.
-    Messages call the folder by `name`, if it stands for another.
-    """
-    real = Path(os.path.realpath(folder))
-    if real in _held.folders:
-        yield
-        return
-    with contextlib.ExitStack() as stack:
-        stack.callback(_remove_if_empty, [path for path in (real, *real.parents) if not os.path.exists(path)])
-        stack.callback(_acquire(real, name or folder).release)
-        stack.callback(_remove_lock_file, real)  # Before the release, or it might be the next writer's by then.
-        _held.folders.add(real)
-        stack.callback(_held.folders.remove, real)
-        yield
-
-
-def _acquire(folder: Path, name: Path) -> filelock.BaseFileLock:
-    # The library's fallback is a file that locks by existing, which a job killed on another machine would leave.
-    lock = filelock.FileLock(folder / LOCK, blocking=False, mode=_ANYONE_MAY_LOCK, fallback_to_soft=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"Another command is writing to {name}; wait for it to end, or choose another.") from None
-    except FileExistsError:
-        raise InputError(f"{name} is a file; choose a folder.") from None
-    except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise InputError(f"Cannot write {name} ({cause(error)}); check permissions and free space.") from error
-        _log.warning("The filesystem of %s has no locks, so see to it that no other command writes there.", name)
-    return lock
-
-
-def _remove_lock_file(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows cannot remove an open file, and there the release does it.
-        (folder / LOCK).unlink()
-
-
-def _remove_if_empty(folders: list[Path]) -> None:
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            folder.rmdir()
-
-
 STAGING = ".ifr-saving-"
 """Starts the name of a folder that is being written or removed."""
 
 _FILE_MANAGERS_NAMES = (".ds_store", ".localized", ".directory", "thumbs.db", "desktop.ini")
 _APPLE_DOUBLE = "._"  # Starts the name under which macOS keeps another file's attributes.
-
-
-def is_vacant(folder: Path) -> bool:
-    """Tells whether this is new, or a folder with only what a file manager or an unfinished writer put there."""
-    if not folder.is_dir():
-        return not folder.exists()
-    return all(map(is_incidental, folder.iterdir()))
-
-
-def is_incidental(path: Path) -> bool:
-    """Tells whether this is no part of a folder's contents."""
-    return path.name == LOCK or path.name.startswith(STAGING) or _is_file_managers(path)
-
-
-@contextlib.contextmanager
-def reserving(folder: Path) -> Iterator[None]:
-    """Keeps a vacant folder for one writer, who will rename another to it. So the lock is beside it, not inside."""
-    real = folder.resolve()
-    with sole_writer(real.parent / f"{STAGING}{real.name}", name=folder):
-        if not is_vacant(folder):
-            raise InputError(f"{folder} already exists; choose a new folder, or remove it first.")
-        with sole_writer(folder):  # This refuses a folder that another kind of command holds, and clears an old lock.
-            pass
-        yield
-
-
-def remove_vacant(folder: Path) -> None:
-    """Removes any such folder, so that another can take its name. If it holds more, or is locked, this fails."""
-    if not folder.exists():
-        return
-    if is_vacant(folder):
-        for path in filter(_is_file_managers, list(folder.iterdir())):
-            path.unlink()
-    folder.rmdir()
-
-
-def _is_file_managers(path: Path) -> bool:
-    return path.name.lower() in _FILE_MANAGERS_NAMES or path.name.startswith(_APPLE_DOUBLE)
-
-
-class _WaitingHandler(ocp.type_handlers.NumpyHandler):
-    async def metadata(self, infos: Sequence[Any]) -> list[Any]:
-        return [found for (found,) in await _for_each_array(super().metadata, infos)]
-
-    async def deserialize(self, infos: Sequence[Any], args: Sequence[Any]) -> list[np.ndarray]:
-        return [array for (array,) in await _for_each_array(super().deserialize, infos, args)]
-
-    async def _background_serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Sequence[Any]) -> None:
-        await _for_each_array(super()._background_serialize, values, infos, args)
-
-
-@contextlib.contextmanager
-def open_checkpointer() -> Iterator[ocp.Checkpointer]:
-    """Yields a checkpointer that waits for no other process, and does not also log the errors that it raises."""
-
-    def say_nothing(record: logging.LogRecord) -> bool:
-        return False
-
-    log = logging.getLogger("absl")
-    log.addFilter(say_nothing)
-    try:
-        with _checkpointer() as checkpointer:
-            yield checkpointer
-    finally:
-        log.removeFilter(say_nothing)
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    own = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(own, active_processes={own}, barrier_sync_key_prefix=f"process{own}")
-    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, _WaitingHandler()))
-    handler = ocp.PyTreeCheckpointHandler(
-        multiprocessing_options=alone,
-        type_handler_registry=registry,
-        use_compression=False,  # It would shrink weights by a fourteenth, and triple the time to write them.
-    )
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
-
-
-async def _for_each_array(work: Callable[..., Awaitable[Any]], *columns: Sequence[Any]) -> list[Any]:
-    """Gives each array to the work as a batch of one, all at once."""
-    calls = (work(*([item] for item in row)) for row in zip(*columns, strict=True))
-    outcomes = await asyncio.gather(*calls, return_exceptions=True)
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException):
-            raise outcome
-    return outcomes
 
 
 METADATA = "_CHECKPOINT_METADATA"
@@ -209,98 +53,18 @@ _METADATA_CHECKSUM = "metadata_sha256"
 _MAX_CAUSE_LENGTH = 200
 
 
-def write_folder(form: Format, folder: Path, arrays: Tensors, metadata: Mapping[str, Any]) -> None:
-    """Saves as a new or empty folder, which appears whole or not at all."""
-
-    header = {"format": f"ifr_jax.{form.kind}", "version": form.version, "sha256": digest(arrays)}
-    metadata = describe({**metadata, **header})
-    metadata |= {_METADATA_CHECKSUM: _metadata_digest(metadata, arrays)}
-    try:
-        folder = folder.resolve()
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder.parent) as scratch:
-            staged = Path(scratch, "new")
-            with _plain_place(staged) as place:
-                with open_checkpointer() as checkpointer:
-                    checkpointer.save(place, dict(arrays), custom_metadata=metadata)
-                if place != staged:
-                    shutil.copytree(place, staged)
-            for marker in staged.glob(_FINISHED):
-                marker.write_bytes(b"")
-            read_folder(form, staged)  # Nothing is replaced by what does not load.
-            remove_vacant(folder)  # Windows renames nothing onto a folder.
-            staged.rename(folder)
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        cause = getattr(error, "strerror", None) or first_line(error)[:_MAX_CAUSE_LENGTH]
-        raise InputError(f"Cannot write {folder} ({cause}); check permissions and free space.") from error
-
-
-def read_folder(form: Format, folder: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Returns the arrays that `write_folder` was given, and the metadata in this release's version."""
-
-    stored = read_metadata(form, folder)
-    try:
-        metadata = form.upgrade(stored, stored.get("version"), folder)
-    except (AttributeError, KeyError, TypeError) as error:
-        raise _damaged(folder, f"its metadata lacks {error}") from error
-    if not (folder / "manifest.ocdbt").is_file():
-        raise _damaged(folder, "manifest.ocdbt is missing")
-    try:
-        with _plain_place(folder.resolve()) as place, open_checkpointer() as checkpointer:
-            if place != folder.resolve():
-                shutil.copytree(folder, place)
-            arrays = checkpointer.restore(place)
-        checksums = {"sha256": digest(arrays), _METADATA_CHECKSUM: _metadata_digest(stored, arrays)}
-    except Exception as error:  # A damaged folder raises whatever Orbax or TensorStore trips on.
-        raise _damaged(folder, first_line(error)) from error
-    is_always_checked = form.checked_from is not None and stored["version"] >= form.checked_from
-    if not is_always_checked and _METADATA_CHECKSUM not in stored:
-        del checksums[_METADATA_CHECKSUM]
-    if any(stored.get(key) != found for key, found in checksums.items()):
-        raise _damaged(folder, "its checksum differs")
-    return arrays, metadata
-
-
-def read_metadata(form: Format, folder: Path) -> dict[str, Any]:
-    """Returns the metadata as it was stored, or refuses a folder of another kind."""
-    if not (folder / METADATA).is_file():
-        raise InputError(f"{folder} holds no {form.kind}. {form.remedy}")
-    try:
-        metadata = dict(json.loads((folder / METADATA).read_bytes()).get("custom_metadata") or {})
-    except (AttributeError, TypeError, ValueError) as error:
-        raise _damaged(folder, first_line(error)) from error
-    if metadata.get("format") != f"ifr_jax.{form.kind}":
-        raise InputError(f"{folder} is an Orbax checkpoint of something else. {form.remedy}")
-    return metadata
-
-
-def _metadata_digest(metadata: Mapping[str, Any], arrays: Tensors) -> str:
-    covered = {key: value for key, value in metadata.items() if key != _METADATA_CHECKSUM}
-    forms = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
-    return hashlib.sha256(json.dumps([covered, forms], sort_keys=True).encode()).hexdigest()
-
-
-def _damaged(folder: Path, cause: str) -> InputError:
-    return InputError(f"{folder} is damaged ({cause[:_MAX_CAUSE_LENGTH]}); copy it again, or make it anew.")
-
-
-@contextlib.contextmanager
-def _plain_place(path: Path) -> Iterator[Path]:
-    """Yields the path, or a temporary one if Orbax would misread it."""
-    if not _is_misread(path):
-        yield path
-        return
-    is_usual_misread = _is_misread(Path(tempfile.gettempdir()))  # A cluster may keep $TMPDIR on the same disk.
-    with tempfile.TemporaryDirectory(dir="/tmp" if is_usual_misread and os.name == "posix" else None) as scratch:
-        yield Path(scratch, "copy")
-
-
-def _is_misread(path: PurePath) -> bool:
-    """Orbax uses epath, globs, splits a name at a backslash, and needs Unicode. Windows' separators are in no name."""
-    return looks_like_a_bucket(path) or bool(re.search(r"[][\\\ud800-\udfff]", path.as_posix()))
-
-
 Result = TypeVar("Result")
+
+
+_log = logging.getLogger(__name__)
+
+
+class _Held(threading.local):
+    def __init__(self) -> None:
+        self.folders: set[Path] = set()
+
+
+_held = _Held()
 
 
 def write_next(form: Format, series: Path, arrays: Tensors, metadata: Mapping[str, Any]) -> None:
@@ -361,3 +125,225 @@ def _despite_writers(series: Path, read: Callable[[list[Path]], Result]) -> Resu
 def _numbered(series: Path) -> list[Path]:
     paths = series.iterdir() if series.is_dir() else []
     return sorted((path for path in paths if re.fullmatch("[0-9]+", path.name)), key=lambda path: int(path.name))
+
+
+def write_folder(form: Format, folder: Path, arrays: Tensors, metadata: Mapping[str, Any]) -> None:
+    """Saves as a new or empty folder, which appears whole or not at all."""
+
+    header = {"format": f"ifr_jax.{form.kind}", "version": form.version, "sha256": digest(arrays)}
+    metadata = describe({**metadata, **header})
+    metadata |= {_METADATA_CHECKSUM: _metadata_digest(metadata, arrays)}
+    try:
+        folder = folder.resolve()
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder.parent) as scratch:
+            staged = Path(scratch, "new")
+            with _plain_place(staged) as place:
+                with _checkpointer() as checkpointer:
+                    checkpointer.save(place, dict(arrays), custom_metadata=metadata)
+                if place != staged:
+                    shutil.copytree(place, staged)
+            for marker in staged.glob(_FINISHED):
+                marker.write_bytes(b"")
+            read_folder(form, staged)  # Nothing is replaced by what does not load.
+            remove_vacant(folder)  # Windows renames nothing onto a folder.
+            staged.rename(folder)
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        cause = getattr(error, "strerror", None) or first_line(error)[:_MAX_CAUSE_LENGTH]
+        raise InputError(f"Cannot write {folder} ({cause}); check permissions and free space.") from error
+
+
+def read_folder(form: Format, folder: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Returns the arrays that `write_folder` was given, and the metadata in the format's present version."""
+
+    stored = read_metadata(form, folder)
+    try:
+        metadata = form.upgrade(stored, stored.get("version"), folder)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise _damaged(folder, f"its metadata lacks {error}") from error
+    try:
+        with _plain_place(folder.resolve()) as place, _checkpointer() as checkpointer:
+            if place != folder.resolve():
+                shutil.copytree(folder, place)
+            arrays = checkpointer.restore(place)
+        checksums = {"sha256": digest(arrays), _METADATA_CHECKSUM: _metadata_digest(stored, arrays)}
+    except Exception as error:  # A damaged folder raises whatever Orbax or TensorStore trips on.
+        raise _damaged(folder, first_line(error)) from error
+    if _METADATA_CHECKSUM not in stored and not legacy.always_has_checksum(form.kind, stored["version"]):
+        del checksums[_METADATA_CHECKSUM]
+    if any(stored.get(key) != found for key, found in checksums.items()):
+        raise _damaged(folder, "its checksum differs")
+    return arrays, metadata
+
+
+def read_metadata(form: Format, folder: Path) -> dict[str, Any]:
+    """Returns the metadata as it was stored, or refuses a folder of another kind."""
+    if not (folder / METADATA).is_file():
+        raise InputError(f"{folder} holds no {form.kind}. {form.remedy}")
+    try:
+        metadata = dict(json.loads((folder / METADATA).read_bytes()).get("custom_metadata") or {})
+    except (AttributeError, TypeError, ValueError) as error:
+        raise _damaged(folder, first_line(error)) from error
+    if metadata.get("format") != f"ifr_jax.{form.kind}":
+        raise InputError(f"{folder} is an Orbax checkpoint of something else. {form.remedy}")
+    return metadata
+
+
+def _metadata_digest(metadata: Mapping[str, Any], arrays: Tensors) -> str:
+    covered = {key: value for key, value in metadata.items() if key != _METADATA_CHECKSUM}
+    forms = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
+    return hashlib.sha256(json.dumps([covered, forms], sort_keys=True).encode()).hexdigest()
+
+
+def _damaged(folder: Path, cause: str) -> InputError:
+    return InputError(f"{folder} is damaged ({cause[:_MAX_CAUSE_LENGTH]}); copy it again, or make it anew.")
+
+
+@contextlib.contextmanager
+def _plain_place(path: Path) -> Iterator[Path]:
+    """Yields the path, or a temporary one if Orbax would misread it."""
+    if not _is_misread(path):
+        yield path
+        return
+    is_usual_misread = _is_misread(Path(tempfile.gettempdir()))  # A cluster may keep $TMPDIR on the same disk.
+    with tempfile.TemporaryDirectory(dir="/tmp" if is_usual_misread and os.name == "posix" else None) as scratch:
+        yield Path(scratch, "copy")
+
+
+def _is_misread(path: PurePath) -> bool:
+    """Tells whether Orbax would take a local path for a bucket or a glob, split a name in it, or fail to encode it."""
+    return looks_like_a_bucket(path) or bool(re.search(r"[][\\\ud800-\udfff]", path.as_posix()))
+
+
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[Any]:
+    """Yields an Orbax checkpointer that waits for no other process, and does not also log the errors that it raises."""
+    import orbax.checkpoint as ocp  # It is slow to import, and most commands need none.
+
+    class PatientHandler(ocp.type_handlers.NumpyHandler):
+        """Waits for every array before it raises. Orbax would leave the others running, each to print a traceback."""
+
+        async def metadata(self, infos: Sequence[Any]) -> list[Any]:
+            return await _for_each_array(super().metadata, infos)
+
+        async def deserialize(self, infos: Sequence[Any], args: Sequence[Any]) -> list[np.ndarray]:
+            return await _for_each_array(super().deserialize, infos, args)
+
+        async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+            writes = await _for_each_array(super().serialize, values, infos, args)
+            for write in writes:
+                with contextlib.suppress(Exception):  # Orbax asks for the result again, and raises then.
+                    write.result()
+            return writes
+
+    log = logging.getLogger("absl")
+    log.addFilter(silence := lambda record: False)
+    try:
+        own = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(own, active_processes={own}, barrier_sync_key_prefix=f"process{own}")
+        handler = ocp.PyTreeCheckpointHandler(
+            multiprocessing_options=alone,
+            type_handler_registry=ocp.type_handlers.create_type_handler_registry((np.ndarray, PatientHandler())),
+            use_compression=False,  # It would shrink weights by a fourteenth, and triple the time to write them.
+        )
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
+    finally:
+        log.removeFilter(silence)
+
+
+async def _for_each_array(work: Callable[..., Awaitable[Any]], *columns: Sequence[Any]) -> list[Any]:
+    """Calls a handler's method on each array as a batch of one, all at once, and raises only when all have ended."""
+    calls = (work(*([item] for item in row)) for row in zip(*columns, strict=True))
+    results = []
+    for outcome in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+        results += outcome
+    return results
+
+
+@contextlib.contextmanager
+def sole_writer(folder: Path, name: Path | None = None) -> Iterator[None]:
+    """Makes the folder and keeps other processes and threads from writing to it, or refuses at once if one does.
+
+    A thread may enter this again. Folders that it made, and in which nothing was written, are removed on leaving.
+    Messages call the folder by `name`, if it stands for another.
+    """
+    real = Path(os.path.realpath(folder))
+    if real in _held.folders:
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        stack.callback(_remove_if_empty, [path for path in (real, *real.parents) if not os.path.exists(path)])
+        stack.callback(_acquire(real, name or folder).release)
+        stack.callback(_remove_lock_file, real)  # Before the release, or it might be the next writer's by then.
+        _held.folders.add(real)
+        stack.callback(_held.folders.remove, real)
+        yield
+
+
+def _acquire(folder: Path, name: Path) -> filelock.BaseFileLock:
+    # The library's fallback is a file that locks by existing, which a job killed on another machine would leave.
+    lock = filelock.FileLock(folder / LOCK, blocking=False, mode=_ANYONE_MAY_LOCK, fallback_to_soft=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"Another command is writing to {name}; wait for it to end, or choose another.") from None
+    except FileExistsError:
+        raise InputError(f"{name} is a file; choose a folder.") from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise InputError(f"Cannot write {name} ({cause(error)}); check permissions and free space.") from error
+        _log.warning("The filesystem of %s has no locks, so see to it that no other command writes there.", name)
+    return lock
+
+
+def _remove_lock_file(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows cannot remove an open file, and there the release does it.
+        (folder / LOCK).unlink()
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def is_vacant(folder: Path) -> bool:
+    """Tells whether this is new, or a folder with only what a file manager or an unfinished writer put there."""
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(map(is_incidental, folder.iterdir()))
+
+
+def is_incidental(path: Path) -> bool:
+    """Tells whether this is a lock, an unfinished write or a file manager's own file."""
+    return path.name == LOCK or path.name.startswith(STAGING) or _is_file_managers(path)
+
+
+@contextlib.contextmanager
+def reserving(folder: Path) -> Iterator[None]:
+    """Keeps other writers from a vacant folder. A rename will replace the folder, so the lock lies beside it."""
+    real = folder.resolve()
+    with sole_writer(real.parent / f"{STAGING}{real.name}", name=folder):
+        if not is_vacant(folder):
+            raise InputError(f"{folder} already exists; choose a new folder, or remove it first.")
+        with sole_writer(folder):  # This refuses a folder that another kind of command holds, and clears an old lock.
+            pass
+        yield
+
+
+def remove_vacant(folder: Path) -> None:
+    """Removes any such folder, so that another can take its name. If it holds more, or is locked, this fails."""
+    if not folder.exists():
+        return
+    if is_vacant(folder):
+        for path in filter(_is_file_managers, list(folder.iterdir())):
+            path.unlink()
+    folder.rmdir()
+
+
+def _is_file_managers(path: Path) -> bool:
+    return path.name.lower() in _FILE_MANAGERS_NAMES or path.name.startswith(_APPLE_DOUBLE)

@@ -73,16 +73,14 @@ class Format:
     Attributes:
         version: The one that is written. Raising it needs a step in `legacy`.
         remedy: What to tell a user who gave something of another kind.
-        checked_from: The first version whose metadata was never written without a checksum, if there is one.
     """
 
     kind: str
     version: int
     remedy: str
-    checked_from: int | None = None
 
     def upgrade(self, content: dict[str, Any], version: Any, source: object) -> dict[str, Any]:
-        """Returns content of any earlier version as this release would have written it, and refuses a later one."""
+        """Returns a file's content in the present version, and refuses a version that this library does not know."""
         if version not in range(1, self.version + 1):
             raise InputError(f"{source} has format version {version}, not {self.version}; upgrade ifr_jax.")
         return legacy.translate(self.kind, content, int(version))

@@ -1,9 +1,9 @@
 import sys
 import unicodedata
 
+import fsspec
 import numpy as np
 import pytest
-from etils.epath.backend import fsspec_backend
 
 from ifr_jax.data.images import decode
 from ifr_jax.data.sources import locate, name_sources, open_dataset
@@ -135,7 +135,7 @@ def test_a_bucket_that_cannot_be_reached_is_explained(monkeypatch, error, messag
     def fail(name):
         raise error
 
-    monkeypatch.setattr(fsspec_backend, "_get_filesystem", fail)
+    monkeypatch.setattr(fsspec, "filesystem", fail)
     with pytest.raises(ValueError, match=f"s3://bucket/set.*{message}"):
         open_dataset("s3://bucket/set")
 

@@ -149,21 +149,6 @@ def test_the_accelerators_policy_gives_the_same_and_resumes_without_compiling(ho
     assert outcome(home / "forced") == unbroken
 
 
-def test_hosts_compile_each_head_once_between_them_and_keep_it(start):
-    def compiled(workdir):
-        settings = [{"cache": f"own{i}", "JAX_COMPILATION_CACHE_DIR": f"own{i}-jax"} for i in (0, 1)]
-        hosts = [
-            start(workdir, *flags, **settings[i], IFR_JAX_POLICY="accelerator") for i, flags in enumerate(joining())
-        ]
-        return [work_of(host)["compiled"] for host in hosts]
-
-    # Each of the two methods has a trial and one bucket.
-    assert [sum("batch_scores" in name for name in names) for names in compiled("cold")] == [2, 2]
-    first, second = compiled("warm")
-    assert first == []
-    assert not {"jit__batch_scores", "jit_features_of", "jit_step", "jit__with_rows"} & set(second)
-
-
 def test_eight_hosts_embed_what_one_would(home, start):
     flags = ("--config.num_episodes=16", "--config.methods=ncc,ifr,live", "--config.ifr.num_steps=1")
     alone = sum(work_of(start("one", *flags))["embedded"])

@@ -1,6 +1,5 @@
 """The paths for a CPU and for reduced precision, against the plain network."""
 
-
 import jax
 import numpy as np
 import pytest

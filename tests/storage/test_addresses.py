@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import fsspec
 import jax
 import pytest
 from etils import epath
 from etils.epath import gpath
-from etils.epath.backend import fsspec_backend
 
 from ifr_jax import Classifier, load_backbone
 from ifr_jax.backbones.saving import write_converted
@@ -126,7 +126,7 @@ def test_an_address_that_means_nothing_is_refused(uri, message, shapes, capsys):
 
 
 def test_a_missing_package_is_named(shapes, monkeypatch, capsys):
-    monkeypatch.setattr(fsspec_backend, "_get_filesystem", mock.Mock(side_effect=ImportError))
+    monkeypatch.setattr(fsspec, "filesystem", mock.Mock(side_effect=ImportError))
     check_refusals(commands("s3://bucket/a", shapes), "pip install 'ifr_jax[s3]'", capsys)
 
 

@@ -23,7 +23,7 @@ from ifr_jax.storage.folders import read_last, write_next
 
 def attempt(work, *arguments):
     try:
-        work(Format("thing", "Give a thing."), *arguments)
+        work(Format("thing", 1, "Give a thing."), *arguments)
     except ValueError as error:
         print(error)
 
@@ -69,17 +69,12 @@ def test_a_training_checkpoints_checksum_covers_its_metadata(tmp_path):
         read_snapshot(tmp_path)
 
 
-def test_only_an_earlier_version_may_lack_the_checksum_of_its_metadata(saved, tmp_path):
+def test_the_checksum_of_the_metadata_cannot_be_left_out(saved, tmp_path):
     (path,) = shutil.copytree(saved, tmp_path / "model").rglob(METADATA)
     content = json.loads(path.read_text())
     del content["custom_metadata"]["metadata_sha256"]
     path.write_text(json.dumps(content, indent=1))
     with pytest.raises(ValueError, match="its checksum differs"):
-        Classifier.load(tmp_path / "model")
-    edit(tmp_path / "model", '"version": 5', '"version": 2')
-    assert Classifier.load(tmp_path / "model").classes_.tolist() == ["flat", "upright"]
-    edit(tmp_path / "model", "'flat'", "'flat")
-    with pytest.raises(ValueError, match="does not fit this version"):
         Classifier.load(tmp_path / "model")
 
 

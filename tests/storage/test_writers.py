@@ -35,7 +35,7 @@ with sole_writer(pathlib.Path(sys.argv[1])):
 CONTENDER = """
 import pathlib, sys
 import numpy as np
-from ifr_jax.storage import checkpointer
+import orbax.checkpoint
 from ifr_jax.storage.formats import Format
 from ifr_jax.storage.folders import read_last, write_next
 

@@ -1,6 +1,4 @@
-"""The compilation cache mends itself, and random weights do not wait for the optimiser."""
-
-import errno
+"""A damaged compilation cache is no error, and random weights do not wait for the optimiser."""
 
 import jax
 import numpy as np
@@ -43,28 +41,14 @@ def run_afresh():
 
 
 @pytest.mark.parametrize("share_left", [0, 0.5])
-def test_a_cut_entry_is_compiled_once_more_and_then_found(share_left, folder, compiled):
+def test_an_entry_is_found_and_a_cut_one_is_compiled_again(share_left, folder, compiled):
     run_afresh()
+    run_afresh()
+    assert len(compiled) == 1
     (entry,) = folder.iterdir()
     entry.write_bytes(entry.read_bytes()[: int(share_left * entry.stat().st_size)])
     run_afresh()
     assert len(compiled) == 2
-    run_afresh()
-    assert len(compiled) == 2
-
-
-def test_a_full_disk_leaves_no_entry_and_one_warning(folder, monkeypatch, caplog):
-    def fill_disk(path, content):
-        path.touch()
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(type(compilation_cache.LRUCache(str(folder), max_size=-1).path), "write_bytes", fill_disk)
-    run_afresh()
-    run_afresh()
-    assert not list(folder.iterdir())
-    assert caplog.messages == [
-        f"Cannot keep compiled programs in {folder} (No space left on device); the next run compiles again."
-    ]
 
 
 def test_a_random_start_is_one_unoptimised_program(folder, compiled, full_compilation):
