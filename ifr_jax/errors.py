@@ -1,13 +1,8 @@
-"""The error for a user's mistake, and checks that raise it.
-
-Tables that classes and functions enter themselves in, from their own files.
-"""
+"""The error for a user's mistake, and checks that raise it."""
 
 import difflib
-import importlib
 import itertools
 import numbers
-import pkgutil
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -48,15 +43,9 @@ def first_line(error: BaseException) -> str:
 
 
 def check_free(what: str, name: str, holder: Any, newcomer: Any) -> None:
-    """Refuses a name that another definition holds. A file or a notebook's cell that runs twice keeps its own."""
+    """Refuses to register a name that another definition holds. A file or a cell that runs twice may register again."""
     if holder is not None and _origin(holder) != _origin(newcomer):
         raise InputError(f"The {what} name {name!r} is taken by {_origin(holder)}; choose another.")
-
-
-def import_all(package: str) -> None:
-    """Imports every module of a package, so that a new file registers itself with no list to join."""
-    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        importlib.import_module(f"{package}.{module.name}")
 
 
 def _origin(definition: Any) -> str:

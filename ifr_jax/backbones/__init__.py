@@ -95,11 +95,13 @@ coarsest of their grids. Pyramid reads every member's groups, and weighs them on
 takes a tuple of arrays, which its `preprocessing` makes. It cannot be trained, or tuned by a method.
 """
 
+import ifr_jax.backbones.families.timm  # Importing these registers the built-in families and networks.
+import ifr_jax.backbones.families.transformers_models
+import ifr_jax.backbones.joint  # noqa: F401
 from ifr_jax.backbones.contract import Architecture, Backbone, Checkpoint, Facts
 from ifr_jax.backbones.families import Weights, register_family
 from ifr_jax.backbones.registry import register_network
 from ifr_jax.core.outputs import Outputs, Stage
-from ifr_jax.errors import import_all as _import_all
 
 __all__ = [
     "Architecture",
@@ -112,6 +114,3 @@ __all__ = [
     "register_family",
     "register_network",
 ]
-
-_import_all(f"{__name__}.models")
-_import_all(f"{__name__}.families")

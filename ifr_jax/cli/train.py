@@ -1,7 +1,4 @@
-"""From nested settings to an objective, a backbone and a plan. Every key is checked.
-
-`ifr train`.
-"""
+"""`ifr train`: from a config, of which every key is checked, to an objective, a backbone and a plan."""
 
 import contextlib
 import dataclasses

@@ -1,8 +1,6 @@
-"""The one inner loop.
+"""How methods adapt to a support: the one inner loop, its optimisers, and a linear head that it trains.
 
-A learned C x C map in front of the cosine classifier.
-
-The minimum of a smooth, strictly convex function, by Newton's method with conjugate gradients.
+`minimise` serves a convex loss, for which Newton's method needs no learning rate.
 """
 
 import functools
@@ -27,6 +25,55 @@ _ADADELTA_EPSILON = 1e-6
 _ADAM_ROOT_EPSILON = 1e-32  # A trace under Adam's square root keeps gradients through it finite.
 _NADAM_MOMENTUM, _NADAM_DECAY, _NADAM_EPSILON = 0.9, 0.999, 1e-8
 _NADAM_WARMING = 0.96**0.004  # The momentum starts at half, and what it lacks shrinks by this at each step.
+
+
+Point: TypeAlias = Float[Array, "*shape"]
+
+# Of Newton's method.
+_MAX_STEPS, _MAX_INNER_STEPS, _MAX_HALVINGS = 100, 500, 30
+_INNER_TOLERANCE = 0.03  # The share of the gradient that a step may leave unexplained.
+_ROUNDING_ALLOWANCE = 64  # A loss may seem to rise by this many rounding errors, in a step that lowers it.
+_STOPPING_POWER = 0.75  # Of the rounding error. A step that is so small beside the point is the last.
+
+
+def descend(
+    loss: Callable[[Parameters], tuple[Float[Array, ""], Any]],
+    parameters: Parameters,
+    optimizer: optax.GradientTransformation,
+    num_steps: int,
+) -> tuple[Parameters, Any]:
+    """Takes `num_steps` steps down a loss, differentiably.
+
+    Args:
+        loss: Maps parameters to a scalar and a record, which is any pytree or None.
+        parameters: Where to start.
+        optimizer: Started afresh.
+        num_steps: Static.
+
+    Returns:
+        The last parameters, and the steps' records stacked on a new first axis.
+    """
+    return follow(jax.grad(loss, has_aux=True), parameters, optimizer, num_steps)
+
+
+def follow(
+    gradient: Callable[..., tuple[Parameters, Any]],
+    parameters: Parameters,
+    optimizer: optax.GradientTransformation,
+    num_steps: int,
+    *inputs: Array,
+) -> tuple[Parameters, Any]:
+    """Like `descend`, given `gradient(parameters, *rows)` in place of a loss. Step t gets row t of each of `inputs`."""
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # A gradient through the steps keeps only what they carry.
+    def step(carry: tuple[Any, Any], rows: tuple[Array, ...]) -> tuple[tuple[Any, Any], Any]:
+        parameters, state = carry
+        gradients, record = gradient(parameters, *rows)
+        updates, state = optimizer.update(gradients, state, parameters)
+        return (optax.apply_updates(parameters, updates), state), record
+
+    (parameters, _), records = jax.lax.scan(step, (parameters, optimizer.init(parameters)), inputs, length=num_steps)
+    return parameters, records
 
 
 def adadelta(learning_rate: Scalar, weight_decay: Scalar = 0.0) -> optax.GradientTransformation:
@@ -63,55 +110,15 @@ def nadam(learning_rate: Scalar) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
-def descend(
-    loss: Callable[[Parameters], tuple[Float[Array, ""], Any]],
-    parameters: Parameters,
-    optimizer: optax.GradientTransformation,
-    num_steps: int,
-) -> tuple[Parameters, Any]:
-    """Takes `num_steps` steps down a loss, differentiably.
-
-    Args:
-        loss: Maps parameters to a scalar and a record, which is any pytree or None.
-        parameters: Where to start.
-        optimizer: Started afresh.
-        num_steps: Static.
-
-    Returns:
-        The last parameters, and the steps' records stacked on a new first axis.
-    """
-    return follow(jax.grad(loss, has_aux=True), parameters, optimizer, num_steps)
-
-
-def follow(
-    gradient: Callable[..., tuple[Parameters, Any]],
-    parameters: Parameters,
-    optimizer: optax.GradientTransformation,
-    num_steps: int,
-    *inputs: Array,
-) -> tuple[Parameters, Any]:
-    """Does the same, given a function to the gradient and the record. It also takes its step's row of any inputs."""
-
-    @functools.partial(jax.checkpoint, prevent_cse=False)  # A gradient through the steps keeps only what they carry.
-    def step(carry: tuple[Any, Any], rows: tuple[Array, ...]) -> tuple[tuple[Any, Any], Any]:
-        parameters, state = carry
-        gradients, record = gradient(parameters, *rows)
-        updates, state = optimizer.update(gradients, state, parameters)
-        return (optax.apply_updates(parameters, updates), state), record
-
-    (parameters, _), records = jax.lax.scan(step, (parameters, optimizer.init(parameters)), inputs, length=num_steps)
-    return parameters, records
-
-
 class LinearHead(NamedTuple):
-    """A weight, and the class means of the support after it."""
+    """A learned C x C matrix in front of the cosine classifier, and the class means of the transformed support."""
 
     weight: Float[Array, "C C"]
     prototypes: Prototypes
 
     @classmethod
     def of(cls, weight: Float[Array, "C C"], vectors: Float[Array, "N C"], support: Support) -> "LinearHead":
-        """Completes a learned weight with the support's vectors."""
+        """Returns the head that has this matrix, given the support's vectors before it."""
         return cls(weight, class_means(vectors @ weight, support))
 
     def logits(self, vectors: Float[Array, "Q C"]) -> Float[Array, "Q K"]:
@@ -135,16 +142,11 @@ def fit_linear_head(
     return LinearHead.of(weight, vectors, support)
 
 
-Point: TypeAlias = Float[Array, "*shape"]
-
-_MAX_STEPS, _MAX_INNER_STEPS, _MAX_HALVINGS = 100, 500, 30
-_INNER_TOLERANCE = 0.03  # The share of the gradient that a step may leave unexplained.
-_ROUNDING_ALLOWANCE = 64  # A loss may seem to rise by this many rounding errors, in a step that lowers it.
-_STOPPING_POWER = 0.75  # Of the rounding error. A step that is so small beside the point is the last.
-
-
 def minimise(loss: Callable[[Point], Float[Array, ""]], start: Point) -> Point:
-    """Returns the minimum. It is differentiated implicitly, by what the loss closes over."""
+    """Returns the minimum of a smooth, strictly convex loss, by Newton's method with conjugate gradients.
+
+    Gradients reach whatever the loss closes over, by implicit differentiation.
+    """
     rounding = float(jnp.finfo(start.dtype).eps)
     tolerance = rounding**_STOPPING_POWER
 

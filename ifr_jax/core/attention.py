@@ -1,15 +1,11 @@
-"""Attention from every position of some images to a fixed set of rows, in bounded memory.
-
-Scores between all pairs of many images' tokens, a tile at a time. The backward pass recomputes each.
-
-A choice between two computations that stays a choice under `vmap`.
-"""
+"""Attention and other scores between all the positions of many images, in bounded memory."""
 
 import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ifr_jax.core.support import EXCLUDED
 from ifr_jax.runtime.devices import device_policy
+
+_LEFT_TOKENS, _RIGHT_TOKENS = 1, 3  # Axes of a tile's scores.
 
 
 class Projections(NamedTuple):
@@ -61,15 +59,13 @@ def attention(
     queries: Float[Array, "N P C"], rows: Float[Array, "M C"], mask: Bool[Array, " M"]
 ) -> Float[Array, "N P C"]:
     """Returns the sum over real rows a of softmax_a(q . a) a, for each query q."""
+    chex.assert_shape(rows, (len(mask), queries.shape[-1]))
 
     def attend(image: Float[Array, "P C"]) -> Float[Array, "P C"]:
         scores = jnp.where(mask, image @ rows.T, EXCLUDED)
         return softmax(scores, 1) @ rows
 
     return attend_by_image(attend, queries, num_keys=len(rows))
-
-
-_LEFT_TOKENS, _RIGHT_TOKENS = 1, 3  # Axes of a tile's scores.
 
 
 def pool_pairs(

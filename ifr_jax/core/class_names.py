@@ -12,7 +12,7 @@ from ifr_jax.core.support import Support
 from ifr_jax.runtime.precision import full_precision
 
 TRUST = 0.14  # Chosen with `python -m benchmarks.class_names`.
-_PRIOR_FREEDOM = 4  # So many imagined degrees of freedom in which the names explain nothing.
+_PRIOR_FREEDOM = 4  # The weight of a prior that the names explain nothing, in degrees of freedom.
 _TINY = 1e-12
 
 

@@ -4,6 +4,7 @@ import abc
 import math
 from typing import Any, ClassVar, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -231,7 +232,7 @@ def _in_precision_of(features: Features, tree: Any) -> Any:
 
 
 def _method_for(features: Features, method: Method) -> Method:
-    """Converts a method likewise. Its weights, unlike its settings, may hold indices and random keys, which stay."""
+    """Converts a method's numbers to the features' type. Indices and random keys among its weights stay as they are."""
     method = cast_floats(method, _precision_of(features))
     names = [field.name for field in setting_fields(method) if is_leaf(field)]
     return method.replace(**_in_precision_of(features, {name: getattr(method, name) for name in names}))
@@ -266,4 +267,5 @@ def _predict(method: Method, state: Fitted, features: Features) -> Float[Array, 
     is_finite = jnp.stack(finite_leaves).all(axis=0)
     features = zero_padding(features, is_finite)
     logits = method._predict(state.learned, features)
+    chex.assert_shape(logits, (len(is_finite), None), custom_message="_predict must return logits [Q, K].")
     return jnp.where(is_finite[:, None], logits, jnp.nan)

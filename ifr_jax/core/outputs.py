@@ -1,8 +1,6 @@
-"""What one pass through a backbone gives.
+"""What one pass through a backbone gives, and the readouts by which a method keeps a part of it.
 
-Types that several modules share. The axes have the names that the package's docstring lists.
-
-Readouts: what a method keeps of a backbone's outputs, and the ones that many methods share.
+The axes have the names that the package's docstring lists.
 """
 
 import dataclasses

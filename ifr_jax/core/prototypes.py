@@ -1,10 +1,8 @@
-"""Classification by cosine or distance to class means, and the loss that methods adapt on.
-
-Class centres that are weighted sums of an episode's vectors.
-"""
+"""Classification by cosine or distance to class means, and the loss that methods adapt on."""
 
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -28,6 +26,7 @@ class Prototypes(NamedTuple):
 
 def class_means(vectors: Float[Array, "N C"], support: Support) -> Prototypes:
     """Averages the vectors of each class's real images."""
+    chex.assert_shape(vectors, (len(support.labels), None))
     members = support.members
     counts = members.sum(axis=1, dtype=vectors.dtype)
     return Prototypes((members / jnp.maximum(counts, 1)[:, None]) @ vectors, counts > 0)
@@ -65,7 +64,8 @@ def support_loss(vectors: Float[Array, "N C"], support: Support) -> Float[Array,
 
 
 def cross_entropy(logits: Float[Array, "N K"], support: Support) -> Float[Array, ""]:
-    """Returns the mean over the support's real images."""
+    """Returns the mean cross-entropy of the support's logits, over its real images."""
+    chex.assert_shape(logits, (len(support.labels), support.num_classes))
     targets = jax.nn.one_hot(support.labels, support.num_classes, dtype=logits.dtype)
     return masked_mean(optax.softmax_cross_entropy(logits, targets), support.mask)
 
@@ -82,7 +82,10 @@ def inverse_length(vectors: Float[Array, "*batch C"]) -> Float[Array, "*batch 1"
 
 
 class Span(NamedTuple):
-    """M vectors, and if they are fewer than their channels, their inner products, with which a step costs less."""
+    """M vectors, for methods whose class centres are weighted sums of them.
+
+    If they are fewer than their channels it keeps their inner products, `gram`, with which a step costs less.
+    """
 
     vectors: Float[Array, "M C"]
     gram: Float[Array, "M M"] | None

@@ -1,14 +1,12 @@
-"""The labelled images of one episode.
+"""The images of one episode: the labelled `Support`, and the unlabelled `Queries`.
 
-Operations that ignore padding. A mask is true where data is real.
-
-Checks of the arrays that callers give to `fit` and `predict`.
-
-Images without labels, for a method that learns from them too.
+Either may be padded, so that many episodes share one shape. A mask is true where data is real. The checks of what
+callers give come after the two classes, and then the operations that ignore padding.
 """
 
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,78 +20,6 @@ EXCLUDED = -1e9
 """A logit whose probability is exactly zero. It is finite, so that zero times it is zero."""
 
 BATCH_NORM_EPSILON = 1e-5
-
-
-def zero_padding(features: Features, mask: Bool[Array | np.ndarray, " N"]) -> Features:
-    """Sets padded images to zero. Unlike a product with the mask, this also removes NaN."""
-    return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(mask, range(1, x.ndim)), x, 0), features)
-
-
-def masked_mean(values: Float[Array, " N *rest"], mask: Bool[Array | np.ndarray, " N"]) -> Float[Array, " *rest"]:
-    """Averages over the real images of the first axis."""
-    return zero_padding(values, mask).sum(axis=0) / jnp.maximum(mask.sum(), 1).astype(values.dtype)
-
-
-def keys_for(key: PRNGKeyArray, mask: Bool[Array, " N"]) -> Shaped[Array, " N *words"]:
-    """Returns a key for each entry. A real one's does not depend on the padding."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.cumsum(mask))
-
-
-def channel_statistics(moments: Moments, mask: Bool[Array, " N"]) -> Moments:
-    """Pools the moments [N, C] of real images into those [C] of all their positions together."""
-    mean = masked_mean(moments.mean, mask)
-    # The mean of squares less the squared mean would cancel in float32.
-    return Moments(mean, masked_mean(moments.variance + (moments.mean - mean) ** 2, mask))
-
-
-def standardise(vectors: Float[Array, "N C"], statistics: Moments) -> Float[Array, "N C"]:
-    """Applies batch normalisation with scale 1 and shift 0. It is affine, so it commutes with pooling."""
-    return (vectors - statistics.mean) * jax.lax.rsqrt(statistics.variance + BATCH_NORM_EPSILON)
-
-
-def is_concrete(tree: Any) -> bool:
-    """Tells whether the host can read every value, which it cannot inside `jit`, `vmap` or `grad`."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def real_on_host(features: Features, mask: Any) -> Features:
-    """Returns the rows of concrete features that belong to real images, in NumPy."""
-    rows = slice(None) if np.all(mask) else np.asarray(mask, bool)  # A slice copies nothing.
-    return jax.tree.map(lambda x: np.asarray(x)[rows], features)
-
-
-def as_array(values: Any) -> Any:
-    """Returns an array, and leaves one that is traced or on a device where it is."""
-    return values if isinstance(values, jax.Array) else np.asarray(values)
-
-
-def lists_to_arrays(instance: Any, *names: str) -> None:
-    """Converts those of a frozen dataclass's fields that hold lists, since to JAX a list is a tree of scalars."""
-    for name in names:
-        values = getattr(instance, name)
-        if isinstance(values, list | tuple | range):
-            object.__setattr__(instance, name, np.asarray(values) if is_concrete(values) else jnp.asarray(values))
-
-
-def validate_features(features: Features) -> int:
-    """Returns the number of images, or refuses what is not a pytree of arrays with one length."""
-    lengths = {getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(features)}
-    if len(lengths) != 1 or () in lengths:
-        raise wrong_form(features, "arrays with a row for each image")
-    return num_images(features)
-
-
-def validate_mask(owner: str, features: Features, mask: Any) -> Any:
-    """Returns booleans [N], or refuses a mask of another length, or one that lets in features that are not finite."""
-    size = num_images(features)
-    mask = np.ones(size, bool) if mask is None else as_array(mask).astype(bool)
-    if mask.shape != (size,):
-        raise InputError(f"The {owner} has {size} images, so mask needs shape ({size},), not {mask.shape}.")
-    if is_concrete((features, mask)):
-        for values in jax.tree.leaves(real_on_host(features, mask)):
-            if not np.isfinite(values).all():
-                raise InputError(f"A real image of the {owner} has features that are not finite; mask or remove it.")
-    return mask
 
 
 class Support(struct.PyTreeNode):
@@ -123,7 +49,7 @@ class Support(struct.PyTreeNode):
     mask: Any = None
 
     def __post_init__(self) -> None:
-        lists_to_arrays(self, "labels", "mask")
+        _lists_to_arrays(self, "labels", "mask")
 
     @property
     def members(self) -> Bool[Array, "K N"]:
@@ -132,11 +58,36 @@ class Support(struct.PyTreeNode):
         return members if self.mask is None else members & self.mask
 
 
+class Queries(struct.PyTreeNode):
+    """Unlabelled images for a transductive method, as a pytree. Their order must say nothing of their classes.
+
+    Attributes:
+        features: The features of Q images, in the same form as the support's.
+        mask: Booleans [Q] that are true for real images; by default all are. The others may hold anything, NaN
+            included.
+
+    Examples:
+        >>> import numpy as np
+        >>> from ifr_jax import Queries, Support, methods
+        >>> support = Support(np.eye(2), labels=[0, 1], num_classes=2)
+        >>> pool = Queries(np.array([[0.9, 0.1], [0.2, 0.8], [np.nan, np.nan]]), mask=[True, True, False])
+        >>> method = methods.BDCSPN()
+        >>> method.predict(method.fit(support, unlabelled=pool), pool.features[:2]).argmax(axis=1).tolist()
+        [0, 1]
+    """
+
+    features: Features
+    mask: Any = None
+
+    def __post_init__(self) -> None:
+        _lists_to_arrays(self, "mask")
+
+
 def validate_support(support: Support) -> Support:
     """Returns the support with labels and mask as arrays, or refuses one that is malformed."""
     check_integer("num_classes", support.num_classes, minimum=1)
     size = validate_features(support.features)
-    labels = as_array(support.labels)
+    labels = _as_array(support.labels)
     if labels.shape != (size,):
         raise InputError(f"The support has {size} images, so labels needs shape ({size},), not {labels.shape}.")
     if not np.issubdtype(labels.dtype, np.integer):
@@ -144,7 +95,7 @@ def validate_support(support: Support) -> Support:
     if support.views is not None:
         _check_views(support.views.shape, support.features)
 
-    mask = validate_mask("support", support.features, support.mask)
+    mask = _validate_mask("support", support.features, support.mask)
     if is_concrete((labels, mask)):
         _check_labels(real_on_host(labels, mask), support.num_classes)
     return support.replace(labels=labels, mask=mask)
@@ -174,33 +125,8 @@ def _check_labels(labels: np.ndarray, num_classes: int) -> None:
         )
 
 
-class Queries(struct.PyTreeNode):
-    """Unlabelled images for a transductive method, as a pytree. Their order must say nothing of their classes.
-
-    Attributes:
-        features: The features of Q images, in the same form as the support's.
-        mask: Booleans [Q] that are true for real images; by default all are. The others may hold anything, NaN
-            included.
-
-    Examples:
-        >>> import numpy as np
-        >>> from ifr_jax import Queries, Support, methods
-        >>> support = Support(np.eye(2), labels=[0, 1], num_classes=2)
-        >>> pool = Queries(np.array([[0.9, 0.1], [0.2, 0.8], [np.nan, np.nan]]), mask=[True, True, False])
-        >>> method = methods.BDCSPN()
-        >>> method.predict(method.fit(support, unlabelled=pool), pool.features[:2]).argmax(axis=1).tolist()
-        [0, 1]
-    """
-
-    features: Features
-    mask: Any = None
-
-    def __post_init__(self) -> None:
-        lists_to_arrays(self, "mask")
-
-
 def no_queries(like: Features) -> Queries:
-    """Returns one padded image in the form of these features, and no real one."""
+    """Returns an empty set of queries. No array may be empty, so it holds one padded image, shaped as these are."""
     return Queries(jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), like), np.zeros(1, bool))
 
 
@@ -212,7 +138,28 @@ def validate_queries(queries: Queries, like: Features) -> Queries:
     check_channels(queries.features, num_channels(like))
     if size == 0:
         return no_queries(like)
-    return queries.replace(mask=validate_mask("unlabelled set", queries.features, queries.mask))
+    return queries.replace(mask=_validate_mask("unlabelled set", queries.features, queries.mask))
+
+
+def validate_features(features: Features) -> int:
+    """Returns the number of images, or refuses what is not a pytree of arrays with one length."""
+    lengths = {getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(features)}
+    if len(lengths) != 1 or () in lengths:
+        raise wrong_form(features, "arrays with a row for each image")
+    return num_images(features)
+
+
+def _validate_mask(owner: str, features: Features, mask: Any) -> Any:
+    """Returns booleans [N], or refuses a mask of another length, or one that lets in features that are not finite."""
+    size = num_images(features)
+    mask = np.ones(size, bool) if mask is None else _as_array(mask).astype(bool)
+    if mask.shape != (size,):
+        raise InputError(f"The {owner} has {size} images, so mask needs shape ({size},), not {mask.shape}.")
+    if is_concrete((features, mask)):
+        for values in jax.tree.leaves(real_on_host(features, mask)):
+            if not np.isfinite(values).all():
+                raise InputError(f"A real image of the {owner} has features that are not finite; mask or remove it.")
+    return mask
 
 
 def check_channels(features: Features, expected: int) -> None:
@@ -222,3 +169,55 @@ def check_channels(features: Features, expected: int) -> None:
             f"The queries have {num_channels(features)} channels and the support had "
             f"{expected}; embed both with one backbone, channels last."
         )
+
+
+def is_concrete(tree: Any) -> bool:
+    """Tells whether the host can read every value, which it cannot inside `jit`, `vmap` or `grad`."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def real_on_host(features: Features, mask: Any) -> Features:
+    """Returns the rows of concrete features that belong to real images, in NumPy."""
+    rows = slice(None) if np.all(mask) else np.asarray(mask, bool)  # A slice copies nothing.
+    return jax.tree.map(lambda x: np.asarray(x)[rows], features)
+
+
+def _as_array(values: Any) -> Any:
+    """Returns an array, and leaves one that is traced or on a device where it is."""
+    return values if isinstance(values, jax.Array) else np.asarray(values)
+
+
+def _lists_to_arrays(instance: Any, *names: str) -> None:
+    """Converts those of a frozen dataclass's fields that hold lists, since to JAX a list is a tree of scalars."""
+    for name in names:
+        values = getattr(instance, name)
+        if isinstance(values, list | tuple | range):
+            object.__setattr__(instance, name, np.asarray(values) if is_concrete(values) else jnp.asarray(values))
+
+
+def zero_padding(features: Features, mask: Bool[Array | np.ndarray, " N"]) -> Features:
+    """Sets padded images to zero. Unlike a product with the mask, this also removes NaN."""
+    return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(mask, range(1, x.ndim)), x, 0), features)
+
+
+def masked_mean(values: Float[Array, " N *rest"], mask: Bool[Array | np.ndarray, " N"]) -> Float[Array, " *rest"]:
+    """Averages over the real images of the first axis."""
+    chex.assert_equal_shape_prefix([values, mask], 1)
+    return zero_padding(values, mask).sum(axis=0) / jnp.maximum(mask.sum(), 1).astype(values.dtype)
+
+
+def keys_for(key: PRNGKeyArray, mask: Bool[Array, " N"]) -> Shaped[Array, " N *words"]:
+    """Returns a random key for each image. Padding does not change the keys of the real ones."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.cumsum(mask))
+
+
+def channel_statistics(moments: Moments, mask: Bool[Array, " N"]) -> Moments:
+    """Pools the moments [N, C] of real images into those [C] of all their positions together."""
+    mean = masked_mean(moments.mean, mask)
+    # The mean of squares less the squared mean would cancel in float32.
+    return Moments(mean, masked_mean(moments.variance + (moments.mean - mean) ** 2, mask))
+
+
+def standardise(vectors: Float[Array, "N C"], statistics: Moments) -> Float[Array, "N C"]:
+    """Applies batch normalisation with scale 1 and shift 0. It is affine, so it commutes with pooling."""
+    return (vectors - statistics.mean) * jax.lax.rsqrt(statistics.variance + BATCH_NORM_EPSILON)

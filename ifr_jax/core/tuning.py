@@ -81,7 +81,7 @@ def first_tuned_block(network: Any, tuned: Iterable[LayerPath]) -> int | None:
 
 
 def run_frozen_part(network: Any, images: Array, first_block: int | None) -> Array:
-    """Returns what `embed_in_blocks` starts from, so that no step repeats the layers before `first_block`."""
+    """Runs the layers before `first_block` once, so that each step's `embed_in_blocks` can start from there."""
     if first_block is None:
         return images
     network = _in_current_precision(network)
@@ -100,8 +100,8 @@ def embed_in_blocks(
     Args:
         network: A backbone.
         inputs: Normalised images, or what `run_frozen_part` made of them.
-        first_block: What that was given.
-        read: By default it pools.
+        first_block: The block at which the frozen part ended, or None for images.
+        read: From the outputs to the vectors. By default it pools.
     """
     network = _in_current_precision(network)
 
@@ -112,19 +112,19 @@ def embed_in_blocks(
 
 
 def embed_tuned(backbone: Any, weights: Weights, images: Array, **reading: Any) -> Float[Array, "N E"]:
-    """Does the same by the backbone's own layers, holding tuned weights, at the cost of the frozen backbone."""
+    """Returns a vector for each image from the backbone with these weights. It costs what the frozen backbone does."""
     return embed_in_blocks(with_weights(backbone, weights).for_device(images.shape[1]), images, **reading)
 
 
 class Blocking(NamedTuple):
-    """The last arguments of `in_blocks`."""
+    """How many images pass at a time, and whether their products are kept for the gradient, as for `in_blocks`."""
 
     size: int
     keeps_products: bool
 
 
 def blocking(run: Callable[[Array], Outputs], inputs: Array) -> Blocking:
-    """Takes all the inputs at once if their activations may be kept, and otherwise as many as are quick together."""
+    """Chooses one block if all the activations fit in memory, and otherwise the size that the device runs best."""
     one_image, policy = jax.eval_shape(run, inputs[:1]), device_policy()
     values = sum(maps.size for maps in jax.tree.leaves((one_image.maps, one_image.stages)))
     kept, quick = policy.kept_activations // values, policy.positions_per_batch / math.prod(one_image.maps.shape[1:3])

@@ -27,18 +27,15 @@ large support goes through it in blocks, which bounds the memory. In Python thei
 size, size, 3], and they need the backbone, as in `TSA().for_backbone(backbone)`. They cannot tune several backbones
 joined by `+`. A classifier tunes afresh for each fold of its held-out estimate, and saves what was learned beside the
 original weights.
-
-The built-in readouts, under their public names.
 """
 
 import enum
 
-from ifr_jax.core import outputs as readouts
+from ifr_jax.core import outputs
 from ifr_jax.core.method import Method, Needs
 from ifr_jax.core.outputs import Readout
-from ifr_jax.errors import import_all as _import_all
 from ifr_jax.fields import static, weights
-from ifr_jax.methods import pyramid_features as pyramid_groups
+from ifr_jax.methods import pyramid_features
 from ifr_jax.methods.bd_cspn import BDCSPN
 from ifr_jax.methods.copa import CoPA
 from ifr_jax.methods.copa_tsa import CoPATSA
@@ -82,11 +79,11 @@ class Representation(Readout, enum.Enum):
         (2, 8)
     """
 
-    POOLED = 1, readouts.POOLED
-    MOMENTS = 2, readouts.MOMENTS
-    MAPS = 3, readouts.MAPS
-    STAGES = 4, pyramid_groups.STAGES
-    IMAGES = 5, readouts.IMAGES
+    POOLED = 1, outputs.POOLED
+    MOMENTS = 2, outputs.MOMENTS
+    MAPS = 3, outputs.MAPS
+    STAGES = 4, pyramid_features.STAGES
+    IMAGES = 5, outputs.IMAGES
 
     def __new__(cls, number: int, readout: Readout) -> "Representation":
         member = object.__new__(cls)
@@ -130,5 +127,3 @@ __all__ = [
     "static",
     "weights",
 ]
-
-_import_all(__name__)

@@ -20,13 +20,13 @@ _TRAINING_SCALE = math.exp(2)  # Of the cosines in the loss.
 
 
 class CoPAWeights(NamedTuple):
-    """A and B."""
+    """The matrix A for images, and the matrix B for class means."""
 
     image: Float[Array, "C C"]
     prototype: Float[Array, "C C"]
 
     def loss(self, pooled: Float[Array, "N C"], support: Support) -> Float[Array, ""]:
-        """Images of one class have equal columns, so an N x K matrix holds all of the N x N one."""
+        """Returns CoPA's loss. Images of one class have equal columns, so an N x K matrix holds all the N x N one."""
         means, members = class_means(pooled, support), support.members.T.astype(pooled.dtype)
         log_shots = jnp.log(jnp.maximum(members.sum(axis=0), 1))
         prototypes = means._replace(vectors=project(means.vectors, self.prototype))
@@ -37,7 +37,7 @@ class CoPAWeights(NamedTuple):
         return masked_mean((rows + columns) / 2 - diagonal, support.mask)
 
     def head(self, pooled: Float[Array, "N C"], support: Support) -> LinearHead:
-        """Returns the classifier that they make with the support's vectors."""
+        """Returns the classifier with these matrices, given the support's vectors."""
         means = class_means(pooled, support)
         return LinearHead(self.image, means._replace(vectors=means.vectors @ self.prototype))
 

@@ -1,8 +1,7 @@
 """IFR as its authors' repository computes it.
 
-The released IFR's attention, whose softmax runs over one image's P rows: in full, and to first order.
-
-Queries arrive divided by sqrt(C), so a logit is q . k. Padded rows are zero, so they add nothing and bound nothing.
+Its attention takes the softmax over one image's P rows, in full or to first order. The queries arrive divided by
+sqrt(C), so a logit is q . k. Padded rows are zero, so they add nothing to the result or to the bound on its error.
 """
 
 import math
@@ -21,6 +20,9 @@ from ifr_jax.core.support import Support, channel_statistics, standardise
 from ifr_jax.fields import static
 from ifr_jax.methods.registry import register
 from ifr_jax.runtime.kernels import project
+
+_MOMENTUM = 0.9  # Of the running averages, which start where PyTorch starts them.
+_STARTING_MEAN, _STARTING_VARIANCE = 0.0, 1.0
 
 
 def dense_attention(
@@ -72,10 +74,6 @@ def _centred(queries: Float[Array, "N P C"]) -> Float[Array, "N P C"]:
 
 
 ATTENTIONS = {"auto": auto_attention, "dense": dense_attention, "linear": linear_attention}
-
-
-_MOMENTUM = 0.9  # Of the running averages, which start where PyTorch starts them.
-_STARTING_MEAN, _STARTING_VARIANCE = 0.0, 1.0
 
 
 class IFRReleaseState(NamedTuple):

@@ -1,6 +1,7 @@
-"""Pyramid's readout: which groups of features it takes from a backbone.
+"""The features that Pyramid reads, and the space in which it classifies.
 
-The space in which Pyramid classifies: groups of features, each evened out on the support, side by side.
+It pools several depths of a backbone into groups of features. Each group is standardised on the support, and the groups
+are laid side by side.
 """
 
 import functools
@@ -18,6 +19,19 @@ from ifr_jax.core.prototypes import LOGIT_SCALE, image_shares, unit
 from ifr_jax.core.support import EXCLUDED, Support, zero_padding
 from ifr_jax.errors import InputError
 from ifr_jax.runtime.precision import callers_precision, full_precision
+
+Groups: TypeAlias = Sequence[Float[Array, "N _D"]]
+"""Each group has its own number of channels D."""
+
+TINY = 1e-12
+"""Keeps a division or a root, and its gradient, finite."""
+
+_SMOOTHING = 1e-4  # Below this share of the mean square, the power 3/4 gives way to a line.
+_MIN_UNBIASING = 0.1  # The least that the support's spread is divided by, to correct for its few images.
+
+_MAX_GRAM_SIZE = 2048  # Past this many images no N x N matrix is formed, so the cost is linear in N.
+_MAX_ITERATIONS = 500
+_TOLERANCE_ROUNDINGS = 1000  # Conjugate gradients stops at this many times the type's precision.
 
 _NUM_QUARTERS = 4
 _MIN_VARIANCE = 1e-12  # Under the root.
@@ -179,20 +193,6 @@ def _as_groups(features: Features) -> Stages:
 STAGES = Readout("STAGES", _read_groups, convert=_as_groups)
 
 
-Groups: TypeAlias = Sequence[Float[Array, "N _D"]]
-"""Each group has its own number of channels D."""
-
-TINY = 1e-12
-"""Keeps a division or a root, and its gradient, finite."""
-
-_SMOOTHING = 1e-4  # Below this share of the mean square, the power 3/4 gives way to a line.
-_MIN_UNBIASING = 0.1  # The least that the support's spread is divided by, to correct for its few images.
-
-_MAX_GRAM_SIZE = 2048  # Past this many images no N x N matrix is formed, so the cost is linear in N.
-_MAX_ITERATIONS = 500
-_TOLERANCE_ROUNDINGS = 1000  # Conjugate gradients stops at this many times the type's precision.
-
-
 class Frame(NamedTuple):
     """Each group's centre, and the scale of each of its channels."""
 
@@ -200,7 +200,7 @@ class Frame(NamedTuple):
     scales: list[Float[Array, " _D"]]
 
     def read(self, features: Features) -> Groups:
-        """Returns the placed groups of images other than the support's."""
+        """Returns the groups of other images than the support's, compressed and standardised as those were."""
         groups = STAGES.of(features).groups
         if [x.shape[1:] for x in groups] != [centre.shape for centre in self.centres]:
             raise InputError(
@@ -214,7 +214,7 @@ class Frame(NamedTuple):
 
 
 class Standardised(NamedTuple):
-    """A support in its own frame.
+    """A support whose groups have been centred and scaled, and the frame that did it.
 
     Attributes:
         groups: Of unit length, or zero for padding.
@@ -247,7 +247,7 @@ class Discriminant(NamedTuple):
         present: Bool[Array, " K"],
         offsets: Float[Array, " K"] | None = None,
     ) -> "Discriminant":
-        """Takes directions among vectors that `join` made."""
+        """Builds one from class directions in the space of `join`."""
         zeros = [jnp.zeros((len(centre), len(present)), centre.dtype) for centre in frame.centres]
         return cls(*frame, weights, zeros, present, offsets).plus(directions)
 
@@ -256,7 +256,7 @@ class Discriminant(NamedTuple):
         return Frame(self.centres, self.scales)
 
     def plus(self, directions: Float[Array, "K D"]) -> "Discriminant":
-        """Adds directions among vectors that `join` made."""
+        """Returns a copy with these directions, in the space of `join`, added to the classes' own."""
         pieces = jax.lax.split(directions.T, [len(centre) for centre in self.centres])
         parts = zip(self.directions, jnp.sqrt(self.weights), pieces, strict=True)
         return self._replace(directions=[own + root * piece for own, root, piece in parts])
@@ -316,7 +316,7 @@ def solve_gram(rows: Float[Array, "N D"], ridge: Scalar, targets: Float[Array, "
 
 
 def solve(times_matrix: Callable[[Array], Array], targets: Float[Array, "M N"]) -> Float[Array, "M N"]:
-    """Undoes the product with a positive definite matrix.
+    """Solves `times_matrix(x) = targets`, for a positive definite matrix.
 
     Conjugate gradients, unlike a factorisation, is not cubic in N and makes no LAPACK call, batches of which can
     deadlock XLA on a CPU with few cores.

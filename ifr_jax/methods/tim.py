@@ -1,7 +1,4 @@
-"""Transductive information maximisation.
-
-TIM with Tsallis entropies.
-"""
+"""Transductive information maximisation, with Shannon's entropies or with Tsallis's."""
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +18,8 @@ from ifr_jax.fields import static
 from ifr_jax.methods.registry import register
 
 _LOG_FLOOR = 1e-12
+_SHOTS, _ALPHAS = (2, 5), (2.0, 5.0, 7.0)  # The authors' choices below, between and from those shots.
+_LEAST_SHARE = 1e-30
 
 
 @register("tim")
@@ -83,7 +82,7 @@ class TIM(Method):
         return jnp.where(learned.present, self._scores(learned.vectors, unit(POOLED.of(features))).T, EXCLUDED)
 
     def _scores(self, weights: Float[Array, "K C"], vectors: Float[Array, "M C"]) -> Float[Array, "K M"]:
-        """Classes come first, since a processor is quicker along the longer axis."""
+        """Returns the logits with classes first, since a processor is quicker along the longer axis."""
         return self.temperature * inverse_length(weights) * (weights @ vectors.T)
 
     def _entropies(
@@ -93,10 +92,6 @@ class TIM(Method):
         probabilities = jnp.exp(logs)
         marginal = jnp.sum(probabilities * shares, axis=1)
         return -jnp.sum(probabilities * logs * shares), -jnp.sum(marginal * jnp.log(marginal + _LOG_FLOOR))
-
-
-_SHOTS, _ALPHAS = (2, 5), (2.0, 5.0, 7.0)  # The authors' choices below, between and from those shots.
-_LEAST_SHARE = 1e-30
 
 
 @register("alpha_tim")

@@ -1,10 +1,7 @@
-"""What decides a training run's weights, as its checkpoints record it. Where the files lie is not among it.
+"""What a training run keeps in its work folder, and how it tells that a checkpoint is its own.
 
-A training run's checkpoint: the weights and optimiser state from which it goes on.
-
-The `evaluate.json` of a training run: a config for its backbone, with the method that it was validated with.
-
-Measures a run's backbone on validation episodes, and keeps the best.
+The checkpoint holds the weights and optimiser state from which training goes on. Beside it are the backbone that did
+best on the validation episodes, and `evaluate.json`, a config for that backbone and its method.
 """
 
 import contextlib
@@ -37,6 +34,10 @@ from ifr_jax.storage.formats import Format, complete, describe, differences, to_
 from ifr_jax.training.data import Corpus, fingerprint
 from ifr_jax.training.objective import Outcome, Plan, Run
 
+_SERIES = "checkpoint"
+FORMAT = Format("training checkpoint", 3, "Give the work folder of `ifr train`.")
+EVALUATION_FORMAT = Format("evaluate.json", 3, "Give the one in the work folder of `ifr train`.")
+
 _FREE_TO_CHANGE = ("precision", "device_memory_gb", "host_memory_gb")
 """Fields of the plan that suit a run to its hardware. Like the hardware, they change the weights only by rounding."""
 
@@ -58,17 +59,11 @@ def describe_run(run: Run, corpus: Corpus) -> dict[str, Any]:
 
 
 def changes_since(stored: Mapping[str, Any], run: Run, description: Mapping[str, Any]) -> list[str]:
-    """Names what keeps a run, with this description, from being the stored one."""
+    """Names the settings in which a run's description differs from the checkpoint's."""
     completed = run.objective.complete_identity(complete(Plan, stored))
     completed["architecture"] = complete(type(run.backbone.architecture), stored["architecture"])
     completed["preprocessing"] = complete(Preprocessing, stored["preprocessing"])
     return differences(description, completed)
-
-
-_SERIES = "checkpoint"
-
-
-FORMAT = Format("training checkpoint", 3, "Give the work folder of `ifr train`.")
 
 
 class Position(NamedTuple):
@@ -104,11 +99,8 @@ def write_snapshot(folder: Path, state: Any, position: Position, experiment: Map
 
 
 def _may_precede_a_run(path: Path) -> bool:
-    """A run that is killed during its first checkpoint leaves an empty series."""
+    """Tells whether a folder with no checkpoint may hold this. A kill during the first one leaves an empty series."""
     return path.name == _SERIES or path.name.startswith(".") or is_incidental(path)
-
-
-EVALUATION_FORMAT = Format("evaluate.json", 3, "Give the one in the work folder of `ifr train`.")
 
 
 def write_evaluation_config(folder: Path, method: Method, pooling: str) -> None:
@@ -137,7 +129,7 @@ def read_evaluation_config(path: Path) -> dict[str, Any]:
 
 
 def freeze(outcome: Outcome) -> Outcome:
-    """Puts the backbone in evaluation mode, and gives it what the method learned with it in place of any earlier."""
+    """Puts the backbone in evaluation mode, and records in its facts any temperature that the method learned."""
     backbone, method = outcome.backbone, jax.tree.map(float, outcome.method)
     backbone.eval()
     learned = {"temperature": None} | method.for_backbone(backbone).backbone_facts()

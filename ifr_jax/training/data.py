@@ -72,5 +72,5 @@ def fingerprint(dataset: Dataset) -> str:
 
 
 def _output_sizes(dataset: Dataset) -> list[int]:
-    """Returns the number of images for each output of a head. Stored heads have one for an empty class folder too."""
+    """Returns the number of images for each output of a head. An empty class folder has an output too."""
     return [int(size) for size in dataset.folder_sizes or dataset.class_sizes.values()]

@@ -1,11 +1,4 @@
-"""The one training loop.
-
-Metrics for TensorBoard.
-
-Reads each step's metrics a little late, so that the devices always have a step to go on with.
-
-One optimisation step, data-parallel over every device of every host.
-"""
+"""The one training loop, whose steps are data-parallel over every device of every host."""
 
 import collections
 import contextlib
@@ -48,71 +41,16 @@ from ifr_jax.training.checkpoints import (
 from ifr_jax.training.data import Corpus
 from ifr_jax.training.objective import Batch, Metrics, Objective, Plan, Run, Time
 
-
-class Scalars:
-    """Writes to a folder, if there is one. After `close`, which alone waits for the disk, it starts a new file."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
-        self._writer: SummaryWriter | None = None
-
-    def __call__(self, step: int, scalars: Mapping[str, Any]) -> None:
-        if self._folder is None:
-            return
-        # `purge_step` hides what a killed run wrote from this step on. Without a suffix, names are only to the second.
-        self._writer = self._writer or SummaryWriter(
-            str(self._folder), purge_step=step, flush_secs=10, filename_suffix=f".{time.time_ns()}"
-        )
-        for name, value in scalars.items():
-            self._writer.add_scalar(name, value, step)
-
-    def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
-        self._writer = None
-
-
 STEPS_IN_FLIGHT = 3
-"""The most that have been started and not yet read. Each holds its batch on the devices."""
+"""The most steps that have been started and not yet read. Each holds its batch on the devices."""
 
 _LOG_EVERY = 10
-
-
-class DivergenceError(InputError):
-    """A step's loss, gradient or weights are not finite."""
-
-
-class Monitor:
-    """Checks the metrics of every step, in order, and logs some."""
-
-    def __init__(self, log: Scalars, bar: tqdm, num_steps: int) -> None:
-        self._log, self._bar, self._num_steps = log, bar, num_steps
-        self._unread: collections.deque[tuple[int, Metrics]] = collections.deque()
-
-    def add(self, step: int, metrics: Metrics) -> None:
-        """Takes the metrics of a step that has been started, and waits only until there is room for another."""
-        self._unread.append((step, jax.copy_to_host_async(metrics)))
-        if len(self._unread) == STEPS_IN_FLIGHT:
-            self._read_oldest()
-
-    def catch_up(self) -> None:
-        """Waits for every step. If this returns, none has diverged."""
-        while self._unread:
-            self._read_oldest()
-
-    def _read_oldest(self) -> None:
-        step, metrics = self._unread.popleft()
-        values = jax.device_get(metrics)
-        if bad := [name for name, value in values.items() if not np.isfinite(value)]:
-            jax.block_until_ready(list(self._unread))  # No process may leave while the others need it for a step.
-            raise DivergenceError(f"At step {step:,} the {', '.join(bad)} became non-finite; lower the learning rate.")
-        self._bar.set_postfix(loss=f"{values['loss']:.4g}", refresh=False)
-        self._bar.update()
-        if step % _LOG_EVERY == 0 or step in (1, self._num_steps):
-            self._log(step, values)
-
-
 _TRAINED = nnx.All(nnx.Param, nnx.Not(nnx.PathContains("frozen")))
+_BATCHES_AHEAD = 2
+_DECODINGS = "decodings"  # In a checkpoint, so that they never change in mid-run.
+_MODEL_SIZE = "the size of the backbone, or of the objective's own layers"
+
+_log = logging.getLogger(__name__)
 
 
 class State(NamedTuple):
@@ -121,6 +59,113 @@ class State(NamedTuple):
     parameters: Any
     rest: Any
     optimizer: Any
+
+
+class Start(NamedTuple):
+    """A run that is ready to step, from its first state or from its folder's checkpoint."""
+
+    objective: Objective
+    plan: Plan
+    stepper: "Stepper"
+    experiment: dict[str, Any]
+    state: State
+    position: Position
+
+
+def train(run: Run, folder: Path) -> Position:
+    """Trains from the backbone, or goes on from the folder's checkpoint. Every process calls this alike."""
+    with hosts.together(), if_exhausted_lower(_MODEL_SIZE, _MODEL_SIZE), activity("preparing the data and the model"):
+        start = _start(run, folder)
+    experiment, position = start.experiment, start.position
+    if not hosts.all_agree(repr((experiment, position, start.plan.precision))):
+        raise InputError(f"The processes differ in their settings, or do not all see workdir {folder}.")
+    if position.step:
+        _log.info("Continuing from step %s, with pooling=%s.", f"{position.step:,}", experiment["pooling"])
+    step_size = f"the objective's {start.objective.sizes_to_lower()}, or else image_size"
+    with if_exhausted_lower(step_size, step_size):
+        return _take_steps(start, folder)
+
+
+def _take_steps(start: Start, folder: Path) -> Position:
+    objective, plan, stepper, experiment, state, position = start
+    is_first = jax.process_index() == 0
+
+    def checkpoint(state: State, position: Position) -> Position:
+        """Validates and saves. The best backbone goes first, so repeating the steps repairs a kill in between."""
+        outcome = freeze(objective.outcome(stepper.model(state)))
+        accuracy = validation_accuracy(outcome, plan, folder / ".validation") if plan.validation_datasets else None
+        is_best = accuracy is None or position.best_accuracy is None or accuracy > position.best_accuracy
+        position = Position(position.step, position.step, accuracy) if is_best else position
+        with hosts.together(), activity("saving a checkpoint"):
+            if is_first and not position.step:  # This marks the folder as a run's, but holds no best yet.
+                write_snapshot(folder, state, Position(), experiment)
+            if is_first and is_best:
+                keep_best(folder, outcome)
+            if accuracy is not None:
+                log(position.step, {"validation_accuracy": accuracy})
+                bar.write(f"Step {position.step:,}: validation accuracy {accuracy:.2%}", file=bar.fp)
+            if is_first:
+                log.close()  # So that a kill loses none of the steps that will not be repeated.
+                write_snapshot(folder, state, position, experiment)
+        return position
+
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(contextlib.closing(Scalars(folder / "metrics" if is_first else None)))
+        bar = stack.enter_context(progress_bar("training", plan.num_steps, "step", initial=position.step))
+        readers = stack.enter_context(ThreadPoolExecutor(num_readers()))
+        monitor = Monitor(log, bar, plan.num_steps)
+        if position.best_step is None:
+            position = checkpoint(state, position)
+        state = stepper.replicate(state)
+        numbers = range(position.step, plan.num_steps)
+        batches = in_threads(lambda number: stepper.batch(number, readers), numbers, _BATCHES_AHEAD)
+        stack.callback(batches.close)
+        for number, batch in zip(numbers, batches, strict=True):
+            state, metrics = stepper.step(state, batch, np.int32(number))
+            step = number + 1
+            try:
+                monitor.add(step, metrics)
+                if step % plan.checkpoint_every == 0 or step == plan.num_steps:
+                    monitor.catch_up()
+                    position = checkpoint(copy_to_host(state), position._replace(step=step))
+            except DivergenceError as error:
+                raise InputError(f"{error} {_what_is_kept(position, folder)}") from None
+            except InputError as error:
+                raise InputError(f"At step {step:,}: {error} {_what_is_kept(position, folder)}") from error
+    return position
+
+
+def _start(run: Run, folder: Path) -> Start:
+    """Builds the model, and resumes from the folder's checkpoint if that is of the same run."""
+    datasets, snapshot = run.plan.open_training(), read_snapshot(folder)
+    has_learned = snapshot is not None and snapshot.position.step > 0
+    if snapshot is not None and has_learned:
+        run = run._replace(pooling=run.pooling or snapshot.experiment["pooling"])
+        decodings = list(map(Decoding.restore, snapshot.experiment[_DECODINGS]))
+    else:
+        decodings = [decoding_for(name, dataset) for name, dataset in datasets.items()]
+    run = run._replace(backbone=run.backbone.with_pooling(run.pooling))
+    corpus = Corpus(datasets, decodings, run.backbone.preprocessing)
+
+    objective, plan = run.objective, run.plan
+    model = objective.model(run.backbone, corpus, nnx.Rngs(plan.seed + 1))
+    stepper = Stepper(objective, model, corpus, plan)
+    identity = describe_run(run, corpus)
+    experiment = identity | {_DECODINGS: [decoding.describe() for decoding in decodings]}
+    fresh = Start(objective, plan, stepper, experiment, stepper.start, Position())
+    if snapshot is None:
+        return fresh
+    changed = changes_since(snapshot.experiment, run, identity)
+    if not changed:
+        return fresh._replace(state=fill_leaves(stepper.start, snapshot.arrays), position=snapshot.position)
+    if has_learned:
+        raise InputError(f"Workdir {folder} holds a run with a different {', '.join(changed)}; choose another.")
+    return fresh  # Nothing has been learned, so nothing is lost.
+
+
+def _what_is_kept(position: Position, folder: Path) -> str:
+    step, best_step, _ = position
+    return f"The checkpoint of step {step:,} is kept; {folder} loads as the backbone of step {best_step:,}."
 
 
 def copy_to_host(state: State) -> State:
@@ -198,114 +243,58 @@ class Stepper:
         return State(parameters, rest, optimizer), jax.tree.map(jnp.float32, metrics | sizes)
 
 
-_BATCHES_AHEAD = 2
-_DECODINGS = "decodings"  # In a checkpoint, so that they never change in mid-run.
-_MODEL_SIZE = "the size of the backbone, or of the objective's own layers"
+class Scalars:
+    """Writes metrics for TensorBoard, if given a folder. Only `close` waits for the disk, and a new file follows it."""
 
-_log = logging.getLogger(__name__)
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._writer: SummaryWriter | None = None
 
+    def __call__(self, step: int, scalars: Mapping[str, Any]) -> None:
+        if self._folder is None:
+            return
+        # `purge_step` hides what a killed run wrote from this step on. Without a suffix, names are only to the second.
+        self._writer = self._writer or SummaryWriter(
+            str(self._folder), purge_step=step, flush_secs=10, filename_suffix=f".{time.time_ns()}"
+        )
+        for name, value in scalars.items():
+            self._writer.add_scalar(name, value, step)
 
-class Start(NamedTuple):
-    """A run that is ready to step, from its first state or from its folder's checkpoint."""
-
-    objective: Objective
-    plan: Plan
-    stepper: Stepper
-    experiment: dict[str, Any]
-    state: State
-    position: Position
-
-
-def train(run: Run, folder: Path) -> Position:
-    """Trains from the backbone, or goes on from the folder's checkpoint. Every process calls this alike."""
-    with hosts.together(), if_exhausted_lower(_MODEL_SIZE, _MODEL_SIZE), activity("preparing the data and the model"):
-        start = _start(run, folder)
-    experiment, position = start.experiment, start.position
-    if not hosts.all_agree(repr((experiment, position, start.plan.precision))):
-        raise InputError(f"The processes differ in their settings, or do not all see workdir {folder}.")
-    if position.step:
-        _log.info("Continuing from step %s, with pooling=%s.", f"{position.step:,}", experiment["pooling"])
-    step_size = f"the objective's {start.objective.sizes_to_lower()}, or else image_size"
-    with if_exhausted_lower(step_size, step_size):
-        return _take_steps(start, folder)
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+        self._writer = None
 
 
-def _take_steps(start: Start, folder: Path) -> Position:
-    objective, plan, stepper, experiment, state, position = start
-    is_first = jax.process_index() == 0
-
-    def checkpoint(state: State, position: Position) -> Position:
-        """The best backbone goes first, so that a kill between the two writes is repaired by repeating the steps."""
-        outcome = freeze(objective.outcome(stepper.model(state)))
-        accuracy = validation_accuracy(outcome, plan, folder / ".validation") if plan.validation_datasets else None
-        is_best = accuracy is None or position.best_accuracy is None or accuracy > position.best_accuracy
-        position = Position(position.step, position.step, accuracy) if is_best else position
-        with hosts.together(), activity("saving a checkpoint"):
-            if is_first and not position.step:  # This marks the folder as a run's, but holds no best yet.
-                write_snapshot(folder, state, Position(), experiment)
-            if is_first and is_best:
-                keep_best(folder, outcome)
-            if accuracy is not None:
-                log(position.step, {"validation_accuracy": accuracy})
-                bar.write(f"Step {position.step:,}: validation accuracy {accuracy:.2%}", file=bar.fp)
-            if is_first:
-                log.close()  # So that a kill loses none of the steps that will not be repeated.
-                write_snapshot(folder, state, position, experiment)
-        return position
-
-    with contextlib.ExitStack() as stack:
-        log = stack.enter_context(contextlib.closing(Scalars(folder / "metrics" if is_first else None)))
-        bar = stack.enter_context(progress_bar("training", plan.num_steps, "step", initial=position.step))
-        readers = stack.enter_context(ThreadPoolExecutor(num_readers()))
-        monitor = Monitor(log, bar, plan.num_steps)
-        if position.best_step is None:
-            position = checkpoint(state, position)
-        state = stepper.replicate(state)
-        numbers = range(position.step, plan.num_steps)
-        batches = in_threads(lambda number: stepper.batch(number, readers), numbers, _BATCHES_AHEAD)
-        stack.callback(batches.close)
-        for number, batch in zip(numbers, batches, strict=True):
-            state, metrics = stepper.step(state, batch, np.int32(number))
-            step = number + 1
-            try:
-                monitor.add(step, metrics)
-                if step % plan.checkpoint_every == 0 or step == plan.num_steps:
-                    monitor.catch_up()
-                    position = checkpoint(copy_to_host(state), position._replace(step=step))
-            except DivergenceError as error:
-                raise InputError(f"{error} {_what_is_kept(position, folder)}") from None
-            except InputError as error:
-                raise InputError(f"At step {step:,}: {error} {_what_is_kept(position, folder)}") from error
-    return position
+class DivergenceError(InputError):
+    """A step's loss, gradient or weights are not finite."""
 
 
-def _start(run: Run, folder: Path) -> Start:
-    datasets, snapshot = run.plan.open_training(), read_snapshot(folder)
-    has_learned = snapshot is not None and snapshot.position.step > 0
-    if snapshot is not None and has_learned:
-        run = run._replace(pooling=run.pooling or snapshot.experiment["pooling"])
-        decodings = list(map(Decoding.restore, snapshot.experiment[_DECODINGS]))
-    else:
-        decodings = [decoding_for(name, dataset) for name, dataset in datasets.items()]
-    run = run._replace(backbone=run.backbone.with_pooling(run.pooling))
-    corpus = Corpus(datasets, decodings, run.backbone.preprocessing)
+class Monitor:
+    """Checks and logs the steps' metrics. It reads them a little late, so that the devices always have work."""
 
-    objective, plan = run.objective, run.plan
-    model = objective.model(run.backbone, corpus, nnx.Rngs(plan.seed + 1))
-    stepper = Stepper(objective, model, corpus, plan)
-    identity = describe_run(run, corpus)
-    experiment = identity | {_DECODINGS: [decoding.describe() for decoding in decodings]}
-    fresh = Start(objective, plan, stepper, experiment, stepper.start, Position())
-    if snapshot is None:
-        return fresh
-    changed = changes_since(snapshot.experiment, run, identity)
-    if not changed:
-        return fresh._replace(state=fill_leaves(stepper.start, snapshot.arrays), position=snapshot.position)
-    if has_learned:
-        raise InputError(f"Workdir {folder} holds a run with a different {', '.join(changed)}; choose another.")
-    return fresh  # Nothing has been learned, so nothing is lost.
+    def __init__(self, log: Scalars, bar: tqdm, num_steps: int) -> None:
+        self._log, self._bar, self._num_steps = log, bar, num_steps
+        self._unread: collections.deque[tuple[int, Metrics]] = collections.deque()
 
+    def add(self, step: int, metrics: Metrics) -> None:
+        """Takes the metrics of a step that has been started, and waits only until there is room for another."""
+        self._unread.append((step, jax.copy_to_host_async(metrics)))
+        if len(self._unread) == STEPS_IN_FLIGHT:
+            self._read_oldest()
 
-def _what_is_kept(position: Position, folder: Path) -> str:
-    step, best_step, _ = position
-    return f"The checkpoint of step {step:,} is kept; {folder} loads as the backbone of step {best_step:,}."
+    def catch_up(self) -> None:
+        """Waits for every step. If this returns, none has diverged."""
+        while self._unread:
+            self._read_oldest()
+
+    def _read_oldest(self) -> None:
+        step, metrics = self._unread.popleft()
+        values = jax.device_get(metrics)
+        if bad := [name for name, value in values.items() if not np.isfinite(value)]:
+            jax.block_until_ready(list(self._unread))  # No process may leave while the others need it for a step.
+            raise DivergenceError(f"At step {step:,} the {', '.join(bad)} became non-finite; lower the learning rate.")
+        self._bar.set_postfix(loss=f"{values['loss']:.4g}", refresh=False)
+        self._bar.update()
+        if step % _LOG_EVERY == 0 or step in (1, self._num_steps):
+            self._log(step, values)

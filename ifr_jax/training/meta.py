@@ -1,7 +1,4 @@
-"""Episodic fine-tuning through any method: of the backbone, the method's hyperparameters, or both.
-
-The query loss of one episode, as a function of method, backbone and pixels.
-"""
+"""The query loss of an episode, and training on it: of the backbone, a method's hyperparameters, or both."""
 
 import dataclasses
 import functools
@@ -49,6 +46,10 @@ from ifr_jax.training.objective import (
     partition_by_attribute,
     sgd,
 )
+
+_RATE_FLOOR = 0.25
+_MAX_GRADIENT_NORM = 1
+_ADAM_EPSILON = 1e-16
 
 
 @callers_precision()
@@ -126,11 +127,6 @@ def _check(backbone: Backbone, support: Support, query: jax.Array, labels: jax.A
         if not jnp.issubdtype(images.dtype, jnp.floating):
             raise InputError(f"The {name}'s pixels are {images.dtype}; give floats from 0 to 1.")
         backbone.architecture.check_image_size(images.shape[1])
-
-
-_RATE_FLOOR = 0.25
-_MAX_GRADIENT_NORM = 1
-_ADAM_EPSILON = 1e-16
 
 
 @dataclasses.dataclass(frozen=True)

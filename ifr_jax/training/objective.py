@@ -1,9 +1,4 @@
-"""What the loop asks of an objective.
-
-The optimisers and schedules that the objectives share.
-
-What a training run is to do.
-"""
+"""What a training run is to do: its objective and its plan, with the optimisers that objectives share."""
 
 import abc
 import dataclasses
@@ -27,6 +22,10 @@ from ifr_jax.storage.formats import complete, describe
 from ifr_jax.training.data import Corpus
 
 Metrics = dict[str, jax.Array]
+
+
+_MOMENTUM = 0.9
+_MAX_INT32 = 2**31 - 1
 
 
 class Batch(NamedTuple):
@@ -85,7 +84,7 @@ class Objective(abc.ABC):
         return describe(self)
 
     def complete_identity(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns what `identity` once gave, among other entries, as it would give it now."""
+        """Fills in the default of each setting that a checkpoint's description lacks."""
         return complete(type(self), stored)
 
     def sizes_to_lower(self) -> str:
@@ -94,34 +93,6 @@ class Objective(abc.ABC):
 
     def after_step(self, model: Any, time: Time) -> None:  # noqa: B027
         """Changes the model once the optimiser has."""
-
-
-_MOMENTUM = 0.9
-
-
-def sgd(schedule: optax.Schedule, weight_decay: float, nesterov: bool = False) -> optax.GradientTransformation:
-    """Returns SGD as PyTorch has it, with momentum 0.9 and the decay added to the gradient."""
-    return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(schedule, _MOMENTUM, nesterov))
-
-
-def cosine_restarts(rate: float, period: int, floor: float = 0.0) -> optax.Schedule:
-    """Returns a rate that falls to `floor` times itself in each period."""
-    cycle = optax.cosine_decay_schedule(rate, period, floor)
-    return lambda step: cycle(step % period)
-
-
-def partition_by_attribute(
-    attribute: str, own: optax.GradientTransformation, others: optax.GradientTransformation
-) -> optax.GradientTransformation:
-    """Gives the parameters under one of the model's attributes an optimiser of their own."""
-
-    def labels(parameters: Any) -> Any:
-        return jax.tree.map_with_path(lambda path, _: "own" if path[0].key == attribute else "others", parameters)
-
-    return optax.partition({"own": own, "others": others}, labels)
-
-
-_MAX_INT32 = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +132,8 @@ class Run(NamedTuple):
     """What to train.
 
     Attributes:
-        is_random: Such a backbone is known by the seed, since other hardware may round it otherwise.
+        is_random: Whether the backbone starts from random weights. The seed then identifies it, and not their hash,
+            since other hardware may round them otherwise.
         pooling: None stands for what the work folder began with, or in a new one for the backbone's own.
     """
 
@@ -175,3 +147,25 @@ class Run(NamedTuple):
 def _open_split(locations: Sequence[str], split: str) -> dict[str, Dataset]:
     sources = name_sources([locate(location) for location in locations])
     return {name: open_dataset(location, split, cache_folder()) for name, location in sources.items()}
+
+
+def sgd(schedule: optax.Schedule, weight_decay: float, nesterov: bool = False) -> optax.GradientTransformation:
+    """Returns SGD as PyTorch has it, with momentum 0.9 and the decay added to the gradient."""
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(schedule, _MOMENTUM, nesterov))
+
+
+def cosine_restarts(rate: float, period: int, floor: float = 0.0) -> optax.Schedule:
+    """Returns a rate that falls to `floor` times itself in each period."""
+    cycle = optax.cosine_decay_schedule(rate, period, floor)
+    return lambda step: cycle(step % period)
+
+
+def partition_by_attribute(
+    attribute: str, own: optax.GradientTransformation, others: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    """Gives the parameters under one of the model's attributes an optimiser of their own."""
+
+    def labels(parameters: Any) -> Any:
+        return jax.tree.map_with_path(lambda path, _: "own" if path[0].key == attribute else "others", parameters)
+
+    return optax.partition({"own": own, "others": others}, labels)
