@@ -18,9 +18,8 @@ from typing import Any
 import numpy as np
 
 from ifr_jax.backbones.text import caption
-from ifr_jax.data.dataset import comparable, is_continuous, may_be_missing
+from ifr_jax.data.dataset import comparable, compose_accents, is_continuous, may_be_missing
 from ifr_jax.data.sources.folders import is_hidden
-from ifr_jax.data.sources.options import compose_accents
 from ifr_jax.errors import InputError, first_few
 
 MAX_NAME_BYTES = 200  # Most filesystems allow 255, and a number may follow.

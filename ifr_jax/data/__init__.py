@@ -1,1 +1,1 @@
-"""Image decoding, sources, the episode sampler and augmentation."""
+"""Datasets and their sources, the decoding of images, the episode sampler, and augmentation."""

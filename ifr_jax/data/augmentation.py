@@ -1,7 +1,6 @@
 """Augmentations of one image [H, W, 3] with values from 0 to 1. The defaults are IFR's."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,17 +14,21 @@ _PRIMARY_SIXTHS = np.array([0, 2, 4], np.float32)  # The hues of red, green and 
 
 
 def augment(key: jax.Array, image: jax.Array, names: tuple[str, ...]) -> jax.Array:
-    """Applies the named augmentations in the paper's order. Leaving one out changes no other's draw."""
+    """Applies the named augmentations in the paper's order. Each has its own key, whichever others are applied."""
+    functions: dict[str, Any] = {"crop": crop, "color_jitter": color_jitter, "grayscale": grayscale, "flip": flip}
     for name, own_key in zip(AUGMENTATIONS, jax.random.split(key, len(AUGMENTATIONS)), strict=True):
         if name in names:
-            image = _BY_NAME[name](own_key, image)
+            image = functions[name](own_key, image)
     return image
 
 
 def crop(
     key: jax.Array, image: jax.Array, shares: tuple[float, float] = (0.75, 1.0), size: int | None = None
 ) -> jax.Array:
-    """Resizes a box with a share of the area, and an aspect ratio from 3/4 to 4/3, to a square or the image's size."""
+    """Cuts out a random box and resizes it to `size`, or else to the image's own size.
+
+    The box's share of the area lies within `shares`, and its aspect ratio between 3/4 and 4/3.
+    """
     area_key, ratio_key, corner_key = jax.random.split(key, 3)
     shape = jnp.array(image.shape[:2], jnp.float32)
     area = shape.prod() * _uniform(area_key, (_CROP_ATTEMPTS,), *shares)
@@ -66,10 +69,10 @@ def color_jitter(
 
 
 def turn_hue(image: jax.Array, turns: jax.Array) -> jax.Array:
-    """Moves each colour round the hexagon of HSV's hues.
+    """Adds `turns`, a fraction of the colour wheel, to each pixel's HSV hue.
 
-    dm_pix's asks which channel equals the largest. None does where the compiler computes a channel twice and rounds it
-    differently, and the colour is then wrong. Here nothing jumps at a tie.
+    `dm_pix.adjust_hue` tests which channel equals the maximum. Under `jit` none may, through rounding, and the colour
+    then comes out wrong. This form is continuous where channels tie.
     """
     red, green, blue = jnp.split(image, 3, axis=-1)
     value = image.max(axis=-1, keepdims=True)
@@ -93,24 +96,17 @@ def flip(key: jax.Array, image: jax.Array) -> jax.Array:
     return sometimes(key, 0.5, image[:, ::-1], image)
 
 
+def sometimes(key: jax.Array, probability: float, changed: jax.typing.ArrayLike, image: jax.Array) -> jax.Array:
+    """Returns `changed` with this probability, and otherwise `image`."""
+    return jnp.where(_uniform(key, (), 0.0, 1.0) < probability, changed, image)
+
+
 def _gray(image: jax.Array) -> jax.Array:
     import dm_pix
 
     return jnp.asarray(dm_pix.rgb_to_grayscale(image, keep_dims=True, luma_standard="rec601"))
 
 
-def sometimes(key: jax.Array, probability: float, changed: jax.typing.ArrayLike, image: jax.Array) -> jax.Array:
-    return jnp.where(_uniform(key, (), 0.0, 1.0) < probability, changed, image)
-
-
 def _uniform(key: jax.Array, shape: tuple[int, ...], low: Any, high: Any) -> jax.Array:
     """Draws in float32, so that a view is the same with JAX's 64-bit mode on."""
     return jax.random.uniform(key, shape, jnp.float32, low, high)
-
-
-_BY_NAME: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
-    "crop": crop,
-    "color_jitter": color_jitter,
-    "grayscale": grayscale,
-    "flip": flip,
-}

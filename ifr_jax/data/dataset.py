@@ -1,7 +1,4 @@
-"""What every source provides.
-
-When two spellings are probably one label.
-"""
+"""The `Dataset` that every source gives, and the checks on how its labels are spelled."""
 
 import bisect
 import collections
@@ -24,6 +21,12 @@ SPLIT_NAMES = {
 }
 """The splits, and what a folder or TFDS may call each."""
 
+_NUMBER = re.compile(r"[+-]?[0-9]{1,30}([.,][0-9]{0,30})?(e[+-]?[0-9]{1,3})?")
+_INVISIBLE = "Cf"  # Unicode's category of zero-width spaces, soft hyphens and marks of direction.
+_MISSING_MARKS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "-"})
+
+_log = logging.getLogger(__name__)
+
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
@@ -36,9 +39,10 @@ class Dataset:
         locate: From an image's number to where a user can find it.
         groups: The class numbers of each group, by name. A flat dataset has none.
         meta_dataset: The benchmark's name for the dataset, if these are its classes and images exactly.
-        nodes: If the classes are the leaves of a graph, the numbers of those under each other node, by name.
-        stamp: From an image's number to text that changes whenever its bytes do, without reading them; or to None.
-        folder_sizes: If the classes are the innermost folders, the sizes of those, the empty ones included.
+        nodes: If the classes are the leaves of a graph, the class numbers under each inner node, by its name.
+        stamp: From an image's number to a cheap fingerprint, such as its file's size and time; or to None.
+        folder_sizes: If the classes are the innermost folders, the sizes of those, counting empty folders too.
+            A trained classification head has an output for each.
     """
 
     layout: str
@@ -64,7 +68,7 @@ class Dataset:
 
 
 class Numbering:
-    """From an image's number to its class's, and to its own within the class."""
+    """Maps an image's number to (its class's number, its position within that class)."""
 
     def __init__(self, class_sizes: Iterable[int]) -> None:
         self._starts = [0, *itertools.accumulate(class_sizes)]
@@ -75,23 +79,21 @@ class Numbering:
 
 
 def spans(sizes: Mapping[str, int]) -> dict[str, range]:
-    """Lays runs of these sizes end to end, from 0."""
+    """Returns consecutive ranges of these sizes, starting at 0: {a: 2, b: 3} gives range(0, 2) and range(2, 5)."""
     ends = itertools.accumulate(sizes.values())
     return {name: range(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
 
-_NUMBER = re.compile(r"[+-]?[0-9]{1,30}([.,][0-9]{0,30})?(e[+-]?[0-9]{1,3})?")
-_UNSEEN = "Cf"  # Unicode's category of zero-width spaces, soft hyphens and marks of direction.
-_MISSING_MARKS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "-"})
-
-_log = logging.getLogger(__name__)
+def compose_accents(name: str) -> str:
+    """Returns the text in Unicode's NFC form. macOS stores a letter and its accent as two characters."""
+    return unicodedata.normalize("NFC", name)
 
 
 def comparable(label: Any) -> str:
-    """Returns the same text for labels that differ only in type, case, spacing, accents' storage or a number's form."""
+    """Returns the same key for labels that differ only in type, case, spacing, Unicode form, or as 1 and 1.0 do."""
     text = label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
     text = unicodedata.normalize("NFKC", from_text(text)).casefold()
-    text = "".join(character for character in text if unicodedata.category(character) != _UNSEEN)
+    text = "".join(character for character in text if unicodedata.category(character) != _INVISIBLE)
     text = " ".join(text.split())
     if _NUMBER.fullmatch(text):
         return str(decimal.Decimal(text.replace(",", ".")).normalize(decimal.Context(decimal.MAX_PREC)))
@@ -99,18 +101,21 @@ def comparable(label: Any) -> str:
 
 
 def may_be_missing(label: Any) -> bool:
-    """Tells whether this is how some program spells a value that it lacks. In lower case, `none` is often a class."""
+    """Tells whether a label looks like a missing value, such as "NA" or "None". Lower-case "none" is often a class."""
     return str(label) == "None" or str(label).strip().casefold() in _MISSING_MARKS
 
 
 def is_continuous(counts: Mapping[float, int]) -> bool:
-    """Tells measurements from classes, given each number's images. Fractions that recur, such as sizes, are classes."""
+    """Tells whether numeric labels look like measurements, given the number of images with each.
+
+    They do if some are fractional and most occur only once.
+    """
     num_alone = sum(count == 1 for count in counts.values())
     return len(counts) > 2 and 2 * num_alone > len(counts) and any(number % 1 for number in counts)
 
 
 def alike_labels(labels: Iterable[Any]) -> list[str]:
-    """Spells out each group of distinct labels that are comparable, with escapes for what the eye would miss."""
+    """Returns text such as `'Box' and 'box'` for each group of distinct labels with the same `comparable` key."""
     groups = collections.defaultdict(list)
     for label in labels:
         groups[comparable(label)].append(label)
@@ -118,7 +123,7 @@ def alike_labels(labels: Iterable[Any]) -> list[str]:
 
 
 def warn_of_alike(labels: Iterable[Any], source: str) -> None:
-    """Names distinct labels that are probably meant as one."""
+    """Warns of distinct labels that are probably spellings of one class."""
     if groups := alike_labels(labels):
         _log.warning(
             "In %s, labels that are spelled alike count as separate classes: %s. If they are one, spell them the same.",

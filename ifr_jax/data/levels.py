@@ -14,23 +14,15 @@ darkest and brightest 0.1% of each image's pixels, a few images that lie far out
 - An image of a kind that no measured image had is read over its type's whole range if it spans more than a quarter of
   that. Otherwise it is stretched over its own values, with a warning.
 - Meta-Dataset's records are read as the benchmark reads them.
-
-The samples [H, W, channels] of an image of more than 8 bits, as its header means them.
-
-Pillow keeps only 8 bits of a colour image, and ignores part of a deep TIFF's header, so other libraries read those.
 """
 
-import io
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from PIL import ExifTags, Image
-from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT
 
-from ifr_jax.data.metadata import without_metadata
 from ifr_jax.errors import InputError
 
 WHITE, WHITE_16_BIT = 255, 65535
@@ -40,8 +32,8 @@ _MAX_MEASURED = 2**18  # Of one image's pixels.
 _STRAY_PIXELS = 0.001  # The share at each end that may be dead or hot.
 _STRAY_IMAGES = 0.1  # The share at each end that may be blank or dazzled.
 _FILL_GAP = 16  # A fill value lies this many spans away from the picture's values.
-_FAINT = 1 / 8  # An image that spans less of the levels than this has lost its detail.
-_WELL_USED = 1 / 4  # One that spans more of its type's range was meant for all of it.
+_NARROW_SPAN = 1 / 8  # An image that spans less of the levels than this has lost its detail.
+_WIDE_SPAN = 1 / 4  # One that spans more of its type's range was meant for all of it.
 _MARGIN = 0.1  # Clipping by less than this share of the span is not worth a warning.
 _WHITE_TOLERANCE = 1.001  # Resizing can leave floats just above white.
 
@@ -93,31 +85,58 @@ FULL_RANGE = Decoding((WHOLE_RANGE,))
 
 
 class Numbers(NamedTuple):
-    """A user's array [H, W, channels] whose type does not tell a sensor's values from a picture's."""
+    """A user's array [H, W, channels] of floats or plain integers, which may be a picture or a sensor's counts."""
 
     values: np.ndarray
 
-    def to_bytes(self, chosen: Sequence[Levels], location: str) -> np.ndarray:
-        """Maps them by the levels chosen for their kind. Without any, white is 255 or, for floats, 1."""
+    def to_8_bits(self, chosen: Sequence[Levels], location: str) -> np.ndarray:
+        """Scales them by the levels chosen for their kind. Without any, white is 255 or, for floats, 1."""
         values, kind = self.values, _kind(self.values)
         is_8_bit = WHOLE_RANGE in chosen and kind == INTEGER and values.min() >= 0 and values.max() <= WHITE
         if any(levels.kind == kind for levels in chosen) and not is_8_bit:  # Over 16 bits it would be all black.
-            return to_bytes(values, chosen, location)
+            return to_8_bits(values, chosen, location)
         white = _FRACTIONS.white if kind == FLOAT else WHITE
         if not (values.min() >= 0 and values.max() <= white * _WHITE_TOLERANCE):
             raise InputError(
                 f"Image {location} has {values.dtype} values from {values.min():g} to {values.max():g}; "
                 f"scale them to run from 0 to {white}, or give a sensor's counts as uint16."
             )
-        return to_bytes(values, [_FRACTIONS], location) if kind == FLOAT else values.astype(np.uint8)
+        return to_8_bits(values, [_FRACTIONS], location) if kind == FLOAT else values.astype(np.uint8)
 
 
 def levels_of(samples: np.ndarray) -> Levels:
-    """Returns the range of one image [H, W, channels], without a few stray pixels."""
-    return Levels(_kind(samples), *_range_of(_without_fill(_some_values(samples))))
+    """Measures black and white in one image [H, W, channels], ignoring stray pixels and fill values."""
+    return Levels(_kind(samples), *_trimmed_range(_without_fill(_subsample(samples))))
 
 
-def _range_of(values: np.ndarray) -> tuple[float, float]:
+def shared_levels(own: Sequence[Levels]) -> tuple[Levels, ...]:
+    """Combines the levels of single images into one range for each kind of number, ignoring outlying images."""
+    shared = []
+    for kind in sorted({levels.kind for levels in own}):
+        blacks, whites = np.array([(levels.black, levels.white) for levels in own if levels.kind == kind], float).T
+        usual_black = np.quantile(blacks, _STRAY_IMAGES, method="higher")
+        usual_white = np.quantile(whites, 1 - _STRAY_IMAGES, method="lower")
+        reach = usual_white - usual_black if usual_white > usual_black else math.inf
+        black, white = blacks[blacks >= usual_black - reach].min(), whites[whites <= usual_white + reach].max()
+        if black < white:
+            shared.append(Levels(kind, float(black), float(white)))
+    return tuple(shared)
+
+
+def to_8_bits(samples: np.ndarray, chosen: Sequence[Levels], location: str) -> np.ndarray:
+    """Scales an image [H, W, channels] to uint8 by the levels chosen for its kind, and warns if detail is lost."""
+    levels = next((levels for levels in chosen if levels.kind == _kind(samples)), None)
+    if levels is None:
+        levels = _fallback_levels(samples, location)
+    else:
+        _warn_of_loss(samples, levels, location)
+    num_colours = _num_colours(samples)
+    colours, opacity = samples[..., :num_colours], samples[..., num_colours:]
+    return np.concatenate([_scale(colours, levels), _scale(opacity, _opacity_levels(opacity))], axis=-1)
+
+
+def _trimmed_range(values: np.ndarray) -> tuple[float, float]:
+    """Returns the least and the greatest value, without the few most extreme at each end."""
     if not len(values):
         return 0, 0
     values = np.sort(values)
@@ -132,50 +151,25 @@ def _without_fill(values: np.ndarray) -> np.ndarray:
     may_be_fill = (values == values.min(initial=0)) | (values == values.max(initial=WHITE_16_BIT))
     if not may_be_fill.any():
         return values
-    low, high = _range_of(values[~may_be_fill])
+    low, high = _trimmed_range(values[~may_be_fill])
     reach = _FILL_GAP * (high - low) or math.inf
     is_far = (values < low - reach) | (values > high + reach)
     return values[~(may_be_fill & is_far)]
 
 
-def shared_levels(own: Sequence[Levels]) -> tuple[Levels, ...]:
-    """Returns for each kind the levels that hold its images, but for a few that lie far outside the others."""
-    shared = []
-    for kind in sorted({levels.kind for levels in own}):
-        blacks, whites = np.array([(levels.black, levels.white) for levels in own if levels.kind == kind], float).T
-        usual_black = np.quantile(blacks, _STRAY_IMAGES, method="higher")
-        usual_white = np.quantile(whites, 1 - _STRAY_IMAGES, method="lower")
-        reach = usual_white - usual_black if usual_white > usual_black else math.inf
-        black, white = blacks[blacks >= usual_black - reach].min(), whites[whites <= usual_white + reach].max()
-        if black < white:
-            shared.append(Levels(kind, float(black), float(white)))
-    return tuple(shared)
-
-
-def to_bytes(samples: np.ndarray, chosen: Sequence[Levels], location: str) -> np.ndarray:
-    """Maps an image [H, W, channels] by the levels chosen for its kind, or else by its own. It warns of lost detail."""
-    levels = next((levels for levels in chosen if levels.kind == _kind(samples)), None)
-    if levels is None:
-        levels = _levels_alone(samples, location)
-    else:
-        _warn_of_loss(samples, levels, location)
-    num_colours = _num_colours(samples)
-    colours, opacity = samples[..., :num_colours], samples[..., num_colours:]
-    return np.concatenate([_scale(colours, levels), _scale(opacity, _opacity_levels(opacity))], axis=-1)
-
-
 def _opacity_levels(opacity: np.ndarray) -> Levels:
-    """A 12-bit camera's opaque is 4095."""
+    """Returns the range of an alpha channel, from the bits that it uses: a 12-bit camera's opaque is 4095."""
     if _kind(opacity) == FLOAT:
         return _FRACTIONS
     bits = int(opacity.max(initial=WHITE)).bit_length()
     return Levels(INTEGER, 0, 2**bits - 1)
 
 
-def _levels_alone(samples: np.ndarray, location: str) -> Levels:
-    own, nominal = levels_of(samples), _nominal(samples)
+def _fallback_levels(samples: np.ndarray, location: str) -> Levels:
+    """For an image of a kind that was not measured, returns its type's range if it fills that, and else its own."""
+    own, nominal = levels_of(samples), _type_range(samples)
     is_inside = nominal.black - _MARGIN * nominal.span <= own.black and own.white <= (1 + _MARGIN) * nominal.white
-    if not own.span or _is_widened(samples) or (is_inside and own.span > _WELL_USED * nominal.span):
+    if not own.span or _is_scaled_8_bit(samples) or (is_inside and own.span > _WIDE_SPAN * nominal.span):
         return nominal
     _log.warning(
         "Image %s has %s values from %g to %g, and is stretched over those, since no image of its kind showed what "
@@ -186,10 +180,10 @@ def _levels_alone(samples: np.ndarray, location: str) -> Levels:
 
 
 def _warn_of_loss(samples: np.ndarray, levels: Levels, location: str) -> None:
-    values, margin = _without_fill(_some_values(samples)), _MARGIN * levels.span
-    own = Levels(levels.kind, *_range_of(values))
+    values, margin = _without_fill(_subsample(samples)), _MARGIN * levels.span
+    own = Levels(levels.kind, *_trimmed_range(values))
     is_clipped = (values < levels.black - margin) | (values > levels.white + margin)
-    is_faint = 0 < own.span < _FAINT * levels.span and not _is_widened(samples)
+    is_faint = 0 < own.span < _NARROW_SPAN * levels.span and not _is_scaled_8_bit(samples)
     if is_faint or 2 * is_clipped.sum() > len(values):
         _log.warning(
             "Image %s has values from %g to %g, and loses detail where %g is black and %g is white. Scale it as the "
@@ -204,13 +198,13 @@ def _scale(samples: np.ndarray, levels: Levels) -> np.ndarray:
     return np.rint((clipped - levels.black) * (WHITE / levels.span)).astype(np.uint8)
 
 
-def _is_widened(samples: np.ndarray) -> bool:
+def _is_scaled_8_bit(samples: np.ndarray) -> bool:
     """Tells whether these are 8-bit pixels that were only multiplied to fill their type's range."""
-    narrowed = _some_values(samples) * (WHITE / _nominal(samples).white)
+    narrowed = _subsample(samples) * (WHITE / _type_range(samples).white)
     return bool(np.allclose(narrowed, np.clip(np.rint(narrowed), 0, WHITE), rtol=0, atol=1 / WHITE_16_BIT))
 
 
-def _some_values(samples: np.ndarray) -> np.ndarray:
+def _subsample(samples: np.ndarray) -> np.ndarray:
     """Returns the finite colour values on a grid of pixels."""
     step = math.ceil(math.sqrt(samples[..., 0].size / _MAX_MEASURED))
     values = samples[::step, ::step, : _num_colours(samples)].ravel()
@@ -218,7 +212,7 @@ def _some_values(samples: np.ndarray) -> np.ndarray:
 
 
 def _num_colours(samples: np.ndarray) -> int:
-    """One more channel than these is opacity."""
+    """Returns 1 for grey and 3 for RGB. Any further channel is alpha."""
     return 1 if samples.shape[-1] < 3 else 3
 
 
@@ -226,92 +220,5 @@ def _kind(samples: np.ndarray) -> str:
     return FLOAT if samples.dtype.kind == "f" else INTEGER
 
 
-def _nominal(samples: np.ndarray) -> Levels:
+def _type_range(samples: np.ndarray) -> Levels:
     return _FRACTIONS if _kind(samples) == FLOAT else WHOLE_RANGE
-
-
-TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-
-MAX_PIXELS = 80_000_000
-
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)  # TIFF's photometric interpretations.
-_SIGNED = 2  # TIFF's sample format.
-_OPACITIES = (1, 2)  # TIFF's kinds of extra sample that are not data.
-_MAX_CHANNELS = 4
-_BYTE_BITS, _DEEP_BITS = 8, 16
-_PNG_BITS_AT = 24
-
-
-def is_deep_grey(image: Image.Image) -> bool:
-    """Tells whether Pillow holds more than 8 bits of each pixel."""
-    return image.mode.startswith(("I", "F"))
-
-
-def is_deep(image: Image.Image, data: bytes) -> bool:
-    """Tells whether a file that is open, but not loaded, has more than a byte's range."""
-    if image.format == "TIFF":
-        tags = image.tag_v2  # type: ignore[attr-defined]
-        is_wide = max(tags.get(BITSPERSAMPLE, (1,))) > _BYTE_BITS or _SIGNED in tags.get(SAMPLEFORMAT, ())
-        return is_wide and image.mode != "CMYK"
-    if image.format == "PNG":
-        return data[_PNG_BITS_AT] > _BYTE_BITS
-    return is_deep_grey(image) or _ppm_white(image) > WHITE
-
-
-def grey_samples(image: Image.Image) -> np.ndarray:
-    """Returns those of an image that Pillow holds whole."""
-    samples, tags = np.asarray(image)[..., None], getattr(image, "tag_v2", {})
-    bits = max(tags.get(BITSPERSAMPLE, (_DEEP_BITS,)))
-    return _as_header_says(samples, bits, tags.get(PHOTOMETRIC_INTERPRETATION))
-
-
-def colour_samples(image: Image.Image, data: bytes) -> np.ndarray:
-    """Returns those of a PNG or a PPM."""
-    if image.format == "PNG":
-        import imagecodecs
-
-        return imagecodecs.png_decode(without_metadata(data).data)
-    start = image.tile[0].offset  # type: ignore[attr-defined]
-    samples = np.frombuffer(data, ">u2", image.width * image.height * 3, start).reshape(image.height, image.width, 3)
-    return np.rint(samples * (WHITE_16_BIT / _ppm_white(image))).clip(max=WHITE_16_BIT).astype(np.uint16)
-
-
-def tiff_samples(data: bytes) -> tuple[np.ndarray, object]:
-    """Returns those of a TIFF's first page, of any depth, and its orientation."""
-    import tifffile
-
-    with tifffile.TiffFile(io.BytesIO(data)) as file:
-        page = file.pages.first
-        planes, depth, height, width, interleaved = page.shaped
-        channels = planes * interleaved
-        if depth * height * width > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB) or channels > _MAX_CHANNELS or depth > 1:
-            raise ValueError(f"it is a TIFF that is neither grey nor RGB, with {channels * depth} values to a pixel")
-        if not all(page.dataoffsets) or max(np.add(page.dataoffsets, page.databytecounts)) > len(data):
-            raise ValueError("it is truncated")
-        samples = np.moveaxis(page.asarray(squeeze=False, maxworkers=1), 0, -1).reshape(height, width, channels)
-        if samples.dtype.kind not in "buif":
-            raise ValueError(f"its pixels are {samples.dtype}")
-        if channels % 2 == 0 and not set(page.extrasamples) & set(_OPACITIES):
-            samples = samples[..., :-1]
-        orientation = page.tags.valueof(ExifTags.Base.Orientation)
-        return _as_header_says(samples, page.bitspersample, page.photometric), orientation
-
-
-def _as_header_says(samples: np.ndarray, bits: int, photometric: int | None) -> np.ndarray:
-    """Widens samples that declare fewer bits than their type has, and undoes a negative."""
-    if samples.dtype.kind in "bu" and bits < _DEEP_BITS:
-        dtype = np.uint16 if bits > _BYTE_BITS else np.uint8
-        samples = np.rint(samples * (np.iinfo(dtype).max / (2**bits - 1))).astype(dtype)
-    if photometric == _WHITE_IS_ZERO:
-        samples = samples.copy()
-        grey = samples[..., 0]
-        samples[..., 0] = 1 - grey if samples.dtype.kind == "f" else ~grey
-    return samples
-
-
-def _ppm_white(image: Image.Image) -> int:
-    """Returns the largest value that a binary PPM declares. Pillow's own decoder for those keeps it."""
-    tile = image.tile[0] if image.format == "PPM" else None  # type: ignore[attr-defined]
-    return tile.args[-1] if tile and tile.codec_name == "ppm" else WHITE

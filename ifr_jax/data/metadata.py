@@ -1,67 +1,48 @@
-"""Parts an image file's pixels from what is only said about them.
-
-Tells a JPEG that lacks only its end marker from one that lacks pixels.
-"""
+"""Edits an image file's bytes so that it decodes: removes its metadata, or restores a JPEG's end marker."""
 
 import io
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from PIL import Image
 
 JPEG_START, _PNG_START = b"\xff\xd8", b"\x89PNG\r\n\x1a\n"
-JPEG_SCAN = b"\xff\xda"
+_JPEG_END = b"\xff\xd9"
 
 _EXIF_MARKER, _EXIF_START = b"\xff\xe1", b"Exif\0\0"
 _NOTE_MARKERS = {bytes([0xFF, code]) for code in (*range(0xE0, 0xF0), 0xFE)}  # Applications' segments, and comments.
 _COLOUR_NOTES = (b"JFIF\0", b"Adobe")  # These tell RGB from YCbCr,
 _COLOUR_NOTE_LENGTH = 16  # if they are whole.
 _SEGMENT_HEAD = 4  # A marker, and a length that counts itself.
+_FILLERS = (b"\x00" * 16, b"\xaa" * 16, b"\xff\x00" * 16)  # The decoder reads up to 8 bytes ahead.
+_SCAN = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e](?=(.{6,12}))", re.DOTALL)
+_COEFFICIENTS = 64
 
 _PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 _CHUNK_HEAD, _CHUNK_TAIL = 8, 4  # A length and a name; a checksum.
 
 _TIFF_ORDERS: dict[bytes, Literal["little", "big"]] = {b"II*\0": "little", b"MM\0*": "big"}
 _TIFF_ENTRY = 12  # A tag's number and type, of two bytes each; then a count, and a value or its place.
-_TIFF_NOTES = {
-    *range(269, 273),
-    282,
-    283,
-    285,
-    296,
-    297,
-    305,
-    306,
-    315,
-    316,
-    700,
-    *range(33000, 2**16),
-}  # Tags' numbers.
+_TIFF_NOTES = {*range(269, 273), 282, 283, 285, 296, 297, 305, 306, 315, 316, 700, *range(33000, 2**16)}
+"""The numbers of the tags that only describe an image: names, dates, resolution, XMP and private tags."""
 
-_EXIF_ITEM = re.compile(rb"(?<=infe.{8})Exif", re.DOTALL)  # In AVIF and HEIC, which say elsewhere how to turn.
+_EXIF_ITEM = re.compile(rb"(?<=infe.{8})Exif", re.DOTALL)  # In AVIF and HEIC, whose orientation is not in EXIF.
 
 
-class Bare(NamedTuple):
-    """A file without its metadata, and the EXIF that it had."""
-
-    data: bytes
-    exif: bytes = b""
-
-
-def without_metadata(data: bytes) -> Bare:
-    """Keeps only what decides the pixels. A file of another format is kept whole."""
+def without_metadata(data: bytes) -> tuple[bytes, bytes]:
+    """Returns a JPEG, PNG, TIFF, AVIF or HEIC file without its metadata, and any EXIF block that was removed."""
     if data.startswith(JPEG_START):
         segments = list(_jpeg_segments(data))
         exif = (part[_SEGMENT_HEAD:] for part in segments if part.startswith(_EXIF_START, _SEGMENT_HEAD))
-        return Bare(b"".join(part for part in segments if _decides_pixels(part)), next(exif, b""))
+        return b"".join(filter(_affects_pixels, segments)), next(exif, b"")
     if data.startswith(_PNG_START):
         chunks = list(_png_chunks(data))
         exif = (chunk[_CHUNK_HEAD:-_CHUNK_TAIL] for name, chunk in chunks if name == b"eXIf")
-        return Bare(_PNG_START + b"".join(chunk for name, chunk in chunks if name in _PIXEL_CHUNKS), next(exif, b""))
+        return _PNG_START + b"".join(chunk for name, chunk in chunks if name in _PIXEL_CHUNKS), next(exif, b"")
     if order := _TIFF_ORDERS.get(data[:4]):
-        return Bare(_without_tiff_notes(data, order))
-    return Bare(_EXIF_ITEM.sub(b"none", data) if data.startswith(b"ftyp", 4) else data)
+        return _without_tiff_notes(data, order), b""
+    return _EXIF_ITEM.sub(b"none", data) if data.startswith(b"ftyp", 4) else data, b""
 
 
 def without_orientation(data: bytes) -> bytes:
@@ -71,13 +52,28 @@ def without_orientation(data: bytes) -> bytes:
     return b"".join(segment for segment in _jpeg_segments(data) if not segment.startswith(_EXIF_MARKER))
 
 
-def _decides_pixels(segment: bytes) -> bool:
+def with_end_marker(data: bytes) -> bytes:
+    """Repairs a JPEG that lacks only its end marker, and raises an `OSError` for one that lacks pixels.
+
+    The file is decoded with different filler bytes appended. If the pixels differ, some came from the filler.
+    """
+    with Image.open(io.BytesIO(data), formats=["JPEG"]) as image:
+        # A progressive JPEG is shown only at its end marker. Any other would then be filled with grey.
+        end = _JPEG_END if image.info.get("progressive") else b""
+        has_all_scans = _num_complete_coefficients(data) >= _COEFFICIENTS * len(image.getbands())
+    ended = [data.removesuffix(_JPEG_END[:1]) + filler + end for filler in _FILLERS]
+    if not has_all_scans or len({_pixels(candidate) for candidate in ended}) > 1:
+        raise OSError("it is truncated")
+    return ended[0]
+
+
+def _affects_pixels(segment: bytes) -> bool:
     is_colour_note = segment.startswith(_COLOUR_NOTES, _SEGMENT_HEAD) and len(segment) >= _COLOUR_NOTE_LENGTH
     return is_colour_note or segment[:2] not in _NOTE_MARKERS
 
 
 def _without_tiff_notes(data: bytes, order: Literal["little", "big"]) -> bytes:
-    """Gives the first page's notes the type 0, which readers skip."""
+    """Sets the type of the first page's descriptive tags to 0, which makes readers skip them."""
     directory, bare = int.from_bytes(data[4:8], order), bytearray(data)
     first, count = directory + 2, int.from_bytes(data[directory : directory + 2], order)
     for entry in range(first, first + count * _TIFF_ENTRY, _TIFF_ENTRY):
@@ -106,34 +102,13 @@ def _png_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
         start = stop
 
 
-_END = b"\xff\xd9"
-_FILLERS = (b"\x00" * 16, b"\xaa" * 16, b"\xff\x00" * 16)  # The decoder reads up to 8 bytes ahead.
-_SCAN = re.compile(JPEG_SCAN + rb"\0[\x08\x0a\x0c\x0e](?=(.{6,12}))", re.DOTALL)
-_COEFFICIENTS = 64
-
-
-def with_ending(data: bytes) -> bytes:
-    """Returns a JPEG without metadata so that it decodes, or raises an `OSError` if part of its picture is missing.
-
-    The decoder would make up what is missing from the bytes that follow. So nothing is, if those make no difference.
-    """
-    with Image.open(io.BytesIO(data), formats=["JPEG"]) as image:
-        # A progressive JPEG is shown only at its end marker. Any other would then be filled with grey.
-        end = _END if image.info.get("progressive") else b""
-        has_all_scans = _num_finished(data) >= _COEFFICIENTS * len(image.getbands())
-    ended = [data.removesuffix(_END[:1]) + filler + end for filler in _FILLERS]
-    if not has_all_scans or len({_pixels(candidate) for candidate in ended}) > 1:
-        raise OSError("it is truncated")
-    return ended[0]
-
-
 def _pixels(data: bytes) -> bytes:
     with Image.open(io.BytesIO(data), formats=["JPEG"]) as image:
         return image.tobytes()
 
 
-def _num_finished(data: bytes) -> int:
-    """Counts the coefficients, over all components, whose last bit some scan holds."""
+def _num_complete_coefficients(data: bytes) -> int:
+    """Counts the DCT coefficients, over all colour components, that the JPEG's scans give to the last bit."""
     count = 0
     for header in _SCAN.findall(data):
         num_components = header[0]

@@ -22,8 +22,6 @@ episode's queries, and leaves its classes and its support as they are.
 - With `dirichlet`, the same total is shared by a Dirichlet distribution with concentration 2. What a class has too few
   images for goes to the others.
 - With `half`, half of the classes, rounded down, have none.
-
-How an episode's queries are shared among its classes.
 """
 
 import dataclasses
@@ -41,36 +39,11 @@ from ifr_jax.errors import InputError, check_choice
 BALANCED = "balanced"
 QUERY_MIXES = (BALANCED, "dirichlet", "half")
 
-_CONCENTRATION = 2.0  # As in Veilleux et al. (NeurIPS 2021).
-
-
-def query_counts(mix: str, per_class: int, available: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Returns each class's queries, given how many a balanced episode has, and the most that each class can give."""
-    ways = len(available)
-    if mix == "dirichlet":
-        return _apportion(ways * per_class, rng.dirichlet(np.full(ways, _CONCENTRATION)), available)
-    if mix == "half":
-        return np.where(rng.permutation(ways) < ways // 2, 0, per_class)
-    return np.full(ways, per_class)
-
-
-def _apportion(total: int, shares: np.ndarray, most: np.ndarray) -> np.ndarray:
-    """Rounds by the largest remainders. What a class cannot give goes to the others, by their shares."""
-    is_full = np.zeros(len(shares), bool)
-    quotas = total * shares
-    while (quotas > most).any():
-        is_full |= quotas > most
-        left = total - most[is_full].sum()
-        quotas = np.where(is_full, most, left * shares / (shares[~is_full].sum() or 1))
-    counts = np.floor(quotas).astype(int)
-    counts[np.argsort(counts - quotas, kind="stable")[: total - counts.sum()]] += 1
-    return counts
-
-
 _MAX_SUPPORT = 500
 _MAX_NODE_LEAVES = 392
 _FLAT_QUERIES = 15
-_QUERY_MIX = 2  # Names a random stream of its own, so that the other draws stay as they are.
+_CONCENTRATION = 2.0  # As in Veilleux et al. (NeurIPS 2021).
+_QUERY_MIX_STREAM = 2  # The key of a separate random stream, so that the mix changes no other draw.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,21 +73,18 @@ class Protocol:
     def named(cls, name: str, queries: str = BALANCED) -> "Protocol":
         """Returns `standard`, `5shot`, `1shot`, or a flat protocol such as `5way5shot` or `allway5shot`."""
         check_choice("queries", queries, QUERY_MIXES)
-        return dataclasses.replace(cls._balanced(name), queries=queries)
-
-    @classmethod
-    def _balanced(cls, name: str) -> "Protocol":
         if name == "standard":
-            return cls(name)
+            return cls(name, queries=queries)
         if name == "5shot":
-            return cls(name, shots=5)
+            return cls(name, shots=5, queries=queries)
         if name == "1shot":
-            return cls(name, max_ways=5, max_contribution=1)
+            return cls(name, max_ways=5, max_contribution=1, queries=queries)
         if match := re.fullmatch(r"([0-9]{1,9}|all)way([0-9]{1,9})shot", str(name)):
             takes_all = match[1] == "all"
             ways, shots = 2 if takes_all else int(match[1]), int(match[2])
             if ways >= 2 and shots >= 1:
-                return cls(name, ways, ways, shots, _FLAT_QUERIES, within_groups=False, takes_all=takes_all)
+                flat = cls(name, ways, ways, shots, _FLAT_QUERIES, within_groups=False, takes_all=takes_all)
+                return dataclasses.replace(flat, queries=queries)
         raise InputError(
             f"Unknown protocol {name!r}. Choose standard, 5shot, 1shot, or a name such as 5way5shot or "
             "allway5shot with at least 2 ways and 1 shot."
@@ -147,26 +117,6 @@ class Episode(NamedTuple):
     @property
     def sizes(self) -> Sizes:
         return Sizes(int(self.support_labels[-1]) + 1, len(self.support), len(self.query))
-
-
-def variable_sizes(
-    class_sizes: np.ndarray, beta: float, log_weights: np.ndarray, protocol: Protocol
-) -> tuple[int, int, np.ndarray]:
-    """Returns a standard episode's queries a class, its support budget, and each class's shots.
-
-    Args:
-        class_sizes: The number of images in each chosen class.
-        beta: The share of the classes' images that the budget allows, from 0 to 1.
-        log_weights: How far each class's share of the budget departs from its share of the images.
-        protocol: The limits.
-    """
-    queries = min(protocol.max_queries, int(class_sizes.min()) // 2)
-    remaining = class_sizes - queries
-    contributions = np.floor(beta * np.minimum(protocol.max_contribution, remaining)) + 1
-    budget = min(_MAX_SUPPORT, int(contributions.sum()))
-    weights = class_sizes * np.exp(log_weights)
-    shares = np.floor(weights / weights.sum() * (budget - len(class_sizes))).astype(int)
-    return queries, budget, np.minimum(shares + 1, remaining)
 
 
 class Sampler:
@@ -206,6 +156,7 @@ class Sampler:
         return Sizes(ways, ways * protocol.shots, ways * min(protocol.max_queries, largest_class - protocol.shots))
 
     def __call__(self, index: int) -> Episode:
+        """Draws the episode with this index. Any change to the draws, or to their order, changes every episode."""
         protocol, rng = self.protocol, np.random.default_rng([*self._entropy, index])
         pool = self._pools[int(rng.integers(len(self._pools)))]
         most = min(protocol.max_ways, len(pool))
@@ -224,24 +175,68 @@ class Sampler:
             start + rng.choice(size, count + queries, replace=False)
             for start, size, count in zip(self._starts[classes], sizes, shots, strict=True)
         ]
-        asked = [images[-queries:] for images in drawn]
+        query = [images[-queries:] for images in drawn]
         if protocol.queries != BALANCED:
-            own_rng = np.random.default_rng(np.random.SeedSequence([*self._entropy, index], spawn_key=(_QUERY_MIX,)))
-            counts = query_counts(protocol.queries, queries, sizes - shots, own_rng)
+            seed = np.random.SeedSequence([*self._entropy, index], spawn_key=(_QUERY_MIX_STREAM,))
+            mix_rng = np.random.default_rng(seed)
+            counts = query_counts(protocol.queries, queries, sizes - shots, mix_rng)
             for label, (start, size, count) in enumerate(zip(self._starts[classes], sizes, counts, strict=True)):
                 spare = np.setdiff1d(start + np.arange(size), drawn[label], assume_unique=True)
-                more = own_rng.choice(spare, max(0, count - queries), replace=False)
-                asked[label] = np.concatenate([asked[label][:count], more])
+                more = mix_rng.choice(spare, max(0, count - queries), replace=False)
+                query[label] = np.concatenate([query[label][:count], more])
         return Episode(
             support=np.concatenate([images[:-queries] for images in drawn]),
             support_labels=np.repeat(np.arange(ways), shots),
-            query=np.concatenate(asked),
-            query_labels=np.repeat(np.arange(ways), list(map(len, asked))),
+            query=np.concatenate(query),
+            query_labels=np.repeat(np.arange(ways), list(map(len, query))),
         )
 
 
+def variable_sizes(
+    class_sizes: np.ndarray, beta: float, log_weights: np.ndarray, protocol: Protocol
+) -> tuple[int, int, np.ndarray]:
+    """Returns a standard episode's queries a class, its support budget, and each class's shots.
+
+    Args:
+        class_sizes: The number of images in each chosen class.
+        beta: The share of the classes' images that the budget allows, from 0 to 1.
+        log_weights: How far each class's share of the budget departs from its share of the images.
+        protocol: The limits.
+    """
+    queries = min(protocol.max_queries, int(class_sizes.min()) // 2)
+    remaining = class_sizes - queries
+    contributions = np.floor(beta * np.minimum(protocol.max_contribution, remaining)) + 1
+    budget = min(_MAX_SUPPORT, int(contributions.sum()))
+    weights = class_sizes * np.exp(log_weights)
+    shares = np.floor(weights / weights.sum() * (budget - len(class_sizes))).astype(int)
+    return queries, budget, np.minimum(shares + 1, remaining)
+
+
+def query_counts(mix: str, per_class: int, available: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Returns each class's number of queries, given the balanced number and the images that each has `available`."""
+    ways = len(available)
+    if mix == "dirichlet":
+        return _apportion(ways * per_class, rng.dirichlet(np.full(ways, _CONCENTRATION)), available)
+    if mix == "half":
+        return np.where(rng.permutation(ways) < ways // 2, 0, per_class)
+    return np.full(ways, per_class)
+
+
+def _apportion(total: int, shares: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """Splits `total` into whole numbers in proportion to `shares`, none above `most`, by the largest remainders."""
+    is_full = np.zeros(len(shares), bool)
+    quotas = total * shares
+    while (quotas > most).any():
+        is_full |= quotas > most
+        left = total - most[is_full].sum()
+        quotas = np.where(is_full, most, left * shares / (shares[~is_full].sum() or 1))
+    counts = np.floor(quotas).astype(int)
+    counts[np.argsort(counts - quotas, kind="stable")[: total - counts.sum()]] += 1
+    return counts
+
+
 def _groups(name: str, dataset: Dataset, protocol: Protocol) -> list[Sequence[int]]:
-    """Returns the classes of each group, or all of them as one."""
+    """Returns the sets of classes that an episode is drawn from: each group, or else the whole dataset."""
     pools = {f"Dataset {name}": range(len(dataset.class_sizes))}
     if dataset.groups and protocol.within_groups:
         pools = {f"Group {group} of dataset {name}": span for group, span in dataset.groups.items()}
@@ -255,7 +250,7 @@ def _groups(name: str, dataset: Dataset, protocol: Protocol) -> list[Sequence[in
 
 
 def _eligible_nodes(name: str, dataset: Dataset, protocol: Protocol) -> list[Sequence[int]]:
-    """Returns the classes under each node that an episode can be drawn from. It takes as many of them as it may."""
+    """Returns the sets of classes that an episode is drawn from: the leaves of each graph node of a usable size."""
     pools = [leaves for leaves in dataset.nodes.values() if protocol.min_ways <= len(leaves) <= _MAX_NODE_LEAVES]
     if not pools:
         raise InputError(

@@ -120,7 +120,7 @@ def test_a_damaged_file_is_named_with_its_class_and_dataset(birds, damage, messa
         ({"file_pattern": "{}_{}.tfrecords"}, "one file for each class"),
         ({"images_per_class": dict.fromkeys("345", {"train": 4, "test": 1})}, "one count for each class"),  # noqa: RUF024
         ({"classes_per_split": {"TRAIN": 6, "VALID": 0, "TEST": 0}}, "Dataset toy has no test classes"),
-        ({"classes_per_split": None}, "Cannot use .*dataset_spec.json"),
+        ({"classes_per_split": None}, "Cannot read .*dataset_spec.json"),
     ],
 )
 def test_a_spec_that_cannot_be_used_is_explained(birds, changes, message):

@@ -12,7 +12,6 @@ from PIL import Image
 from ifr_jax.backbones.contract import wrap
 from ifr_jax.data.images import decode
 from ifr_jax.data.sources import open_dataset, records
-from ifr_jax.data.sources import tfds as catalog
 from ifr_jax.data.sources.presets import IMAGENET_SPEC, PRESETS
 from ifr_jax.data.sources.records import read_spec
 from ifr_jax.features.embedder import Embedder
@@ -37,7 +36,7 @@ def as_jpeg(pixels):
 def data_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     # Even where TensorFlow is installed, no test may download a dataset.
-    monkeypatch.setattr(catalog, "find_spec", lambda name: None)
+    monkeypatch.setattr("ifr_jax.data.sources.tfds.find_spec", lambda name: None)
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
     return tmp_path / "tfds"
 
@@ -92,7 +91,7 @@ def test_the_index_is_kept_until_a_file_changes(data_dir, tmp_path, monkeypatch)
     write_pets(data_dir)
     assert open_dataset("tfds:pets", cache_dir=tmp_path / "cache").num_images == 12
     with monkeypatch.context() as patch:
-        patch.delattr(records, "parse")
+        patch.delattr(records, "parse_example")
         assert open_dataset("tfds:pets", cache_dir=tmp_path / "cache").num_images == 12
     shutil.rmtree(data_dir)
     write_pets(data_dir, examples=PETS[:9])

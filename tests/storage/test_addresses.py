@@ -1,6 +1,5 @@
 """What a path or a URI means, and what is said when it cannot be opened. Every bucket here is a stand-in."""
 
-import importlib
 import sys
 import tempfile
 from pathlib import Path
@@ -70,15 +69,15 @@ def test_everything_is_stored_on_such_a_disk(group_disk, classifier, vit, run, s
 
 
 def test_tfds_would_prepare_a_dataset_on_such_a_disk(monkeypatch):
-    registered = importlib.import_module("tensorflow_datasets.core.registered")
-
     def builder(data_dir, **options):
         return mock.Mock(data_dir=str(epath.Path(data_dir) / "mine"))
 
-    monkeypatch.setattr(registered, "imported_builder_cls", lambda name: builder)
+    catalogue = mock.Mock(list_builders=lambda **options: ["mine"], builder_cls=lambda name: builder)
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", catalogue)
+    monkeypatch.setenv("TFDS_DATA_DIR", "/gs/group")
     monkeypatch.setattr(tfds, "find_spec", lambda name: True)
     monkeypatch.setitem(sys.modules, "tensorflow", mock.Mock())
-    assert tfds._prepare("mine", as_path("/gs/group")) == Path("//gs/group/mine")
+    assert tfds.find_prepared("mine") == Path("//gs/group/mine")
 
 
 def test_a_file_uri_is_its_path(classifier, vit, run, shapes, bars, tmp_path, capsys):

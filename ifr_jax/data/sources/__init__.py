@@ -45,10 +45,6 @@ so prefer `tfrecord` in a bucket.
 
 Neither records nor TFDS data say where an image is, so the first reading goes through the files, and keeps an index
 under `indexes/` in the cache folder. It is built again if it is damaged or a file has changed, and can be deleted.
-
-From what a user types to the locations and names of datasets.
-
-Chooses the reader for a source.
 """
 
 import collections
@@ -59,7 +55,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
-from ifr_jax.data.sources import tfds as catalog
 from ifr_jax.data.sources.benchmarks import DIGITS, benchmark_lists, open_benchmark, open_digits
 from ifr_jax.data.sources.folders import ARCHIVES, Folder, open_class_folders
 from ifr_jax.data.sources.label_lists import (
@@ -81,63 +76,15 @@ from ifr_jax.data.sources.options import (
 )
 from ifr_jax.data.sources.presets import PRESETS
 from ifr_jax.data.sources.records import SPEC, open_records
-from ifr_jax.data.sources.tfds import FEATURES, INFO, PreparedDataset, open_tfds
+from ifr_jax.data.sources.tfds import FEATURES, INFO, PreparedDataset, find_prepared, open_tfds
 from ifr_jax.errors import InputError, check_choice, first_few
 from ifr_jax.storage import files
 from ifr_jax.storage.arrays import is_array_file
 from ifr_jax.storage.files import Location, as_path
 
-TFDS_PREFIX = "tfds:"
+__all__ = ["is_path", "locate", "name_sources", "open_dataset", "without_options"]
 
-
-def is_path(location: str) -> bool:
-    """Tells a folder's path or URI from a dataset's name."""
-    return location != DIGITS and not location.startswith(TFDS_PREFIX)
-
-
-def locate(source: Location) -> str:
-    """Returns a spelling that does not depend on the working directory."""
-    source = os.fspath(source)
-    if not source:
-        raise InputError("A dataset is an empty string; give the path of an image folder.")
-    if not is_path(source):
-        return source
-    path, options = split_options(source)
-    # Links are not followed, so that a dataset keeps the name its user knows it by.
-    return str(as_path(path)) + options.suffix
-
-
-def name_sources(locations: Sequence[str]) -> dict[str, str]:
-    """Gives each location the shortest name that tells it from the others."""
-    if not locations:
-        raise InputError("No dataset was given; set datasets to one or more image folders.")
-    # Options are part of a name only where nothing else differs.
-    stems = [without_options(location) for location in locations]
-    spellings = [stem if stems.count(stem) == 1 else location for stem, location in zip(stems, locations, strict=True)]
-    paths = [Path(spelling).parts for spelling in spellings if is_path(spelling)]
-    names = []
-    for location, spelling in zip(locations, spellings, strict=True):
-        if locations.count(location) > 1:
-            raise InputError(f"Dataset {location} is listed twice; list it once.")
-        names.append(_path_name(Path(spelling).parts, paths) if is_path(location) else _short_name(location))
-    counts = collections.Counter(names)
-    return {n if counts[n] == 1 or is_path(place) else place: place for n, place in zip(names, locations, strict=True)}
-
-
-def _path_name(parts: tuple[str, ...], paths: Sequence[tuple[str, ...]]) -> str:
-    says_little = parts[-1].lower() in SPLITS or re.fullmatch(r"\d+\.\d+\.\d+(@.+)?", parts[-1])
-    length = 2 if says_little else 1
-    while length < len(parts) and sum(other[-length:] == parts[-length:] for other in paths) > 1:
-        length += 1
-    return Path(*parts[-length:]).as_posix()
-
-
-def _short_name(location: str) -> str:
-    name = location.removeprefix(TFDS_PREFIX)
-    preset = None if "@" in name else PRESETS.get(name.partition(":")[0])
-    return preset.name if preset else name
-
-
+_TFDS_PREFIX = "tfds:"
 _TFDS_SPLITS = re.compile(r"(.+)@([\w+-]+)")
 
 _log = logging.getLogger(__name__)
@@ -159,7 +106,7 @@ def open_dataset(location: str, split: str = "test", cache_dir: Path | None = No
         options.refuse_all_but((), location, "a named dataset")
         if location == DIGITS:
             return open_digits()
-        return open_tfds(PreparedDataset(catalog.find(stem.removeprefix(TFDS_PREFIX))), own_splits, split, cache_dir)
+        return open_tfds(PreparedDataset(find_prepared(stem.removeprefix(_TFDS_PREFIX))), own_splits, split, cache_dir)
     path = str(as_path(location))
     try:
         if own_splits and all(files.is_file(as_path(stem) / name) for name in (INFO, FEATURES)):
@@ -170,6 +117,40 @@ def open_dataset(location: str, split: str = "test", cache_dir: Path | None = No
         return _open_folder([Folder(path)], split, options, cache_dir)
     except OSError as error:
         raise InputError(f"Cannot open {location} ({files.cause(error)}); check that you may read it.") from error
+
+
+def locate(source: Location) -> str:
+    """Returns a source's absolute location, with its options. A name such as `tfds:mnist` is returned as it is."""
+    source = os.fspath(source)
+    if not source:
+        raise InputError("A dataset is an empty string; give the path of an image folder.")
+    if not is_path(source):
+        return source
+    path, options = split_options(source)
+    # Links are not followed, so that a dataset keeps the name its user knows it by.
+    return str(as_path(path)) + options.suffix
+
+
+def is_path(location: str) -> bool:
+    """Tells a path or a URI from a name such as `tfds:mnist`."""
+    return location != DIGITS and not location.startswith(_TFDS_PREFIX)
+
+
+def name_sources(locations: Sequence[str]) -> dict[str, str]:
+    """Returns the locations by their names in results. Each name is the shortest that tells it from the others."""
+    if not locations:
+        raise InputError("No dataset was given; set datasets to one or more image folders.")
+    # Options are part of a name only where nothing else differs.
+    stems = [without_options(location) for location in locations]
+    spellings = [stem if stems.count(stem) == 1 else location for stem, location in zip(stems, locations, strict=True)]
+    paths = [Path(spelling).parts for spelling in spellings if is_path(spelling)]
+    names = []
+    for location, spelling in zip(locations, spellings, strict=True):
+        if locations.count(location) > 1:
+            raise InputError(f"Dataset {location} is listed twice; list it once.")
+        names.append(_path_name(Path(spelling).parts, paths) if is_path(location) else _short_name(location))
+    counts = collections.Counter(names)
+    return {n if counts[n] == 1 or is_path(place) else place: place for n, place in zip(names, locations, strict=True)}
 
 
 def _open_file(path: str, split: str, options: SourceOptions) -> Dataset:
@@ -188,7 +169,7 @@ def _open_file(path: str, split: str, options: SourceOptions) -> Dataset:
 
 
 def _open_folder(trail: Sequence[Folder], split: str, options: SourceOptions, cache_dir: Path | None) -> Dataset:
-    """Decides what the last folder of a trail is. If it is a wrapper or holds splits, the trail goes on into it."""
+    """Reads the last folder of `trail`, which leads there from the source. Descends into a wrapper or a split."""
     folder = trail[-1]
     if {INFO, FEATURES} <= set(folder.files):
         options.refuse_all_but((), folder.path, "a TFDS dataset")
@@ -213,15 +194,15 @@ def _open_folder(trail: Sequence[Folder], split: str, options: SourceOptions, ca
 
 
 def _split_folder(folder: Folder, split: str, options: SourceOptions) -> Folder | None:
-    """Returns the split's subfolder, if there are splits. One that holds images, among classes, is a class."""
+    """Returns the subfolder of this split, or None if the subfolders are classes, even if one is named `train`."""
     inner = folder.image_folders
     splits = splits_among(below.name for below in inner)
     if len(inner) == 1 and inner[0].name.lower() not in SPLITS:
         return None
     is_all_splits = len(splits) == len(inner) and options.class_depth is None
     found = [below for below in inner if below.name in splits and (is_all_splits or below.image_folders)]
-    peers = [below.name for below in inner if below.name not in splits and below.image_folders]
-    may_be_a_class = len(splits) == 1 and peers
+    non_splits = [below.name for below in inner if below.name not in splits and below.image_folders]
+    may_be_a_class = len(splits) == 1 and non_splits
     if not found or (may_be_a_class and options.class_depth):
         return None
     own = [below for below in found if splits[below.name] == split]
@@ -231,14 +212,14 @@ def _split_folder(folder: Folder, split: str, options: SourceOptions) -> Folder 
             f"{folder} holds splits but {'several' if own else 'none'} named {split}; give one, such as "
             f"{(own or found)[-1]} (or rename it, if it is not a split)."
         )
-    if peers:
+    if non_splits:
         remedy = f" If they are all classes, add {option_hint('class_depth', 1)}." if may_be_a_class else ""
-        _log.warning("%s is a split, so these folders are left out: %s.%s", own[0], first_few(peers), remedy)
+        _log.warning("%s is a split, so these folders are left out: %s.%s", own[0], first_few(non_splits), remedy)
     return own[0]
 
 
 def _wrapped_folder(folder: Folder) -> Folder | None:
-    """Returns the only subfolder that matters, unless it is just one class."""
+    """Returns the subfolder that holds the whole dataset, if the folder only wraps one."""
     inner = folder.image_folders or folder.folders
     if len(inner) != 1 or (folder.has_images and not inner[0].has_images):
         return None
@@ -246,4 +227,16 @@ def _wrapped_folder(folder: Folder) -> Folder | None:
     return inner[0] if inner[0].image_folders or has_description else None
 
 
-__all__ = ["is_path", "locate", "name_sources", "open_dataset", "without_options"]
+def _path_name(parts: tuple[str, ...], paths: Sequence[tuple[str, ...]]) -> str:
+    """Returns as few of a path's last parts as tell it from the other paths. `val` or `1.0.0` alone is too few."""
+    says_little = parts[-1].lower() in SPLITS or re.fullmatch(r"\d+\.\d+\.\d+(@.+)?", parts[-1])
+    length = 2 if says_little else 1
+    while length < len(parts) and sum(other[-length:] == parts[-length:] for other in paths) > 1:
+        length += 1
+    return Path(*parts[-length:]).as_posix()
+
+
+def _short_name(location: str) -> str:
+    name = location.removeprefix(_TFDS_PREFIX)
+    preset = None if "@" in name else PRESETS.get(name.partition(":")[0])
+    return preset.name if preset else name

@@ -28,8 +28,6 @@ Files of different widths can run together, but files and images cannot. A work 
 
 Values that are not finite, one-hot or fractional labels, integer features, and shapes that look like images or like
 maps with their channels first are all refused before anything runs.
-
-Checks of the features and labels that a user computed elsewhere.
 """
 
 import itertools
@@ -48,6 +46,10 @@ from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage.arrays import is_array_file, read_arrays
 from ifr_jax.storage.formats import Format
 
+FEATURES, LABELS, PATHS, NOTES = "features", "labels", "paths", "ifr_jax"
+
+_FORMAT = Format("features", 1, f"Save the file without the array `{NOTES}`.")
+
 _MAX_COLOURS = 4
 _MAX_ASPECT_RATIO = 4  # Of a map. Beyond it, one of the sides is taken to be the channels.
 _MAX_VALUE = 1e15  # The sum of a row's squares must stay within float32.
@@ -56,7 +58,96 @@ _UNLABELLED = "-1"  # As scikit-learn marks it.
 _log = logging.getLogger(__name__)
 
 
-def validate_given_features(features: np.ndarray, source: str) -> np.ndarray:
+class Notes(NamedTuple):
+    """What `ifr embed` keeps beside the arrays, as JSON.
+
+    Attributes:
+        settings: The backbone's name, image_size and pooling, and the split, by the keys of `evaluate`.
+        saw_imagenet: Whether the backbone was trained on all of ImageNet.
+        classes: The class names, in the order in which `groups` and `nodes` number them; empty without those.
+        groups, nodes: As in `Dataset`, but a group is the (start, stop) of its range.
+    """
+
+    settings: Mapping[str, Any] = {}
+    saw_imagenet: bool = False
+    classes: Sequence[str] = ()
+    groups: Mapping[str, Sequence[int]] = {}
+    nodes: Mapping[str, Sequence[int]] = {}
+
+    def with_structure_of(self, dataset: Dataset) -> "Notes":
+        """Adds the dataset's groups and graph, so that the file gives the same episodes as the images."""
+        return self._replace(
+            classes=list(dataset.class_sizes) if dataset.groups or dataset.nodes else (),
+            groups={name: (span.start, span.stop) for name, span in dataset.groups.items()},
+            nodes={name: list(map(int, leaves)) for name, leaves in dataset.nodes.items()},
+        )
+
+    def as_array(self) -> np.ndarray:
+        return np.array(json.dumps({"format_version": _FORMAT.version, **self._asdict()}))
+
+
+class FeatureFile(NamedTuple):
+    """A dataset whose images are rows of features.
+
+    Attributes:
+        dataset: An image's bytes are those of its features.
+        features: Vectors [N, D] or maps [N, H, W, C], in float32 and in the file's order.
+        rows: For each image of the dataset, its row in `features`.
+    """
+
+    dataset: Dataset
+    features: np.ndarray
+    rows: np.ndarray
+    notes: Notes
+
+
+def is_feature_file(location: str) -> bool:
+    """Tells whether what `locate` returned names features, and not images."""
+    return is_path(location) and is_array_file(without_options(location))
+
+
+def open_feature_file(location: str) -> FeatureFile:
+    """Reads the whole file, and refuses one that cannot be evaluated."""
+    path, options = split_options(location)
+    options.refuse_all_but((), path, "given features")
+    names, arrays = read_arrays(path, (FEATURES, LABELS, NOTES))
+    if missing := [f"`{name}`" for name in (FEATURES, LABELS) if name not in arrays]:
+        raise InputError(
+            f"{path} has no array named {' or '.join(missing)} (it has {first_few(names) or 'no named arrays'}); "
+            "save both under those names, or embed labelled images."
+        )
+    features = _checked_features(arrays[FEATURES], path)
+    notes = _read_notes(arrays[NOTES], path) if NOTES in arrays else Notes()
+    classes = _rows_by_class(arrays[LABELS], len(features), path)
+    if notes.classes:
+        if set(notes.classes) != set(classes):
+            raise InputError(f"{path} has other classes than `ifr embed` noted the groups of. {_FORMAT.remedy}")
+        classes = {name: classes[name] for name in notes.classes}
+
+    rows = np.array(list(itertools.chain.from_iterable(classes.values())))
+    split = notes.settings.get("split", "test")
+    dataset = Dataset(
+        layout=f"given features {list(features.shape)}" + ("" if split == "test" else f", embedded with split={split}"),
+        class_sizes={name: len(own) for name, own in classes.items()},
+        read=lambda image: features[rows[image]].tobytes(),
+        locate=lambda image: f"row {rows[image]} of {path}",
+        groups={name: range(*ends) for name, ends in notes.groups.items()},
+        nodes=notes.nodes,
+    )
+    return FeatureFile(dataset, features, rows, notes)
+
+
+def _read_notes(array: np.ndarray, path: str) -> Notes:
+    try:
+        content = json.loads(array.item())
+        return Notes(**_FORMAT.upgrade(content, content.pop("format_version"), path))
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"In {path}, `{NOTES}` is not as `ifr embed` wrote it. {_FORMAT.remedy}") from error
+
+
+def _checked_features(features: np.ndarray, source: str) -> np.ndarray:
     """Returns vectors [N, D] or maps [N, H, W, C] in float32, and refuses whatever else these may be."""
     found = f"In {source}, `features` has shape {list(features.shape)} and type {features.dtype}"
     if features.ndim not in (2, 4) or not features.size:
@@ -84,7 +175,7 @@ def validate_given_features(features: np.ndarray, source: str) -> np.ndarray:
     return features
 
 
-def rows_by_class(labels: np.ndarray, num_rows: int, source: str) -> dict[str, list[int]]:
+def _rows_by_class(labels: np.ndarray, num_rows: int, source: str) -> dict[str, list[int]]:
     """Returns each class's rows, by its name. Classes come in the order of their first rows."""
     if not labels.ndim or labels.shape[1:] not in ((), (1,)):
         raise InputError(
@@ -114,97 +205,3 @@ def _as_names(labels: np.ndarray, source: str) -> list[str]:
     if odd := [f"{number:g} in row {row}" for row, number in enumerate(numbers) if not number.is_integer()]:
         raise InputError(f"In {source}, `labels` holds {first_few(odd)}; give whole numbers or text.")
     return [str(int(number)) for number in numbers]
-
-
-FEATURES, LABELS, PATHS, NOTES = "features", "labels", "paths", "ifr_jax"
-
-_FORMAT = Format("features", 1, f"Save the file without the array `{NOTES}`.")
-
-
-class Notes(NamedTuple):
-    """What `ifr embed` keeps beside the arrays, as JSON.
-
-    Attributes:
-        settings: The backbone's name, image_size and pooling, and the split, by the keys of `evaluate`.
-        saw_imagenet: Of the backbone.
-        classes: The names of those that the next two number, if there are any.
-        groups, nodes: As in `Dataset`, but a group is its first class and the one after its last.
-    """
-
-    settings: Mapping[str, Any] = {}
-    saw_imagenet: bool = False
-    classes: Sequence[str] = ()
-    groups: Mapping[str, Sequence[int]] = {}
-    nodes: Mapping[str, Sequence[int]] = {}
-
-    def with_structure_of(self, dataset: Dataset) -> "Notes":
-        """Adds what the sampler reads of a dataset besides its labels."""
-        return self._replace(
-            classes=list(dataset.class_sizes) if dataset.groups or dataset.nodes else (),
-            groups={name: (span.start, span.stop) for name, span in dataset.groups.items()},
-            nodes={name: list(map(int, leaves)) for name, leaves in dataset.nodes.items()},
-        )
-
-    def as_array(self) -> np.ndarray:
-        return np.array(json.dumps({"format_version": _FORMAT.version, **self._asdict()}))
-
-
-class FeatureFile(NamedTuple):
-    """A dataset whose images are rows of features.
-
-    Attributes:
-        dataset: An image's bytes are those of its features.
-        features: Vectors [N, D] or maps [N, H, W, C], in float32 and in the file's order.
-        rows: Where each of the dataset's images is among them.
-    """
-
-    dataset: Dataset
-    features: np.ndarray
-    rows: np.ndarray
-    notes: Notes
-
-
-def is_feature_file(location: str) -> bool:
-    """Tells whether what `locate` returned names features, and not images."""
-    return is_path(location) and is_array_file(without_options(location))
-
-
-def open_feature_file(location: str) -> FeatureFile:
-    """Reads the whole file, and refuses one that cannot be evaluated."""
-    path, options = split_options(location)
-    options.refuse_all_but((), path, "given features")
-    names, arrays = read_arrays(path, (FEATURES, LABELS, NOTES))
-    if missing := [f"`{name}`" for name in (FEATURES, LABELS) if name not in arrays]:
-        raise InputError(
-            f"{path} has no array named {' or '.join(missing)} (it has {first_few(names) or 'no named arrays'}); "
-            "save both under those names, or embed labelled images."
-        )
-    features = validate_given_features(arrays[FEATURES], path)
-    notes = _read_notes(arrays[NOTES], path) if NOTES in arrays else Notes()
-    classes = rows_by_class(arrays[LABELS], len(features), path)
-    if notes.classes:
-        if set(notes.classes) != set(classes):
-            raise InputError(f"{path} has other classes than `ifr embed` noted the groups of. {_FORMAT.remedy}")
-        classes = {name: classes[name] for name in notes.classes}
-
-    rows = np.array(list(itertools.chain.from_iterable(classes.values())))
-    split = notes.settings.get("split", "test")
-    dataset = Dataset(
-        layout=f"given features {list(features.shape)}" + ("" if split == "test" else f", embedded with split={split}"),
-        class_sizes={name: len(own) for name, own in classes.items()},
-        read=lambda image: features[rows[image]].tobytes(),
-        locate=lambda image: f"row {rows[image]} of {path}",
-        groups={name: range(*ends) for name, ends in notes.groups.items()},
-        nodes=notes.nodes,
-    )
-    return FeatureFile(dataset, features, rows, notes)
-
-
-def _read_notes(array: np.ndarray, path: str) -> Notes:
-    try:
-        content = json.loads(array.item())
-        return Notes(**_FORMAT.upgrade(content, content.pop("format_version"), path))
-    except InputError:
-        raise
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InputError(f"In {path}, `{NOTES}` is not as `ifr embed` wrote it. {_FORMAT.remedy}") from error

@@ -26,8 +26,6 @@ images named `train` that lies among other classes is a class, with a warning.
 A file is an image if its extension or its first bytes say so. Hidden and system files are skipped. Other files, camera
 raw files, and images outside any class folder are ignored, and the output counts them. Symbolic links are followed,
 unless they loop. An archive must be unpacked first.
-
-What folders hold, less hidden and system files, in an order that is the same on every system.
 """
 
 import collections
@@ -42,12 +40,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ifr_jax.data.dataset import Dataset, Numbering, spans, warn_of_alike
+from ifr_jax.data.dataset import Dataset, Numbering, compose_accents, spans, warn_of_alike
 from ifr_jax.data.images import has_image_extension, is_image_file
-from ifr_jax.data.sources.options import SPLITS, choose_split, compose_accents, option_hint, splits_among
+from ifr_jax.data.sources.options import SPLITS, choose_split, option_hint, splits_among
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage import files
 from ifr_jax.storage.files import Location, as_path, is_remote
+
+ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 
 _SYSTEM_NAMES = frozenset(
     {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
@@ -55,10 +55,14 @@ _SYSTEM_NAMES = frozenset(
 _MAX_DEPTH = 100
 _MAX_EXTENSIONS = 5
 
+_OMNIGLOT_CLASS = re.compile(r"character[0-9]+")
+_UNLIKELY_CLASS = re.compile(
+    r"(jpeg|raw[ _-]?)?(image|img)s?|masks|labels|annotations|thumbnails|segmentation\w*|ground[ _-]?truth"
+    r"|unlabell?ed|unsorted|(.*[ _-])?(batch|part|shard|fold)[ _-]?[0-9]+",
+    re.IGNORECASE,
+)
 
-def is_hidden(name: str) -> bool:
-    """Tells whether a listing passes over a file or a folder of this name."""
-    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+_log = logging.getLogger(__name__)
 
 
 class Skipped(NamedTuple):
@@ -67,12 +71,22 @@ class Skipped(NamedTuple):
     path: str
 
 
+class NoClassesError(InputError):
+    """A folder holds images, but nothing gives them labels."""
+
+    def __init__(self, message: str, folder: str = "") -> None:
+        super().__init__(message)
+        self.folder = folder
+
+
 class Folder:
-    """A folder that is listed once, when first asked. In a bucket, that is far quicker than asking after each file.
+    """A folder's contents in name order, without hidden and system files.
+
+    It is listed once, on first use. In a bucket, that is far quicker than a request for each file.
 
     Attributes:
-        prefix: What comes before a name in the path of something in it.
-        parts: The names of the folders that lead to it from where the reading began, its own last.
+        prefix: Its path, ending in a separator.
+        parts: The folder names from the source down to this one; empty for the source itself.
     """
 
     def __init__(self, path: Location, parent: "Folder | None" = None) -> None:
@@ -96,7 +110,7 @@ class Folder:
 
     @functools.cached_property
     def images(self) -> np.ndarray:
-        """The names of its own images, packed as bytes."""
+        """The names of the images directly in it, as an array of bytes, which keeps a million names small."""
         return _pack(name for name in self.files if is_image_file(self.prefix + name))
 
     @property
@@ -118,6 +132,11 @@ class Folder:
         """The subfolders with an image at any depth."""
         return [folder for folder in self.folders if folder.has_images]
 
+    @functools.cached_property
+    def splits(self) -> dict[str, str]:
+        """The split of each subfolder that is named after one, by the subfolder's name."""
+        return splits_among(folder.name for folder in self.folders)
+
     def walk(self) -> Iterator["Folder"]:
         """Yields this folder and all below it, each before its subfolders."""
         yield self
@@ -125,7 +144,7 @@ class Folder:
             yield from folder.walk()
 
     def find_folder(self, relative: str) -> "Folder | None":
-        """Follows a path with slashes, however its accents are stored. It never leads outside."""
+        """Returns the folder at a relative path with slashes, if any. It never leads outside."""
         folder: Folder | None = self
         for name in filter(None, compose_accents(relative).split("/")):
             folder = folder and folder._folders_by_name.get(name)
@@ -139,7 +158,7 @@ class Folder:
 
     @functools.cached_property
     def files_by_name(self) -> dict[str, tuple[str, ...]]:
-        """The files that a list may mean by each name."""
+        """Maps each file's name, and each image's name without its extension, to the files that it may mean."""
         names, by_stem = self.files, dict[str, tuple[str, ...]]()
         for name in filter(has_image_extension, names):
             stem = compose_accents(name.rpartition(".")[0])
@@ -173,71 +192,32 @@ class Folder:
             raise InputError(f"Cannot list {self} ({files.cause(error)}); check its permissions.") from error
 
     def _real_prefix(self, above: tuple[str, ...]) -> str:
-        """Returns its prefix with links followed, given those of the folders that lead to it."""
+        """Returns `prefix` with symbolic links resolved, given the same for each of its ancestors."""
         if above and not os.path.islink(above[-1] + self.name):
             return above[-1] + self.name + os.sep
         return os.path.join(os.path.realpath(above[-1] + self.name if above else as_path(self.path)), "")
 
     def _loops(self) -> bool:
+        """Tells whether it is a link to one of its own ancestors."""
         return any(above.startswith(self._real_prefixes[-1]) for above in self._real_prefixes[:-1])
 
 
-def images_under(location: Location) -> Iterator[str | Skipped | InputError]:
-    """Yields the images at any depth in name order, what was passed over, and why a folder cannot be listed."""
-    pending = [Folder(location)]
-    while pending:
-        folder = pending.pop()
-        try:
-            pending += reversed(folder.folders)
-        except InputError as error:
-            yield error
-        else:
-            yield from folder.image_paths
-            yield from map(Skipped, folder.other_paths)
-
-
-def count_by_extension(paths: Iterable[str]) -> str:
-    """Returns text such as `3 .dcm, 1 without an extension`, the commonest first."""
-    counts = collections.Counter(os.path.splitext(path)[1].lower() or "without an extension" for path in paths)
-    commonest = counts.most_common(_MAX_EXTENSIONS)
-    num_more = counts.total() - sum(count for _, count in commonest)
-    named = ", ".join(f"{count:,} {extension}" for extension, count in commonest)
-    return f"{named}, {num_more:,} more" if num_more else named
-
-
-def _pack(names: Iterable[str]) -> np.ndarray:
-    return np.array([os.fsencode(name) for name in names], bytes)
-
-
-ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
-
-_OMNIGLOT_CLASS = re.compile(r"character[0-9]+")
-_UNLIKELY_CLASS = re.compile(
-    r"(jpeg|raw[ _-]?)?(image|img)s?|masks|labels|annotations|thumbnails|segmentation\w*|ground[ _-]?truth"
-    r"|unlabell?ed|unsorted|(.*[ _-])?(batch|part|shard|fold)[ _-]?[0-9]+",
-    re.IGNORECASE,
-)
-
 _Leaves = Mapping[Folder, tuple[str, ...]]
-"""The folders that hold images, in order, each with the names that lead to it from the folder of the classes."""
-
-_log = logging.getLogger(__name__)
-
-
-class NoClassesError(InputError):
-    """A folder holds images, but nothing gives them labels."""
-
-    def __init__(self, message: str, folder: str = "") -> None:
-        super().__init__(message)
-        self.folder = folder
+"""The folders that directly hold images, in order, each with the parts of its path from the folder of the classes."""
 
 
 def open_class_folders(trail: Sequence[Folder], split: str, class_depth: int | None) -> Dataset:
-    """Reads the classes under the last folder of a trail, which leads from the source through wrappers and a split."""
+    """Reads a folder of class folders.
+
+    Args:
+        trail: The folders from the source, through any wrappers and split, to the one that holds the classes.
+        split: The split to keep, where each class has a subfolder for each.
+        class_depth: The level of the class folders. By default each innermost folder is a class.
+    """
     root = trail[-1]
     _check_for_classes(root)
     below = list(root.walk())[1:]
-    leaves, split_note = _of_split(root, {f: f.parts[len(root.parts) :] for f in below if len(f.images)}, split)
+    leaves, split_note = _leaves_of_split(root, {f: f.parts[len(root.parts) :] for f in below if len(f.images)}, split)
     if class_depth is None:
         labels, pattern = _labels_of_leaves(root, leaves)
         _warn_of_unlikely_classes(root, leaves)
@@ -249,7 +229,7 @@ def open_class_folders(trail: Sequence[Folder], split: str, class_depth: int | N
         classes[label].append(leaf)
     warn_of_alike(classes, root.path)
     groups = {} if class_depth or split_note else groups_of(list(leaves))
-    layout = "/".join((*root.parts, pattern)) + split_note + _left_out(trail, below)
+    layout = "/".join((*root.parts, pattern)) + split_note + _describe_ignored(trail, below)
     sizes = {label: sum(len(leaf.images) for leaf in own) for label, own in classes.items()}
     dataset = dataset_of_files(layout, sizes, _locator([leaf for own in classes.values() for leaf in own]), groups)
     folder_sizes = [len(folder.images) for folder in below if not folder.folders]
@@ -272,9 +252,10 @@ def dataset_of_files(
 
 
 def groups_of(classes: Sequence[Folder]) -> dict[str, range]:
-    """Groups class folders by their parents, if all are equally deep and those are neither the source nor its split.
+    """Returns `Dataset.groups` for these class folders: one for each parent, or none.
 
-    A wrapper thus stays the one group of its classes, which is how stored results identify such a dataset.
+    There are none if the folders lie at different depths, or directly in the source or its split. A wrapper counts as
+    a group, and the identity of a dataset in stored results depends on that.
     """
     parents = collections.Counter(folder.parts[:-1] for folder in classes)
     is_even = len(set(map(len, parents))) == 1
@@ -283,11 +264,43 @@ def groups_of(classes: Sequence[Folder]) -> dict[str, range]:
 
 
 def may_have_classes(folder: Folder) -> bool:
-    """Tells whether images lie in several folders that are not named as splits or parts of a dataset are."""
+    """Tells whether images lie in several subfolders that are not named like splits or batches."""
     leaves = [below for below in folder.walk() if below is not folder and len(below.images)]
     splits = splits_among({name for leaf in leaves for name in leaf.parts})
     paths = ([name for name in leaf.parts[len(folder.parts) :] if name not in splits] for leaf in leaves)
     return len({tuple(itertools.filterfalse(_UNLIKELY_CLASS.fullmatch, path)) for path in paths}) > 1
+
+
+def images_under(location: Location) -> Iterator[str | Skipped | InputError]:
+    """Yields each image's path at any depth, `Skipped` for other files, and an error for an unreadable folder."""
+    pending = [Folder(location)]
+    while pending:
+        folder = pending.pop()
+        try:
+            pending += reversed(folder.folders)
+        except InputError as error:
+            yield error
+        else:
+            yield from folder.image_paths
+            yield from map(Skipped, folder.other_paths)
+
+
+def count_by_extension(paths: Iterable[str]) -> str:
+    """Returns text such as `3 .dcm, 1 without an extension`, the commonest first."""
+    counts = collections.Counter(os.path.splitext(path)[1].lower() or "without an extension" for path in paths)
+    commonest = counts.most_common(_MAX_EXTENSIONS)
+    num_more = counts.total() - sum(count for _, count in commonest)
+    named = ", ".join(f"{count:,} {extension}" for extension, count in commonest)
+    return f"{named}, {num_more:,} more" if num_more else named
+
+
+def is_hidden(name: str) -> bool:
+    """Tells whether a file or a folder is hidden or belongs to the system, and so is never read."""
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
+def _pack(names: Iterable[str]) -> np.ndarray:
+    return np.array([os.fsencode(name) for name in names], bytes)
 
 
 def _check_for_classes(root: Folder) -> None:
@@ -305,8 +318,8 @@ def _check_for_classes(root: Folder) -> None:
     raise NoClassesError(message, root.path) if root.has_images else InputError(message)
 
 
-def _of_split(root: Folder, leaves: _Leaves, split: str) -> tuple[_Leaves, str]:
-    """Where a lower level is all splits, as in `CLASS/train`, keeps one of them and leaves that level out."""
+def _leaves_of_split(root: Folder, leaves: _Leaves, split: str) -> tuple[_Leaves, str]:
+    """For a layout such as `CLASS/train`, keeps one split's folders. Returns them, and a note for the layout."""
     for level in range(1, min(map(len, leaves.values()))):
         names = {parts[level] for parts in leaves.values()}
         splits = splits_among(names)
@@ -319,7 +332,7 @@ def _of_split(root: Folder, leaves: _Leaves, split: str) -> tuple[_Leaves, str]:
 
 
 def _labels_at_depth(leaves: _Leaves, depth: int) -> tuple[list[str], str]:
-    """Returns each leaf's class, and the layout. Folders with one name at this depth are one class."""
+    """Returns each leaf's label, which is its folder's name at this depth, and a pattern such as `CLASS/IMAGE`."""
     for leaf, parts in leaves.items():
         if len(parts) < depth:
             raise InputError(f"{leaf} holds images at depth {len(parts)}, above class_depth {depth}; lower that.")
@@ -329,7 +342,7 @@ def _labels_at_depth(leaves: _Leaves, depth: int) -> tuple[list[str], str]:
 
 
 def _labels_of_leaves(root: Folder, leaves: _Leaves) -> tuple[list[str], str]:
-    """Does the same with each leaf as a class of its own."""
+    """Returns a label of its own for each leaf, and a pattern such as `GROUP/CLASS/IMAGE`."""
     depths = set(map(len, leaves.values()))
     names = [parts[-1] for parts in leaves.values()]
     repeated = [name for name, count in collections.Counter(map(compose_accents, names)).items() if count > 1]
@@ -348,8 +361,8 @@ def _labels_of_leaves(root: Folder, leaves: _Leaves) -> tuple[list[str], str]:
 
     (depth,) = depths
     labels = ["/".join(parts) for parts in leaves.values()]
-    may_be_sessions = repeated or all(re.search("[0-9]", name) for name in names)
-    if depth > 1 and may_be_sessions and not all(map(_OMNIGLOT_CLASS.fullmatch, names)):
+    may_be_batches = repeated or all(re.search("[0-9]", name) for name in names)
+    if depth > 1 and may_be_batches and not all(map(_OMNIGLOT_CLASS.fullmatch, names)):
         by_name = f"; to pool the innermost folders by name, @class_depth={depth}" if repeated else ""
         _log.warning("In %s, each innermost folder is a class: %s. %s%s.", root, first_few(labels), pool, by_name)
     return labels, "GROUP/" * (depth - 1) + "CLASS/IMAGE"
@@ -366,8 +379,8 @@ def _warn_of_unlikely_classes(root: Folder, leaves: _Leaves) -> None:
         )
 
 
-def _left_out(trail: Sequence[Folder], below: Sequence[Folder]) -> str:
-    """Describes what was not read, and warns of a folder that may be a class in a format that cannot be read."""
+def _describe_ignored(trail: Sequence[Folder], below: Sequence[Folder]) -> str:
+    """Returns a note on the files and folders that were not read. Warns of a folder with files but no images."""
     ignored = [folder.prefix + name for folder in trail for name in folder.files]
     ignored += [path for folder in below for path in folder.other_paths]
     parents = (folder for folder in (trail[-1], *below) if folder.has_images)
@@ -383,7 +396,7 @@ def _left_out(trail: Sequence[Folder], below: Sequence[Folder]) -> str:
 
 
 def _locator(leaves: Sequence[Folder]) -> Callable[[int], str]:
-    """Returns the function from an image's number to its path, which keeps only the packed names."""
+    """Returns a function from an image's number to its path, which keeps only the arrays of names in memory."""
     prefixes, names = [leaf.prefix for leaf in leaves], [leaf.images for leaf in leaves]
     numbering = Numbering(map(len, names))
 

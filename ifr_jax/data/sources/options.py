@@ -1,25 +1,28 @@
-"""The options that may follow a source's path, as in `labels.csv@encoding=shift_jis@label_column=breed`.
+"""What the user asks of a source: the options after its path, as in `labels.csv@label_column=breed`, and the split."""
 
-Which names of folders, lists and cells stand for a split.
-
-From the bytes of a user's text file to its text.
-"""
-
-import codecs
 import collections
 import logging
 import os
 import re
-import unicodedata
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ifr_jax.data.dataset import SPLIT_NAMES
 from ifr_jax.errors import InputError, check_choice, check_integer
 from ifr_jax.storage import files
 from ifr_jax.storage.files import Location, as_path
 
+LIST_OPTIONS = ("encoding", "path_column", "label_column")
+
+SPLITS = {name: split for split, names in SPLIT_NAMES.items() for name in names}
+"""From each usual name to its split."""
+
 _LAST_OPTION = re.compile(r"(?P<rest>.+)@(?P<name>[a-z_-]+)=(?P<value>.*)", re.DOTALL)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
+_FILLER = r"(?:meta|images?|imgs?|photos|pictures|files|data|set|split|labels?|list|v)*"
+_SPLIT_WORD = re.compile(f"{_FILLER}({'|'.join(SPLITS)}){_FILLER}")
+
+_log = logging.getLogger(__name__)
 
 
 class SourceOptions(NamedTuple):
@@ -32,7 +35,7 @@ class SourceOptions(NamedTuple):
 
     @classmethod
     def among(cls, flags: object) -> "SourceOptions":
-        """Takes each option from the attribute of its name."""
+        """Collects the options from parsed command-line flags, which have the same names."""
         return cls(*(getattr(flags, name) for name in cls._fields))
 
     @property
@@ -46,12 +49,12 @@ class SourceOptions(NamedTuple):
                 raise InputError(f"{source} is read as {kind}, to which {name} does not apply; leave that option out.")
 
 
-LIST_OPTIONS = ("encoding", "path_column", "label_column")
-
-
 def split_options(source: Location) -> tuple[str, SourceOptions]:
-    """Parts a source from its options. The last of a repeated option counts, and a path that exists has none."""
-    location, values = os.fspath(source), dict[str, str]()
+    """Separates `path@name=value...` into the path and its options. A path that exists is never separated.
+
+    The last of a repeated option counts.
+    """
+    location, values = os.fspath(source), dict[str, Any]()
     while (match := _LAST_OPTION.fullmatch(location)) and not _exists(location):
         location, name, value = match.groups()
         if name not in SourceOptions._fields and not _exists(location):
@@ -61,8 +64,10 @@ def split_options(source: Location) -> tuple[str, SourceOptions]:
         if not value:
             raise InputError(f"The option {name} of {location} has no value; give one after the =.")
         values.setdefault(name, value)
-    depth = values.pop("class_depth", None)
-    return location, SourceOptions(**values, class_depth=None if depth is None else _parse_depth(depth))
+    if depth := values.get("class_depth"):
+        values["class_depth"] = int(depth) if re.fullmatch(r"-?[0-9]{1,9}", depth) else depth
+        check_integer("class_depth", values["class_depth"], minimum=1)
+    return location, SourceOptions(**values)
 
 
 def without_options(source: Location) -> str:
@@ -71,40 +76,17 @@ def without_options(source: Location) -> str:
 
 
 def option_hint(name: str, value: object) -> str:
-    """Spells an option in both its forms, for a message."""
+    """Returns how to give an option, both after a path and as a flag, for use in a message."""
     return f"@{name}={value} after the path (or ifr fit --{name.replace('_', '-')} {value})"
 
 
-def _exists(location: str) -> bool:
-    path = as_path(location)
-    try:
-        return files.is_file(path) or files.is_folder(path)
-    except OSError:  # Opening it will say why.
-        return False
-
-
-def _parse_depth(text: str) -> int:
-    check_integer("class_depth", int(text) if re.fullmatch(r"-?[0-9]{1,9}", text) else text, minimum=1)
-    return int(text)
-
-
-SPLITS = {name: split for split, names in SPLIT_NAMES.items() for name in names}
-"""From each usual name to its split."""
-
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
-_FILLER = r"(?:meta|images?|imgs?|photos|pictures|files|data|set|split|labels?|list|v)*"
-_SPLIT_WORD = re.compile(f"{_FILLER}({'|'.join(SPLITS)}){_FILLER}")
-
-_log = logging.getLogger(__name__)
-
-
 def splits_among(names: Iterable[str]) -> dict[str, str]:
-    """Returns the split of each name that stands for one.
+    """Maps each of these names that denotes a split to "train", "valid" or "test", and leaves out the others.
 
-    `train` and `train_images` do. `cars_train` and `train2017` do only beside the like for another split, so that
-    `bullet_train`, or `test1` and `test2`, can be classes.
+    `train` and `train_images` always do. `cars_train` and `train2017` do only beside a matching name such as
+    `cars_test`, so that `bullet_train`, or `test1` and `test2`, can be classes.
     """
-    parsed = {name: found for name in names if (found := _parse(name))}
+    parsed = {name: found for name in names if (found := _parse_split_name(name))}
     splits_with = collections.defaultdict(set)
     for split, rest in parsed.values():
         splits_with[rest].add(split)
@@ -116,7 +98,7 @@ def splits_among(names: Iterable[str]) -> dict[str, str]:
 
 
 def choose_split(found: Collection[str], wanted: str, source: str, remedy: str) -> str:
-    """Returns the split to read. Where only one has labels, it may stand in for another, but is never trained on."""
+    """Returns the wanted split if it was found. Otherwise a sole split stands in for it, but never for training."""
     if wanted in found:
         return wanted
     if len(found) > 1 or wanted == "train":
@@ -126,72 +108,19 @@ def choose_split(found: Collection[str], wanted: str, source: str, remedy: str) 
     return only
 
 
-def _parse(name: str) -> tuple[str, tuple[str, ...]] | None:
-    """Returns the split that one of a name's words stands for, and the other words that say anything."""
+def _exists(location: str) -> bool:
+    path = as_path(location)
+    try:
+        return files.is_file(path) or files.is_folder(path)
+    except OSError:  # Opening it will say why.
+        return False
+
+
+def _parse_split_name(name: str) -> tuple[str, tuple[str, ...]] | None:
+    """Returns the split in a name and its other meaningful words: `cars_train_set` gives ("train", ("cars",))."""
     words = [word.lower() for word in _WORD.findall(name)]
     matches = {word: match for word in words if (match := _SPLIT_WORD.fullmatch(word))}
     if len(matches) != 1:
         return None
     ((split_word, match),) = matches.items()
     return SPLITS[match[1]], tuple(word for word in words if word != split_word and not re.fullmatch(_FILLER, word))
-
-
-_UTF_8, _WINDOWS_1252 = "utf-8", "windows-1252"
-# Any bytes are valid Latin-1, so with it last, Beautiful Soup never goes on to a statistical guess.
-_ANY_BYTES = "latin-1"
-_EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_BYTE_ORDER_MARK = "\ufeff"
-_REMEDY = f"save it as CSV UTF-8, or name its encoding, as with {option_hint('encoding', 'shift_jis')}"
-_EXAMPLE_LENGTH = 80
-
-
-def read_text(path: Location, encoding: str | None = None, *, quiet: bool = False) -> str:
-    """Returns a file's text, with its accents composed.
-
-    Args:
-        path: The file.
-        encoding: Any name that Python knows. By default a byte-order mark decides; without one the file is
-            UTF-8 if it can be, and else Windows-1252, with a warning.
-        quiet: Leaves out that warning, for a file that may turn out not to be used.
-    """
-    data = files.read_or_refuse(path)
-    if data.startswith(_WORKBOOK_STARTS):
-        raise InputError(f"{path} is a workbook or an archive; save it as CSV.")
-    if data in _EMPTY_FILES:  # Beautiful Soup would log that it could not decode these.
-        return ""
-    text = _decode_unnamed(data, path, quiet) if encoding is None else _decode_named(data, path, encoding)
-    return compose_accents(text)
-
-
-def compose_accents(name: str) -> str:
-    """Joins each letter with its accents, which macOS stores apart."""
-    return unicodedata.normalize("NFC", name)
-
-
-def _decode_unnamed(data: bytes, path: Location, quiet: bool) -> str:
-    from bs4.dammit import UnicodeDammit
-
-    result = UnicodeDammit(data, user_encodings=[_UTF_8, _WINDOWS_1252, _ANY_BYTES])
-    text, used, marked = result.unicode_markup, result.original_encoding, result.detector.sniffed_encoding
-    if marked and used != marked:
-        raise InputError(f"{path} is marked as {marked}, but is damaged or mixes encodings; save it as CSV UTF-8.")
-    if text is None or used == _ANY_BYTES:
-        raise InputError(f"{path} is in an unknown encoding; {_REMEDY}.")
-    if used == _WINDOWS_1252 and not quiet:
-        example = next(line for line in text.splitlines() if not line.isascii())[:_EXAMPLE_LENGTH]
-        _log.warning(
-            "%s is not UTF-8, so it is read as Windows-1252: %r. If that is wrong, %s.", path, example, _REMEDY
-        )
-    return text
-
-
-def _decode_named(data: bytes, path: Location, encoding: str) -> str:
-    try:
-        return data.decode(encoding).removeprefix(_BYTE_ORDER_MARK)
-    except LookupError as error:
-        raise InputError(
-            f"Unknown encoding {encoding!r} for {path}; give a name such as shift_jis, gbk or cp1251."
-        ) from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not valid {encoding}; name another encoding, or save it as CSV UTF-8.") from error

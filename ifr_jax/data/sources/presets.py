@@ -1,7 +1,4 @@
-"""How to make Meta-Dataset's datasets out of those that TFDS holds.
-
-What Meta-Dataset's converters do to an image before they store it.
-"""
+"""Meta-Dataset's classes, and its treatment of the images, for the datasets that TFDS holds."""
 
 import collections
 import dataclasses
@@ -19,48 +16,12 @@ from ifr_jax.errors import InputError
 from ifr_jax.storage import files
 from ifr_jax.storage.files import AnyPath
 
+IMAGENET_SPEC = "ilsvrc_2012_dataset_spec.json"
+
 _JPEG_QUALITY = 75
 _IMAGE_SIZE = 84
 _BOX_MARGIN = 0.1  # On each side, as a share of the box's length.
-
-Change = Callable[[Image.Image, Example, int], Image.Image]
-"""From an RGB image, the record that holds it and the number of an object in that record, to a new image."""
-
-
-def convert_image(data: bytes, location: str, change: Change | None, example: Example, part: int) -> bytes:
-    """Keeps an RGB JPEG that needs no change. Anything else becomes one, at Pillow's default quality."""
-    with open_image(data, location) as image:
-        if change is None and (image.format, image.mode) == ("JPEG", "RGB"):
-            return without_orientation(data)
-        rgb, encoded = image.convert("RGB"), io.BytesIO()
-        (change(rgb, example, part) if change else rgb).save(encoded, "JPEG", quality=_JPEG_QUALITY)
-        return without_orientation(encoded.getvalue())
-
-
-def invert(image: Image.Image, *_: object) -> Image.Image:
-    return ImageOps.invert(image)
-
-
-def enlarge(image: Image.Image, *_: object) -> Image.Image:
-    return image.resize((_IMAGE_SIZE, _IMAGE_SIZE), Image.Resampling.LANCZOS)
-
-
-def crop_object(image: Image.Image, example: Example, part: int) -> Image.Image:
-    """Cuts out one of COCO's boxes, enlarged by a fifth about its centre."""
-    top, left, bottom, right = example["objects/bbox"].float_list.value[4 * part : 4 * part + 4]
-    (x0, x1), (y0, y1) = _enlarge_span(left, right, image.width), _enlarge_span(top, bottom, image.height)
-    return image.crop((x0, y0, x1, y1))
-
-
-def _enlarge_span(low: float, high: float, side: int) -> tuple[int, int]:
-    # TFDS keeps fractions of the side, in float32. COCO gave hundredths of a pixel, which rounding brings back.
-    start, length = round(low * side, 2), round((high - low) * side, 2)
-    start, length = start - _BOX_MARGIN * length, (1 + 2 * _BOX_MARGIN) * length
-    return max(0, round(start - 0.5)), min(side, round(start + length - 0.5) + 1)
-
-
-IMAGENET_SPEC = "ilsvrc_2012_dataset_spec.json"
-
+_THREE_SPLITS = ("train", "validation", "test")
 _SPLIT_SEED = 22
 _NUM_BACKGROUND_CHARACTERS = 964  # Omniglot numbers them before those of its evaluation alphabets.
 _VALID_ALPHABETS = (
@@ -78,8 +39,11 @@ class Classes:
     nodes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
 
 
-Chooser = Callable[[Sequence[str], str, AnyPath], Classes]
+_Chooser = Callable[[Sequence[str], str, AnyPath], Classes]
 """From TFDS's label names, one of the benchmark's splits and the prepared folder, to that split's classes."""
+
+_Change = Callable[[Image.Image, Example, int], Image.Image]
+"""From an RGB image, the record that holds it and the number of an object in that record, to a new image."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +53,8 @@ class Preset:
     Attributes:
         name: The benchmark's.
         num_labels: How many TFDS has.
-        splits: TFDS's splits that hold the images. They divide images, and the benchmark's divide classes.
+        splits: TFDS's splits that hold the images. Those divide the images, whereas the benchmark's divide the classes.
+        choose: Gives the classes of one of the benchmark's splits.
         change: What the benchmark does to each image, besides storing it as a JPEG.
         label: The feature that holds a record's label, or one for each object in it.
     """
@@ -97,13 +62,45 @@ class Preset:
     name: str
     num_labels: int
     splits: tuple[str, ...]
-    choose: Chooser
-    change: Change | None = None
+    choose: _Chooser
+    change: _Change | None = None
     label: str = "label"
 
 
-def _random_split(num_train: int, num_valid: int, spelling: str = "{name}", sort: bool = True) -> Chooser:
-    """The benchmark's random split. Its seed, its generator and the order of its draws all matter."""
+def convert_image(data: bytes, location: str, change: _Change | None, example: Example, part: int) -> bytes:
+    """Returns the JPEG that Meta-Dataset's converter would store. An RGB JPEG with no `change` is kept as it is."""
+    with open_image(data, location) as image:
+        if change is None and (image.format, image.mode) == ("JPEG", "RGB"):
+            return without_orientation(data)
+        rgb, encoded = image.convert("RGB"), io.BytesIO()
+        (change(rgb, example, part) if change else rgb).save(encoded, "JPEG", quality=_JPEG_QUALITY)
+        return without_orientation(encoded.getvalue())
+
+
+def _invert(image: Image.Image, *_: object) -> Image.Image:
+    return ImageOps.invert(image)
+
+
+def _enlarge(image: Image.Image, *_: object) -> Image.Image:
+    return image.resize((_IMAGE_SIZE, _IMAGE_SIZE), Image.Resampling.LANCZOS)
+
+
+def _crop_object(image: Image.Image, example: Example, part: int) -> Image.Image:
+    """Cuts out one of COCO's boxes, enlarged by a fifth about its centre."""
+    top, left, bottom, right = example["objects/bbox"].float_list.value[4 * part : 4 * part + 4]
+    (x0, x1), (y0, y1) = _enlarge_span(left, right, image.width), _enlarge_span(top, bottom, image.height)
+    return image.crop((x0, y0, x1, y1))
+
+
+def _enlarge_span(low: float, high: float, side: int) -> tuple[int, int]:
+    # TFDS keeps fractions of the side, in float32. COCO gave hundredths of a pixel, which rounding brings back.
+    start, length = round(low * side, 2), round((high - low) * side, 2)
+    start, length = start - _BOX_MARGIN * length, (1 + 2 * _BOX_MARGIN) * length
+    return max(0, round(start - 0.5)), min(side, round(start + length - 0.5) + 1)
+
+
+def _random_split(num_train: int, num_valid: int, spelling: str = "{name}", sort: bool = True) -> _Chooser:
+    """Returns the benchmark's random split of the classes, which depends on this very generator and these draws."""
 
     def choose(names: Sequence[str], split: str, _: AnyPath) -> Classes:
         classes = [(spelling.format(name=name, number=label + 1), label) for label, name in enumerate(names)]
@@ -117,7 +114,9 @@ def _random_split(num_train: int, num_valid: int, spelling: str = "{name}", sort
     return choose
 
 
-def _all_test(spelling: str = "{name}") -> Chooser:
+def _all_test(spelling: str = "{name}") -> _Chooser:
+    """Returns a split in which every class is a test class."""
+
     def choose(names: Sequence[str], split: str, _: AnyPath) -> Classes:
         classes = sorted((spelling.format(name=name), label) for label, name in enumerate(names))
         return Classes(dict(classes) if split == "test" else {})
@@ -125,7 +124,7 @@ def _all_test(spelling: str = "{name}") -> Chooser:
     return choose
 
 
-def _alphabets(names: Sequence[str], split: str, _: AnyPath) -> Classes:
+def _split_by_alphabet(names: Sequence[str], split: str, _: AnyPath) -> Classes:
     alphabets: dict[str, dict[str, int]] = collections.defaultdict(dict)
     for label, name in enumerate(names):
         alphabet, _underscore, character = name.rpartition("_")  # TFDS counts characters from 0.
@@ -137,7 +136,7 @@ def _alphabets(names: Sequence[str], split: str, _: AnyPath) -> Classes:
     return Classes(labels, groups=spans({alphabet: len(alphabets[alphabet]) for alphabet in order}))
 
 
-def _wordnet(names: Sequence[str], split: str, folder: AnyPath) -> Classes:
+def _split_by_wordnet(names: Sequence[str], split: str, folder: AnyPath) -> Classes:
     if not files.is_file(folder / IMAGENET_SPEC):
         raise InputError(
             f"ImageNet's split and sampling need the WordNet graph, which TFDS lacks; copy {IMAGENET_SPEC} from "
@@ -147,18 +146,16 @@ def _wordnet(names: Sequence[str], split: str, folder: AnyPath) -> Classes:
     return Classes({name: names.index(name) for name in spec.class_sizes}, nodes=spec.nodes)
 
 
-_THREE_SPLITS = ("train", "validation", "test")
-
 PRESETS = {
-    "imagenet2012": Preset("ilsvrc_2012", 1000, ("train",), _wordnet),
-    "omniglot": Preset("omniglot", 1623, ("train", "test"), _alphabets, invert),
+    "imagenet2012": Preset("ilsvrc_2012", 1000, ("train",), _split_by_wordnet),
+    "omniglot": Preset("omniglot", 1623, ("train", "test"), _split_by_alphabet, _invert),
     "caltech_birds2011": Preset("cu_birds", 200, ("train", "test"), _random_split(140, 30, "{number:03}")),
     "dtd": Preset("dtd", 47, _THREE_SPLITS, _random_split(33, 7)),
     "quickdraw_bitmap": Preset("quickdraw", 345, ("train",), _random_split(241, 52)),
     "oxford_flowers102": Preset("vgg_flower", 102, _THREE_SPLITS, _random_split(71, 15, "{number:03}.{name}")),
-    "coco/2017": Preset("mscoco", 80, ("train",), _random_split(0, 40, sort=False), crop_object, "objects/label"),
-    "mnist": Preset("mnist", 10, ("test",), _all_test("class_{name}"), enlarge),
-    "cifar10": Preset("cifar10", 10, ("test",), _all_test(), enlarge),
-    "cifar100": Preset("cifar100", 100, ("test",), _all_test(), enlarge),
+    "coco/2017": Preset("mscoco", 80, ("train",), _random_split(0, 40, sort=False), _crop_object, "objects/label"),
+    "mnist": Preset("mnist", 10, ("test",), _all_test("class_{name}"), _enlarge),
+    "cifar10": Preset("cifar10", 10, ("test",), _all_test(), _enlarge),
+    "cifar100": Preset("cifar100", 100, ("test",), _all_test(), _enlarge),
 }
 """By TFDS's name, with the config's where there is one."""

@@ -34,14 +34,6 @@ No preset has been compared image by image with the records, so results on one a
 ImageNet, copy `ilsvrc_2012_dataset_spec.json` from [Meta-Dataset's
 repository](https://github.com/google-research/meta-dataset) into the prepared folder. TFDS does not hold Aircraft,
 Fungi or Traffic Sign.
-
-The records in a TFDS dataset's files, in each of its formats. Damage raises an `OSError`.
-
-What the folder of a prepared TFDS dataset says about itself.
-
-TFDS's builders are not used for this: they read through `epath.Path`, which imports TensorFlow for a URI.
-
-From the name of a TFDS dataset to its folder, which is prepared if it is not there.
 """
 
 import array
@@ -66,127 +58,47 @@ import PIL
 from tqdm import tqdm
 
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
-from ifr_jax.data.sources import records as tfrecord
+from ifr_jax.data.sources import records
 from ifr_jax.data.sources.presets import PRESETS, Classes, Preset, convert_image
-from ifr_jax.data.sources.records import cache_key, cached_index, compact
 from ifr_jax.errors import InputError, check_choice, first_line
 from ifr_jax.storage import files
 from ifr_jax.storage.files import AnyPath, Location, as_path, for_epath, is_remote
 
-
-class Shard:
-    """One file, here a TFRecord. A record's address is two numbers whose meaning depends on the format."""
-
-    def __init__(self, file: files.File, cache_dir: Path | None) -> None:
-        self.file, self._cache_dir, self._lock = file, cache_dir, threading.Lock()
-
-    @functools.cached_property
-    def stamp(self) -> str | None:
-        return files.stamp(self.file.path)
-
-    def scan(self) -> Iterator[tuple[int, int, bytes]]:
-        """Yields each record's address and payload."""
-        return tfrecord.scan(self.file)
-
-    def read(self, first: int, second: int, /) -> bytes:
-        return tfrecord.read(self.file, first, second)
-
-    def _local_path(self) -> str:
-        """For the formats whose libraries open a file themselves."""
-        if not is_remote(self.file.path):
-            return self.file.path
-        if self._cache_dir is None:
-            raise InputError(f"{self.file.path} must be copied to a local disk to be read; set cache_dir.")
-        with self._lock:
-            return _cached_copy(self._cache_dir, self.file)
-
-
-class _ArrayRecord(Shard):
-    def scan(self) -> Iterator[tuple[int, int, bytes]]:
-        with self._reader("") as reader:
-            for row in range(reader.num_records()):
-                yield row, 0, reader.read()
-
-    def read(self, row: int, _: int, /) -> bytes:
-        with self._reader("readahead_buffer_size:0,max_parallelism:0,index_storage_option:offloaded") as reader:
-            return reader.read([row])[0]
-
-    @contextlib.contextmanager
-    def _reader(self, options: str) -> Iterator[Any]:
-        try:
-            from array_record.python.array_record_module import ArrayRecordReader
-        except ImportError as error:  # TFDS brings it only on Linux.
-            raise InputError(f"Reading {self.file.path} needs a package: run `pip install array-record`.") from error
-
-        path = self._local_path()
-        with _as_os_error(), contextlib.closing(ArrayRecordReader(path, options)) as reader:
-            yield reader
-
-
-class _Parquet(Shard):
-    def scan(self) -> Iterator[tuple[int, int, bytes]]:
-        with self._reader() as reader:
-            for group in range(reader.num_row_groups):
-                for row, payload in enumerate(reader.read_row_group(group, use_threads=False)["data"].to_pylist()):
-                    yield group, row, payload
-
-    def read(self, group: int, row: int, /) -> bytes:
-        with self._reader() as reader:
-            return reader.read_row_group(group, use_threads=False)["data"][row].as_py()
-
-    @contextlib.contextmanager
-    def _reader(self) -> Iterator[Any]:
-        from pyarrow.parquet import ParquetFile
-
-        path = self._local_path()
-        with _as_os_error(), ParquetFile(path) as reader:
-            yield reader
-
-
-def _cached_copy(cache_dir: Path, source: files.File) -> str:
-    """Returns the path of a copy of a file in a bucket, and fetches it unless it is there."""
-    path = cache_dir / "shards" / cache_key(source)
-    if not (path.exists() and path.stat().st_size == source.size):
-        with files.stream(source.path) as remote, files.replacing(path) as file:
-            shutil.copyfileobj(remote, file)
-    return str(path)
-
-
-@contextlib.contextmanager
-def _as_os_error() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, ValueError, LookupError) as error:
-        raise OSError(first_line(error)) from error
-
-
-FORMATS = {"array_record": _ArrayRecord, "parquet": _Parquet, "tfrecord": Shard}
-
-
 INFO, FEATURES = "dataset_info.json", "features.json"
 
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+# TFDS's NAMESPACE:NAME is left out on purpose: resolving it would query an index in Google's bucket.
+_NAME = re.compile(r"(?P<dataset>\w+)(/(?P<config>[\w.+-]+))?(:(?P<version>[0-9*]+\.[0-9*]+\.[0-9*]+))?")
+_FILE_NAME_FEATURES = ("file_name", "image/filename", "id")
+_DIGEST_SIZE = 8
+
+_log = logging.getLogger(__name__)
 
 
 class PreparedDataset:
-    """A dataset's `folder`, its `name` (with its config's, if it has one), and its `splits` by name."""
+    """The metadata in a prepared dataset's `folder`: its `name`, with any config's, and its `splits` by name.
+
+    TFDS's builders are not used to read it, since they import TensorFlow for a folder in a bucket.
+    """
 
     def __init__(self, folder: Location) -> None:
-        from tensorflow_datasets.core.features.feature import FeatureConnector
+        import tensorflow_datasets as tfds
 
         self.folder = as_path(folder)
-        with self._explain_failure(INFO):
+        with self.reading(self.folder / INFO):
             self._info = json.loads(files.read(self.folder / INFO))
             self.name = "/".join(filter(None, (self._info["name"], self._info.get("configName"))))
             self.splits = {split["name"]: split for split in self._info["splits"]}
-        with self._explain_failure(FEATURES):
-            self._features = dict(FeatureConnector.from_json(json.loads(files.read(self.folder / FEATURES))).items())
+        with self.reading(self.folder / FEATURES):
+            features = tfds.features.FeatureConnector.from_json(json.loads(files.read(self.folder / FEATURES)))
+            self._features = dict(features.items())
 
     def __str__(self) -> str:
         return f"TFDS dataset {self.name}:{self._info.get('version')}"
 
-    def error(self, path: Location, cause: str) -> InputError:
-        return InputError(f"Cannot read {path} ({cause}); copy it again, or delete {self.folder} and prepare it anew.")
+    def reading(self, path: Location) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which a failure is explained as damage to this file of the dataset."""
+        return records.explaining_damage(path, f"copy it again, or delete {self.folder} and prepare it anew")
 
     def feature(self, name: str, kind: str) -> str:
         """Returns this name if a feature of this kind has it, and else that of the only feature of the kind."""
@@ -201,17 +113,17 @@ class PreparedDataset:
     def label_names(self, key: str) -> list[str]:
         """Returns the names of a class label, or its numbers if it has none."""
         name = key.replace("/", "." if key in self._features else "-") + ".labels.txt"  # Else it is a nested feature.
-        with self._explain_failure(name):
+        with self.reading(self.folder / name):
             if files.is_file(self.folder / name):
                 return [line.strip() for line in files.read(self.folder / name).decode().split("\n") if line.strip()]
             return [str(label) for label in range(self._features[key].num_classes)]
 
-    def shards(self, split: str, cache_dir: Path | None) -> dict[Shard, int]:
+    def shards(self, split: str, cache_dir: Path | None) -> dict["_Shard", int]:
         """Returns a split's files, with the number of records that each should hold."""
         check_choice(f"split of {self}:", split, self.splits)
         file_format = self._info.get("fileFormat", "tfrecord")
-        check_choice(f"file format of {self}:", file_format, FORMATS)
-        with self._explain_failure(INFO):
+        check_choice(f"file format of {self}:", file_format, _FORMATS)
+        with self.reading(self.folder / INFO):
             found = files.list_files(self.folder)
             counts = [int(n) for n in self.splits[split].get("shardLengths", [])]
             template = self.splits[split].get("filepathTemplate", _TEMPLATE)
@@ -222,91 +134,11 @@ class PreparedDataset:
                 for index in range(len(counts))
             ]
         if missing := [name for name in names if name not in found]:
-            raise self.error(self.folder / missing[0], "it is missing")
+            with self.reading(self.folder / missing[0]):
+                raise OSError("it is missing")
         if not names:
             raise InputError(f"Split {split} of {self} is empty; choose from: {', '.join(self.splits)}.")
-        return {FORMATS[file_format](found[name], cache_dir): count for name, count in zip(names, counts, strict=True)}
-
-    @contextlib.contextmanager
-    def _explain_failure(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise self.error(self.folder / name, files.cause(error)) from error
-        except (ValueError, LookupError, TypeError, AttributeError, ImportError) as error:
-            cause = f"it has no entry {error}" if isinstance(error, KeyError) else first_line(error)
-            raise self.error(self.folder / name, cause) from error
-
-
-# TFDS's NAMESPACE:NAME is left out on purpose: resolving it would query an index in Google's bucket.
-_NAME = re.compile(r"(?P<dataset>\w+)(/(?P<config>[\w.+-]+))?(:(?P<version>[0-9*]+\.[0-9*]+\.[0-9*]+))?")
-
-_log = logging.getLogger(__name__)
-
-
-def find(name: str) -> AnyPath:
-    """Takes `DATASET[/CONFIG][:VERSION]`, and returns the newest version that matches in `$TFDS_DATA_DIR`."""
-    if not (match := _NAME.fullmatch(name)):
-        raise InputError(f"tfds:{name} is not a dataset's name; write tfds:NAME, tfds:NAME/CONFIG or tfds:NAME:1.0.0.")
-    root = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    try:
-        folder = _newest(as_path(root) / match["dataset"], match["config"], match["version"] or "*")
-    except OSError as error:
-        raise InputError(f"Cannot look in {root} ({files.cause(error)}); check TFDS_DATA_DIR.") from error
-    return folder or _prepare(name, as_path(root))
-
-
-def _newest(folder: AnyPath, config: str | None, pattern: str) -> AnyPath | None:
-    if config is None and files.is_file(defaults := folder / ".config" / "metadata.json"):
-        with contextlib.suppress(ValueError, KeyError):
-            config = json.loads(files.read(defaults))["default_config_name"]
-    folder = folder / config if config else folder
-    try:
-        names = fnmatch.filter(files.list_names(folder), pattern)
-    except FileNotFoundError:
-        return None
-    versions = [name for name in names if re.fullmatch(r"\d+\.\d+\.\d+", name) and files.is_file(folder / name / INFO)]
-    return folder / max(versions, key=lambda name: [*map(int, name.split("."))]) if versions else None
-
-
-def _prepare(name: str, root: AnyPath) -> AnyPath:
-    if find_spec("tensorflow") is None:
-        raise InputError(
-            f"tfds:{name} is not prepared in {root}; set TFDS_DATA_DIR to a folder where it is, or run "
-            "`pip install 'ifr_jax[tensorflow]'`, with which it is downloaded and prepared."
-        )
-    import tensorflow as tf
-    import tensorflow_datasets as tfds
-    from tensorflow_datasets.core import naming, registered
-    from tensorflow_datasets.core.utils import gcs_utils
-
-    with contextlib.suppress(RuntimeError):  # Raised if the caller already runs TensorFlow on them.
-        tf.config.set_visible_devices([], "GPU")
-    dataset, options = naming.parse_builder_name_kwargs(name)
-    try:
-        # `tfds.builder` would list the community's datasets, from Google's bucket, for a name it does not know.
-        builder_class = registered.imported_builder_cls(dataset.name)
-    except registered.DatasetNotFoundError as error:
-        raise InputError(
-            f"tfds:{name} is neither in {root} nor in TFDS's catalogue; check its name, and TFDS_DATA_DIR."
-        ) from error
-
-    gcs_utils._is_gcs_disabled = True  # No public switch keeps a builder from asking that bucket for its metadata.
-    _log.info("Preparing tfds:%s in %s, once.", name, root)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            builder = builder_class(data_dir=for_epath(root), file_format="tfrecord", **options)
-            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
-    except Exception as error:  # Each builder fails in ways of its own: the network, a checksum, a missing package.
-        raise InputError(
-            f"Cannot prepare tfds:{name} ({first_line(error)}); check its name or, if it cannot be downloaded, "
-            f"put its archives in {root}/downloads/manual."
-        ) from error
-    return as_path(builder.data_dir)
-
-
-_DIGEST_SIZE = 8
-_FILE_NAME_FEATURES = ("file_name", "image/filename", "id")
+        return {_FORMATS[file_format](found[name], cache_dir): count for name, count in zip(names, counts, strict=True)}
 
 
 def open_tfds(prepared: PreparedDataset, own_splits: Sequence[str], split: str, cache_dir: Path | None) -> Dataset:
@@ -325,7 +157,7 @@ def open_tfds(prepared: PreparedDataset, own_splits: Sequence[str], split: str, 
     counts = {shard: count for name in own_splits for shard, count in prepared.shards(name, cache_dir).items()}
     shards, labels = list(counts), list(classes.labels.values())
 
-    sizes, in_shard, first, second, part = cached_index(
+    sizes, in_shard, first, second, part = records.cached_index(
         cache_dir,
         (image_key, label_key, labels),
         [shard.file for shard in shards],
@@ -343,9 +175,9 @@ def open_tfds(prepared: PreparedDataset, own_splits: Sequence[str], split: str, 
 
     def read(image: int) -> bytes:
         shard = shards[in_shard[image]]
-        with _explain_failure(prepared, shard):
-            example = tfrecord.parse(shard.read(int(first[image]), int(second[image])))
-            data = tfrecord.only_bytes(example, image_key)
+        with prepared.reading(shard.file.path):
+            example = records.parse_example(shard.read(int(first[image]), int(second[image])))
+            data = records.only_bytes(example, image_key)
         # TFDS's own decoder is never used: without TensorFlow it returns a 1-bit image as 0 and 1, not 0 and 255.
         return convert_image(data, locate(image), preset.change, example, int(part[image])) if preset else data
 
@@ -359,7 +191,65 @@ def open_tfds(prepared: PreparedDataset, own_splits: Sequence[str], split: str, 
     return Dataset(layout, class_sizes, read, locate, classes.groups, nodes=classes.nodes, stamp=stamp)
 
 
+def find_prepared(name: str) -> AnyPath:
+    """Returns the folder of `DATASET[/CONFIG][:VERSION]` in `$TFDS_DATA_DIR`, and prepares it if it is not there."""
+    if not (match := _NAME.fullmatch(name)):
+        raise InputError(f"tfds:{name} is not a dataset's name; write tfds:NAME, tfds:NAME/CONFIG or tfds:NAME:1.0.0.")
+    root = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    try:
+        folder = _newest(as_path(root) / match["dataset"], match["config"], match["version"] or "*")
+    except OSError as error:
+        raise InputError(f"Cannot look in {root} ({files.cause(error)}); check TFDS_DATA_DIR.") from error
+    return folder or _prepare(match, as_path(root))
+
+
+def _newest(folder: AnyPath, config: str | None, pattern: str) -> AnyPath | None:
+    """Returns the folder of the newest prepared version that matches the pattern, if there is one."""
+    if config is None and files.is_file(defaults := folder / ".config" / "metadata.json"):
+        with contextlib.suppress(ValueError, KeyError):
+            config = json.loads(files.read(defaults))["default_config_name"]
+    folder = folder / config if config else folder
+    try:
+        names = fnmatch.filter(files.list_names(folder), pattern)
+    except FileNotFoundError:
+        return None
+    versions = [name for name in names if re.fullmatch(r"\d+\.\d+\.\d+", name) and files.is_file(folder / name / INFO)]
+    return folder / max(versions, key=lambda name: [*map(int, name.split("."))]) if versions else None
+
+
+def _prepare(name: re.Match[str], root: AnyPath) -> AnyPath:
+    """Downloads and prepares a dataset, given its match of `_NAME`, and returns its folder."""
+    if find_spec("tensorflow") is None:
+        raise InputError(
+            f"tfds:{name[0]} is not prepared in {root}; set TFDS_DATA_DIR to a folder where it is, or run "
+            "`pip install 'ifr_jax[tensorflow]'`, with which it is downloaded and prepared."
+        )
+    import tensorflow as tf
+    import tensorflow_datasets as tfds
+
+    with contextlib.suppress(RuntimeError):  # Raised if the caller already runs TensorFlow on them.
+        tf.config.set_visible_devices([], "GPU")
+    # For a name that it does not know, `builder_cls` would list the community's datasets from Google's bucket.
+    if name["dataset"] not in tfds.list_builders(with_community_datasets=False):
+        raise InputError(
+            f"tfds:{name[0]} is neither in {root} nor in TFDS's catalogue; check its name, and TFDS_DATA_DIR."
+        )
+    _log.info("Preparing tfds:%s in %s, once.", name[0], root)
+    options = {key: name[key] for key in ("config", "version") if name[key]}
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            builder = tfds.builder_cls(name["dataset"])(data_dir=for_epath(root), file_format="tfrecord", **options)
+            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    except Exception as error:  # Each builder fails in ways of its own: the network, a checksum, a missing package.
+        raise InputError(
+            f"Cannot prepare tfds:{name[0]} ({first_line(error)}); check its name or, if it cannot be downloaded, "
+            f"put its archives in {root}/downloads/manual."
+        ) from error
+    return as_path(builder.data_dir)
+
+
 def _own_split(prepared: PreparedDataset, split: str) -> str:
+    """Returns TFDS's name for the split `train`, `valid` or `test`."""
     for name in prepared.splits:
         if name.lower() in SPLIT_NAMES[split]:
             return name
@@ -386,7 +276,7 @@ def _preset_classes(preset: Preset, prepared: PreparedDataset, names: Sequence[s
 
 
 def _index(
-    prepared: PreparedDataset, counts: Mapping[Shard, int], image_key: str, label_key: str, labels: Sequence[int]
+    prepared: PreparedDataset, counts: Mapping["_Shard", int], image_key: str, label_key: str, labels: Sequence[int]
 ) -> list[np.ndarray]:
     """Returns the class sizes; then for each image its shard, the two parts of its address, and its object number.
 
@@ -399,9 +289,9 @@ def _index(
     ) as bar:
         for shard_number, (shard, expected) in enumerate(counts.items()):
             keys, rows, count = [], array.array("q"), 0
-            with _explain_failure(prepared, shard):
+            with prepared.reading(shard.file.path):
                 for first, second, payload in shard.scan():
-                    example = tfrecord.parse(payload)
+                    example = records.parse_example(payload)
                     count += 1
                     for part, label in enumerate(example[label_key].int64_list.value):
                         if label in numbers:
@@ -409,7 +299,7 @@ def _index(
                             rows.extend((numbers[label], shard_number, first, second, part))
                 if count != expected:
                     raise OSError(f"dataset_info.json says {expected:,} records, but it holds {count:,}")
-            pieces.append([np.array(keys, bytes), *map(compact, np.asarray(rows).reshape(-1, 5).T)])
+            pieces.append([np.array(keys, bytes), *map(records.compact, np.asarray(rows).reshape(-1, 5).T)])
             bar.update(count)
     sort_keys, classes, *columns = map(np.concatenate, zip(*pieces, strict=True))
     pieces.clear()
@@ -417,17 +307,82 @@ def _index(
     return [np.bincount(classes, minlength=len(labels)), *(column[order] for column in columns)]
 
 
-def _sort_key(example: tfrecord.Example, image_key: str) -> bytes:
-    digest = hashlib.sha256(tfrecord.only_bytes(example, image_key)).digest()[:_DIGEST_SIZE]
+def _sort_key(example: records.Example, image_key: str) -> bytes:
+    digest = hashlib.sha256(records.only_bytes(example, image_key)).digest()[:_DIGEST_SIZE]
     for feature in _FILE_NAME_FEATURES:
         if feature in example and (names := example[feature].bytes_list.value):
             return names[0] + b"\0" + digest
     return digest
 
 
-@contextlib.contextmanager
-def _explain_failure(prepared: PreparedDataset, shard: Shard) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise prepared.error(shard.file.path, files.cause(error)) from error
+class _Shard:
+    """One of a dataset's files. This class reads a TFRecord, and its subclasses the other formats.
+
+    A record's address is two numbers: its start and size here, its row in an ArrayRecord, its group and row in Parquet.
+    """
+
+    def __init__(self, file: files.File, cache_dir: Path | None) -> None:
+        self.file, self._cache_dir, self._lock = file, cache_dir, threading.Lock()
+
+    @functools.cached_property
+    def stamp(self) -> str | None:
+        return files.stamp(self.file.path)
+
+    def scan(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yields each record's address and payload."""
+        return records.scan_records(self.file)
+
+    def read(self, first: int, second: int, /) -> bytes:
+        return records.read_record(self.file, first, second)
+
+    def _local_path(self) -> str:
+        """Returns the file's path, or for a file in a bucket that of a copy, which is fetched on first use."""
+        if not is_remote(self.file.path):
+            return self.file.path
+        if self._cache_dir is None:
+            raise InputError(f"{self.file.path} must be copied to a local disk to be read; set cache_dir.")
+        copy = self._cache_dir / "shards" / records.cache_key(self.file)
+        with self._lock:
+            if not (copy.exists() and copy.stat().st_size == self.file.size):
+                with files.stream(self.file.path) as remote, files.replacing(copy) as local:
+                    shutil.copyfileobj(remote, local)
+        return str(copy)
+
+
+class _ArrayRecord(_Shard):
+    def scan(self) -> Iterator[tuple[int, int, bytes]]:
+        with self._reader("") as reader:
+            for row in range(reader.num_records()):
+                yield row, 0, reader.read()
+
+    def read(self, row: int, _: int, /) -> bytes:
+        with self._reader("readahead_buffer_size:0,max_parallelism:0,index_storage_option:offloaded") as reader:
+            return reader.read([row])[0]
+
+    def _reader(self, options: str) -> Any:
+        try:
+            from array_record.python.array_record_module import ArrayRecordReader
+        except ImportError as error:  # TFDS brings it only on Linux.
+            raise InputError(f"Reading {self.file.path} needs a package: run `pip install array-record`.") from error
+
+        return contextlib.closing(ArrayRecordReader(self._local_path(), options))
+
+
+class _Parquet(_Shard):
+    def scan(self) -> Iterator[tuple[int, int, bytes]]:
+        with self._reader() as reader:
+            for group in range(reader.num_row_groups):
+                for row, payload in enumerate(reader.read_row_group(group, use_threads=False)["data"].to_pylist()):
+                    yield group, row, payload
+
+    def read(self, group: int, row: int, /) -> bytes:
+        with self._reader() as reader:
+            return reader.read_row_group(group, use_threads=False)["data"][row].as_py()
+
+    def _reader(self) -> Any:
+        from pyarrow.parquet import ParquetFile
+
+        return ParquetFile(self._local_path())
+
+
+_FORMATS = {"array_record": _ArrayRecord, "parquet": _Parquet, "tfrecord": _Shard}

@@ -1,74 +1,54 @@
-"""Lists of files and their labels."""
+"""CSV and JSON Lines files of images and labels."""
 
+import locale
 import re
-import shutil
 
 import pytest
 
-from ifr_jax import Classifier
 from ifr_jax.data.sources import open_dataset
 from tests.trees import classes_in, write_tree
-
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch, bars):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(bars, "bars")
-
-
-CLEAN = "path,label\nbars/flat/0.png,liège\nbars/upright/0.png,007\nbars/flat/1.png,liège\n"
-SAVED = {
-    "clean": CLEAN.encode(),
-    "semicolons": CLEAN.replace(",", ";").encode(),
-    "Excel": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-    "Windows": CLEAN.replace("/", "\\").encode("cp1252"),
-    "Unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
-    "title and empty rows": ("My labels,\n,\n" + CLEAN.replace("007\n", "007\n,\n\n")).encode(),
-    "capitals": CLEAN.replace("path,label", "Path,LABEL").encode(),
-}
-
-
-@pytest.mark.parametrize("form", SAVED)
-def test_a_labels_csv_is_read_however_it_was_saved(form, tmp_path, monkeypatch):
-    (tmp_path / "labels.csv").write_bytes(SAVED[form])
-    monkeypatch.chdir("bars")
-    dataset = open_dataset(str(tmp_path / "labels.csv"))
-    assert dataset.class_sizes == {"007": 1, "liège": 2}
-    expected = [f"{tmp_path}/bars/{name}.png" for name in ("upright/0", "flat/0", "flat/1")]
-    assert [dataset.locate(image) for image in range(3)] == expected
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (CLEAN + "gone.png,x", "Line 5 of .* lists gone.png, which is not a file"),
-        (CLEAN + "./bars/flat/0.png,x", "Line 5 .* lists ./bars/flat/0.png again"),
-        (CLEAN + "bars/flat/2.png,", "Line 5 .* has no label"),
-        (CLEAN.replace("007", '"007'), "unclosed quote"),
-        ("path,label,\nbars/flat/0.png,bolt, M6", "more cells"),
-        ("bars/flat/0,a\nbars/flat/1.png,b", "Line 1 .* may be a title or an image"),
-        ("path,label\nbars/flat/0.png,コーヒー".encode("shift_jis"), "unknown encoding"),
-        ("PK\x03\x04", "save it as CSV"),
-    ],
-)
-def test_a_bad_labels_csv_names_the_cause(vit, tmp_path, content, message):
-    (tmp_path / "labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    with pytest.raises(ValueError, match=message):
-        Classifier(backbone=vit).fit("labels.csv")
-
 
 MEANT = {"box": "ab", "disc": "c"}
 ROWS = "a.png,box\nb.png,box\nc.png,disc\n"
 SPLIT = "path,label,split\na.png,box,train\nb.png,box,Train\nc.png,disc,training\nd.png,cone,test\n"
 
+CSV = "filename,label\nc.png,007\nb.png,é\na.png,é\n"
+
+SAVED = {
+    "Excel": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old Mac": CSV.replace("\n", "\r"),
+    "European Excel": ("sep=;\n" + CSV.replace(",", ";") + ";\n").encode("cp1252"),
+    "Unicode text": CSV.replace(",", "\t").encode("utf-16"),
+    "decomposed": CSV.replace("é", "e\u0301", 1),
+    "no header": CSV.partition("\n")[2],
+    "typed": 'My split\n\n Label , File Name\n007, "c.png"\n\né , b.png \né,a.png',
+    "pandas": ",filename,label\n0,c.png,007\n1,b.png,é\n2,a.png,é\n",
+    "bars": CSV.replace(",", "|"),
+    "joined": CSV.replace("a.png,é", "label,filename\né,a.png"),
+    "a title like a header": "Images, labels\nid,filename,label\n0,c.png,007\n1,b.png,é\n2,a.png,é\n",
+    "a comma in every row": "filename;label;size, cm\nc.png;007;1,5\nb.png;é;2,5\na.png;é;3,5\n",
+    "ragged": "filename;label;note\nc.png;007\nb.png;é;'a', 'b'\na.png;é;;\n",
+    "a heading of two lines": 'filename,"my\nnote",label\nc.png,,007\nb.png,,é\na.png,,é\n',
+    "headings as data": "filename,label,kind,note\nc.png,007,class,file\nb.png,é\na.png,é\n",
+    "title and empty rows": "My labels,\n,\n" + CSV.replace("007\n", "007\n,\n\n"),
+    "capitals": CSV.replace("filename,label", "Path,LABEL"),
+}
+
 
 @pytest.fixture
-def read(tmp_path):
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def read(content, option="", name="list.csv", split="train"):
         write_tree(tmp_path / "set", "a.png b.png c.png d.png -e.png", {name: content})
         return classes_in(f"set/{name}{option}", split)
 
     return read
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_csv_is_read_however_it_was_saved(read, form):
+    assert list(read(SAVED[form]).items()) == [("007", "c"), ("é", "ab")]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +136,12 @@ def test_a_doubtful_label_is_kept_with_a_warning(read, caplog, first, second, wa
         ("path,box,disc\na.png,1,2\n", {"name": "_classes.csv"}, "Line 2 .* more than 0 and 1"),
         (SPLIT + "e.png,box,tset\n", {}, r"no known split on line 6 \('tset'\)"),
         ("path,label,split\na.png,box,test\n", {}, "has no train split, only test"),
+        (CSV + "gone.png,x", {}, "Line 5 of .* lists gone.png, which is not a file"),
+        (CSV + "./a.png,x", {}, "Line 5 .* lists ./a.png again"),
+        (CSV + "d.png,", {}, "Line 5 .* has no label"),
+        (CSV.replace("007", '"007'), {}, "unclosed quote"),
+        ("path,label,\na.png,bolt, M6", {}, "more cells"),
+        ("a,box\nb.png,disc", {}, "Line 1 .* may be a title or an image"),
         ('{"path": "a.png", "label": ["box"]}', {"name": "a.jsonl"}, "Line 1 .* several lines or values"),
         ('{"path": "a.png", "label": null}', {"name": "a.jsonl"}, "Line 1 .* has no label"),
         ('\n["a.png"]', {"name": "a.jsonl"}, "Line 2 .* is not a JSON object"),
@@ -164,3 +150,61 @@ def test_a_doubtful_label_is_kept_with_a_warning(read, caplog, first, second, wa
 def test_a_list_that_could_be_misread_is_refused(read, content, options, message):
     with pytest.raises(ValueError, match=message):
         read(content, **options)
+
+
+def test_a_path_starts_from_the_lists_folder_with_either_slash(tmp_path, monkeypatch):
+    write_tree(tmp_path, "x/a.png x/b.png", {"labels.csv": "path,label\nx\\b.png,box\nx/a.png,box"})
+    monkeypatch.chdir(tmp_path / "x")
+    dataset = open_dataset(str(tmp_path / "labels.csv"))
+    assert [dataset.locate(image) for image in range(2)] == [f"{tmp_path}/x/a.png", f"{tmp_path}/x/b.png"]
+
+
+@pytest.mark.parametrize("rows", ["a.png;bolt, M6\nb.png;nut, M6\n", "bolt, M6;a.png\nnut;b.png\n"])
+def test_a_comma_in_a_label_is_not_taken_for_the_delimiter(read, rows):
+    assert read(rows)["bolt, M6"] == "a"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_the_usual_encodings_need_no_name(read, caplog, encoding):
+    labels = {"5 m³": "a", "café": "b", "þýðing": "c", "¾ €": "d"}
+    assert read("".join(f"{stem}.png,{label}\n" for label, stem in labels.items()).encode(encoding)) == labels
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("saved_as", ["cp1251", "utf-8"])
+def test_the_systems_encoding_comes_after_utf_8_and_before_windows_1252(read, monkeypatch, saved_as):
+    monkeypatch.setattr(locale, "getencoding", lambda: "cp1251")
+    assert read("a.png,кошка".encode(saved_as)) == {"кошка": "a"}
+
+
+@pytest.mark.parametrize(
+    ("label", "saved_as", "named"),
+    [
+        ("猫", "shift_jis", "shift_jis"),
+        ("кошка", "cp1251", "Windows-1251"),
+        ("é", "utf-8-sig", "utf-8"),
+        ("é", "latin-1", "latin-1"),
+    ],
+)
+def test_an_encoding_is_named_after_the_path(read, caplog, label, saved_as, named):
+    assert read(f"a.png,{label}".encode(saved_as), f"@encoding={named}") == {label: "a"}
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "message"),
+    [
+        (CSV, "@encoding=klingon", "as klingon; .* name its encoding"),
+        (CSV, "@encoding=base64", "as base64;"),
+        (CSV, "@encoding=ascii", "as ascii;"),
+        ("a.png,コーヒー".encode("shift_jis"), "", "or windows-1252; .* @encoding=shift_jis"),
+        (CSV.encode("utf-8-sig") + "d.png,é".encode("cp1252"), "", "as utf-8;"),
+        (CSV.encode("utf-16")[:-1], "", "as utf-16le;"),
+        ("".encode("utf-16"), "", "Cannot find the files and labels"),
+        ("PK\x03\x04", "", "save it as CSV"),
+    ],
+)
+def test_text_that_does_not_decode_is_refused(read, caplog, content, option, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, option)
+    assert not caplog.records

@@ -10,7 +10,7 @@ import pytest
 
 from ifr_jax import Preprocessing
 from ifr_jax.data.levels import FULL_RANGE
-from ifr_jax.data.sources import locate, name_sources, open_dataset, without_options
+from ifr_jax.data.sources import open_dataset
 from ifr_jax.data.sources.folders import Skipped, images_under
 from ifr_jax.evaluation.experiment import describe_dataset
 from ifr_jax.storage import files
@@ -228,19 +228,6 @@ def test_the_only_labelled_split_stands_in_for_test_unless_that_has_class_folder
     assert classes_in(write_tree(tmp_path, "test_images/box/e.png"), "test") == {"box": "e"}
 
 
-def test_options_are_parted_from_a_path_unless_it_exists_with_them(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_tree(tmp_path, "a@encoding=gbk/"))
-    assert without_options("b.csv@encoding=gbk@label_column=acc@1") == "b.csv"
-    assert without_options("a@encoding=gbk@class_depth=1") == without_options("a@encoding=gbk") == "a@encoding=gbk"
-    assert (
-        locate(".@label_column=a/../b@class_depth=2@class_depth=1") == f"{tmp_path}@label_column=a/../b@class_depth=1"
-    )
-
-
-def test_options_name_a_dataset_only_where_nothing_else_does():
-    assert list(name_sources(["/x/a@class_depth=1", "/x/b", "/x/b@class_depth=2"])) == ["a", "b", "b@class_depth=2"]
-
-
 def test_the_layout_names_an_unusual_column_of_images(tmp_path):
     write_tree(tmp_path, "a.png m.png", {"x.csv": "img,mask,label\na,m.png,box"})
     assert open_dataset(str(tmp_path / "x.csv")).layout == "the files in x.csv, under mask"
@@ -314,9 +301,100 @@ def test_a_workdir_inside_a_dataset_with_options_is_refused(run, tmp_path):
         run(datasets=f"{write_tree(tmp_path, BY_DAY)}@class_depth=1", workdir=tmp_path / "out")
 
 
-def test_a_stored_head_keeps_its_output_for_an_empty_folder(tmp_path):
+def test_a_trained_head_has_an_output_for_an_empty_folder(tmp_path):
     root = write_classes(tmp_path / "data", {"ant": 2, "bee": 0, "cat": 1})
     dataset = open_dataset(str(root))
     corpus = Corpus({"data": dataset}, [FULL_RANGE], Preprocessing(16))
     assert (list(dataset.class_sizes), corpus.num_classes("data")) == (["ant", "cat"], 3)
     assert sorted(corpus.sample("data", 3, np.random.default_rng(0))[1]) == [0, 0, 2]
+
+
+def opened(root, sizes):
+    return open_dataset(str(write_classes(root, sizes)))
+
+
+def test_a_flat_folder_is_read_in_name_order(tmp_path):
+    dataset = opened(tmp_path, {"b": 1, "a, with é and 猫": 2})
+    assert list(dataset.class_sizes.items()) == [("a, with é and 猫", 2), ("b", 1)]
+    assert dataset.read(2) == (tmp_path / "b" / "0.png").read_bytes()
+    assert dataset.description == "3 images of 2 classes, read as CLASS/IMAGE"
+
+
+def test_two_levels_are_groups(tmp_path):
+    dataset = opened(tmp_path, {"greek/1": 1, "greek/2": 1, "latin/1": 3})
+    assert dataset.groups == {"greek": range(2), "latin": range(2, 3)}
+    assert dataset.description == "5 images of 3 classes in 2 groups, read as GROUP/CLASS/IMAGE"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "classes", "layout"),
+    [
+        ({"train/a": 1, "val/b": 1, "test/c": 1}, ["c"], "test/CLASS/IMAGE"),
+        ({"Train/a": 1, "Test/g/c": 1, "Test/h/d": 1, "annotations": 0}, ["g/c", "h/d"], "Test/GROUP/CLASS/IMAGE"),
+        ({"test/c": 1}, ["c"], "test/CLASS/IMAGE"),
+        ({"test": 1, "train": 1, "tulip": 1}, ["test", "train", "tulip"], "CLASS/IMAGE"),
+        ({"Training/a": 1, "Test/a": 1}, ["a"], "Test/CLASS/IMAGE"),
+        ({"extra/a": 1, "test/b": 1}, ["b"], "test/CLASS/IMAGE"),
+    ],
+)
+def test_splits_are_told_from_groups_and_classes(tmp_path, sizes, classes, layout):
+    dataset = opened(tmp_path, sizes)
+    assert (list(dataset.class_sizes), dataset.layout) == (classes, layout)
+
+
+def test_clutter_changes_nothing_and_links_are_followed(tmp_path):
+    root = write_classes(tmp_path / "data", {"a": 2, "a/.ipynb_checkpoints": 1, "__MACOSX/a": 1})
+    for name in (".DS_Store", "a/._0.png", "a/Thumbs.db", "a/notes.txt", "labels.csv"):
+        (root / name).write_text("clutter")
+    (root / "a/1.png").rename(root / "a/1.JPG")
+    (root / "b").symlink_to(write_classes(tmp_path / "elsewhere", {"b": 3}) / "b")
+    dataset = open_dataset(str(root))
+    assert dataset.class_sizes == {"a": 2, "b": 3}
+    assert dataset.layout == "CLASS/IMAGE (other files ignored: 1 .csv, 1 .txt)"
+
+
+def test_decomposed_accents_sort_as_composed_ones(tmp_path):
+    dataset = opened(tmp_path, {unicodedata.normalize("NFD", "é"): 1, "f": 2})
+    assert list(dataset.class_sizes.values()) == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({}, "0 class folders and 0 loose images"),
+        ({"a": 1, "b": 1, "b/c": 1}, "mixes depths: .*0.png is an image, but .*c is a folder"),
+        ({"train": 1, "test": 2}, "test has 0 class folders and 2 loose images"),
+        ({"car/van": 1, "train/steam": 1}, "rename it, if it is not a split"),
+        ({"a": 1, "b/a": 1}, "several folders named a. .*@class_depth=1"),
+        ({"train/a": 1, "val/a": 1}, "none named test; give one, such as .*val"),
+    ],
+)
+def test_a_layout_that_cannot_be_read_is_explained(tmp_path, sizes, message):
+    with pytest.raises(ValueError, match=message):
+        opened(tmp_path, sizes)
+
+
+def test_a_split_is_chosen_only_where_there_are_splits(tmp_path):
+    write_classes(tmp_path, {"Training/a": 1, "val/b": 1})
+    assert [*open_dataset(str(tmp_path), "train").class_sizes, *open_dataset(str(tmp_path), "valid").class_sizes] == [
+        "a",
+        "b",
+    ]
+    assert open_dataset(str(tmp_path / "val"), "train").class_sizes == {"b": 1}
+    with pytest.raises(ValueError, match="Did you mean 'valid'"):
+        open_dataset(str(tmp_path), "val")
+
+
+def test_a_folder_in_a_bucket_is_read_as_on_disk_whatever_the_order_of_its_listing(tmp_path, monkeypatch):
+    local = opened(tmp_path / "set", {"test/greek/1": 2, "test/greek/2": 1, "test/latin/1": 3, "train/a/b": 1})
+    Bucket(tmp_path, monkeypatch)
+    remote = open_dataset("gs://bucket/set")
+    assert (remote.description, remote.class_sizes, remote.groups) == (
+        local.description,
+        local.class_sizes,
+        local.groups,
+    )
+    assert [remote.read(image) for image in range(6)] == [local.read(image) for image in range(6)]
+    assert remote.locate(5) == "gs://bucket/set/test/latin/1/2.png"
+    with pytest.raises(ValueError, match="gs://bucket/other does not exist"):
+        open_dataset("gs://bucket/other")
