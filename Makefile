@@ -33,7 +33,7 @@ docs: $(VENV)/installed-test,dev
 
 benchmark: $(VENV)/installed-test,dev
 	$(VENV)/bin/python -m benchmarks.speed
-	$(VENV)/bin/python -m benchmarks.fewture
+	$(VENV)/bin/python -m benchmarks.heads fewture
 
 # One marker for each list of extras, so that the demo does not install PyTorch.
 $(VENV)/installed-%: setup.cfg | $(VENV)/bin/pip

@@ -1,4 +1,7 @@
-"""Learns Pyramid's constants by gradient descent on query loss: `python -m benchmarks.tune_pyramid DATA`."""
+"""Learns Pyramid's constants by gradient descent on query loss: `python -m benchmarks.tune_pyramid DATA`.
+
+Beside the five tuning domains it uses eight that are made from the training classes of CIFAR-100 and Omniglot alone.
+"""
 
 import argparse
 import collections
@@ -12,15 +15,93 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.linalg
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 
-from benchmarks.domains import SHOTS, domains
-from benchmarks.embedded import TUNING, Domain, embed_domain
+from benchmarks.domains import TUNING, Domain, embed_domain
 from ifr_jax import Support, load_backbone
 from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import Pyramid
-from ifr_jax.methods.pyramid import LEARNED, PRIORS, STANDARDISING, Constants, GroupLogits, fit_hyperplanes
+from ifr_jax.methods.pyramid import LEARNED, STANDARDISING, Constants, GroupLogits, fit_hyperplanes
 from ifr_jax.methods.pyramid_features import GROUPS, Frame, Stages, Standardised, join, standardise_support
+
+Classes = list[list[Image.Image]]
+
+SHOTS = 20
+_BILINEAR = Image.Resampling.BILINEAR
+
+
+def domains(data: Path, num_classes: int) -> Iterator[tuple[str, Classes]]:
+    """Yields each domain's name and images, given a folder with `cifar100_train/` and `omniglot_train/`."""
+    rng = np.random.default_rng(0)
+    photos, characters = sorted(data.glob("cifar100_train/*")), sorted(data.glob("omniglot_train/*/*"))
+
+    def load(folders: list[Path]) -> Classes:
+        return [[Image.open(path).convert("RGB") for path in sorted(folder.iterdir())[:SHOTS]] for folder in folders]
+
+    def some(folders: list[Path]) -> Classes:
+        return load([folders[i] for i in rng.choice(len(folders), num_classes, replace=False)])
+
+    others = [image for images in load(photos) for image in images]
+
+    def other() -> Image.Image:
+        return others[rng.integers(len(others))]
+
+    yield "photos", some(photos)
+    yield "clutter", [[_amid(i, _texture(other(), rng), rng) for i in images] for images in some(photos)]
+    yield "textures", [[_texture(i, rng) for i in images] for images in some(photos)]
+    yield "characters", load(characters[-num_classes:])
+    yield "bold", [[_bold(i, rng) for i in images] for images in some(characters)]
+    yield "badges", [[_badge(images[j % 3], other(), rng) for j in range(SHOTS)] for images in some(characters)]
+    yield "recoloured", [[_recoloured(i, rng) for i in images] for images in some(photos)]
+    yield "tinted", [[_tinted(i, rng) for i in images] for images in some(characters)]
+
+
+def _recoloured(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Turns the hue by any angle, so that colour says nothing of the class."""
+    hue, *rest = photo.convert("HSV").split()
+    turn = int(rng.integers(256))
+    return Image.merge("HSV", [hue.point(lambda value: (value + turn) % 256), *rest]).convert("RGB")
+
+
+def _tinted(character: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Writes the character in any dark ink on any pale paper."""
+    ink, paper = (tuple(rng.integers(low, low + 70, 3).tolist()) for low in (30, 185))
+    return ImageOps.colorize(character.convert("L"), ink, paper)
+
+
+def _texture(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Tiles the photo's middle with its mirror images, at any angle."""
+    extra = 20 * int(rng.integers(2, 7))
+    tiled = np.pad(np.asarray(photo)[6:26, 6:26], ((0, extra), (0, extra), (0, 0)), "symmetric")
+    return ImageOps.crop(Image.fromarray(tiled).rotate(rng.uniform(0, 360), _BILINEAR), round(0.15 * len(tiled)))
+
+
+def _amid(photo: Image.Image, background: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Fades the photo into a background that says nothing of its class."""
+    side, scene = int(rng.integers(52, 80)), background.resize((84, 84), _BILINEAR)
+    mask = Image.radial_gradient("L").resize((side, side)).point(lambda r: min(255, max(0, 5 * (190 - r))))
+    scene.paste(photo.resize((side, side), _BILINEAR), tuple(rng.integers(0, 85 - side, 2).tolist()), mask)
+    return scene
+
+
+def _bold(character: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Centres the character, white on black, with a thicker pen and few pixels."""
+    ink = ImageOps.invert(character)
+    ink = ImageOps.expand(ImageOps.pad(ink.crop(ink.getbbox()), (80, 80)), 16)
+    return ink.filter(ImageFilter.MaxFilter(int(rng.choice([3, 5, 7])))).resize((28, 28), _BILINEAR)
+
+
+def _badge(character: Image.Image, photo: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Prints the character on a disc in front of a photo, at any brightness and sharpness."""
+    side, resolution = int(rng.integers(44, 58)), int(rng.integers(12, 40))
+    face = ImageOps.invert(_bold(character, rng)).resize((side, side), _BILINEAR).rotate(rng.normal(0, 6))
+    disc, scene = Image.new("L", face.size), photo.resize((64, 64), _BILINEAR)
+    ImageDraw.Draw(disc).ellipse((0, 0, side, side), 255)
+    scene.paste(face, tuple(((64 - side) // 2 + rng.integers(-4, 5, 2)).tolist()), disc)
+    small = scene.resize((resolution, resolution), _BILINEAR)
+    return ImageEnhance.Brightness(small).enhance(np.exp(rng.uniform(-1.8, 0.5)))
+
 
 SEES_MADE_DOMAINS = {"fast": True, "accurate": True, "best": False}
 """Whether each backbone embeds the domains made from training classes, beside the five real ones."""
@@ -32,7 +113,19 @@ GUESS_PENALTY, STANDING_PENALTY = 0.05, 0.003
 """On squared moves. Five real domains are too few to learn a guess that holds elsewhere, so it stays near its start."""
 
 SPREADS = {"four stages": (0.45, 0.18), "tokens": (0.6, 0.15)}
-"""Of the last stage, on varied and on alike images. The guess starts as recipe 1's two priors at these."""
+"""Of the last stage, on varied and on alike images. The guess starts as `VARIED` and `ALIKE` at these."""
+
+VARIED = {
+    "four stages": (3.07, 2.06, 0.26, 0.34, -0.1, -0.16, -0.21, -0.41, -0.07, 0.03, 0.16, 0.04),
+    "tokens": (2.9, 3.17, -0.15, 0.16, -0.11, -0.16, -0.36, -0.06, -0.16, -0.24),
+}
+"""The groups' logits for photographs, which differ at every depth and are best told apart by the last blocks."""
+
+ALIKE = {
+    "four stages": (-0.21, -0.16, -0.05, 0.42, -0.37, -0.58, -0.73, -1.05, 0.02, -0.12, 1.03, 1.65),
+    "tokens": (-0.55, 1.11, -0.97, 1.22, -0.43, -0.84, -1.1, 0.27, 1.6, -0.34),
+}
+"""The same for drawings and aligned images, whose layout in the middle blocks says more."""
 
 CLASS_TOKEN_LEAD = 1.2
 """Over the last patches' logit, on varied images. Patches mislead on fine-grained photos, which no domain here has."""
@@ -143,7 +236,7 @@ def decoded(moves: Constants) -> Constants:
     """Returns the constants. Logits move by steps, and the other numbers by factors."""
     priors = {}
     for family, (varied_move, alike_move, standing) in moves.priors.items():
-        varied, alike = varied_move + np.array(PRIORS[family].varied), alike_move + np.array(PRIORS[family].alike)
+        varied, alike = varied_move + np.array(VARIED[family]), alike_move + np.array(ALIKE[family])
         if family == "tokens":
             varied = varied.at[:2].set(varied[:2].mean() + CLASS_TOKEN_LEAD * np.array([0.5, -0.5]))
         log_varied, log_alike = np.log(SPREADS[family])

@@ -15,16 +15,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.accelerator import cases, report
-from benchmarks.accelerator.cases import Row
-from benchmarks.accelerator.startup import create_measurer
-from benchmarks.accelerator.supervisor import Supervisor
+from benchmarks.accelerator import report
+from benchmarks.accelerator.report import Row
+from benchmarks.accelerator.supervisor import Supervisor, create_measurer
 
 _MINUTES = 8.0
 _WORKING_SHARE = 0.98  # Of the time. The rest is for stopping the worker and deleting its files.
 _ROW_SHARE = 0.25  # The most that one row may take.
 
-_TABLE_SHARES = {cases.PARITY: 0.4, cases.IMAGES: 0.17, cases.EPISODES: 0.43}
+_TABLE_SHARES = {report.PARITY: 0.4, report.IMAGES: 0.17, report.EPISODES: 0.43}
 """Of the time. What a table leaves unused goes to those after it."""
 
 
@@ -49,14 +48,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             if flags.json:
                 flags.json.write_text(report.as_json(description, rows, time.time() - start))
     print(report.summary(rows, time.time() - start))
-    return int(any(row.status in (cases.MISMATCHED, cases.FAILED) for row in rows))
+    return int(any(row.status in (report.MISMATCHED, report.FAILED) for row in rows))
 
 
 def _print_tables(
     supervisor: Supervisor, description: Mapping[str, Any], flags: argparse.Namespace, deadline: float
 ) -> Iterator[Row]:
     is_cpu = description["hardware"]["platform"] == "cpu"
-    tables = cases.plan(flags.only, flags.precisions, is_cpu=is_cpu)
+    tables = report.plan(flags.only, flags.precisions, is_cpu=is_cpu)
     shares = {table: _TABLE_SHARES[table] for table in tables}
     for table, its_cases in tables.items():
         share_of_rest = shares[table] / sum(shares.values())
@@ -69,19 +68,19 @@ def _print_tables(
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    subjects = (*cases.BACKBONES, *cases.METHODS)
+    subjects = (*report.BACKBONES, *report.METHODS)
     parser = argparse.ArgumentParser("python -m benchmarks.accelerator", description=__doc__)
     parser.add_argument("--minutes", type=float, default=_MINUTES, help="the most that the run takes (%(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="where to keep the figures too, after every row")
     parser.add_argument("--only", nargs="+", choices=subjects, default=subjects, metavar="NAME", help="of %(choices)s")
-    parser.add_argument("--precisions", nargs="+", choices=cases.PRECISIONS, default=cases.PRECISIONS)
+    parser.add_argument("--precisions", nargs="+", choices=report.PRECISIONS, default=report.PRECISIONS)
     parser.add_argument("--tiny", action="store_true", help="small networks and little work, to test the command")
     flags = parser.parse_args(argv)
     if not 0 < flags.minutes < math.inf:
         parser.error("--minutes must be a number above 0")
     if flags.json and (flags.json.is_dir() or not flags.json.parent.is_dir()):
         parser.error("--json must name a file in a folder that exists")
-    if not cases.plan(flags.only, flags.precisions, is_cpu=False):
+    if not report.plan(flags.only, flags.precisions, is_cpu=False):
         parser.error("only backbones run in bfloat16; add one to --only, or another precision to --precisions")
     return flags
 

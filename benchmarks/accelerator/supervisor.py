@@ -1,12 +1,17 @@
 """Has a worker process measure rows, and replaces it when a row fails or overruns."""
 
 import multiprocessing
+import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Protocol
 
-from benchmarks.accelerator.cases import FAILED, SKIPPED, Case, Row
+from tqdm import tqdm
+
+from benchmarks.accelerator.report import FAILED, SKIPPED, Case, Row
 
 
 class Measurer(Protocol):
@@ -110,3 +115,17 @@ def _serve(create: Callable[[], Measurer], connection: Connection) -> None:
     while True:
         for row in measurer.rows(*connection.recv()):
             connection.send(row)
+
+
+def create_measurer(scratch: Path, is_tiny: bool) -> Measurer:
+    """Returns the real measurer, which keeps its images, features and compiled programs in `scratch`."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or JAX would take 75% of the GPU that PyTorch shares.
+    os.environ.setdefault("EPATH_USE_TF", "0")
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore of the system's, which a stopped worker would leak.
+
+    from benchmarks.accelerator.measuring import DeviceMeasurer
+    from benchmarks.accelerator.workload import Workload, choose_size
+    from ifr_jax.runtime.compilation import cache_programs
+
+    cache_programs(str(scratch))
+    return DeviceMeasurer(Workload(choose_size(is_tiny), scratch))

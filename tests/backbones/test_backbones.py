@@ -49,7 +49,7 @@ def test_urls_resnet_matches_the_original(url_weights, dtype, tolerance):
 def test_the_hubs_resnet_matches_pytorch(torch, size):
     from safetensors.torch import load_file
 
-    from benchmarks.baseline import resnet18
+    from benchmarks.pytorch.methods import resnet18
 
     images = 10 * synthetic_tensor("images", (2, size, size, 3))
     weights = load_file(huggingface_hub.hf_hub_download(DEFAULT_BACKBONE, "model.safetensors"))

@@ -32,7 +32,7 @@ outputs_of = jax.jit(Backbone.outputs)
 
 
 def their_resnet(tensors):
-    from benchmarks.backbone_baseline import FoldedResNet
+    from benchmarks.pytorch.backbones import FoldedResNet
 
     return FoldedResNet({name: torch.tensor(tensor) for name, tensor in tensors.items()})
 

@@ -7,9 +7,8 @@ from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import FEWTURE, HEADS, REFERENCE
 
 torch = pytest.importorskip("torch", reason="PyTorch is an optional extra")
-baseline = pytest.importorskip("benchmarks.baseline")
-backbone_baseline = pytest.importorskip("benchmarks.backbone_baseline")
-fewture_baseline = pytest.importorskip("benchmarks.fewture_baseline")
+baseline = pytest.importorskip("benchmarks.pytorch.methods")
+backbone_baseline = pytest.importorskip("benchmarks.pytorch.backbones")
 
 pytestmark = pytest.mark.slow
 
@@ -43,5 +42,5 @@ def test_tsa_matches_the_original(url_tensors):
 @pytest.mark.parametrize("case", ["5shot", "1shot"])
 def test_fewture_matches_the_original(case):
     tokens, query = (torch.tensor(FEWTURE[f"{case}_{name}"]).double().flatten(1, 2) for name in ("support", "query"))
-    predict = fewture_baseline.fit_fewture(tokens.unflatten(0, (4, -1)), temperature=24**-0.5)
+    predict = baseline.fit_fewture(tokens.unflatten(0, (4, -1)), temperature=24**-0.5)
     np.testing.assert_allclose(predict(query), FEWTURE[f"{case}_logits"], rtol=0, atol=1e-6)

@@ -41,9 +41,10 @@ def test_the_resnet_of_transformers_computes_what_timms_does():
     pytest.importorskip("transformers")
     from safetensors.torch import load_file
 
-    from benchmarks import baseline, peer_baseline
+    from benchmarks import peer_baseline
+    from benchmarks.pytorch import methods
 
     weights = load_file(huggingface_hub.hf_hub_download(SHORT_NAMES["fast"], "model.safetensors"))
     images = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    expected = baseline.resnet18(weights, images).mean(dim=(2, 3))
+    expected = methods.resnet18(weights, images).mean(dim=(2, 3))
     torch.testing.assert_close(peer_baseline.resnet18_from_timm(weights)(images), expected, rtol=1e-3, atol=1e-4)

@@ -15,7 +15,7 @@ from ifr_jax.backbones.models.vit import ViTArchitecture
 from ifr_jax.methods.registry import METHODS
 
 torch = pytest.importorskip("torch", reason="PyTorch is an optional extra")
-rivals = pytest.importorskip("benchmarks.rivals")
+rivals = pytest.importorskip("benchmarks.pytorch")
 
 pytestmark = pytest.mark.slow
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from benchmarks.growth import fixed_camera, varied
-from benchmarks.watching import Compilations
+from benchmarks.classifier_speed import fixed_camera, varied
+from benchmarks.timing import Compilations
 from ifr_jax import Classifier
 from ifr_jax.classifier import similarity
 from ifr_jax.classifier.examples import padded_size

@@ -9,22 +9,22 @@ import time
 import pytest
 
 from benchmarks.accelerator import __main__ as command
-from benchmarks.accelerator import cases
+from benchmarks.accelerator import report
 from benchmarks.accelerator.supervisor import Supervisor
 from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime.precision import BACKBONE_PRECISIONS
+from tests.benchmarks.unreliable_measurer import UnreliableMeasurer
 from tests.samples import ROOT
-from tests.unreliable_measurer import UnreliableMeasurer
 
 pytest.importorskip("torch", reason="PyTorch is an optional extra")
 measuring = pytest.importorskip("benchmarks.accelerator.measuring")
-sizes = pytest.importorskip("benchmarks.accelerator.sizes")
+sizes = pytest.importorskip("benchmarks.accelerator.workload")
 
 pytestmark = pytest.mark.slow
 
 UNUSED = {
     *("bs4", "dm_pix", "google_crc32c", "huggingface_hub", "matplotlib", "ml_collections", "mlxtend", "pandas"),
-    *("platformdirs", "sklearn", "tensorboardX", "tensorflow", "tensorflow_datasets", "transformers"),
+    *("sklearn", "tensorboardX", "tensorflow", "tensorflow_datasets", "transformers"),
 }
 
 
@@ -55,7 +55,7 @@ def test_a_mismatch_and_an_error_each_fail_the_command(tmp_path, monkeypatch, ca
 
     right = network.torch_network
     monkeypatch.setattr(network, "torch_network", lambda *given: lambda x: 1.001 * right(*given)(x))
-    monkeypatch.setattr(measuring.images, "_from_files", exhaust)
+    monkeypatch.setattr(measuring, "_from_files", exhaust)
     monkeypatch.setattr(Supervisor, "describe", lambda _: measurer.describe())
     monkeypatch.setattr(Supervisor, "rows", lambda _, *given: measurer.rows(*given))
     assert command.main(["--only", "vit", "--precisions", "highest"]) == 1
@@ -65,7 +65,7 @@ def test_a_mismatch_and_an_error_each_fail_the_command(tmp_path, monkeypatch, ca
 
 def test_a_row_that_fails_crashes_or_hangs_loses_no_other():
     subjects = ["works", "fails", "works too", "crashes", "hangs", "still works"]
-    wanted = [cases.Case(cases.IMAGES, subject, "highest") for subject in subjects]
+    wanted = [report.Case(report.IMAGES, subject, "highest") for subject in subjects]
     supervisor = Supervisor(UnreliableMeasurer, deadline=time.time() + 600, row_seconds=3)
     try:
         rows = list(supervisor.rows(wanted, last_start=time.time() + 600))
@@ -78,7 +78,7 @@ def test_a_row_that_fails_crashes_or_hangs_loses_no_other():
 
 
 def test_every_method_and_precision_has_rows():
-    assert set(METHODS) <= set(cases.METHODS) and set(BACKBONE_PRECISIONS) == set(cases.PRECISIONS)
+    assert set(METHODS) <= set(report.METHODS) and set(BACKBONE_PRECISIONS) == set(report.PRECISIONS)
 
 
 def test_pytorch_without_cuda_is_not_timed_against_a_gpu(monkeypatch):

@@ -3,7 +3,7 @@
 import os
 import time
 
-from benchmarks.accelerator.cases import FAILED, PASSED, Row
+from benchmarks.accelerator.report import FAILED, PASSED, Row
 
 
 class UnreliableMeasurer:

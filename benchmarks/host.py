@@ -1,28 +1,25 @@
-"""Takes one measurement with whichever ifr_jax is on the path, and prints it as JSON.
+"""What the host spends on each episode and each image of an evaluation: `python -m benchmarks.host DATA/cifar100`."""
 
-It is run as a file, and uses only what every release has, apart from `without_programs`.
-"""
-
-import json
+import argparse
 import logging
 import os
-import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 from flax import nnx
 
 import ifr_jax
+from benchmarks.synthetic import write_dataset
 from ifr_jax.evaluation import runner
 
-WHOLE_RUN = 100
 FEW, MANY = 300, 800  # Both runs are long enough to be padded alike, so that they differ only in their episodes.
-COMPARED = "ncc,url,ifr,pyramid"
+HEADS = ("ncc", "url", "ifr", "pyramid", "fewture")
 QUERIES = 15  # For each class, in a flat protocol.
 
 _HALF = (0.5, 0.5, 0.5)
@@ -49,14 +46,6 @@ def seconds(work: Callable[[], Any], clock: Callable[[], float] = time.perf_coun
     return clock() - start
 
 
-def whole(dataset: str) -> dict[str, Any]:
-    """Compares four methods, from empty caches."""
-    start = time.perf_counter()
-    with tempfile.TemporaryDirectory() as cache:
-        episodes = ifr_jax.evaluate(dataset, COMPARED, num_episodes=WHOLE_RUN, cache_dir=cache).episodes
-    return {"seconds": time.perf_counter() - start, "correct": [round(e.accuracy * e.num_query) for e in episodes]}
-
-
 def one_more(dataset: str, method: str) -> float:
     """Returns the seconds that one more episode takes with warm caches."""
     backbone = ifr_jax.load_backbone("timm/resnet18.a1_in1k")
@@ -75,8 +64,8 @@ def without_programs(dataset: str, method: str) -> float:
         shape = (program.batch_size, 1)
         return runner.Scores(np.zeros(shape, int), np.ones(shape, bool), np.zeros((*shape, 1), int))
 
-    runner.Program.run = answer  # type: ignore[assignment, method-assign]
-    return one_more(dataset, method)
+    with mock.patch.object(runner.Program, "run", answer):
+        return one_more(dataset, method)
 
 
 def preparing(dataset: str, style: str, clock: Callable[[], float] = time.perf_counter) -> dict[str, float]:
@@ -100,10 +89,37 @@ def preparing(dataset: str, style: str, clock: Callable[[], float] = time.perf_c
 
 def beside_workers(dataset: str, style: str) -> dict[str, float]:
     """Returns the same in this process's own processor time, while workers decode as they do for an accelerator."""
-    os.environ["IFR_JAX_POLICY"] = "accelerator"
-    return preparing(dataset, style, time.process_time)
+    with mock.patch.dict(os.environ, IFR_JAX_POLICY="accelerator"):
+        return preparing(dataset, style, time.process_time)
+
+
+def rows(dataset: str, scratch: Path) -> Iterator[tuple[str, float]]:
+    """Yields each kind of work with its seconds."""
+    yield "One more `ncc` episode, with warm caches", one_more(dataset, "ncc")
+    for method in HEADS:
+        yield f"The host's part of one more `{method}` episode", without_programs(dataset, method)
+
+    write_dataset(photos := str(scratch / "photos"), num_classes=10, per_class=100)
+    for style in PREPROCESSING:
+        yield f"A new 500 x 375 JPEG, with {style} preprocessing", preparing(photos, style)["cold"]
+
+    write_dataset(icons := str(scratch / "icons"), num_classes=10, per_class=500, size=(32, 32))
+    times = preparing(icons, "URL's")
+    yield "A new 32 x 32 JPEG, with URL's preprocessing", times["cold"]
+    yield "What decoding workers leave of that to the main process", beside_workers(icons, "URL's")["cold"]
+    yield "An image that is in the cache", times["warm"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dataset", help="episodes are timed on this")
+    dataset = parser.parse_args().dataset
+    logging.disable(logging.INFO)
+    print("| Work | Time (ms) |\n|---|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for work, duration in rows(dataset, Path(scratch)):
+            print(f"| {work} | {1000 * duration:.3g} |", flush=True)
 
 
 if __name__ == "__main__":
-    logging.disable(logging.INFO)
-    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    main()

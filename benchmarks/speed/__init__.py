@@ -1,1 +1,0 @@
-"""The speed table: `python -m benchmarks.speed`."""
