@@ -16,7 +16,7 @@ from flax import nnx
 
 import ifr_jax
 from benchmarks.synthetic import write_dataset
-from ifr_jax.evaluation import runner
+from ifr_jax.evaluation import scoring
 
 FEW, MANY = 300, 800  # Both runs are long enough to be padded alike, so that they differ only in their episodes.
 HEADS = ("ncc", "url", "ifr", "pyramid", "fewture")
@@ -60,11 +60,11 @@ def one_more(dataset: str, method: str) -> float:
 def without_programs(dataset: str, method: str) -> float:
     """Returns the same, with every call of a compiled head answered at once."""
 
-    def answer(program: runner.Program, *_: Any) -> Any:
-        shape = (program.batch_size, 1)
-        return runner.Scores(np.zeros(shape, int), np.ones(shape, bool), np.zeros((*shape, 1), int))
+    def answer(program: scoring.Program, *_: Any) -> Any:
+        shape = (program.batch_size,)
+        return scoring.Scores(np.zeros(shape, int), np.ones(shape, bool), np.zeros((*shape, 1), int))
 
-    with mock.patch.object(runner.Program, "run", answer):
+    with mock.patch.object(scoring.Program, "run", answer):
         return one_more(dataset, method)
 
 

@@ -17,7 +17,7 @@ from unittest import mock
 import jax
 
 from ifr_jax.cli.main import main
-from ifr_jax.evaluation.runner import Program
+from ifr_jax.evaluation.scoring import Program
 
 _WATCHER = """
 import resource, subprocess, sys

@@ -1,10 +1,11 @@
-"""Features for use elsewhere, as arrays or in a file. They are those that the evaluator reads."""
+"""`ifr_jax.embed` and `ifr embed`: the pooled features that the evaluator reads, as arrays or in a file."""
 
 import functools
+import itertools
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,7 +29,7 @@ from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.compilation import cache_folder
 from ifr_jax.runtime.progress import activity
 from ifr_jax.storage import files
-from ifr_jax.storage.arrays import NPZ, Pieces, read_arrays, write_npz
+from ifr_jax.storage.arrays import NPZ, read_arrays
 from ifr_jax.storage.files import Location
 
 _ROWS_AT_ONCE = 2048
@@ -53,19 +54,12 @@ class Embeddings(NamedTuple):
 
 
 class _Collection(NamedTuple):
-    """Images by number, and the dataset that they are, if they have labels."""
+    """Images by number, with their paths. If they have labels, these and their dataset too."""
 
     source: Callable[[int], Source]
-    num_images: int
+    paths: np.ndarray
+    labels: np.ndarray | None = None
     dataset: Dataset | None = None
-
-    def paths(self) -> np.ndarray:
-        return np.array([self.source(image).name for image in range(self.num_images)])
-
-    def labels(self) -> np.ndarray | None:
-        if self.dataset is None:
-            return None
-        return np.repeat(list(self.dataset.class_sizes), list(self.dataset.class_sizes.values()))
 
 
 def embed(
@@ -103,16 +97,11 @@ def embed(
         >>> features.shape == (len(paths), 512)
         True
     """
-
-    def gather(pieces: Pieces) -> np.ndarray:
-        features = np.empty(pieces.shape, np.float32)
-        for number, run in enumerate(pieces.runs):
-            features[number * _ROWS_AT_ONCE :][: len(run)] = run
-        return features
-
     collection = _collect(images, split)
     embedder = Embedder(as_backbone(backbone, image_size, preprocessing, pooling))
-    return Embeddings(_with_features(collection, embedder, gather), collection.paths(), collection.labels())
+    row = np.dtype((np.float32, (embedder.layout(POOLED).width,)))
+    features = _with_vectors(collection, embedder, lambda vectors: np.fromiter(vectors, row, len(collection.paths)))
+    return Embeddings(features, collection.paths, collection.labels)
 
 
 def write_embeddings(
@@ -120,21 +109,28 @@ def write_embeddings(
 ) -> dict[str, tuple[int, ...]]:
     """Writes what `embed` returns, without holding all the features in memory. Returns the arrays' shapes."""
 
-    def write(pieces: Pieces) -> tuple[int, ...]:
+    def write(vectors: Iterator[np.ndarray]) -> tuple[int, ...]:
         _check_output(output)  # Again, since embedding may have taken hours.
-        with files.explaining_failure(output), files.replacing(output.resolve()) as file:
-            write_npz(file, {FEATURES: pieces, **names, NOTES: notes.as_array()})
-        return pieces.shape
+        with (
+            files.explaining_failure(output),
+            files.replacing(output.resolve()) as file,
+            tempfile.TemporaryFile(dir=output.resolve().parent) as scratch,
+        ):
+            scratch.writelines(vector.tobytes() for vector in vectors)
+            scratch.flush()
+            features = np.memmap(scratch, STORED_TYPE, "r").reshape(len(collection.paths), -1)
+            np.savez(file, **{FEATURES: features, **names, NOTES: notes.as_array()})  # type: ignore[arg-type]
+        return features.shape
 
     _check_output(output)
     collection = _collect(images, split)
     embedder = Embedder(as_backbone(backbone, image_size, None, pooling))
     facts, size = embedder.backbone.facts, embedder.preprocessing.image_size
     settings = {"backbone": backbone, "image_size": size, "pooling": facts.pooling, "split": split}
-    notes, names = Notes(settings, facts.saw_imagenet), {PATHS: collection.paths()}
+    notes, names = Notes(settings, facts.saw_imagenet), {PATHS: collection.paths}
     if collection.dataset is not None:
-        notes, names[LABELS] = notes.with_structure_of(collection.dataset), np.asarray(collection.labels())
-    shape = _with_features(collection, embedder, write)
+        notes, names[LABELS] = notes.with_structure_of(collection.dataset), np.asarray(collection.labels)
+    shape = _with_vectors(collection, embedder, write)
     return {FEATURES: shape} | {name: array.shape for name, array in names.items()}
 
 
@@ -149,7 +145,8 @@ def _collect(images: Any, split: str) -> _Collection:
         return _without_labels(error.folder)
     _log.info("%s: %s.", images, dataset.description)
     source = functools.partial(source_in, dataset, decoding=decoding_for(os.fspath(images), dataset))
-    return _Collection(source, dataset.num_images, dataset)
+    paths = np.array([dataset.locate(image) for image in range(dataset.num_images)])
+    return _Collection(source, paths, np.repeat(list(dataset.class_sizes), list(dataset.class_sizes.values())), dataset)
 
 
 def _is_one_image(location: str) -> bool:
@@ -161,18 +158,18 @@ def _without_labels(images: Any) -> _Collection:
     if not sources:
         raise InputError("There are no images to embed; give some.")
     decoding = Decoding(measure_levels("images", sources.__getitem__, len(sources)))
-    return _Collection(lambda image: sources[image].decoded_by(decoding), len(sources))
+    return _Collection(lambda image: sources[image].decoded_by(decoding), np.array([one.name for one in sources]))
 
 
-def _with_features(collection: _Collection, embedder: Embedder, use: Callable[[Pieces], Result]) -> Result:
-    """Embeds every image, and hands over their vectors while the cache is open."""
+def _with_vectors(collection: _Collection, embedder: Embedder, use: Callable[[Iterator[np.ndarray]], Result]) -> Result:
+    """Embeds every image, and calls `use` with their vectors in order, which are read from the cache as it goes."""
 
     def work(cache: FeatureCache) -> Result:
-        images = np.arange(collection.num_images)
+        images = np.arange(len(collection.paths))
         store = FeatureStore("images", collection.source, len(images), embedder, cache)
         store.embed([Request(POOLED, images)])
-        runs = (store.read(images[start:][:_ROWS_AT_ONCE], POOLED) for start in images[::_ROWS_AT_ONCE])
-        return use(Pieces((len(images), embedder.layout(POOLED).width), STORED_TYPE, runs))
+        blocks = (store.read(images[start:][:_ROWS_AT_ONCE], POOLED) for start in images[::_ROWS_AT_ONCE])
+        return use(itertools.chain.from_iterable(blocks))
 
     return with_any_cache(embedder.fingerprint, work)
 
@@ -188,12 +185,10 @@ def _check_output(output: Path) -> None:
 
 
 def _is_replaceable(path: Path) -> bool:
-    """An empty file, as `mktemp` makes, is. One to which the user has added an array is not."""
+    """Tells whether the file is empty, as `mktemp` makes one, or has just the arrays that `ifr embed` writes."""
+    if not (path.is_file() and path.stat().st_size):
+        return path.is_file()
     try:
-        return path.is_file() and (not path.stat().st_size or _are_own(read_arrays(str(path), ()).names))
+        return set(read_arrays(str(path), ()).names) - {LABELS} == {FEATURES, PATHS, NOTES}
     except InputError:
         return False
-
-
-def _are_own(names: list[str]) -> bool:
-    return set(names) - {LABELS} == {FEATURES, PATHS, NOTES}

@@ -14,7 +14,6 @@ from jax._src import compiler
 
 from ifr_jax.cli.main import main
 from ifr_jax.evaluation import resuming
-from ifr_jax.evaluation.experiment import _SHALLOW
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.storage import files
@@ -53,7 +52,7 @@ class HalfWriting:
 def open_cache(cache, original=FeatureCache._open):
     original(cache)
     cache._database.execute("PRAGMA cache_size = 1")  # So that uncommitted pages reach the file.
-    cache._database.set_trace_callback(lambda sql: sql.startswith("INSERT") and _SHALLOW not in sql and reach("cache"))
+    cache._database.set_trace_callback(lambda sql: sql.startswith("INSERT") and reach("cache"))
 
 
 def embed(embedder, pixels, *rest, original=Embedder.__call__):

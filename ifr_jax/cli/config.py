@@ -1,9 +1,4 @@
-"""From a config's name and `--config.KEY=VALUE` flags to nested settings.
-
-Imports a user's own Python files.
-
-Settings' values, as the types that their annotations name.
-"""
+"""From a config's name and `--config.KEY=VALUE` flags to nested settings, and from those to typed values."""
 
 import contextlib
 import importlib
@@ -17,40 +12,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pydantic
 from ml_collections import ConfigDict
 
 from ifr_jax.errors import InputError, check_choice, first_line
 from ifr_jax.fields import field_type, main_type, settings_of
 from ifr_jax.storage.files import local_path
-from ifr_jax.training.checkpoints import read_evaluation_config
 
-
-@contextlib.contextmanager
-def importing_beside(path: Path) -> Iterator[None]:
-    """Lets `import` find the modules in a file's folder, as it would if the file were run as a script."""
-    folder = str(path.resolve().parent)
-    sys.path.insert(0, folder)
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path.remove(folder)
-
-
-def import_file(path: Path) -> None:
-    """Imports a file under its own name, so that what it defines registers itself."""
-    if not (path.is_file() and path.suffix == ".py" and "." not in path.stem):
-        raise InputError(f"Cannot import {path}; give the path of a file NAME.py.")
-    try:
-        with importing_beside(path):
-            module = importlib.import_module(path.resolve().stem)
-    except Exception as error:  # The file is the user's own code.
-        raise InputError(f"Importing {path} failed with {type(error).__name__}: {first_line(error)}.") from error
-    if Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
-        raise InputError(f"Another module is already called {module.__name__}; rename {path}.")
-
-
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_PREFIX = "--config."
 _EXPECTED = {
     bool: "true or false",
     int: "a whole number",
@@ -59,52 +28,6 @@ _EXPECTED = {
     tuple: "a comma-separated list",
     dict: "a section with keys of its own",
 }
-
-
-def convert(annotation: Any, key: str, value: Any) -> Any:
-    """Converts a flag's text, or checks a config file's value. Of a union, the first type counts, and None."""
-    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    if kind in (typing.Union, types.UnionType):
-        return None if value is None and types.NoneType in arguments else convert(main_type(annotation), key, value)
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if kind is tuple and isinstance(value, str | list | tuple | range):
-        items = [item.strip() for item in value.split(",")] if isinstance(value, str) else value
-        return tuple(convert(arguments[0] if arguments else str, key, item) for item in items if item != "")
-    if type(value) is kind or not (kind in _EXPECTED or isinstance(value, str)):
-        return value
-    if kind is bool and str(value).lower() in _BOOLEANS:
-        return _BOOLEANS[str(value).lower()]
-    if kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(str(value))
-    raise InputError(f"Config key {key} must be {_EXPECTED.get(kind, 'set in a config file')}, not {value!r}.")
-
-
-def convert_section(original: Any, key: str, section: Any) -> dict[str, Any]:
-    """Returns a section's values, each as the type of the dataclass's field that it sets."""
-    current, prefix = settings_of(original), f"{key}." if key else ""
-    values = {}
-    for name, value in convert(dict, key, section).items():
-        if not current:
-            raise InputError(f"Unknown config key '{key}.{name}'; this section has no settings.")
-        check_choice("config key", prefix + name, [prefix + field for field in current])
-        annotation = _usable(field_type(type(original), name), current[name])
-        values[name] = value if value is current[name] else convert(annotation, prefix + name, value)
-    return values
-
-
-def _usable(annotation: Any, example: Any) -> Any:
-    """Returns the annotation; or, where a user's class has one that says too little, the type of the field's value."""
-    kind = main_type(annotation)
-    if kind in (bool, int, float, str) or typing.get_origin(kind) is tuple:
-        return annotation
-    if isinstance(example, tuple) and example:
-        return types.GenericAlias(tuple, (type(example[0]), ...))
-    return type(example)
-
-
-_PREFIX = "--config."
 
 
 def load_config(name: str, flags: Sequence[str], default: str = "default") -> dict[str, dict[str, Any]]:
@@ -161,6 +84,8 @@ def _find(name: str) -> Path:
 
 def _run(path: Path) -> dict[str, Any]:
     if path.suffix == ".json":
+        from ifr_jax.training.checkpoints import read_evaluation_config  # Orbax is slow to import.
+
         return read_evaluation_config(path)
     try:
         with importing_beside(path):
@@ -190,3 +115,69 @@ def _overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
         both_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = _overlay(base[key], value) if both_nested else value
     return merged
+
+
+def convert(annotation: Any, key: str, value: Any) -> Any:
+    """Converts a flag's text, or checks a config file's value. Of a union, the first type counts, and None."""
+    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if kind in (typing.Union, types.UnionType):
+        return None if value is None and types.NoneType in arguments else convert(main_type(annotation), key, value)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if kind is tuple and isinstance(value, str | list | tuple | range):
+        items = [item.strip() for item in value.split(",")] if isinstance(value, str) else value
+        return tuple(convert(arguments[0] if arguments else str, key, item) for item in items if item != "")
+    if type(value) is kind or not (kind in _EXPECTED or isinstance(value, str)):
+        return value
+    if kind in (bool, int, float):
+        with contextlib.suppress(pydantic.ValidationError):
+            return pydantic.TypeAdapter(kind).validate_strings(str(value))
+    raise InputError(f"Config key {key} must be {_EXPECTED.get(kind, 'set in a config file')}, not {value!r}.")
+
+
+def convert_section(original: Any, key: str, section: Any) -> dict[str, Any]:
+    """Returns a section's values, each as the type of the dataclass's field that it sets."""
+    current, prefix = settings_of(original), f"{key}." if key else ""
+    values = {}
+    for name, value in convert(dict, key, section).items():
+        if not current:
+            raise InputError(f"Unknown config key '{key}.{name}'; this section has no settings.")
+        check_choice("config key", prefix + name, [prefix + field for field in current])
+        annotation = _usable(field_type(type(original), name), current[name])
+        values[name] = value if value is current[name] else convert(annotation, prefix + name, value)
+    return values
+
+
+def _usable(annotation: Any, example: Any) -> Any:
+    """Returns the annotation; or, where a user's class has one that says too little, the type of the field's value."""
+    kind = main_type(annotation)
+    if kind in (bool, int, float, str) or typing.get_origin(kind) is tuple:
+        return annotation
+    if isinstance(example, tuple) and example:
+        return types.GenericAlias(tuple, (type(example[0]), ...))
+    return type(example)
+
+
+@contextlib.contextmanager
+def importing_beside(path: Path) -> Iterator[None]:
+    """Lets `import` find the modules in a file's folder, as it would if the file were run as a script."""
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+def import_file(path: Path) -> None:
+    """Imports a file under its own name, so that what it defines registers itself."""
+    if not (path.is_file() and path.suffix == ".py" and "." not in path.stem):
+        raise InputError(f"Cannot import {path}; give the path of a file NAME.py.")
+    try:
+        with importing_beside(path):
+            module = importlib.import_module(path.resolve().stem)
+    except Exception as error:  # The file is the user's own code.
+        raise InputError(f"Importing {path} failed with {type(error).__name__}: {first_line(error)}.") from error
+    if Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
+        raise InputError(f"Another module is already called {module.__name__}; rename {path}.")

@@ -1,11 +1,4 @@
-"""From nested settings to the typed arguments of `evaluate`. Every key is checked.
-
-`ifr evaluate` and `ifr report`.
-
-`ifr embed`.
-
-`ifr convert`.
-"""
+"""`ifr evaluate`, `ifr report`, `ifr embed` and `ifr convert`, and how a config's keys become an `EvalConfig`."""
 
 import contextlib
 import functools
@@ -31,31 +24,78 @@ from ifr_jax.data.sources import is_path
 from ifr_jax.data.sources.options import SourceOptions
 from ifr_jax.embedding import write_embeddings
 from ifr_jax.errors import InputError, check_choice
-from ifr_jax.evaluation import evaluate as evaluator
-from ifr_jax.evaluation.evaluate import check_ahead, evaluate
+from ifr_jax.evaluation.config import EvalConfig
+from ifr_jax.evaluation.evaluate import check_ahead, run_evaluation
 from ifr_jax.evaluation.workdir import hold_workdir
 from ifr_jax.methods.registry import METHODS
 from ifr_jax.reporting import documents as reporting
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.compilation import cache_programs
-from ifr_jax.runtime.hosts import connect
 from ifr_jax.storage import files
 from ifr_jax.storage.files import as_path, scheme_of
 from ifr_jax.storage.folders import reserving
 
-_LISTS = {"steps": tuple[int, ...], "trained_on": tuple[str, ...]}
 _READ_HERE = ("datasets", "methods", "backbone", "preprocessing", "per_dataset", "grid", "validation")
 _ONLY_IN_CONFIGS = ("data_dir", "weights_dir", "variants", "sweep", "runs")
-# A variant hides any other method of its name, so that a config goes on working when the library gains a method.
-_RESERVED = ("ncc", "url", "ifr", "ifr_release", "copa", "tsa", "fewture", "pyramid")
 _PASSED_ON = {
-    key: _LISTS.get(key, annotation)
-    for key, annotation in typing.get_type_hints(evaluate).items()
-    if key not in (*_READ_HERE, "workdir", "return")
+    key: annotation
+    for key, annotation in typing.get_type_hints(EvalConfig).items()
+    if key not in (*_READ_HERE, "workdir", "searches")
 }
-"""Every other argument of `evaluate` is a key, of the type that it is annotated with."""
+"""Every other argument of `evaluate` is a key, of the type that `EvalConfig` gives it."""
 
 _log = logging.getLogger(__name__)
+
+
+def evaluate(arguments: Namespace) -> None:
+    """Evaluates and prints. Each run of a sweep has a subfolder of the work folder."""
+    hosts.connect(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.detect_cluster)
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            sweep, workdir, runs = load_config(arguments.config, arguments.flags), as_path(arguments.workdir), {}
+            for run, settings in sweep.items():
+                with naming_run(run):
+                    runs[run] = EvalConfig.of(**evaluation_arguments(settings), workdir=workdir / run)
+                stack.enter_context(hold_workdir(workdir / run))
+            first, *later = runs
+            cache_programs(runs[first].cache_dir)
+            for run in later:  # So that the last run's data or weights are not found missing days from now.
+                with naming_run(run):
+                    check_ahead(runs[run])
+
+        for run, config in runs.items():
+            evaluation = run_evaluation(config)
+            if jax.process_index() == 0:
+                print(f"Run {run}\n\n{evaluation}\n" if run else evaluation, flush=True)
+
+
+def report(arguments: Namespace) -> None:
+    print(reporting.report(arguments.folders, arguments.output, arguments.baseline))
+
+
+def embed(arguments: Namespace) -> None:
+    source = arguments.source + SourceOptions.among(arguments).suffix
+    if arguments.no_labels and (source != arguments.source or arguments.split):
+        raise InputError("--no-labels reads every image of a folder; leave out --split and the flags for labels.")
+    cache_programs()
+    shapes = write_embeddings(
+        arguments.output,
+        [source] if arguments.no_labels else source,
+        DEFAULT_BACKBONE if arguments.backbone is None else arguments.backbone,
+        arguments.image_size,
+        arguments.pooling,
+        arguments.split or "test",
+    )
+    print(f"Wrote {arguments.output}: {', '.join(f'{name} {list(shape)}' for name, shape in shapes.items())}.")
+
+
+def convert_weights(arguments: Namespace) -> None:
+    with reserving(arguments.output):
+        backbone = load_backbone(arguments.checkpoint, image_size=arguments.image_size)
+        write_converted(backbone, arguments.output)
+    size = backbone.preprocessing.image_size
+    learned = "" if backbone.temperature is None else f", with temperature {backbone.temperature:.4g}"
+    print(f"Wrote {arguments.output}: {backbone.architecture}, for {size} px images{learned}.")
 
 
 def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,29 +139,29 @@ def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def naming_run(run: str) -> Iterator[None]:
-    """Says which run of a sweep a mistake is in."""
+    """Says which run of a sweep a mistake is in. A config without a sweep has one run, with no name."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"In run {run}: {error}") from error
+        raise InputError(f"In run {run}: {error}" if run else str(error)) from error
 
 
 def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: str) -> dict[str, Method]:
-    """Returns every method and variant, given one dataset's sections and the start of their keys."""
+    """Returns every method and variant by name. A variant hides a method of its name.
+
+    `sections` has any settings for one dataset, and `prefix` is the start of their keys, for messages.
+    """
     plain, variants = {}, convert(dict, "variants", settings["variants"])
     for name, cls in METHODS.items():
         general = with_fields(cls(), name, settings.get(name, {}))
         plain[name] = general if name in variants else with_fields(general, prefix + name, sections.get(name, {}))
     methods = dict(plain)
     for name, section in variants.items():
-        fields = (
-            {"method": section} if isinstance(section, Method) else dict(convert(dict, f"variants.{name}", section))
-        )
-        if name in _RESERVED:
-            raise InputError(f"Variant {name} has a method's name; rename it.")
+        key = f"variants.{name}"
+        fields = {"method": section} if isinstance(section, Method) else dict(convert(dict, key, section))
         if not isinstance(kind := fields.pop("method", None), Method):
-            check_choice(f"variants.{name}.method", kind, METHODS)
-        variant = with_fields(kind if isinstance(kind, Method) else plain[kind], f"variants.{name}", fields)
+            check_choice(f"{key}.method", kind, METHODS)
+        variant = with_fields(kind if isinstance(kind, Method) else plain[kind], key, fields)
         methods[name] = with_fields(variant, prefix + name, sections.get(name, {}))
     return methods
 
@@ -171,54 +211,3 @@ def with_fields(method: Method, key: str, section: Any) -> Method:
     except InputError as error:
         raise InputError(f"In config section {key}: {error}") from None
     return method
-
-
-def evaluate(arguments: Namespace) -> None:
-    """Evaluates and prints. Each run of a sweep has a subfolder of the work folder."""
-    connect(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.detect_cluster)
-    with contextlib.ExitStack() as stack:
-        with hosts.together():
-            config, workdir = load_config(arguments.config, arguments.flags), as_path(arguments.workdir)
-            runs = {run: evaluation_arguments(settings) for run, settings in config.items()}
-            first, *later = runs
-            cache_programs(runs[first]["cache_dir"])
-            if later:
-                for run in runs:
-                    stack.enter_context(hold_workdir(workdir / run))
-            for run in later:  # So that the last run's data or weights are not found missing days from now.
-                with naming_run(run):
-                    check_ahead(**runs[run], workdir=workdir / run)
-
-        for run, keys in runs.items():
-            evaluation = evaluator.evaluate(**keys, workdir=workdir / run)
-            if jax.process_index() == 0:
-                print(f"Run {run}\n\n{evaluation}\n" if run else evaluation, flush=True)
-
-
-def report(arguments: Namespace) -> None:
-    print(reporting.report(arguments.folders, arguments.output, arguments.baseline))
-
-
-def embed(arguments: Namespace) -> None:
-    source = arguments.source + SourceOptions.among(arguments).suffix
-    if arguments.no_labels and (source != arguments.source or arguments.split):
-        raise InputError("--no-labels reads every image of a folder; leave out --split and the flags for labels.")
-    cache_programs()
-    shapes = write_embeddings(
-        arguments.output,
-        [source] if arguments.no_labels else source,
-        DEFAULT_BACKBONE if arguments.backbone is None else arguments.backbone,
-        arguments.image_size,
-        arguments.pooling,
-        arguments.split or "test",
-    )
-    print(f"Wrote {arguments.output}: {', '.join(f'{name} {list(shape)}' for name, shape in shapes.items())}.")
-
-
-def convert_weights(arguments: Namespace) -> None:
-    with reserving(arguments.output):
-        backbone = load_backbone(arguments.checkpoint, image_size=arguments.image_size)
-        write_converted(backbone, arguments.output)
-    size = backbone.preprocessing.image_size
-    learned = "" if backbone.temperature is None else f", with temperature {backbone.temperature:.4g}"
-    print(f"Wrote {arguments.output}: {backbone.architecture}, for {size} px images{learned}.")

@@ -1,1 +1,1 @@
-"""Batching, running, storing and reporting episodes."""
+"""Compares methods on episodes. Start reading at `evaluate.run_evaluation`."""

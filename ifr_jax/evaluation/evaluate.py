@@ -1,6 +1,4 @@
-"""Opens and checks all that an evaluation needs, before any episode runs.
-
-Compares methods on datasets: source, sampler, features, method, store, report.
+"""Compares methods on the same episodes of some datasets, and stores the results as they come.
 
 ## Choosing hyperparameters
 
@@ -15,6 +13,9 @@ bytes. A point that diverges stops the run. A method cannot have both a grid and
 Run the same command with other `methods`. Only what the work folder lacks is computed, and the results then hold the
 old methods and the new. A stored name must keep its settings, so give other settings another name. A method that was
 left unfinished stays out of the tables until you finish it.
+
+Results record each method's `revision`, which rises when the method computes something else. Finished results of
+another revision are kept, but none are added to them: that needs a new work folder.
 
 ## The cache
 
@@ -34,164 +35,32 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from flax import nnx
 
-from ifr_jax.backbones.loading import DEFAULT_BACKBONE
+from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.core.method import Method
-from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import BALANCED, Protocol, Sampler
-from ifr_jax.data.sources import name_sources, without_options
-from ifr_jax.data.sources.feature_files import is_feature_file
-from ifr_jax.errors import InputError, check_choice
-from ifr_jax.evaluation.config import Lineup, check_counts, locate_datasets, validate_steps, validate_workdir
-from ifr_jax.evaluation.experiment import FORMAT, describe_code, describe_environment, with_methods
-from ifr_jax.evaluation.features import BackboneChoice, FileSupplier, ImageSupplier, Supplier
-from ifr_jax.evaluation.grid import Arguments, plan_search
-from ifr_jax.evaluation.results import (
-    EpisodeResult,
-    Prediction,
-    finished_series,
-    format_summary,
-    list_predictions,
-    summarise,
-)
+from ifr_jax.data.sources import open_dataset
+from ifr_jax.evaluation.config import EvalConfig
+from ifr_jax.evaluation.experiment import describe_code, describe_environment, describe_experiment
+from ifr_jax.evaluation.features import DatasetFeatures, given_features, image_features
+from ifr_jax.evaluation.grid import plan_search
+from ifr_jax.evaluation.results import EpisodeResult, Prediction, format_summary, list_predictions, summarise
 from ifr_jax.evaluation.resuming import Journal
-from ifr_jax.evaluation.runner import Options, Runner
+from ifr_jax.evaluation.runner import Runner
 from ifr_jax.evaluation.schedule import Schedule, name_episodes
-from ifr_jax.evaluation.workdir import hold_workdir, write_results
+from ifr_jax.evaluation.workdir import FORMAT, hold_workdir, write_results
+from ifr_jax.features.cache import FeatureCache
+from ifr_jax.features.embedder import Embedder
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.compilation import cache_folder
 from ifr_jax.runtime.devices import Budget, if_exhausted_lower
-from ifr_jax.runtime.precision import PRECISION, PRECISIONS
-from ifr_jax.storage.files import AnyPath, Location
+from ifr_jax.runtime.precision import PRECISION
+from ifr_jax.storage.files import Location
 from ifr_jax.storage.formats import describe
-
-
-class Prepared(NamedTuple):
-    """An evaluation that is ready to run, with a runner for each dataset."""
-
-    runners: list[Runner]
-    journal: Journal
-    options: Options
-    datasets: Mapping[str, Dataset]
-    folder: AnyPath | None
-
-
-def check_ahead(*, grid: Any = None, validation: Any = None, **arguments: Any) -> None:
-    """Refuses now what `evaluate` would refuse of these arguments, all of which are given, when its turn came."""
-    if search := plan_search(arguments, grid, validation):
-        check_ahead(**search.validating)
-        arguments["methods"] = search.stand_ins()
-    with contextlib.ExitStack() as stack:
-        for runner in prepare(stack, **arguments).runners:
-            runner.check_every_image()
-
-
-def prepare(
-    stack: contextlib.ExitStack,
-    *,
-    datasets: Location | Sequence[Location],
-    methods: str | Sequence[str] | Mapping[str, Method],
-    backbone: Location | nnx.Module,
-    image_size: int | None,
-    preprocessing: Mapping[str, Any] | None,
-    pooling: str | None,
-    protocol: str,
-    queries: str,
-    names: bool,
-    split: str,
-    num_episodes: int,
-    seed: int,
-    num_seeds: int,
-    steps: Iterable[int],
-    trained_on: str | Sequence[str],
-    per_dataset: Mapping[str, Mapping[str, Method]] | None,
-    keep_predictions: bool,
-    precision: str,
-    head_precision: str,
-    batch_size: int | None,
-    device_memory_gb: float | None,
-    host_memory_gb: float | None,
-    cache_dir: Location | None,
-    workdir: Location | None,
-    searches: Mapping[str, Any] | None = None,
-) -> Prepared:
-    """Takes the arguments of `evaluate`, with what any grid chose in place of the grid.
-
-    The work folder is held, and the cache open, until the stack is left.
-    """
-    check_counts(num_episodes, seed, num_seeds, batch_size)
-    if not isinstance(names, bool):
-        raise InputError(f"names must be True or False, not {names!r}.")
-    check_choice("head_precision", head_precision, PRECISIONS)
-    options = Options(head_precision, batch_size, Budget.of(device_memory_gb, host_memory_gb))
-    steps, rules, seeds = validate_steps(steps), Protocol.named(protocol, queries), range(seed, seed + num_seeds)
-    sources = name_sources(locate_datasets(datasets))
-    folder = validate_workdir(workdir, map(without_options, sources.values()))
-    stack.enter_context(hold_workdir(folder))
-    lineup = Lineup.of(methods, per_dataset or {}, list(sources))
-    supplier = _open(sources, split, cache_dir, options.budget)
-    samplers = {name: {s: Sampler(name, supplier.datasets[name], rules, s) for s in seeds} for name in sources}
-
-    journal = Journal(folder)
-    stored = journal.stored_experiment
-    choice = BackboneChoice(backbone, image_size, preprocessing, pooling, precision, names)
-    supplies, lineup, backbone_config, record = supplier.supply(stack, choice, lineup, stored)
-    config = {
-        "datasets": list(sources.values()),
-        **lineup.describe(),
-        "searches": searches or {},
-        **backbone_config,
-        "precision": precision,
-        "head_precision": head_precision,
-        "protocol": protocol,
-        "queries": queries,
-        "names": choice.names,
-        "split": split,
-        "num_episodes": num_episodes,
-        "seed": seed,
-        "num_seeds": num_seeds,
-        "steps": steps,
-        "trained_on": [trained_on] if isinstance(trained_on, str) else list(trained_on),
-    }
-    journal.claim(describe({"config": config, **record}), lineup.in_use())
-    if folder is not None:
-        sizes = {name: samplers[name][seed](0).sizes for name in sources}
-        journal.claim_code(describe_code({name: lineup.on(name) for name in sources}, sizes, supplies))
-
-    numbers = range(num_seeds * num_episodes)
-    runners = [
-        Runner(
-            dataset=name,
-            schedule=Schedule(samplers[name], num_episodes),
-            numbers=numbers[jax.process_index() :: jax.process_count()],
-            supply=supplies[name],
-            methods=lineup.variants(name, steps),
-            journal=journal,
-            options=options,
-            keeps_predictions=keep_predictions,
-        )
-        for name in sources
-    ]
-    for runner in runners:
-        runner.check()
-    return Prepared(runners, journal, options, supplier.datasets, folder)
-
-
-def _open(sources: Mapping[str, str], split: str, cache_dir: Location | None, budget: Budget) -> Supplier:
-    """A run has one backbone or none, so its datasets are all images or all features."""
-    given = [name for name, location in sources.items() if is_feature_file(location)]
-    if not given:
-        return ImageSupplier(sources, split, cache_folder(cache_dir), budget)
-    if others := [name for name in sources if name not in given]:
-        raise InputError(
-            f"{given[0]} holds features, and {others[0]} does not; evaluate them apart, or `ifr embed` the images."
-        )
-    return FileSupplier(sources, split)
-
 
 _log = logging.getLogger(__name__)
 
@@ -256,7 +125,7 @@ def evaluate(
         image_size: As for `load_backbone`, if the backbone is given by name.
         preprocessing: As for `load_backbone`, if the backbone is given by name.
         pooling: What methods that pool read: the backbone's own "embedding", or the "mean" of its maps. By default it
-            is the mean if the work folder began with that, and otherwise what `load_backbone` chooses.
+            is what the work folder records, and in a new one what `load_backbone` chooses.
         protocol: Meta-Dataset's "standard", "5shot" or "1shot"; fixed sizes, as in "5way5shot"; or every class, as in
             "allway5shot".
         queries: Whether the queries are "balanced" over the classes, in shares from a "dirichlet" distribution, or of
@@ -301,72 +170,125 @@ def evaluate(
         >>> sorted(result.summary["average"]["accuracy"]["url"])
         ['ci95', 'mean']
     """
-    arguments = {name: value for name, value in locals().items() if name not in ("grid", "validation")}
     hosts.gather(0)
+    with hosts.together():
+        config = EvalConfig.of(
+            datasets=datasets,
+            methods=methods,
+            backbone=backbone,
+            image_size=image_size,
+            preprocessing=preprocessing,
+            pooling=pooling,
+            protocol=protocol,
+            queries=queries,
+            names=names,
+            split=split,
+            num_episodes=num_episodes,
+            seed=seed,
+            num_seeds=num_seeds,
+            steps=steps,
+            trained_on=trained_on,
+            per_dataset=per_dataset,
+            grid=grid,
+            validation=validation,
+            keep_predictions=keep_predictions,
+            precision=precision,
+            head_precision=head_precision,
+            batch_size=batch_size,
+            device_memory_gb=device_memory_gb,
+            host_memory_gb=host_memory_gb,
+            cache_dir=cache_dir,
+            workdir=workdir,
+        )
+    return run_evaluation(config)
+
+
+def run_evaluation(config: EvalConfig) -> Evaluation:
+    """Does what `evaluate` describes. Every process calls this, and an error in one stops all of them."""
     with contextlib.ExitStack() as stack:
         with hosts.together():
-            if search := plan_search(arguments, grid, validation):
-                arguments["steps"] = validate_steps(steps)  # They are read twice, and may be a generator.
-                stack.enter_context(hold_workdir(validate_workdir(workdir, ())))
-                check_ahead(**arguments | {"methods": search.stand_ins()})
-        if search is None:
-            return _evaluate(arguments)
-        chosen, searches = search.choose(_evaluate(search.validating).summary)
-        return _evaluate(arguments | {"methods": chosen, "searches": searches})
+            stack.enter_context(hold_workdir(config.workdir))
 
+        # Replace a grid by its best points on the validation data.
+        if config.grid:
+            with hosts.together():
+                search = plan_search(config)
+                check_ahead(search.test_of_every_point)
+            config = search.test_of_best(run_evaluation(search.validation).summary)
 
-def _evaluate(arguments: Arguments) -> Evaluation:
-    with contextlib.ExitStack() as stack:
+        # Open the datasets, the backbone and the work folder, and find which results are missing.
         with hosts.together():
-            prepared = prepare(stack, **arguments)
-        _run(prepared)
-        return _finish(_collect(prepared), prepared)
+            budget = Budget.of(config.device_memory_gb, config.host_memory_gb)
+            journal, runners = _open(config, budget, stack)
+        journal.begin()
+        if not any(runner.missing for runner in runners):
+            _log.warning("Nothing runs, since every result is stored already. To run again, choose another workdir.")
 
+        # Embed every dataset first, so that a damaged image is found before the long part. Then run the episodes.
+        remedies = budget.remedies(sets_batch_size=config.batch_size is not None)
+        with hosts.together(), if_exhausted_lower(*remedies):
+            work = [runner.embed() for runner in runners]
+            try:
+                for runner, groups in zip(runners, work, strict=True):
+                    runner.run(groups)
+            finally:
+                journal.flush()
 
-def _run(prepared: Prepared) -> None:
-    runners, journal, options, _, _ = prepared
-    experiment = journal.experiment
-    journal.begin()
-    for name, described in experiment["datasets"].items():
-        _log.info("%s: %s", name, described["description"])
-    if journal.results:
-        count, pooling = f"{len(journal.results):,}", experiment["config"]["pooling"]
-        _log.info("Continuing from %s stored results%s.", count, ", with pooling=mean" if pooling == "mean" else "")
-    if all(runner.is_finished() for runner in runners):
-        _log.warning("Nothing runs, since every result is stored already. To run again, choose another workdir.")
-    remedies = options.budget.remedies(sets_batch_size=options.batch_size is not None)
-    with hosts.together(), if_exhausted_lower(*remedies):
-        work = [runner.prepare() for runner in runners]  # So that a damaged image is found before the long part.
-        try:
-            for runner, groups in zip(runners, work, strict=True):
-                runner.run(groups)
-        finally:
-            journal.flush()
+        # Summarise the results of all processes, with those of any other method that the work folder has finished.
+        experiment, results = journal.collect({runner.name: runner.methods for runner in runners})
+        summary = {"format_version": FORMAT.version, **experiment, "precision": config.precision}
+        summary |= describe_environment() | summarise(results)
+        episodes, predictions = [result for result in results if result.steps is None], []
+        if journal.predictions:
+            named = {runner.name: name_episodes(runner.features.dataset, runner.schedule) for runner in runners}
+            predictions = list_predictions(episodes, journal.predictions, named)
 
-
-def _collect(prepared: Prepared) -> list[EpisodeResult]:
-    """Returns the results of all processes, and those of any other method that the work folder has finished."""
-    with hosts.together():
-        prepared.journal.collect()
-        if not all(runner.is_finished() for runner in prepared.runners):
-            raise InputError(f"Workdir {prepared.folder} lost some results during the run; run the same command again.")
-    return finished_series(prepared.journal.results, prepared.journal.experiment)
-
-
-def _finish(results: Sequence[EpisodeResult], prepared: Prepared) -> Evaluation:
-    runners, journal, _, datasets, folder = prepared
-    experiment = with_methods(journal.experiment, dict.fromkeys(result.method for result in results))
-    if unfinished := journal.experiment["config"]["methods"].keys() - experiment["config"]["methods"].keys():
-        _log.warning("The results of %s are unfinished, and stay out of the tables.", ", ".join(sorted(unfinished)))
-    environment = {"precision": experiment["config"]["precision"], **describe_environment()}
-    summary = {"format_version": FORMAT.version, **experiment, **environment, **summarise(results)}
-    episodes = [result for result in results if result.steps is None]
-    predictions = []
-    if journal.predictions:
-        named = {runner.dataset: name_episodes(datasets[runner.dataset], runner.schedule) for runner in runners}
-        predictions = list_predictions(episodes, journal.predictions, named)
-    with hosts.together():
-        if folder is not None and jax.process_index() == 0:
-            write_results(folder, episodes, summary, predictions)
-            journal.merge()
+        with hosts.together():
+            if config.workdir is not None and jax.process_index() == 0:
+                write_results(config.workdir, episodes, summary, predictions)
+                journal.merge()
     return Evaluation(episodes, describe(summary), predictions)
+
+
+def check_ahead(config: EvalConfig) -> None:
+    """Refuses now whatever `run_evaluation` would refuse before its first episode. It embeds and writes nothing."""
+    if config.grid:
+        search = plan_search(config)
+        check_ahead(search.validation)
+        config = search.test_of_every_point
+    with hold_workdir(config.workdir), contextlib.ExitStack() as stack:
+        _, runners = _open(config, Budget.of(config.device_memory_gb, config.host_memory_gb), stack)
+        for runner in runners:
+            runner.check_images(even_those_to_embed=True)
+
+
+def _open(config: EvalConfig, budget: Budget, stack: contextlib.ExitStack) -> tuple[Journal, list[Runner]]:
+    """Returns the record of results, and a runner for each dataset. The cache stays open until the stack is left."""
+    protocol, seeds = (
+        Protocol.named(config.protocol, config.queries),
+        range(config.seed, config.seed + config.num_seeds),
+    )
+    given = given_features(config)
+    datasets, schedules = {}, {}
+    for name, location in config.datasets.items():
+        dataset = given[name].dataset if given else open_dataset(location, config.split, cache_folder(config.cache_dir))
+        samplers = {seed: Sampler(name, dataset, protocol, seed) for seed in seeds}
+        datasets[name], schedules[name] = dataset, Schedule(samplers, config.num_episodes)
+
+    journal = Journal(config)
+    features: Mapping[str, DatasetFeatures] = given
+    embedder = None
+    if not given:
+        pooling = journal.stored_pooling() if config.pooling is None else config.pooling
+        backbone = as_backbone(config.backbone, config.image_size, config.preprocessing, pooling)
+        embedder, config = Embedder(backbone, config.precision, budget), config.for_backbone(backbone)
+        cache = FeatureCache(cache_folder(config.cache_dir), embedder.fingerprint)
+        stack.callback(cache.close)
+        features = image_features(config, datasets, embedder, cache, journal.stored_decodings())
+
+    code = {} if config.workdir is None else describe_code(config, features, schedules)
+    journal.resume(describe_experiment(config, features, embedder), code)
+    runners = [Runner(name, config, budget, schedules[name], features[name], journal) for name in datasets]
+    for runner in runners:
+        runner.check_images()
+    return journal, runners

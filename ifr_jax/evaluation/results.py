@@ -14,8 +14,8 @@ would run as a formula gets a leading apostrophe.
 ## summary.json
 
 - `format_version` is that of the whole folder.
-- `config` has every setting that decides the results. In it, `transductive` lists the methods that read the queries,
-  and `searches` has each grid's points and choice.
+- `config` has every setting that decides the results. In it, each method has its `revision`, `transductive` lists the
+  methods that read the queries, and `searches` has each grid's points and choice.
 - `weights_sha256`, `network`, `preprocessing` and `pooled` describe the backbone. The hash is the same in every file
   format. With given features all four are null, and each dataset has a `features_sha256`.
 - `precision`, `versions` and `hardware` describe how the run was finished.
@@ -38,10 +38,6 @@ Those files are written when the run ends. Until then results go to `parts/*.jso
 end. Each is gzipped JSON with `format_version`, the `experiment`, and `results` as rows under `columns`. These are the
 columns of `episodes.csv`, then the method's `path`, a hash of the episode's `images`, and the `steps` at which it was
 stopped early. `predictions` pairs a row's number with any predicted labels, in the order of `ifr_jax.episodes`.
-
-A summary as text, and the formatting that it shares with the report.
-
-Every query's image, label and prediction.
 """
 
 import collections
@@ -57,15 +53,22 @@ from tabulate import tabulate
 from ifr_jax.data.sampler import BALANCED
 from ifr_jax.evaluation.schedule import NamedEpisode
 
+_TRANSDUCTIVE_MARK = "*"
+TRANSDUCTIVE_NOTE = f"{_TRANSDUCTIVE_MARK} Transductive: it also reads the episode's queries, without their labels."
+NAMES_NOTE = "Every method is helped by the classes' names."
+
 _ERRORS_IN_CI95 = 1.96  # Standard errors on each side of a mean.
+_MAX_METHODS_ACROSS = 4  # More methods than this go down the page, and each is compared only with the first.
+
+_log = logging.getLogger(__name__)
 
 
 class EpisodeResult(NamedTuple):
     """One method's accuracy, from 0 to 1, on one episode.
 
     Attributes:
-        episode: With several seeds, each one's episodes are numbered on from the last one's.
-        path: The method's, if it has several.
+        episode: Its number in the run, which counts on through the seeds.
+        path: Which computation ran, for a method that has several.
         images: A hash of the episode's images and labels.
         steps: Where adaptation was stopped, if not after the method's own number of steps.
     """
@@ -87,15 +90,15 @@ class EpisodeResult(NamedTuple):
         return self.dataset, self.method, self.steps, self.episode
 
 
-def finished_series(results: Mapping[tuple, EpisodeResult], experiment: Mapping[str, Any]) -> list[EpisodeResult]:
-    """Returns the results of each method, and each of its earlier stops, that has every episode, in order."""
-    config = experiment["config"]
-    numbers, counts = range(config["num_episodes"] * config["num_seeds"]), collections.Counter(k[1:3] for k in results)
-    finished = {series for series, count in counts.items() if count == len(experiment["datasets"]) * len(numbers)}
-    series = [
-        (name, steps) for name in config["methods"] if (name, None) in finished for steps in (None, *config["steps"])
-    ]
-    return [results[d, *one, n] for d in experiment["datasets"] for one in series if one in finished for n in numbers]
+class Prediction(NamedTuple):
+    """What one method said of one query. The last two are names of classes."""
+
+    dataset: str
+    method: str
+    episode: int
+    image: str
+    label: str
+    prediction: str
 
 
 def summarise(results: Sequence[EpisodeResult]) -> dict[str, Any]:
@@ -132,6 +135,7 @@ def estimate(samples: Sequence[np.ndarray]) -> dict[str, Any]:
 
 
 def _compare(datasets: Sequence[Mapping[str, Sequence[float]]]) -> dict[str, Any]:
+    """Returns scores and paired differences, averaged over datasets. Each dataset has its accuracies by method."""
     methods = list(datasets[0])
     return {
         "accuracy": {method: estimate([np.array(d[method]) for d in datasets]) for method in methods},
@@ -146,12 +150,20 @@ def _compare(datasets: Sequence[Mapping[str, Sequence[float]]]) -> dict[str, Any
     }
 
 
-_MAX_METHODS_ACROSS = 4
-"""More methods than this go down the page, and each is compared only with the first."""
-
-_TRANSDUCTIVE_MARK = "*"
-NAMES_NOTE = "Every method is helped by the classes' names."
-TRANSDUCTIVE_NOTE = f"{_TRANSDUCTIVE_MARK} Transductive: it also reads the episode's queries, without their labels."
+def list_predictions(
+    results: Sequence[EpisodeResult], kept: Mapping[tuple, np.ndarray], episodes: Mapping[str, Sequence[NamedEpisode]]
+) -> list[Prediction]:
+    """Returns the rows of `predictions.csv`, given the predicted labels by a result's key, and episodes by dataset."""
+    if lacking := {result.method for result in results if result.key not in kept}:
+        _log.warning(
+            "No predictions were kept of %s; to have them, run those with keep_predictions.", ", ".join(sorted(lacking))
+        )
+    rows = []
+    for result in (result for result in results if result.method not in lacking):
+        episode, place = episodes[result.dataset][result.episode], (result.dataset, result.method, result.episode)
+        for image, label, predicted in zip(episode.query, episode.query_labels, kept[result.key].tolist(), strict=True):
+            rows.append(Prediction(*place, image, episode.classes[label], episode.classes[predicted]))
+    return rows
 
 
 def format_summary(summary: Mapping[str, Any]) -> str:
@@ -160,7 +172,7 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     if len(rows) > 1:
         rows.append(("average", summary["average"]))
     methods = list(summary["average"]["accuracy"])
-    transductive = config.get("transductive", ())
+    transductive = config["transductive"]
     marked = {name: format_method(name, transductive) for name in methods}
     are_many = len(methods) > _MAX_METHODS_ACROSS
     shown = slice(len(methods) - 1 if are_many else None)
@@ -183,8 +195,8 @@ def format_summary(summary: Mapping[str, Any]) -> str:
         blocks += ["Paired differences (points), on the same episodes", _format_results(pairs, cells, are_many)]
 
     notes = [TRANSDUCTIVE_NOTE] if transductive else []
-    notes += [NAMES_NOTE] if config.get("names") else []
-    notes += [format_search(*item) for item in config.get("searches", {}).items()]
+    notes += [NAMES_NOTE] if config["names"] else []
+    notes += [format_search(*item) for item in config["searches"].items()]
     for dataset, row in summary["results"].items():
         notes.append(f"{dataset}: {summary['datasets'][dataset]['description']}")
         if warning := summary["datasets"][dataset]["warning"]:
@@ -203,7 +215,7 @@ def format_method(name: str, transductive: Container[str]) -> str:
 
 def format_episodes(config: Mapping[str, Any]) -> str:
     """Says what kind of episodes a run has."""
-    queries = config.get("queries", BALANCED)
+    queries = config["queries"]
     return f"{config['protocol']} episodes" + ("" if queries == BALANCED else f" with {queries} queries")
 
 
@@ -243,33 +255,3 @@ def _format_cell(estimate: Mapping[str, float], sign: str = "") -> str:
 def _format_results(columns: Sequence[str], rows: Sequence[Sequence[str]], transposed: bool) -> str:
     grid = [["method" if transposed else "dataset", *columns], *rows]
     return format_grid(list(zip(*grid, strict=True)) if transposed else grid)
-
-
-_log = logging.getLogger(__name__)
-
-
-class Prediction(NamedTuple):
-    """What one method said of one query. The last two are names of classes."""
-
-    dataset: str
-    method: str
-    episode: int
-    image: str
-    label: str
-    prediction: str
-
-
-def list_predictions(
-    results: Sequence[EpisodeResult], kept: Mapping[tuple, np.ndarray], episodes: Mapping[str, Sequence[NamedEpisode]]
-) -> list[Prediction]:
-    """Returns the rows of `predictions.csv`, given the predicted labels by a result's key, and episodes by dataset."""
-    if lacking := {result.method for result in results if result.key not in kept}:
-        _log.warning(
-            "No predictions were kept of %s; to have them, run those with keep_predictions.", ", ".join(sorted(lacking))
-        )
-    rows = []
-    for result in (result for result in results if result.method not in lacking):
-        episode, place = episodes[result.dataset][result.episode], (result.dataset, result.method, result.episode)
-        for image, label, predicted in zip(episode.query, episode.query_labels, kept[result.key].tolist(), strict=True):
-            rows.append(Prediction(*place, image, episode.classes[label], episode.classes[predicted]))
-    return rows

@@ -1,196 +1,258 @@
-"""Runs every method on the same episodes of one dataset.
+"""Runs every method on one dataset's episodes: embeds their images, compiles a few programs, and calls them."""
 
-Episodes as rows of a table: gathered, adapted and scored under `jit(vmap(...))` on all local devices.
-
-Compiles a program for each group of episodes, with a batch size that does not depend on how many remain.
-"""
-
-import copy
-import dataclasses
 import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import struct
-from jax.sharding import AbstractMesh, Mesh
-from jaxtyping import PRNGKeyArray
 
-from ifr_jax.core.class_names import NameScores
-from ifr_jax.core.method import Method, Needs
-from ifr_jax.core.support import Queries, Support
-from ifr_jax.data.sampler import Episode, Sizes
+from ifr_jax.core.method import Method, Needs, can_specialize
+from ifr_jax.core.outputs import MOMENTS
+from ifr_jax.core.support import Support
+from ifr_jax.data.sampler import Sizes
 from ifr_jax.errors import InputError
-from ifr_jax.evaluation.config import Variant
-from ifr_jax.evaluation.features import Supply
-from ifr_jax.evaluation.planning import NO_ROW, Group, Rows, Table, plan_groups
+from ifr_jax.evaluation.config import EvalConfig, Series
+from ifr_jax.evaluation.features import DatasetFeatures
 from ifr_jax.evaluation.results import EpisodeResult
-from ifr_jax.evaluation.resuming import REMEDY, Journal
-from ifr_jax.evaluation.schedule import Schedule, Slab, slabs
+from ifr_jax.evaluation.resuming import Journal
+from ifr_jax.evaluation.schedule import Schedule
+from ifr_jax.evaluation.scoring import Program, Slab, Table, slabs
+from ifr_jax.features.cache import Column, Request, requests_for
+from ifr_jax.features.embedder import STORED_TYPE
+from ifr_jax.fields import is_leaf, setting_fields, settings_of
 from ifr_jax.runtime.compilation import compile_all
-from ifr_jax.runtime.devices import (
-    Budget,
-    chunks,
-    device_policy,
-    in_threads,
-    local_mesh,
-    num_threads,
-    over_devices,
-    replicate,
-    spread,
-    working_bytes,
-)
-from ifr_jax.runtime.precision import PRECISION
+from ifr_jax.runtime.devices import Budget, chunks, device_policy, in_threads, local_mesh, num_threads, replicate
 from ifr_jax.runtime.progress import progress_bar
 
-_KEY_WORDS = 2
+_MAX_CHECKED_WHOLE = 20_000  # In a dataset up to this size, a file that is no image is an error even if it is not used.
+_BUSY_BYTES = 2**30  # A call that works on this much is taken to fill a device, so that a larger one gains nothing.
+_COPIES_OF_MOMENTS = 3  # The last slab's, and the next one's as it is read and joined.
+_DIGEST_LENGTH = 16
 
 
-class Batch(struct.PyTreeNode):
-    """Padded episodes, or under `vmap` one of them. They are one array, because each costs the host a transfer.
+class Group(NamedTuple):
+    """The episodes that one method runs on, padded to one shape.
 
     Attributes:
-        packed: For each episode, the fields of an `Episode` and then the two words of `fit`'s key, end to end. An
-            image is a row of the table. Padding has `NO_ROW`, and the label 0.
+        program: A name that is the same, on every host, for methods that differ only in their leaves.
+        series: By episode number, the series that get this method's result. Several can come down to one method.
     """
 
-    packed: Any
-    bucket: Sizes = struct.field(pytree_node=False)
+    program: str
+    method: Method
+    bucket: Sizes
+    series: dict[int, list[Series]]
 
-    @classmethod
-    def of(cls, episodes: Sequence[Episode], seeds: Sequence[tuple[int, int]], bucket: Sizes, size: int) -> "Batch":
-        """Pads episodes. A short batch is filled with repeats."""
-        lengths = _lengths(bucket)
-        starts = [0, *itertools.accumulate(lengths[:-1])]
-        blank = np.repeat(np.array([NO_ROW, 0, NO_ROW, 0, 0], np.uint32), lengths)
-        packed = np.tile(blank, (size, 1))
-        for row, (episode, seed) in zip(packed, itertools.cycle(zip(episodes, seeds, strict=True)), strict=False):
-            for start, values in zip(starts, [*episode, np.array(seed)], strict=True):
-                row[start : start + len(values)] = values
-        return cls(packed, bucket)
+    @property
+    def name(self) -> str:
+        """What to call the method in a message."""
+        return next(iter(self.series.values()))[0][0]
 
-    def unpack(self) -> tuple[Episode, PRNGKeyArray]:
-        """Returns the one episode, and its key."""
-        *fields, seed = jnp.split(self.packed, np.cumsum(_lengths(self.bucket)[:-1]))
-        episode = Episode._make(field.astype(jnp.int32) for field in fields)
-        return episode, jax.random.wrap_key_data(seed, impl="threefry2x32")
+    @property
+    def table_needs(self) -> Needs:
+        """What the method reads of an image. It is the same for groups that can share a table."""
+        needs = self.method.needs
+        return needs._replace(unlabelled=False) if needs.num_views else Needs(needs.representation)
 
 
-def _lengths(bucket: Sizes) -> list[int]:
-    return [bucket.num_support, bucket.num_support, bucket.num_query, bucket.num_query, _KEY_WORDS]
-
-
-class Scores(NamedTuple):
-    """For each episode and method: the queries that were right, whether all logits were finite, and the labels."""
-
-    num_correct: Any
-    is_finite: Any
-    predicted: Any
-
-
-class Program:
-    """Methods that differ only in their leaves, compiled together for one shape of table and for one bucket.
+class Runner:
+    """The evaluation of one dataset. Every process calls `check_images`, `embed` and `run`, for its share of episodes.
 
     Attributes:
-        batch_size: The episodes in one call, over all devices.
-        working_bytes: What a call takes on each device, besides the table and the method.
+        missing: By episode number, the series whose results the journal lacked at the start, for all processes.
     """
 
     def __init__(
-        self, methods: tuple[Method, ...], table: Table, bucket: Sizes, per_device: int, precision: str
+        self,
+        name: str,
+        config: EvalConfig,
+        budget: Budget,
+        schedule: Schedule,
+        features: DatasetFeatures,
+        journal: Journal,
     ) -> None:
-        self._mesh, self._bucket = local_mesh(), bucket
-        self._methods, self.batch_size = methods, self._mesh.size * per_device
-        example = jax.eval_shape(lambda: Batch.of([], [], bucket, self.batch_size))
-        self._compiled = evaluation_step(self._mesh, precision).lower((methods, table), example).compile()
-        self.working_bytes = working_bytes(self._compiled)
+        self.name, self.schedule, self.features, self.methods = name, schedule, features, config.series_on(name)
+        self._config, self._budget, self._journal = config, budget, journal
+        self._share = slice(jax.process_index(), None, jax.process_count())
+        self._numbers = range(len(schedule))[self._share]
+        self.missing = journal.missing(name, self.methods)
 
-    def with_methods(self, methods: tuple[Method, ...]) -> "Program":
-        """Returns the same compiled program, for other values of the leaves."""
-        other = copy.copy(self)
-        other._methods = methods
-        vars(other).pop("_methods_on_devices", None)
-        return other
+    def check_images(self, even_those_to_embed: bool = False) -> None:
+        """Refuses a file that is no image, and images that differ from those that gave the stored results.
 
-    def __call__(self, table: Table, episodes: Sequence[Episode], seeds: Sequence[tuple[int, int]]) -> Scores:
-        """Scores up to `batch_size` episodes whose images are rows of the table."""
-        batch = spread(Batch.of(episodes, seeds, self._bucket, self.batch_size), self._mesh)
-        return Scores(*(values[: len(episodes)] for values in self.run(table, batch)))
+        The images that will be embedded are left out by default, since they would be read twice.
+        """
+        stored = self._journal.stored_digests(self.name, self.methods, self._numbers)
+        is_checked = self._are_used(stored)
+        if len(is_checked) <= _MAX_CHECKED_WHOLE:
+            is_checked[self._share] |= even_those_to_embed | ~self._are_used(self._numbers)[self._share]
+        self.features.identify(np.flatnonzero(is_checked))
+        if any(digests != {self._digest(number)} for number, digests in stored.items()):
+            raise self._journal.refusal(f"with different images of {self.name}")
 
-    def run(self, table: Table, batch: Batch) -> Scores:
-        """Adapts to a whole batch that is on the devices, and waits for its scores."""
-        return Scores(*map(np.asarray, self._compiled((self._methods_on_devices, table), batch)))
+    def embed(self) -> list[Group]:
+        """Embeds all that the missing results need, and returns that work in groups.
 
-    @functools.cached_property
-    def _methods_on_devices(self) -> tuple[Method, ...]:
-        return replicate(self._methods, self._mesh)
+        A method that specialises knows its needs only once it has seen a support's moments. So that an image passes
+        through the backbone once, the first episode's needs are assumed for all. Only an episode that turns out to
+        need more is embedded a second time.
+        """
+        numbers, methods = [number for number in self._numbers if number in self.missing], self.methods.values()
+        assumed = {method.needs for method in methods}
+        supports: Iterable[tuple[int, Support | None]] = ((number, None) for number in numbers)
+        if any(map(can_specialize, methods)):
+            readouts = {MOMENTS, *(needs.representation for needs in assumed)}
+            self.features.provide(Request(one, self.schedule[n].support) for n in numbers[:1] for one in readouts)
+            for _, first in self._support_moments(numbers[:1]):
+                assumed = {Needs(MOMENTS), *(method.specialize(first).needs for method in methods)}
+            supports = self._support_moments(numbers)
+        self.features.provide(self._requests(itertools.product(numbers, assumed)))
 
+        groups = self._group(supports)
+        unforeseen = ((n, g.method.needs) for g in groups if g.method.needs not in assumed for n in g.series)
+        self.features.provide(self._requests(unforeseen))
+        return groups
 
-@functools.cache
-def evaluation_step(mesh: Mesh | AbstractMesh, precision: str = PRECISION) -> jax.stages.Wrapped:
-    """Returns the function from ((methods, table), batch) to `Scores`."""
-    return over_devices(_batch_scores, mesh, precision)
+    def run(self, groups: Sequence[Group]) -> None:
+        """Adds the groups' results to the journal. One table of features is on the devices at a time."""
+        all_needs = dict.fromkeys(group.table_needs for group in groups)
+        tables = {needs: Table.planned(needs, self.features, self.schedule, self._budget) for needs in all_needs}
+        programs = self._compile(groups, tables)
+        with progress_bar(f"{self.name}: adapting", sum(len(group.series) for group in groups), "episode") as bar:
+            for needs, table in tables.items():
+                work = [(g, program) for g, program in zip(groups, programs, strict=True) if g.table_needs == needs]
+                for seed, slab in self._slabs([group for group, _ in work], table):
+                    for results, predictions in self._run_slab(work, table, seed, slab):
+                        self._journal.add(results, predictions)
+                        bar.update(len({result.episode for result in results}))
 
+    def _requests(self, wanted: Iterable[tuple[int, Needs]]) -> Iterator[Request]:
+        """Yields the features that methods with these needs read in the episodes of these numbers."""
+        for number, needs in wanted:
+            episode, (seed, _) = self.schedule[number], self.schedule.origin(number)
+            yield from requests_for(needs, seed, episode.support, episode.query)
 
-def _batch_scores(shared: tuple[tuple[Method, ...], Table], batch: Batch) -> Scores:
-    methods, table = shared
+    def _support_moments(self, numbers: Iterable[int]) -> Iterator[tuple[int, Support]]:
+        """Yields each episode's number, and its support with the images' moments as features."""
+        layout = self.features.layout(MOMENTS)
+        max_images = self._budget.host // (_COPIES_OF_MOMENTS * layout.width * STORED_TYPE.itemsize)
+        for slab in slabs(numbers, self.schedule, self.features.dataset.num_images, max_images):
+            images = slab.images[slab.is_support]
+            rows = self.features.rows(images, Column(MOMENTS))
+            for number in slab.numbers:
+                episode = self.schedule[number]
+                moments = layout.unpack(rows[np.searchsorted(images, episode.support)])
+                yield number, Support(moments, episode.support_labels, episode.sizes.num_classes)
 
-    def of_episode(one: Batch) -> Scores:
-        if len(methods) == 1:
-            return _with_first_axis(_scores(methods[0], table, one))
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *methods)
-        return jax.vmap(lambda method: _scores(method, table, one))(stacked)
+    def _group(self, supports: Iterable[tuple[int, Support | None]]) -> list[Group]:
+        """Sorts the missing results by the method that computes them, once it is specialised, and by their bucket."""
+        identities = {series: _identity(method) for series, method in self.methods.items()}
+        names: dict[Hashable, str] = {}
+        groups: dict[Hashable, Group] = {}
+        for number, support in supports:
+            for series in self.missing[number]:
+                method, (structure, leaves) = self.methods[series], identities[series]
+                if support is not None and can_specialize(method):
+                    method = method.specialize(support)
+                    structure, leaves = _identity(method)
+                if structure not in names:
+                    names[structure] = _program_name(structure, taken=names.values())
+                bucket = self.schedule.bucket(self.schedule[number], method.needs)
+                group = groups.setdefault((structure, leaves, bucket), Group(names[structure], method, bucket, {}))
+                group.series.setdefault(number, []).append(series)
+        return list(groups.values())
 
-    if len(batch.packed) == 1:  # On a CPU, an axis of length one adds about half to the inner loop's time.
-        return _with_first_axis(of_episode(jax.tree.map(lambda x: x[0], batch)))
-    return jax.vmap(of_episode)(batch)
+    def _compile(self, groups: Sequence[Group], tables: Mapping[Needs, Table]) -> list[Program]:
+        """Returns each group's program. Its shapes do not depend on which episodes remain, so resuming reuses it."""
 
+        def program(group: Group, bucket: Sizes, batch_size: int) -> Program:
+            return Program(group.method, tables[group.table_needs], bucket, batch_size, self._config.head_precision)
 
-def _with_first_axis(scores: Scores) -> Scores:
-    return jax.tree.map(lambda x: x[None], scores)
+        chosen, usual = self._config.batch_size, usual_batch_size(self.schedule, jax.device_count())
+        per_device = math.ceil(len(self.schedule) / jax.device_count())
+        sizes = {group.program: min(chosen or usual, per_device) for group in groups}
+        if chosen is None and usual > 1:  # A trial with one of the largest episodes tells how many fit in memory.
+            trials = {g.program: functools.partial(program, g, self.schedule.largest, 1) for g in groups}
+            allowed = min(_BUSY_BYTES, self._budget.calls // num_threads())
+            for name, trial in compile_all(self.name, trials).items():
+                sizes[name] = min(sizes[name], max(1, allowed // trial.working_bytes))
 
+        # Methods that read more of an image tend to compile for longer. Begun last, they would leave other cores idle.
+        widest_first = sorted(groups, key=lambda group: tables[group.table_needs].row_bytes, reverse=True)
+        jobs = {
+            f"{g.program} {g.bucket}": functools.partial(program, g, g.bucket, sizes[g.program]) for g in widest_first
+        }
+        compiled = compile_all(self.name, jobs)
+        programs = [compiled[f"{group.program} {group.bucket}"] for group in groups]
+        for group, own in zip(groups, programs, strict=True):
+            self._budget.check(f"A call of {group.name}", own.working_bytes, self._budget.calls)
+        return programs
 
-def _fit_names(table: Table, rows: Rows, support: Support, own_logits: jax.Array) -> NameScores:
-    vectors = table.name_vectors(rows)[support.members.argmax(axis=1)]
-    return NameScores.fit(vectors, support.replace(features=table.embeddings(rows)), own_logits)
+    def _slabs(self, groups: Sequence[Group], table: Table) -> Iterator[tuple[int, Slab]]:
+        """Yields the groups' episodes in slabs that fit the table, each with the seed of its augmented views."""
 
+        def seed_of(number: int) -> int:
+            return self.schedule.origin(number)[0] if table.num_views else 0
 
-def _scores(method: Method, table: Table, one: Batch) -> Scores:
-    episode, key = one.unpack()
-    is_support, is_query = episode.support != NO_ROW, episode.query != NO_ROW
-    features, views, query = (
-        table.features(episode.support),
-        table.views(episode.support),
-        table.features(episode.query),
-    )
-    support = Support(features, episode.support_labels, one.bucket.num_classes, views, is_support)
+        # A bucket's episodes stay together, so that batches are full.
+        buckets = {number: group.bucket for group in groups for number in group.series}
+        in_order = sorted(buckets, key=lambda number: (seed_of(number), buckets[number], number))
+        for seed, numbers in itertools.groupby(in_order, seed_of):
+            for slab in slabs(numbers, self.schedule, self.features.dataset.num_images, len(table.matrix)):
+                yield seed, slab
 
-    state = method.fit(support, key, unlabelled=Queries(query, is_query))
-    logits = method.predict(state, query)
-    if table.name_width:
-        names = _fit_names(table, episode.support, support, method.predict(state, features))
-        logits += names(table.embeddings(episode.query))
+    def _run_slab(
+        self, work: Sequence[tuple[Group, Program]], table: Table, seed: int, slab: Slab
+    ) -> Iterator[tuple[list[EpisodeResult], dict]]:
+        """Fills the table, and yields what `_score` returns for each batch of the slab. Calls overlap, on threads."""
+        self._budget.check(f"An episode of {self.name}", len(slab.images) * table.row_bytes, self._budget.table)
+        table = table.filled(slab, work[0][0].table_needs, seed, self.features, self._budget)
 
-    is_class = support.members.any(axis=1)
-    predicted = jnp.where(is_class, logits, -jnp.inf).argmax(axis=1)
-    num_correct = jnp.sum(predicted == episode.query_labels, where=is_query)
-    return Scores(num_correct, jnp.isfinite(logits).all(where=is_query[:, None] & is_class), predicted)
+        def calls() -> Iterator[functools.partial]:
+            for group, program in work:
+                on_devices = replicate(group.method, local_mesh())
+                for numbers in chunks((n for n in slab.numbers if n in group.series), program.batch_size):
+                    yield functools.partial(self._score, group, on_devices, program, table, slab, numbers)
 
+        fitting = self._budget.calls // max(program.working_bytes for _, program in work)
+        yield from in_threads(lambda call: call(), calls(), min(max(1, fitting), num_threads()))
 
-_BUSY_BYTES = 2**30  # A call that works on this much is taken to fill a device, so that a larger one gains nothing.
+    def _score(
+        self, group: Group, on_devices: Method, program: Program, table: Table, slab: Slab, numbers: Sequence[int]
+    ) -> tuple[list[EpisodeResult], dict[tuple, np.ndarray]]:
+        """Runs one batch, given the devices' copy of the method. Returns its results, and predicted labels by key."""
+        episodes = [slab.as_rows(self.schedule.as_shown(number)) for number in numbers]
+        scores = program(on_devices, table, episodes, list(map(self.schedule.origin, numbers)))
+        results, predictions = [], {}
+        for number, episode, num_correct, is_finite, predicted in zip(numbers, episodes, *scores, strict=True):
+            if not is_finite:
+                raise InputError(
+                    f"Method {group.series[number][0][0]} gave logits that are not finite on episode {number} of "
+                    f"{self.name}; lower its learning rate or scales."
+                )
+            accuracy, path, digest = int(num_correct) / len(episode.query), group.method.path, self._digest(number)
+            for name, steps in group.series[number]:
+                results.append(EpisodeResult(self.name, name, number, *episode.sizes, accuracy, path, digest, steps))
+                predictions[results[-1].key] = predicted[: len(episode.query)].copy()
+        return results, predictions
 
+    def _are_used(self, numbers: Iterable[int]) -> np.ndarray:
+        """Tells for each image of the dataset whether it is in one of these episodes."""
+        is_used = np.zeros(self.features.dataset.num_images, bool)
+        for episode in map(self.schedule.__getitem__, numbers):
+            is_used[episode.support] = is_used[episode.query] = True
+        return is_used
 
-class Options(NamedTuple):
-    """How heads are run. A `batch_size` is for one device."""
-
-    precision: str
-    batch_size: int | None
-    budget: Budget
+    def _digest(self, number: int) -> str:
+        """Returns a hash of an episode's images and labels."""
+        episode = self.schedule[number]
+        images = self.features.joined_hashes(np.concatenate([episode.support, episode.query]))
+        labels = np.concatenate([episode.support_labels, episode.query_labels]).astype("<i4")
+        return hashlib.sha256(images + labels.tobytes()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def usual_batch_size(schedule: Schedule, num_devices: int) -> int:
@@ -198,180 +260,16 @@ def usual_batch_size(schedule: Schedule, num_devices: int) -> int:
     return min(device_policy().episodes_per_batch, math.ceil(len(schedule) / num_devices / schedule.num_buckets))
 
 
-def compile_groups(
-    dataset: str, groups: Sequence[Group], tables: Mapping[Needs, Table], schedule: Schedule, options: Options
-) -> list[Program]:
-    """Returns each group's program. Every process must call this."""
-
-    def program(group: Group, bucket: Sizes, batch_size: int) -> Program:
-        return Program(group.methods, tables[group.table_needs], bucket, batch_size, options.precision)
-
-    by_name = {group.name: group for group in groups}
-    per_device = math.ceil(len(schedule) / jax.device_count())
-    usual = usual_batch_size(schedule, jax.device_count())
-    sizes = dict.fromkeys(by_name, min(options.batch_size or usual, per_device))
-    if options.batch_size is None and usual > 1:
-        trials = {name: functools.partial(program, group, schedule.largest, 1) for name, group in by_name.items()}
-        allowed = min(_BUSY_BYTES, options.budget.calls // num_threads())
-        for name, trial in compile_all(dataset, trials).items():
-            sizes[name] = min(sizes[name], max(1, allowed // trial.working_bytes))
-
-    # Methods that read more of an image tend to compile for longer. Begun last, they would leave other cores idle.
-    widest_first = sorted(groups, key=lambda group: tables[group.table_needs].row_bytes, reverse=True)
-    jobs = {f"{g.name} {g.bucket}": functools.partial(program, g, g.bucket, sizes[g.name]) for g in widest_first}
-    compiled = compile_all(dataset, jobs)
-    programs = [compiled[f"{g.name} {g.bucket}"].with_methods(g.methods) for g in groups]
-    for group, done in zip(groups, programs, strict=True):
-        options.budget.check(f"A call of {group.first_variant.name}", done.working_bytes, options.budget.calls)
-    return programs
+def _identity(method: Method) -> tuple[Hashable, Hashable]:
+    """Returns what decides a method's compiled program, and the values of its settings."""
+    settings = settings_of(method)
+    static = tuple(settings[field.name] for field in setting_fields(method) if not is_leaf(field))
+    leaves, form = jax.tree.flatten(settings)
+    types = repr([jax.typeof(leaf) for leaf in jax.tree.leaves(method)])
+    return (type(method), form, static, types), tuple(np.asarray(leaf).tobytes() for leaf in leaves)
 
 
-_DIGEST_LENGTH = 16
-
-_MAX_CHECKED_WHOLE = 20_000
-"""In a dataset up to this size, a file that is no image is an error whether or not it is used."""
-
-Work = Sequence[tuple[Group, Program]]
-
-
-class Scored(NamedTuple):
-    """Results, and by their keys any predicted labels that are kept."""
-
-    results: list[EpisodeResult]
-    predictions: dict[tuple, np.ndarray]
-
-
-@dataclasses.dataclass(frozen=True)
-class Runner:
-    """One process's share of the evaluation of one dataset: the episodes with these `numbers`.
-
-    Every process calls `check`, then `prepare`, then `run`.
-    """
-
-    dataset: str
-    schedule: Schedule
-    numbers: range
-    supply: Supply
-    methods: Mapping[Variant, Method]
-    journal: Journal
-    options: Options
-    keeps_predictions: bool
-
-    def check(self) -> None:
-        """Refuses a file that is no image, unless embedding will find it, and an image that a result did not see."""
-        digests = {number: found for number in self.numbers if (found := self._stored_digests(number))}
-        is_checked = self._are_used(digests)
-        if self.supply.num_images <= _MAX_CHECKED_WHOLE:
-            is_checked[_own_share()] |= ~self._are_used(self.numbers)[_own_share()]
-        self.supply.identify(np.flatnonzero(is_checked))
-        if any(found != {self._digest(self.schedule[number])} for number, found in digests.items()):
-            raise InputError(f"The workdir holds results with different images of {self.dataset}; {REMEDY}.")
-
-    def check_every_image(self) -> None:
-        """Refuses a file that is no image without waiting for embedding to find it, unless the dataset is large."""
-        if self.supply.num_images <= _MAX_CHECKED_WHOLE:
-            self.supply.identify(np.arange(self.supply.num_images)[_own_share()])
-
-    def is_finished(self) -> bool:
-        """Tells whether the journal holds all that any process would compute."""
-        return not any(map(self._lacking, range(len(self.schedule))))
-
-    def prepare(self) -> list[Group]:
-        """Embeds the images of the results that the journal lacks, and returns the work that is left."""
-        pending = {number: lacking for number in self.numbers if (lacking := self._lacking(number))}
-        return plan_groups(pending, self.methods, self.schedule, self.supply, self.options.budget.host)
-
-    def run(self, groups: Sequence[Group]) -> None:
-        """Adds the groups' results to the journal."""
-        all_needs = dict.fromkeys(group.table_needs for group in groups)
-        tables = {needs: Table.planned(needs, self.supply, self.schedule, self.options.budget) for needs in all_needs}
-        programs = compile_groups(self.dataset, groups, tables, self.schedule, self.options)
-
-        with progress_bar(f"{self.dataset}: adapting", sum(len(g.variants) for g in groups), "episode") as bar:
-            for needs, table in tables.items():
-                work = [pair for pair in zip(groups, programs, strict=True) if pair[0].table_needs == needs]
-                for seed, slab in self._slabs(work, table):
-                    for results, predictions in self._run_slab(work, table, needs, seed, slab):
-                        self.journal.add(results, predictions)
-                        bar.update(len({result.episode for result in results}))
-
-    def _slabs(self, work: Work, table: Table) -> Iterator[tuple[int, Slab]]:
-        """Keeps a bucket's episodes together, so that batches are full. Views belong to one seed."""
-
-        def seed_of(number: int) -> int:
-            return self.schedule.origin(number)[0] if table.num_views else 0
-
-        buckets = {number: group.bucket for group, _ in work for number in group.variants}
-        in_order = sorted(buckets, key=lambda number: (seed_of(number), buckets[number], number))
-        for seed, numbers in itertools.groupby(in_order, seed_of):
-            for slab in slabs(numbers, self.schedule, self.supply.num_images, len(table.matrix)):
-                yield seed, slab
-
-    def _run_slab(self, work: Work, table: Table, needs: Needs, seed: int, slab: Slab) -> Iterator[Scored]:
-        budget = self.options.budget
-        budget.check(f"An episode of {self.dataset}", len(slab.images) * table.row_bytes, budget.table)
-        table = table.filled(slab, needs, seed, self.supply, budget)
-        calls = (
-            functools.partial(self._score, group, program, table, slab, numbers)
-            for group, program in work
-            for numbers in chunks((n for n in slab.numbers if n in group.variants), program.batch_size)
-        )
-        fitting = budget.calls // max(program.working_bytes for _, program in work)
-        yield from in_threads(lambda call: call(), calls, min(max(1, fitting), num_threads()))
-
-    def _score(self, group: Group, program: Program, table: Table, slab: Slab, numbers: Sequence[int]) -> Scored:
-        as_rows = [_as_rows(self.schedule.as_shown(number), slab) for number in numbers]
-        scores = program(table, as_rows, list(map(self.schedule.origin, numbers)))
-        scored = Scored([], {})
-        for number, *own in zip(numbers, *scores, strict=True):
-            episode = self.schedule[number]
-            digest = self._digest(episode)
-            for method, variants, num_correct, is_finite, predicted in zip(
-                group.methods, group.variants[number], *own, strict=True
-            ):
-                if not is_finite:
-                    raise InputError(
-                        f"Method {variants[0].name} gave logits that are not finite on episode {number} of "
-                        f"{self.dataset}; lower its learning rate or scales."
-                    )
-                outcome = (int(num_correct) / len(episode.query), method.path, digest)
-                for variant in variants:
-                    row = (self.dataset, variant.name, number, *episode.sizes, *outcome, variant.steps)
-                    scored.results.append(EpisodeResult._make(row))
-                    if self._keeps(variant):
-                        scored.predictions[self.dataset, *variant, number] = predicted[: len(episode.query)].copy()
-        return scored
-
-    def _keeps(self, variant: Variant) -> bool:
-        return self.keeps_predictions and variant.steps is None
-
-    def _are_used(self, numbers: Iterable[int]) -> np.ndarray:
-        is_used = np.zeros(self.supply.num_images, bool)
-        for episode in map(self.schedule.__getitem__, numbers):
-            is_used[episode.support] = is_used[episode.query] = True
-        return is_used
-
-    def _stored_digests(self, number: int) -> set[str | None]:
-        stored = (self.journal.results.get((self.dataset, *variant, number)) for variant in self.methods)
-        return {result.images for result in stored if result}
-
-    def _lacking(self, number: int) -> list[Variant]:
-        def is_stored(variant: Variant) -> bool:
-            stored = self.journal.predictions if self._keeps(variant) else self.journal.results
-            return (self.dataset, *variant, number) in stored
-
-        return [variant for variant in self.methods if not is_stored(variant)]
-
-    def _digest(self, episode: Episode) -> str:
-        images = self.supply.hashes(np.concatenate([episode.support, episode.query]))
-        labels = np.concatenate([episode.support_labels, episode.query_labels]).astype("<i4")
-        return hashlib.sha256(images + labels.tobytes()).hexdigest()[:_DIGEST_LENGTH]
-
-
-def _as_rows(episode: Episode, slab: Slab) -> Episode:
-    """Returns the episode with rows of the table for its images."""
-    return episode._replace(support=slab.rows_of(episode.support), query=slab.rows_of(episode.query))
-
-
-def _own_share() -> slice:
-    return slice(jax.process_index(), None, jax.process_count())
+def _program_name(structure: Hashable, taken: Iterable[str]) -> str:
+    """Returns a hash of the structure. Two of a user's classes can print alike, so one that is taken gets a count."""
+    name = hashlib.sha256(repr(structure).encode()).hexdigest()
+    return f"{name} {sum(other.startswith(name) for other in taken)}"

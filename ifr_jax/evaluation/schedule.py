@@ -1,14 +1,11 @@
-"""The episodes of one dataset in a run, and the few shapes that they are padded to.
+"""Numbers a run's episodes over its seeds, and chooses the few shapes that they are padded to.
 
-Runs of episodes whose images fit in memory together.
-
-`ifr_jax.episodes`: an evaluation's episodes as paths and labels, for other programs to run.
+The episodes themselves are drawn in `data/sampler.py`. `ifr_jax.episodes` gives them to other programs, as paths.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -28,25 +25,12 @@ _EPISODES_KEPT = 4096  # Each takes up to 16 kB.
 _SHORT_RUN = 300  # Episodes. With fewer, a quick method's padding costs less than the programs that would spare it.
 
 
-def bucket(sizes: Sizes, largest: Sizes, is_coarse: bool = False) -> Sizes:
-    """Returns the shape that an episode is padded to, given the largest that can be drawn.
-
-    Only the support's size makes buckets, because every step pays for it; queries are seen once. The shape
-    does not depend on which other episodes run.
-    """
-    policy = device_policy()
-    choices = (*(policy.coarse_buckets if is_coarse else policy.support_buckets), largest.num_support)
-    num_support = min(size for size in choices if size >= sizes.num_support)
-    num_classes = min(largest.num_classes, num_support)
-    return Sizes(num_classes, num_support, largest.num_query // largest.num_classes * num_classes)
-
-
 class Schedule:
-    """Each seed's episodes in turn, numbered on. Those of a very long run are drawn again when needed.
+    """The episodes of one dataset by number: all of the first seed's, then all of the next one's.
 
     Attributes:
-        largest: The largest bucket.
-        num_buckets: The most that its episodes can fall into.
+        largest: The largest shape that an episode is padded to.
+        num_buckets: How many such shapes there can be.
     """
 
     def __init__(self, samplers: Mapping[int, Sampler], per_seed: int) -> None:
@@ -85,39 +69,17 @@ class Schedule:
         return self._samplers[seed](index)
 
 
-class Slab(NamedTuple):
-    """Episodes, their distinct images in order, and whether each of those is in a support."""
+def bucket(sizes: Sizes, largest: Sizes, is_coarse: bool = False) -> Sizes:
+    """Returns the shape that an episode is padded to, given the largest that can be drawn.
 
-    numbers: list[int]
-    images: np.ndarray
-    is_support: np.ndarray
-
-    def rows_of(self, images: np.ndarray) -> np.ndarray:
-        """Returns the places of some of the images."""
-        return np.searchsorted(self.images, images)
-
-
-def slabs(numbers: Iterable[int], schedule: Schedule, num_images: int, max_images: int) -> Iterator[Slab]:
-    """Divides the episodes, in their order. Only a slab of one episode can have more than `max_images`."""
-    is_used, is_support = np.zeros((2, num_images), bool)
-    members, count = list[int](), 0
-
-    def finished() -> Slab:
-        images = np.flatnonzero(is_used)
-        return Slab(members, images, is_support[images])
-
-    for number in numbers:
-        episode = schedule[number]
-        images = np.concatenate([episode.support, episode.query])
-        count += int(np.count_nonzero(~is_used[images]))
-        if members and count > max_images:
-            yield finished()
-            is_used[:] = is_support[:] = False
-            members, count = [], len(images)
-        members.append(number)
-        is_used[images] = is_support[episode.support] = True
-    if members:
-        yield finished()
+    Only the support's size makes buckets, because every step pays for it; queries are seen once. The shape
+    does not depend on which other episodes run.
+    """
+    policy = device_policy()
+    choices = (*(policy.coarse_buckets if is_coarse else policy.support_buckets), largest.num_support)
+    num_support = min(size for size in choices if size >= sizes.num_support)
+    num_classes = min(largest.num_classes, num_support)
+    return Sizes(num_classes, num_support, largest.num_query // largest.num_classes * num_classes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,7 +130,7 @@ def episodes(
         >>> len(first.classes), first.support_labels
         (5, [0, 1, 2, 3, 4])
     """
-    check_counts(num_episodes, seed, num_seeds=1, batch_size=None)
+    check_counts(num_episodes, seed)
     rules = Protocol.named(protocol, queries)
     ((name, location),) = name_sources([locate(dataset)]).items()
     opened = open_source(location, split, None)
@@ -183,16 +145,15 @@ def open_source(location: str, split: str, cache_dir: Location | None) -> Datase
 
 
 def name_episodes(dataset: Dataset, schedule: Schedule) -> list[NamedEpisode]:
-    """Returns all of a schedule's."""
+    """Returns every episode of a schedule, with paths in place of image numbers and with the classes' names."""
     names, numbering = list(dataset.class_sizes), Numbering(dataset.class_sizes.values())
     images: dict[str, int] = {}
-    paths: dict[int, str] = {}
 
+    @functools.cache
     def path_of(image: int) -> str:
-        if image not in paths:
-            paths[image] = dataset.locate(image)
-            images[paths[image]] = image
-        return paths[image]
+        path = dataset.locate(image)
+        images[path] = image
+        return path
 
     def name(number: int) -> NamedEpisode:
         support, support_labels, query, query_labels = (part.tolist() for part in schedule.as_shown(number))

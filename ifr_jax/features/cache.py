@@ -1,9 +1,4 @@
-"""Features on disk: one SQLite file for each backbone and preprocessing.
-
-The kinds of entry that the cache can hold for an image, and requests for them.
-
-What the cache and stored results know images by, found without reading those that have not changed.
-"""
+"""The cache of features on disk: one SQLite file for each backbone and preprocessing, keyed by images' hashes."""
 
 import contextlib
 import hashlib
@@ -32,10 +27,34 @@ VERSION = 3
 _REMEDY = "set cache_dir or IFR_JAX_CACHE"
 _LOCK_SECONDS = 600  # How long to wait for another process.
 _KEYS_AT_ONCE = 4096  # The file is locked once for so many, and not for each.
+_STAMPS_AT_ONCE = 256
+_HASH = "hash"  # The kind of entry that leads from the hash of a file's stamp to that of its content.
 
 Result = TypeVar("Result")
+Images = Sequence[int] | np.ndarray
 
 _log = logging.getLogger(__name__)
+
+
+class Column(NamedTuple):
+    """One kind of feature: a readout of the images as they are, or of one augmented view of them."""
+
+    readout: Readout
+    view: View | None = None
+
+
+class Request(NamedTuple):
+    """A column of the images with these numbers."""
+
+    readout: Readout
+    images: np.ndarray
+    view: View | None = None
+
+
+def requests_for(needs: Needs, seed: int, support: np.ndarray, others: np.ndarray) -> list[Request]:
+    """Returns what a method with these needs reads of a support's images, and of its queries or unlabelled images."""
+    plain = Request(needs.representation, np.concatenate([support, others]))
+    return [plain, *(Request(MAPS, support, view) for view in views_of(needs, seed))]
 
 
 class CacheError(InputError):
@@ -88,6 +107,10 @@ class FeatureCache:
         with self._guarded(), self._database:
             self._database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?, ?, ?)", rows)
 
+    def damage(self, cause: object) -> CacheError:
+        """Returns the error on which `repairing` empties the cache."""
+        return _DamageError(f"The feature cache {self._path} is damaged ({cause}); check the disk, or {_REMEDY}.")
+
     def close(self) -> None:
         with self._lock:
             self._database.close()
@@ -109,10 +132,6 @@ class FeatureCache:
                 "CREATE TABLE IF NOT EXISTS features "
                 "(kind TEXT, image BLOB, checksum INTEGER, data BLOB, PRIMARY KEY (kind, image))"
             )
-
-    def damage(self, cause: object) -> CacheError:
-        """Returns the error that `repairing` answers."""
-        return _DamageError(f"The feature cache {self._path} is damaged ({cause}); check the disk, or {_REMEDY}.")
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -142,78 +161,46 @@ def with_any_cache(fingerprint: str, work: Callable[[FeatureCache], Result]) -> 
         return work_in(Path(scratch))
 
 
-class Column(NamedTuple):
-    """One readout of images as they are, or of one view of them."""
-
-    readout: Readout
-    view: View | None = None
-
-
-class Request(NamedTuple):
-    """One readout of some images, or of one view of them."""
-
-    readout: Readout
-    images: np.ndarray
-    view: View | None = None
-
-
-def requests_for(needs: Needs, seed: int, support: np.ndarray, others: np.ndarray) -> list[Request]:
-    """Returns what a method reads of a support, and of the images that it is given besides."""
-    plain = Request(needs.representation, np.concatenate([support, others]))
-    return [plain, *(Request(MAPS, support, view) for view in views_of(needs, seed))]
-
-
-_KIND = "hash"  # In the cache, where it is kept under a hash of the image's stamp.
-_STAMPS_AT_ONCE = 256
-
-Images = Sequence[int] | np.ndarray
-
-
 class Hashes:
-    """The hashes of a collection's images, as far as they are known. Memory holds 35 bytes for each image.
+    """The hashes of a collection's images. The cache remembers them, so that an unchanged file is not read again.
 
     Attributes:
-        is_known: For each image.
+        contents: A row of bytes for each image, which is its hash if `is_known` says so.
     """
 
     def __init__(self, source: Callable[[int], Source], num_images: int, cache: FeatureCache) -> None:
         self._source, self._cache = source, cache
         self.is_known, self._is_sought, self._is_stamped = np.zeros((3, num_images), bool)
-        self._contents, self._stamps = np.zeros((2, num_images, HASH_BYTES), np.uint8)
+        self.contents, self._stamps = np.zeros((2, num_images, HASH_BYTES), np.uint8)
 
     def of(self, images: Images) -> list[bytes]:
         """Returns the hash of each image's content."""
-        return _as_keys(self._contents[images])
-
-    def joined(self, images: Images) -> bytes:
-        """Returns the same, end to end."""
-        return self._contents[images].tobytes()
+        return _as_keys(self.contents[images])
 
     def recall(self, images: np.ndarray) -> Iterator[int]:
-        """Looks up those that an earlier run read, each once, and yields counts. Call this before reading them."""
+        """Finds in the cache the hashes of the files that have not changed. Yields counts, for a progress bar."""
 
         def recall_some(some: list[int]) -> int:
             stamps = {image: stamp for image in some if (stamp := self._source(image).pixel_stamp())}
             keys = [hashlib.sha256(ascii(stamp).encode()).digest()[:HASH_BYTES] for stamp in stamps.values()]
-            for image, key, content in zip(stamps, keys, self._cache.read(_KIND, keys), strict=True):
+            for image, key, content in zip(stamps, keys, self._cache.read(_HASH, keys), strict=True):
                 self._stamps[image], self._is_stamped[image] = np.frombuffer(key, np.uint8), True
                 if content is not None:
                     self.set(image, content)
             self._is_sought[some] = True
             return len(some)
 
-        return in_threads(
-            recall_some, chunks(images[~self._is_sought[images]].tolist(), _STAMPS_AT_ONCE), num_readers()
-        )
+        unsought = images[~self._is_sought[images]].tolist()
+        return in_threads(recall_some, chunks(unsought, _STAMPS_AT_ONCE), num_readers())
 
     def set(self, image: int, content_hash: bytes) -> None:
-        self._contents[image], self.is_known[image] = np.frombuffer(content_hash, np.uint8), True
+        self.contents[image], self.is_known[image] = np.frombuffer(content_hash, np.uint8), True
 
     def entries(self, images: Images) -> list[tuple[str, bytes, bytes]]:
-        """Returns what a cache must hold for `recall` to find these known images."""
+        """Returns the entries to write to the cache, so that a later `recall` finds these images' hashes."""
         stamped = np.asarray(images, int)[self._is_stamped[images]]
         pairs = zip(_as_keys(self._stamps[stamped]), self.of(stamped), strict=True)
-        return [(_KIND, stamp, content) for stamp, content in pairs]
+        return [(_HASH, stamp, content) for stamp, content in pairs]
 
 
 def _as_keys(rows: np.ndarray) -> list[bytes]:

@@ -1,9 +1,4 @@
-"""From images' bytes to resized pixels, in this process or, to keep up with an accelerator, in others.
-
-An image before it is embedded: a file's bytes, or pixels that a user holds in memory.
-
-Measures what black and white are in a collection's images of more than 8 bits.
-"""
+"""Images before they are embedded: reading them, hashing them, measuring their levels and decoding them."""
 
 import contextlib
 import functools
@@ -27,10 +22,17 @@ from ifr_jax.runtime.progress import activity
 HASH_BYTES = 16
 
 Content = bytes | Pixels | Numbers
+"""A file's bytes, or pixels that a user holds in memory."""
+
+_MIN_IMAGES_FOR_WORKERS = 4096  # Fewer do not repay their start.
+_WORKER_BYTES = 2 * 10**8
+_MAX_PROBED = 128
+
+_log = logging.getLogger(__name__)
 
 
 class Original(NamedTuple):
-    """One image, read but not decoded."""
+    """One image, read but not decoded. Unlike a `Source`, it can be sent to another process."""
 
     content: Content
     name: str
@@ -79,7 +81,7 @@ def source_in(dataset: Dataset, number: int, decoding: Decoding = FULL_RANGE) ->
 
 
 def content_hash(content: Content, decoding: Decoding = FULL_RANGE) -> bytes:
-    """Returns what the cache and stored results know an image by. A choice counts only if it can change the pixels."""
+    """Returns the hash that the cache and results know an image by. It covers the decoding where that affects it."""
     hashed = hashlib.sha256(_as_bytes(content))
     if decoding is not FULL_RANGE and _may_be_deep(content):
         hashed.update(f" {decoding.levels}".encode())
@@ -100,15 +102,15 @@ def _may_be_deep(content: Content) -> bool:
     return may_be_deep(content) if isinstance(content, bytes) else not isinstance(content, Image.Image)
 
 
-_MIN_IMAGES_FOR_WORKERS = 4096  # Fewer do not repay their start.
-_WORKER_BYTES = 2 * 10**8
-
 Decoder = Callable[[Sequence[Original]], list[Inputs]]
 
 
 @contextlib.contextmanager
 def decoder(preprocessing: AnyPreprocessing, num_images: int, host_bytes: int) -> Iterator[Decoder]:
-    """Yields a function that threads may share. Much of a small image's work holds Python's lock, hence workers."""
+    """Yields a function from images to their resized pixels, which threads may share.
+
+    To keep up with an accelerator it hands many images to worker processes, since decoding holds Python's lock.
+    """
     work = functools.partial(_resized, preprocessing)
     num_workers = min(num_readers(), host_bytes // _WORKER_BYTES)
     if not (device_policy().decodes_in_workers and num_images >= _MIN_IMAGES_FOR_WORKERS and num_workers > 1):
@@ -128,32 +130,22 @@ def _resized(preprocessing: AnyPreprocessing, images: Sequence[Original]) -> lis
     return [preprocessing.resize_compactly(image.decoded()) for image in images]
 
 
-_MAX_PROBED = 128
-
-_log = logging.getLogger(__name__)
-
-
 def decoding_for(name: str, dataset: Dataset) -> Decoding:
-    """Returns how to read a dataset. The benchmark's datasets are read as the benchmark reads them."""
+    """Returns how to read a dataset. Meta-Dataset's are read as that benchmark reads them."""
     if dataset.meta_dataset is not None:
         return FULL_RANGE
     return Decoding(measure_levels(name, functools.partial(source_in, dataset), dataset.num_images))
 
 
 def measure_levels(name: str, source: Callable[[int], Source], num_images: int) -> tuple[Levels, ...]:
-    """Returns the levels of each kind of deep image among some that are spread evenly over the collection."""
-    probed = probed_images(num_images)
+    """Returns what black and white are in a collection's images of more than 8 bits, from an evenly spread sample."""
+    probed = np.linspace(0, num_images - 1, min(num_images, _MAX_PROBED)).round().astype(int).tolist()
     with activity(f"measuring the levels of {name}"):
         own = list(filter(None, in_threads(_own_levels, map(source, probed), num_readers())))
     shared = shared_levels(own)
     for levels in shared:
         _log.info("%s: reading %s.", name, levels)
     return shared
-
-
-def probed_images(num_images: int) -> list[int]:
-    """Returns the numbers of the images that are measured."""
-    return np.linspace(0, num_images - 1, min(num_images, _MAX_PROBED)).round().astype(int).tolist()
 
 
 def _own_levels(source: Source) -> Levels | None:

@@ -1,11 +1,4 @@
-"""Runs a backbone over batches of images, or of their augmented views, on all local devices.
-
-The pure function from pixels to features. Everything that embeds an image, or differentiates that, calls it.
-
-How one image's features lie in the cache.
-
-Augmented copies of images, each a pure function of a seed, its number and the image's content.
-"""
+"""Runs a backbone over batches of images, or of their augmented views, on all local devices."""
 
 import dataclasses
 import functools
@@ -48,27 +41,33 @@ from ifr_jax.runtime.precision import (
     with_mixed_convolutions,
 )
 
+STORED_TYPE = np.dtype("<f4")
+
+_ALWAYS = (POOLED, MOMENTS, MAPS)  # These cost almost nothing beside the backbone, so one program serves for any.
+_FINGERPRINT_LENGTH = 32
+_USUAL_SIZE = 224  # Beyond it, a batch has no more pixels than at this size.
+_TRIAL_IMAGES = 8
+_BATCHES_ON_HOST = 8  # Being decoded, waiting, stacked, and on their way to the cache.
+_SEED_BYTES = 8
+
 
 def features_of(
     backbone: Backbone, pixels: Inputs, readouts: Sequence[Readout], dtype: DTypeLike | None = None
 ) -> list[Features]:
-    """Returns each readout of resized pixels, from one pass. Only the backbone computes in `dtype`."""
+    """The pure function from resized pixels to each readout, in one pass. Only the backbone computes in `dtype`."""
     images = backbone.preprocessing.normalise(jax.tree.map(as_fractions, pixels))
     outputs = backbone.outputs(images if dtype is None else jax.tree.map(lambda x: x.astype(dtype), images))
     outputs = cast_floats(outputs, jnp.result_type(*jax.tree.leaves(images))).replace(images=images)
     return [readout.read(outputs) for readout in readouts]
 
 
-STORED_TYPE = np.dtype("<f4")
-
-
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """One readout of one backbone.
+    """How one readout's features of an image are flattened into a row, in the cache and on the device.
 
     Attributes:
         shapes: One image's features, as a pytree of shapes.
-        kind: The readout's name and version, and a hash of its program, so that an edited one is computed again.
+        kind: Its name in the cache. It has a hash of the readout's program, so that an edited one is computed again.
     """
 
     shapes: Features = dataclasses.field(hash=False)
@@ -110,11 +109,8 @@ class Layout:
         return jax.tree.unflatten(structure, pieces)
 
 
-_SEED_BYTES = 8
-
-
 class View(NamedTuple):
-    """Which augmented copy of an image."""
+    """Which augmented copy of an image. The copy is a pure function of this and the image's content."""
 
     seed: int
     number: int
@@ -136,34 +132,8 @@ def views_of(needs: Needs, seed: int) -> list[View]:
     return [View(seed, number, names) for number in range(needs.num_views)]
 
 
-@functools.cache
-def augmentation_step(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> jax.stages.Wrapped:
-    """Returns the function from (None, (seeds [N, 2], pixels)) to augmented pixels.
-
-    The members of a joint backbone share an image's key, so each has the same flip and colours, and the same part of
-    its own square.
-    """
-
-    def step(_: None, batch: tuple[jax.Array, Inputs]) -> Inputs:
-        seeds, pixels = batch
-        keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-        augment_each = jax.vmap(functools.partial(augment, names=names))
-        return jax.tree.map(lambda own: augment_each(keys, as_fractions(own)), pixels)
-
-    return over_devices(step, mesh)
-
-
-_ALWAYS = (POOLED, MOMENTS, MAPS)
-"""These cost almost nothing beside the backbone, so one compiled program serves for any of them."""
-
-_FINGERPRINT_LENGTH = 32
-_USUAL_SIZE = 224  # Beyond it, a batch has no more pixels than at this size.
-_TRIAL_IMAGES = 8
-_BATCHES_ON_HOST = 8  # Being decoded, waiting, stacked, and on their way to the cache.
-
-
 class Embedder:
-    """A backbone, with what identifies and shapes its features. Each of those is computed when first asked for.
+    """A backbone that embeds batches of images, and the hashes and shapes by which its features are cached.
 
     Attributes:
         precision: One of `BACKBONE_PRECISIONS`. Features are float32 with any.
@@ -247,3 +217,20 @@ def embedding_step(mesh: Mesh | AbstractMesh, readouts: tuple[Readout, ...], pre
     """Returns the function from (backbone, pixels) to each readout."""
     dtype = jnp.bfloat16 if precision == BFLOAT16 else jnp.float32
     return over_devices(functools.partial(features_of, readouts=readouts, dtype=dtype), mesh, precision)
+
+
+@functools.cache
+def augmentation_step(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> jax.stages.Wrapped:
+    """Returns the function from (None, (seeds [N, 2], pixels)) to augmented pixels.
+
+    The members of a joint backbone share an image's key, so each has the same flip and colours, and the same part of
+    its own square.
+    """
+
+    def step(_: None, batch: tuple[jax.Array, Inputs]) -> Inputs:
+        seeds, pixels = batch
+        keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
+        augment_each = jax.vmap(functools.partial(augment, names=names))
+        return jax.tree.map(lambda own: augment_each(keys, as_fractions(own)), pixels)
+
+    return over_devices(step, mesh)

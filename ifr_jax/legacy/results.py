@@ -43,11 +43,19 @@ def _record_revisions(experiment: dict[str, Any]) -> dict[str, Any]:
     """Version 4 did not record the methods' revisions."""
 
     def revised(methods: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: with_revision(method) for name, method in methods.items()}
+        return {name: _as_reported(method) for name, method in methods.items()}
 
     config = experiment["config"]
     per_dataset = {dataset: revised(methods) for dataset, methods in config["per_dataset"].items()}
     return experiment | {"config": config | {"methods": revised(config["methods"]), "per_dataset": per_dataset}}
+
+
+def _as_reported(method: Mapping[str, Any]) -> dict[str, Any]:
+    """Like `with_revision`, but Pyramid's first recipe keeps its rate and its steps, which reports list and plot."""
+    revised = with_revision(method)
+    if revised["revision"] != 1:
+        return revised
+    return revised | {name: value for name, value in method.items() if name != "recipe"}
 
 
 STEPS = (_record_pooling, _record_queries, _record_names, _record_revisions)

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ifr_jax.evaluation.experiment import FEATURES_HASH, LEVELS, given_hashes
+from ifr_jax.evaluation.experiment import given_hashes, method_on
 from ifr_jax.evaluation.results import NAMES_NOTE, format_search, format_values
 from ifr_jax.evaluation.workdir import Run
+from ifr_jax.methods.registry import REVISION
 
-_DATASET_IDENTITY = ("classes_sha256", "meta_dataset", LEVELS)
+_DATASET_IDENTITY = ("classes_sha256", "meta_dataset", "levels")
 
 # A seed's number and the episode's index under that seed, which do not depend on a run's length.
 _Episode = tuple[int, int]
@@ -139,9 +140,8 @@ class Section:
 
     def _method(self, run: Run, name: str, datasets: Sequence[DatasetResults]) -> str:
         """Returns the name of the method that has the same name and settings, or of a new one."""
-        config = run.experiment["config"]
-        general = config["methods"][name]
-        own = [(d, config["per_dataset"].get(d.given_name, {}).get(name, general)) for d in datasets]
+        general = run.experiment["config"]["methods"][name]
+        own = [(dataset, method_on(run.experiment, name, dataset.given_name)) for dataset in datasets]
         namesakes = [shown for shown, given in self._given_names.items() if given == name]
         for shown in namesakes:
             if self.methods[shown] == general and all(d.settings.get(shown, s) == s for d, s in own):
@@ -150,7 +150,9 @@ class Section:
             shown = _free_name(name, run, self.methods)
             self.methods[shown], self._given_names[shown] = general, name
             if namesakes:
-                self.notes.append(f"Method {name} has other settings in {run.folder}; it is shown as {shown}.")
+                is_revised = all(self.methods[other][REVISION] != general[REVISION] for other in namesakes)
+                difference = "another revision" if is_revised else "other settings"
+                self.notes.append(f"Method {name} has {difference} in {run.folder}; it is shown as {shown}.")
         for dataset, settings in own:
             dataset.settings[shown] = settings
         return shown
@@ -203,7 +205,7 @@ def list_settings(section: Section) -> list[tuple[str, str]]:
         listed.append((f"run {run.name}", f"{run.folder}: {format_values(sizes)}"))
     for dataset in section.datasets:
         listed.append((f"dataset {dataset.name}", dataset.record["description"]))
-        listed += [(f"levels of {dataset.name}", format_values(levels)) for levels in dataset.record.get(LEVELS) or ()]
+        listed += [(f"levels of {dataset.name}", format_values(levels)) for levels in dataset.record["levels"] or ()]
 
     for method, general in section.methods.items():
         listed.append((f"method {method}", format_values(general)))
@@ -218,7 +220,7 @@ def list_settings(section: Section) -> list[tuple[str, str]]:
 
 def _of_features(experiment: Mapping[str, Any]) -> list[tuple[str, str]]:
     if hashes := given_hashes(experiment):
-        return [(f"{FEATURES_HASH} of {name}", value) for name, value in hashes.items()]
+        return [(f"features_sha256 of {name}", value) for name, value in hashes.items()]
     preprocessings = experiment["preprocessing"].get("members", [experiment["preprocessing"]])
     return [
         ("weights_sha256", experiment["weights_sha256"]),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ifr_jax.evaluation.results import TRANSDUCTIVE_NOTE, estimate, format_method
-from ifr_jax.methods.registry import complete_method
+from ifr_jax.methods.registry import REVISION, complete_method
 from ifr_jax.reporting.sections import DatasetResults, Section
 
 _HIGH_RATE, _LOW_RATE = 1.0, 0.1
@@ -68,9 +68,10 @@ def _settings(column: Mapping[str, Any], directory: str, seen: bool) -> dict[str
 
 
 def _canonical(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Removes the differences that cannot change a result: the order of augmentations, and IFR's shortcut."""
+    """Removes what the paper does not fix: the order of augmentations, IFR's shortcut, and our revision."""
     attention = "auto" if settings.get("attention") == "dense" else settings.get("attention")
-    return {**settings, "attention": attention, "augmentations": sorted(settings.get("augmentations", []))}
+    augmentations = sorted(settings.get("augmentations", []))
+    return {**settings, "attention": attention, "augmentations": augmentations, REVISION: None}
 
 
 MARK = "†"

@@ -6,10 +6,9 @@ Nothing in such a file is run, as a pickle would be.
 import contextlib
 import hashlib
 import pickle
-import zipfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -89,14 +88,6 @@ class Arrays(NamedTuple):
     found: dict[str, np.ndarray]
 
 
-class Pieces(NamedTuple):
-    """An array that is never in memory whole, as runs of its rows."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    runs: Iterable[np.ndarray]
-
-
 def is_array_file(path: str) -> bool:
     """Tells whether the name promises named arrays, and is not a folder's."""
     with files.explaining_failure(path):
@@ -116,17 +107,6 @@ def read_arrays(path: str, wanted: Collection[str]) -> Arrays:
             raise InputError(f"{path} does not fit in memory; save fewer rows, or pooled vectors.") from error
         except Exception as error:  # A damaged file raises whatever the reader trips on.
             raise InputError(f"Cannot read {path} ({first_line(error)}); copy or save it again.") from error
-
-
-def write_npz(file: IO[bytes], arrays: Mapping[str, np.ndarray | Pieces]) -> None:
-    """Writes what `np.savez` would."""
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array_header_1_0(member, header)
-                for run in array.runs if isinstance(array, Pieces) else [array]:
-                    member.write(run.tobytes())
 
 
 def _read_npz(path: Path, wanted: Collection[str]) -> Arrays:

@@ -131,7 +131,7 @@ def test_what_cannot_be_read_is_explained(data_dir):
 
 def test_real_omniglot_gives_the_features_of_the_folder(real_data, data_dir, tmp_path):
     from ifr_jax.methods import Representation
-    from tests.evaluation.test_evaluate import OneLayer
+    from tests.samples import OneLayer
 
     characters = sorted((real_data / "omniglot/Angelic").iterdir())[:2]
     for character in characters:

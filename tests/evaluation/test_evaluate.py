@@ -1,31 +1,27 @@
 """The evaluator, from folders to results, with a one-layer backbone on tiny images."""
 
-import csv
 import json
-import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from PIL import Image
 
-from ifr_jax import Support
-from ifr_jax.backbones.contract import wrap
-from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.sampler import Protocol, Sampler, Sizes
+from ifr_jax import Classifier, Support, load_backbone
+from ifr_jax.backbones.saving import write_converted
+from ifr_jax.cli.main import main
+from ifr_jax.data.sampler import Protocol, Sampler
 from ifr_jax.data.sources import open_dataset
-from ifr_jax.evaluation import runner
-from ifr_jax.evaluation.results import EpisodeResult, summarise
-from ifr_jax.evaluation.schedule import Schedule, bucket
-from ifr_jax.features import embedder
+from ifr_jax.evaluation.scoring import Program
 from ifr_jax.methods import IFR, NCC, URL, IFRRelease, Method, Needs, Representation
 from tests.samples import OneLayer, logits_of, write_classes
 
 LIVE = IFR(alpha=0.5, init_scale=1.0, num_steps=2)
 
 
-def accuracies(evaluation, method):
+def accuracies(evaluation, method="ncc"):
     return [episode.accuracy for episode in evaluation.episodes if episode.method == method]
 
 
@@ -61,70 +57,6 @@ def test_each_image_and_view_is_embedded_once(run, embedded):
     assert not embedded
 
 
-def test_the_shortcut_embeds_no_views_and_reuses_nccs_pass(run, embedded):
-    run("ncc")
-    evaluation = run({"ifr": IFR(num_steps=5)})
-    assert evaluation.summary["results"]["shapes"]["accuracy"]["ifr"]["paths"] == {"shortcut": 4}
-    assert {view for _, view in embedded} == {None}
-    assert sum(embedded.values()) - len(embedded) <= 6  # The first episode's support, as maps.
-
-
-def test_episodes_choose_their_own_path(run, monkeypatch):
-    monkeypatch.setattr(IFR, "_attention_is_inert", lambda self, support: support.num_classes == 5)
-    methods = {"auto": IFR(num_steps=2), "dense": IFR(num_steps=2, attention="dense")}
-    evaluation = run({"auto": methods["auto"]}, protocol="standard", num_episodes=6)
-    assert {(e.num_classes, e.path) for e in evaluation.episodes} == {(5, "shortcut"), (6, "dense")}
-    dense = run({"dense": methods["dense"]}, protocol="standard", num_episodes=6)
-    assert accuracies(evaluation, "auto") == accuracies(dense, "dense")
-
-
-def test_the_cache_follows_content_not_names(run, shapes, embedded, tmp_path):
-    everything = {"protocol": "6way2shot", "num_episodes": 1}
-    first = run(**everything)
-    moved = shutil.copytree(shapes, tmp_path / "moved")
-    assert accuracies(run(datasets=moved, **everything), "ncc") == accuracies(first, "ncc")
-    assert embedded.total() == 36
-    Image.new("RGB", (4, 4), "red").save(shapes / "class0" / "0.png")
-    run(**everything)
-    assert embedded.total() == 37
-    run(backbone=OneLayer(image_size=24), **everything)
-    assert embedded.total() == 73
-    run(backbone=OneLayer(seed=1), **everything)
-    assert embedded.total() == 109
-
-
-def test_a_view_depends_on_seed_image_and_number_alone(backbone):
-    embed, image = embedder.Embedder(wrap(backbone)), np.random.default_rng(0).random((16, 16, 3), np.float32)
-
-    def view(hashes, seed=0, number=0):
-        spec = embedder.View(seed, number, IFR().augmentations)
-        return embed([image] * len(hashes), (IFR().needs.representation,), spec, hashes)[0]
-
-    alone = view([b"a"])[0]
-    other_image, among_others = view([b"b", b"a"])
-    np.testing.assert_allclose(among_others, alone, atol=1e-6)
-    for different in (other_image, view([b"a"], seed=1)[0], view([b"a"], number=1)[0]):
-        assert np.abs(different - alone).max() > 1e-3
-
-
-def test_results_are_written_with_their_settings(run, shapes, tmp_path):
-    formula = write_classes(tmp_path / "=1+1", dict.fromkeys("abc", 3))
-    per_dataset = {"=1+1": {"url": URL(learning_rate=np.float32(0.25), num_steps=2)}}
-    options = {"datasets": [shapes, formula], "per_dataset": per_dataset, "workdir": tmp_path / "out"}
-    evaluation = run({"ncc": NCC(), "url": URL(num_steps=2)}, **options)
-
-    header, *rows = csv.reader((tmp_path / "out" / "episodes.csv").read_text().splitlines())
-    assert header == ["dataset", "method", "episode", "num_classes", "num_support", "num_query", "accuracy"]
-    assert rows[5] == ["shapes", "url", "1", "3", "6", "12", str(evaluation.episodes[5].accuracy)]
-    assert (len(rows), rows[-1][0]) == (16, "'=1+1")
-    summary = json.loads((tmp_path / "out" / "summary.json").read_text())
-    assert summary == evaluation.summary
-    assert (summary["format_version"], summary["precision"], summary["config"]["image_size"]) == (4, "highest", 16)
-    assert summary["config"]["methods"]["url"] == {"method": "url", "learning_rate": 1.0, "num_steps": 2}
-    assert summary["config"]["per_dataset"]["=1+1"]["url"]["learning_rate"] == 0.25
-    assert summary["results"]["shapes"]["accuracy"]["ncc"]["mean"] == np.mean([float(row[6]) for row in rows[:4]])
-
-
 def test_a_datasets_own_settings_are_used(run, shapes, caplog):
     methods = {"ncc": NCC(), "url": URL(learning_rate=1e30, num_steps=2)}
     own = {"url": URL(learning_rate=0.0, num_steps=2)}
@@ -153,31 +85,12 @@ def test_logits_that_are_not_finite_are_an_error_not_an_accuracy(run):
         run({"wild": LIVE.replace(init_scale=1e30)})
 
 
-def test_seeds_follow_one_another(run):
-    methods = {"live": LIVE.replace(init="xavier")}
-    both = run(methods, seed=3, num_seeds=2)
-    first, second = (run(methods, seed=seed).episodes for seed in (3, 4))
-    assert both.episodes == first + [e._replace(episode=e.episode + 4) for e in second]
-    assert len({e.images for e in both.episodes}) == 8
-
-
 def test_accuracy_by_step_is_that_of_fewer_steps(run):
     evaluation = run({"ncc": NCC(), "url": URL(learning_rate=50.0, num_steps=3)}, steps=[3, 0, 1, 9])
     accuracy = evaluation.summary["results"]["shapes"]["accuracy"]
     one_step = run({"url": URL(learning_rate=50.0, num_steps=1)}).summary["average"]["accuracy"]["url"]
     assert accuracy["url"]["by_step"] == {"0": accuracy["ncc"], "1": one_step}
     assert one_step != accuracy["ncc"] and len(evaluation.episodes) == 8
-
-
-def test_variants_that_come_to_the_same_method_run_once(run, monkeypatch):
-    calls, original = [], runner.Program.__call__
-    monkeypatch.setattr(
-        runner.Program, "__call__", lambda *arguments: calls.extend(arguments[0]._methods) or original(*arguments)
-    )
-    base = IFR(num_steps=2)
-    methods = {"a": base, "b": base.replace(alpha=1e-3, num_views=2), "c": base.replace(learning_rate=1.0)}
-    assert len(run(methods).episodes) == 12
-    assert len(calls) == 8
 
 
 class NearestPosition(Method):
@@ -212,7 +125,7 @@ class Flat(nnx.Module):
 def test_a_users_own_method_and_backbone_are_evaluated(run):
     options = {"protocol": "2way3shot", "num_episodes": 10}
     seeing, blind = (run({"mine": NearestPosition()}, backbone=Flat(blind), **options) for blind in (False, True))
-    assert seeing.summary["config"]["methods"] == {"mine": {"method": "NearestPosition", "scale": 1.0}}
+    assert seeing.summary["config"]["methods"] == {"mine": {"method": "NearestPosition", "revision": 1, "scale": 1.0}}
     assert np.mean(accuracies(seeing, "mine")) > 0.6
     assert set(accuracies(blind, "mine")) == {0.5}  # The same weights, yet not the other one's cached features.
     with pytest.raises(ValueError, match="A function is not a backbone"):
@@ -229,45 +142,11 @@ def test_imagenet_results_of_a_backbone_that_saw_imagenet_are_flagged(run, shape
 
 
 def test_every_dataset_is_checked_before_any_is_adapted_to(run, shapes, tmp_path, monkeypatch):
-    monkeypatch.delattr(runner.Program, "__call__")
+    monkeypatch.delattr(Program, "__call__")
     broken = write_classes(tmp_path / "broken", dict.fromkeys("abc", 3))
     (broken / "c" / "2.png").write_bytes((broken / "c" / "2.png").read_bytes()[:60])
     with pytest.raises(ValueError, match=r"Cannot read image .*broken/c/2\.png"):
         run(datasets=[shapes, broken])
-
-
-def test_intervals_and_paired_differences():
-    scores = {("a", "x"): [0.2, 0.6], ("a", "y"): [0.3, 0.7], ("b", "x"): [0.5, 0.5], ("b", "y"): [0.5, 0.9]}
-    results = [EpisodeResult(*key, i, 5, 5, 5, s, None) for key in scores for i, s in enumerate(scores[key])]
-    summary, width = summarise(results), 1.96 * 0.2 / 2**0.5
-    assert summary["results"]["a"]["accuracy"]["x"] == pytest.approx({"mean": 0.4, "ci95": width})
-    pair = {"method": "y", "baseline": "x"}
-    assert summary["results"]["a"]["differences"] == [pytest.approx({**pair, "mean": 0.1, "ci95": 0})]
-    assert summary["average"]["differences"] == [pytest.approx({**pair, "mean": 0.15, "ci95": width / 2})]
-
-
-def test_buckets_hold_their_episodes_and_are_few():
-    largest = Sizes(50, 500, 500)
-    episodes = [Sizes(min(n, 50), n, 10 * min(n, 50)) for n in range(5, 501)]
-    buckets = [bucket(sizes, largest) for sizes in episodes]
-    assert np.greater_equal(buckets, episodes).all()
-    assert len(set(buckets)) == 11
-    assert bucket(Sizes(5, 25, 75), Sizes(5, 25, 75)) == (5, 25, 75)
-
-
-@pytest.mark.parametrize(
-    ("method", "num_episodes", "sizes"),
-    [
-        (URL(), 100, {64, 128, 256, 384, 500}),
-        (URL(), 300, {16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 500}),
-        (IFRRelease(), 100, {16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 500}),
-    ],
-)
-def test_only_a_quick_method_in_a_short_run_has_coarse_buckets(method, num_episodes, sizes):
-    dataset = Dataset("", dict.fromkeys(map(str, range(20)), 100), bytes, str)
-    schedule = Schedule({0: Sampler("set", dataset, Protocol.named("standard"), 0)}, num_episodes)
-    episodes = [schedule[0]._replace(support=np.arange(n)) for n in range(5, 501)]
-    assert {schedule.bucket(episode, method.needs).num_support for episode in episodes} == sizes
 
 
 def test_the_split_is_the_one_asked_for(run, tmp_path):
@@ -281,3 +160,86 @@ def test_a_backbones_temperature_is_used_and_recorded(run):
     backbone = OneLayer()
     backbone.temperature = 0.25
     assert run("fewture", backbone=backbone).summary["config"]["methods"]["fewture"]["temperature"] == 0.25
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+@pytest.fixture
+def tokens(shapes, vit):
+    dataset = open_dataset(str(shapes))
+    pixels = np.stack([vit.preprocessing.resize(Image.open(dataset.locate(image))) for image in range(36)])
+    return np.asarray(jax.jit(type(vit).tokens)(vit, vit.preprocessing.normalise(pixels)))
+
+
+def test_the_evaluator_pools_by_the_class_token_unless_told_otherwise(run, shapes, vit, tokens):
+    def by_hand(vectors):
+        episodes = map(Sampler("shapes", open_dataset(str(shapes)), Protocol.named("3way2shot"), 0), range(4))
+        for support, _, query, labels in episodes:
+            means = vectors[support].reshape(3, 2, -1).mean(axis=1)
+            yield np.mean((vectors[query] @ unit(means).T).argmax(axis=1) == labels)
+
+    expected = {None: list(by_hand(tokens[:, 0])), "mean": list(by_hand(tokens[:, 1:].mean(axis=1)))}
+    assert expected[None] != expected["mean"]
+    for pooling, accuracies in expected.items():
+        evaluation = run(backbone=vit, pooling=pooling)
+        assert [episode.accuracy for episode in evaluation.episodes] == accuracies
+        assert evaluation.summary["config"]["pooling"] == (pooling or "embedding")
+    assert vit.facts.pooling == "embedding"
+    with pytest.raises(ValueError, match="Unknown pooling 'max'"):
+        run(backbone=vit, pooling="max")
+
+
+@pytest.mark.parametrize("pooling", [None, "mean"])
+def test_a_classifier_keeps_its_pooling(pooling, shapes, vit, tokens, tmp_path):
+    write_converted(vit, tmp_path / "vit")
+    flags = [] if pooling is None else [f"--pooling={pooling}"]
+    assert (
+        main(
+            ["fit", str(shapes), f"--output={tmp_path / 'm'}", f"--backbone={tmp_path / 'vit'}", "--method=ncc", *flags]
+        )
+        == 0
+    )
+    loaded, vectors = Classifier.load(tmp_path / "m"), tokens[:, 1:].mean(axis=1) if pooling else tokens[:, 0]
+    cosines = unit(vectors) @ unit(vectors.reshape(6, 6, -1).mean(axis=1)).T
+    np.testing.assert_allclose(
+        loaded.predict_proba(shapes), jax.nn.softmax(10 * loaded.model_.scale * cosines), atol=2e-3
+    )
+    assert loaded.pooling == pooling
+
+
+@pytest.mark.slow
+def test_a_trained_backbone_keeps_the_pooling_that_it_was_trained_with(shapes, vit, tmp_path, capsys):
+    write_converted(vit, tmp_path / "vit")
+    keys = [f"datasets={shapes}", f"backbone={tmp_path / 'vit'}", "num_steps=1", "supervised.batch_size=8"]
+
+    def train(name, *more):
+        return main(["train", f"--workdir={tmp_path / name}", *(f"--config.{key}" for key in (*keys, *more))])
+
+    assert [train("own"), train("mean", "pooling=mean"), train("mean")] == [0, 0, 0]
+    own, mean = (load_backbone(tmp_path / name) for name in ("own", "mean"))
+    assert (own.facts.pooling, mean.facts.pooling) == ("embedding", "mean")
+    assert np.abs(own.cls_token[...] - mean.cls_token[...]).max() > 1e-4
+    assert json.loads((tmp_path / "mean/evaluate.json").read_text())["pooling"] == "mean"
+    assert train("mean", "pooling=embedding") == 2 and "a different pooling" in capsys.readouterr().err
+
+
+class CountsThePool(NCC):
+    """Is `ncc` if it is given exactly the episode's real queries, and otherwise gives the first class."""
+
+    needs = Needs(Representation.POOLED, unlabelled=True)
+
+    def _fit(self, support, key, unlabelled):
+        has_all = unlabelled.mask.sum() == 3 * support.members.any(axis=1).sum()
+        return super()._fit(support, key), has_all, unlabelled.features
+
+    def _predict(self, learned, features):
+        prototypes, has_all, pool = learned
+        return super()._predict(prototypes, features) * (has_all & (pool == features).all())
+
+
+def test_a_method_that_asks_gets_the_episodes_queries_with_their_padding_masked(run):
+    evaluation = run({"ncc": NCC(), "pool": CountsThePool()}, protocol="standard", num_episodes=6)
+    plain, pooled = ([e.accuracy for e in evaluation.episodes if e.method == name] for name in ("ncc", "pool"))
+    assert plain == pooled and {episode.num_classes for episode in evaluation.episodes} == {5, 6}

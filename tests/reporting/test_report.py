@@ -17,7 +17,7 @@ from ifr_jax.cli.evaluate import evaluation_arguments
 from ifr_jax.cli.main import main
 from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.workdir import Run
-from ifr_jax.methods import IFR, NCC, URL, IFRRelease
+from ifr_jax.methods import IFR, NCC, TIM, URL, IFRRelease
 from ifr_jax.methods.registry import describe_method
 from ifr_jax.reporting import documents
 from ifr_jax.reporting.documents import as_html, as_latex, as_markdown, compose, figures_csv, settings_csv
@@ -62,7 +62,7 @@ def make_run(scores, name="run", methods=None, records=None, images="x", weights
         },
         **{"precision": "highest", "head_precision": "highest", **config},
     }
-    record = {"description": "flat", "classes_sha256": "c", "meta_dataset": None, "warning": None}
+    record = {"description": "flat", "classes_sha256": "c", "meta_dataset": None, "levels": None, "warning": None}
     datasets = {dataset: record | (records or {}).get(dataset, {}) for dataset in scores}
     experiment = {"config": config, "weights_sha256": weights, "preprocessing": preprocessing, "datasets": datasets}
     experiment |= {"pooled": "mean", "network": None}
@@ -202,6 +202,14 @@ def test_one_name_with_other_settings_gets_its_own_column(change):
     runs = make_run({"a": {"m": [0.2]}}), make_run({"a": {"m": [0.8]}}, "other", **change)
     assert means("accuracy", *runs) == {("a", "m"): 0.2, ("a", "m (other)"): 0.8}
     assert "Method m has other settings in results/other" in as_markdown(chapters(*runs))
+
+
+def test_two_revisions_of_a_method_are_not_merged(monkeypatch):
+    earlier = make_run({"a": {"url": [0.2]}})
+    monkeypatch.setattr(URL, "revision", 2)
+    runs = earlier, make_run({"a": {"url": [0.8]}}, "later")
+    assert means("accuracy", *runs) == {("a", "url"): 0.2, ("a", "url (later)"): 0.8}
+    assert "Method url has another revision in results/later" in as_markdown(chapters(*runs))
 
 
 @pytest.mark.parametrize("change", [{"images": "y"}, {"records": {"a": {"classes_sha256": "d"}}}])
@@ -398,6 +406,21 @@ def test_latex_cuts_a_wide_table_and_loses_no_column():
     accuracy = as_latex(chapters(make_run(scores))).split("Paired differences")[0]
     assert re.findall(r"\\begin\{tabular\}\{lr(r+)\}", accuracy) == ["r" * 6, "r" * 6, "r" * 4]
     assert [float(f) for f in re.findall(r"([\d.]+) ±", accuracy)] == list(5 * np.arange(16))
+
+
+def test_tables_mark_transductive_methods_and_keep_kinds_of_queries_apart(run, tmp_path):
+    for shots, queries in ((2, "balanced"), (1, "balanced"), (1, "half")):
+        options = {"protocol": f"3way{shots}shot", "queries": queries}
+        evaluation = run({"t_m": TIM(num_steps=1), "url": URL()}, **options, workdir=tmp_path / f"out/{queries}{shots}")
+    assert "t_m*" in str(evaluation) and "* Transductive" in str(evaluation) and "half queries" in str(evaluation)
+    markdown = documents.report([tmp_path / "out"])
+    assert markdown.count("## 3.") == 1 and r"t_m\* - url" in markdown
+
+    balanced, half = (tmp_path / "out/report/methods.tex").read_text().split(r"\begin{table}")[1:]
+    assert r"\multicolumn{2}{c}{shapes}" in balanced and r"Method & 1-shot & 2-shot \\" in balanced
+    cells = [evaluation.summary["average"]["accuracy"][name] for name in ("url", "t_m")]
+    url, tim = (f"{100 * cell['mean']:.1f} ± {100 * cell['ci95']:.1f}" for cell in cells)
+    assert f"url & {url} \\\\\n\\midrule\nt\\_m{{*}} & {tim} \\\\" in half
 
 
 @pytest.mark.slow

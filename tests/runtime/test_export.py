@@ -11,8 +11,7 @@ from ifr_jax import load_backbone
 from ifr_jax.core.method import AUGMENTATIONS
 from ifr_jax.core.outputs import Outputs
 from ifr_jax.data.sampler import Sizes
-from ifr_jax.evaluation.planning import Table
-from ifr_jax.evaluation.runner import Batch, evaluation_step
+from ifr_jax.evaluation.scoring import Batch, Table, evaluation_step
 from ifr_jax.features.embedder import Embedder, Layout, augmentation_step, embedding_step
 from ifr_jax.methods import IFR, Representation
 from ifr_jax.methods.registry import METHODS
@@ -45,7 +44,7 @@ def test_the_evaluation_step(name, precision):
     plain, view = Layout.of(needs.representation, outputs), Layout.of(Representation.MAPS, outputs)
     table = Table(np.zeros((20, plain.width + needs.num_views * view.width), np.float32), plain, view, needs.num_views)
     batch = Batch.of([], [], Sizes(3, 6, 4), 16)
-    assert collectives(evaluation_step(MESH, precision), ((CASES[name],), table), batch) == []
+    assert collectives(evaluation_step(MESH, precision), (CASES[name], table), batch) == []
 
 
 @pytest.mark.slow

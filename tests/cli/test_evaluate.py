@@ -1,3 +1,5 @@
+"""`ifr evaluate`: its output, its refusals, and the keys of its configs."""
+
 import json
 import os
 import subprocess
@@ -8,9 +10,10 @@ import pytest
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.evaluate import evaluation_arguments
 from ifr_jax.cli.main import main
-from ifr_jax.evaluation.runner import Program
+from ifr_jax.evaluation.scoring import Program
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import IFR, URL
+from ifr_jax.methods.registry import METHODS
 from tests.samples import without_notes, write_classes
 
 
@@ -150,3 +153,26 @@ assert {key: jax.config.values[key] for key in before} == before
 assert not {"torch", "tensorflow", "matplotlib", "mlxtend"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def arguments_of(*flags):
+    return evaluation_arguments(load_config("default", [f"--config.{flag}" for flag in flags])[""])
+
+
+def test_flags_give_a_grid_its_fields_types():
+    grid = arguments_of("grid.url.learning_rate=1,0.1", "grid.url.num_steps=5")["grid"]
+    assert repr(grid) == "{'url': {'learning_rate': [1.0, 0.1], 'num_steps': [5]}}"
+
+
+def test_a_variant_keeps_a_name_that_a_method_has_since_taken():
+    arguments = arguments_of("methods=probe", "variants.probe.method=url", "per_dataset.a.probe.learning_rate=2")
+    assert (arguments["methods"], arguments["per_dataset"]) == ({"probe": URL()}, {"a": {"probe": URL(2.0)}})
+
+
+@pytest.mark.parametrize("command", [[], ["evaluate"], ["fit"]])
+def test_help_lists_the_methods_and_protocols(command, capsys):
+    with pytest.raises(SystemExit):
+        main([*command, "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert f"Methods: {', '.join(sorted(METHODS))}." in text
+    assert ("allway5shot" in text and "dirichlet" in text) == (command != ["fit"])

@@ -1,15 +1,10 @@
-"""All-way episodes, uneven queries, and the episodes as other programs get them."""
-
-import csv
-from pathlib import Path
+"""All-way episodes, and uneven queries."""
 
 import numpy as np
 import pytest
 
-import ifr_jax
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import QUERY_MIXES, Protocol, Sampler, query_counts
-from tests.samples import write_classes
 
 
 def sampler(sizes, protocol, queries="balanced"):
@@ -64,42 +59,3 @@ def test_the_uneven_episodes_never_change():
         np.bincount(sampler([60] * 5, "5way1shot", mix)(0).query_labels, minlength=5).tolist() for mix in QUERY_MIXES
     ]
     assert found == [[15, 15, 15, 15, 15], [9, 23, 12, 17, 14], [15, 15, 15, 0, 0]]
-
-
-@pytest.mark.parametrize("queries", QUERY_MIXES)
-def test_a_rival_given_the_episodes_makes_the_kept_predictions(run, backbone, tmp_path, queries):
-    folder = write_classes(tmp_path / "odd", {"=sum": 22, "a,b": 30, "größe": 25, "d": 40})
-    options = {"protocol": "allway2shot", "queries": queries, "num_episodes": 3, "seed": 7}
-    evaluation = run("ncc,bd_cspn", folder, **options, keep_predictions=True, workdir=tmp_path / "out")
-
-    embedded, expected = ifr_jax.embed(folder, backbone), []
-    vectors = dict(zip(embedded.paths, embedded.features, strict=True))
-    for number, episode in enumerate(ifr_jax.episodes(folder, **options)):
-        assert episode.read(episode.query[0]) == Path(episode.query[0]).read_bytes()
-        assert episode.query_labels != sorted(episode.query_labels)
-        means = np.eye(4)[episode.support_labels].T @ [vectors[path] for path in episode.support]
-        for path in episode.query:
-            best = np.argmax(means @ vectors[path] / np.linalg.norm(means, axis=1))
-            expected.append(("odd", "ncc", number, path, Path(path).parent.name, episode.classes[best]))
-    assert [row for row in evaluation.predictions if row.method == "ncc"] == expected
-
-    def read(name):
-        return list(csv.DictReader((tmp_path / "out" / name).read_text(encoding="utf-8").splitlines()))
-
-    kept = read("predictions.csv")
-    assert {row["label"] for row in kept} <= {"'=sum", "a,b", "größe", "d"}
-    for line in read("episodes.csv"):
-        own = [row for row in kept if (row["method"], row["episode"]) == (line["method"], line["episode"])]
-        assert len(own) == int(line["num_query"])
-        assert np.mean([row["label"] == row["prediction"] for row in own]) == float(line["accuracy"])
-
-
-def test_kept_predictions_quote_a_name_at_which_a_spreadsheet_may_split(run, tmp_path):
-    names = ["a\r=1", "b\t=1", "c;=1"]
-    folder = write_classes(tmp_path / "odd", dict.fromkeys(names, 2))
-    run("ncc", folder, protocol="allway1shot", num_episodes=1, keep_predictions=True, workdir=tmp_path / "out")
-    with (tmp_path / "out" / "predictions.csv").open(newline="", encoding="utf-8") as file:
-        assert sorted(row["label"] for row in csv.DictReader(file)) == names
-        file.seek(0)
-        text = file.read()
-    assert all(f',"{name}",' in text for name in names)

@@ -1,4 +1,4 @@
-"""Features on the device: few programs, slabs, and budgets."""
+"""Few programs, tables of features on the device, and memory budgets."""
 
 import dataclasses
 import shutil
@@ -10,8 +10,8 @@ import pytest
 
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.data.sources.records import read_spec
-from ifr_jax.evaluation import features, planning, runner
-from ifr_jax.evaluation.planning import Table
+from ifr_jax.evaluation import runner, scoring
+from ifr_jax.evaluation.scoring import Program, Table
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import IFR, NCC, URL
@@ -21,17 +21,13 @@ from tests.samples import write_classes
 LIVE = IFR(alpha=0.5, init_scale=1.0, num_steps=1, augmentations=("flip",))
 
 
+def accuracies(evaluation, method="ncc"):
+    return [episode.accuracy for episode in evaluation.episodes if episode.method == method]
+
+
 @pytest.fixture
 def as_accelerator(monkeypatch):
     return lambda: monkeypatch.setenv("IFR_JAX_POLICY", "accelerator")
-
-
-@pytest.fixture
-def programs(monkeypatch):
-    """The programs that are asked for."""
-    made = []
-    monkeypatch.setattr(runner, "Program", lambda *given: made.append(runner.Program(*given)) or made[-1])
-    return made
 
 
 @pytest.fixture
@@ -100,7 +96,7 @@ def test_a_cpu_takes_a_table_without_a_copy_and_gives_it_up_before_the_next():
 
 @pytest.mark.slow
 def test_a_table_written_in_place_gives_the_results_of_one_that_is_sent(run, change_policy, monkeypatch):
-    monkeypatch.setattr("ifr_jax.evaluation.planning._MAX_PIECE_ROWS", 5)
+    monkeypatch.setattr(scoring, "_MAX_PIECE_ROWS", 5)
     in_place = run({"ifr": LIVE})
     change_policy(shares_host_memory=False)
     assert run({"ifr": LIVE}).episodes == in_place.episodes
@@ -134,7 +130,7 @@ def test_a_budget_must_be_a_positive_number(run, key, value):
         (lambda: jax.numpy.zeros(2**50).block_until_ready(), {"batch_size": 2}, "lower batch_size or device_memory_gb"),
     ],
 )
-@pytest.mark.parametrize("place", [(runner.Program, "run"), (Embedder, "__call__")])
+@pytest.mark.parametrize("place", [(Program, "run"), (Embedder, "__call__")])
 def test_running_out_of_memory_names_the_setting_to_lower(run, monkeypatch, place, allocate, options, message):
     monkeypatch.setattr(*place, lambda *given: allocate())
     with pytest.raises(ValueError, match=message):
@@ -144,7 +140,7 @@ def test_running_out_of_memory_names_the_setting_to_lower(run, monkeypatch, plac
 def test_on_an_accelerator_memory_decides_the_batch_size(run, as_accelerator, programs, monkeypatch):
     on_cpu = run(num_episodes=12)
     as_accelerator()
-    monkeypatch.setattr(runner, "working_bytes", lambda compiled: 10**5)
+    monkeypatch.setattr(scoring, "working_bytes", lambda compiled: 10**5)
     monkeypatch.setattr(runner, "num_threads", lambda: 2)
     assert run(num_episodes=12, device_memory_gb=2e6 / GIGABYTE).episodes == on_cpu.episodes
     assert [program.batch_size for program in programs] == [1, 1, 5]  # The CPU's, the trial, and five in a quarter.
@@ -159,7 +155,7 @@ def test_the_embedding_batch_follows_the_model_and_the_memory(vit, as_accelerato
 
 def test_slabs_of_moments_cover_each_episode_once(run, monkeypatch):
     seen, specialize = [], IFR.specialize
-    monkeypatch.setattr(planning, "_COPIES_OF_MOMENTS", 10**6)
+    monkeypatch.setattr(runner, "_COPIES_OF_MOMENTS", 10**6)
     monkeypatch.setattr(IFR, "specialize", lambda *given: seen.append(given[1].features.mean) or specialize(*given))
     run({"ifr": IFR(num_steps=2)})
     assert len(seen) == 5 and len({mean.tobytes() for mean in seen}) == 4  # The first is also the forecast.
@@ -180,7 +176,7 @@ def test_the_ten_real_specs_share_twelve_programs(run, real_specs, as_accelerato
         made_up = {"read": lambda image: pictures[image % 97], "stamp": lambda image: None}
         return dataclasses.replace(open_dataset(*given), **made_up)
 
-    monkeypatch.setattr(features, "open_dataset", with_pictures)
+    monkeypatch.setattr("ifr_jax.evaluation.evaluate.open_dataset", with_pictures)
     methods, options = {"url": URL(num_steps=3)}, {"datasets": folders, "protocol": "standard", "num_episodes": 14}
     on_cpu = run(methods, **options)
     as_accelerator()
@@ -191,3 +187,36 @@ def test_the_ten_real_specs_share_twelve_programs(run, real_specs, as_accelerato
     assert [e._replace(accuracy=0) for e in episodes] == [e._replace(accuracy=0) for e in on_cpu.episodes]
     # Many of these made-up images are the same, so there are exact ties, which rounding breaks.
     assert np.mean([abs(a.accuracy - b.accuracy) for a, b in zip(episodes, on_cpu.episodes, strict=True)]) < 1e-3
+
+
+def test_methods_that_differ_in_a_rate_compile_once_and_give_what_each_gives_alone(run, programs):
+    methods = {str(rate): URL(learning_rate=rate, num_steps=3) for rate in (0.01, 5.0, 300.0)}
+    episodes = run(methods).episodes
+    assert len(programs) == 1
+    for name, method in methods.items():
+        assert [episode for episode in episodes if episode.method == name] == run({name: method}).episodes
+    assert len({episode.accuracy for episode in episodes if episode.episode == 0}) > 1
+
+
+def test_variants_that_come_to_the_same_method_run_once(run, calls):
+    base = IFR(num_steps=2)
+    methods = {"a": base, "b": base.replace(alpha=1e-3, num_views=2), "c": base.replace(learning_rate=1.0)}
+    assert len(run(methods).episodes) == 12
+    assert len(calls) == 8
+
+
+def test_episodes_choose_their_own_path(run, monkeypatch):
+    monkeypatch.setattr(IFR, "_attention_is_inert", lambda self, support: support.num_classes == 5)
+    methods = {"auto": IFR(num_steps=2), "dense": IFR(num_steps=2, attention="dense")}
+    evaluation = run({"auto": methods["auto"]}, protocol="standard", num_episodes=6)
+    assert {(e.num_classes, e.path) for e in evaluation.episodes} == {(5, "shortcut"), (6, "dense")}
+    dense = run({"dense": methods["dense"]}, protocol="standard", num_episodes=6)
+    assert accuracies(evaluation, "auto") == accuracies(dense, "dense")
+
+
+def test_the_shortcut_embeds_no_views_and_reuses_nccs_pass(run, embedded):
+    run("ncc")
+    evaluation = run({"ifr": IFR(num_steps=5)})
+    assert evaluation.summary["results"]["shapes"]["accuracy"]["ifr"]["paths"] == {"shortcut": 4}
+    assert {view for _, view in embedded} == {None}
+    assert sum(embedded.values()) - len(embedded) <= 6  # The first episode's support, as maps.

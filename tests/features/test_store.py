@@ -1,19 +1,28 @@
-"""From files to the device: each image is read once, decoded once, and sent as bytes."""
+"""Each image is read, decoded and embedded once, for the evaluator, the classifier and the pictures alike."""
 
 import collections
 import os
 
+import chex
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
+from ifr_jax import Classifier, draw_token_weights
+from ifr_jax.core.outputs import MOMENTS
 from ifr_jax.data.sampler import Sampler
 from ifr_jax.features import decoding
 from ifr_jax.features.embedder import Embedder
+from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import IFR, NCC
 from ifr_jax.storage import files
+from tests.drawings import bar
 
 EVERY_IMAGE = {"protocol": "6way2shot", "num_episodes": 2}
+
+
+ARRAYS = ([bar(kind, seed) for seed in (1, 2) for kind in ("flat", "upright")], [0, 1, 0, 1])
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +49,12 @@ def read(monkeypatch):
     return counted(monkeypatch, files, "read_or_refuse", str)
 
 
-def test_an_image_is_read_and_decoded_once_for_itself_and_its_views(run, read, embedded, monkeypatch):
-    decoded = counted(monkeypatch, decoding, "decode", lambda content, name, *_: name)
+@pytest.fixture
+def decoded(monkeypatch):
+    return counted(monkeypatch, decoding, "decode", lambda content, name, *_: name)
+
+
+def test_an_image_is_read_and_decoded_once_for_itself_and_its_views(run, read, decoded, embedded, monkeypatch):
     monkeypatch.setattr(IFR, "specialize", NCC.specialize)
     run({"ncc": NCC(), "ifr": IFR(num_steps=0, num_views=2, augmentations=("flip",))}, **EVERY_IMAGE)
     assert len(read) == len(decoded) == 36 and len({view for _, view in embedded}) == 3
@@ -60,13 +73,13 @@ def test_an_episode_is_drawn_once(run, monkeypatch):
     assert drawn == dict.fromkeys(range(4), 1)
 
 
-@pytest.mark.parametrize("workdir", ["first", "second"])
-def test_a_later_run_reads_no_image(run, read, tmp_path, workdir):
+@pytest.mark.parametrize(("workdir", "num_probed"), [("first", 0), ("second", 1)])
+def test_a_later_run_reads_only_the_images_whose_levels_it_measures(run, read, tmp_path, workdir, num_probed):
     first = run(num_episodes=1, workdir=tmp_path / "first")
     assert read.total() == 36 + 1  # Half of them only to check that they are images.
     read.clear()
     assert run(num_episodes=1, workdir=tmp_path / workdir) == first
-    assert not read
+    assert read.total() == num_probed
 
 
 def test_a_file_that_changed_but_kept_its_size_and_date_is_read_again(run, shapes, read, embedded):
@@ -111,3 +124,52 @@ def test_workers_decode_as_this_process_does(run, shapes, tmp_path, monkeypatch,
     os.truncate(shapes / "class3" / "1.png", 60)
     with pytest.raises(ValueError, match=r"^Cannot read image .*class3/1\.png [^\n]*$"):
         run(cache_dir=tmp_path / "other", **EVERY_IMAGE)
+
+
+@pytest.mark.parametrize("method", ["pyramid", IFR(alpha=0.5, init_scale=1.0, num_steps=1, augmentations=("flip",))])
+def test_fitting_a_second_time_embeds_and_decodes_nothing(method, bars, vit, embedded, decoded):
+    first = Classifier(method, vit).fit(bars)
+    assert set(embedded.values()) == {1} and len(decoded) == 10
+    assert set(decoded.values()) == {1 if method == "pyramid" else 2}  # Once for the image, and once for its view.
+    embedded.clear()
+    decoded.clear()
+    second = Classifier(method, vit).fit(bars)
+    assert not embedded and not decoded
+    chex.assert_trees_all_equal(jax.tree.leaves(second.model_), jax.tree.leaves(first.model_))
+
+
+def test_only_new_arrays_are_embedded(vit, embedded):
+    Classifier("ncc", vit).fit(*ARRAYS)
+    Classifier("ncc", vit).fit([*ARRAYS[0][:3], bar("upright", 3)], ARRAYS[1])
+    assert embedded.total() == 5
+    blank = [np.zeros(shape, np.uint8) for shape in ((2, 8), (8, 2))]
+    assert len({decoding.content_hash(Image.fromarray(pixels)) for pixels in blank}) == 2
+
+
+def test_what_one_command_embedded_serves_the_others(run, bars, vit, embedded):
+    Classifier("fewture", vit).fit(bars)
+    embedded.clear()
+    run("ncc,fewture", bars, backbone=vit, protocol="2way2shot")
+    draw_token_weights(bars, backbone=vit, shots=1)
+    assert not embedded
+
+
+def test_only_a_method_that_specialises_pays_for_it(run, monkeypatch):
+    readouts, original = [], FeatureStore.rows
+    monkeypatch.setattr(FeatureStore, "rows", lambda *given: readouts.append(given[2].readout) or original(*given))
+    run("ncc")
+    assert readouts and MOMENTS not in readouts
+
+
+def test_a_model_is_a_pytree_with_a_pure_function_and_keeps_its_support(classifier, saved, bars):
+    model, loaded = classifier.model_, Classifier.load(saved).model_
+    pixels = np.stack([model.backbone.preprocessing.resize(Image.open(p).convert("RGB")) for p in bars.glob("*/0.png")])
+    np.testing.assert_allclose(jax.jit(type(model).__call__)(model, pixels), model.logits(pixels), atol=1e-3)
+    np.testing.assert_equal(jax.tree.leaves(loaded.support), jax.tree.leaves(model.support))
+    assert len(loaded.support_features().groups[0]) == 10
+    assert np.mean(loaded.held_out.argmax(axis=1) == loaded.gallery.labels) == classifier.report_.accuracy
+
+
+def test_unlabelled_images_are_refused_by_a_method_that_would_ignore_them(vit):
+    with pytest.raises(ValueError, match="Method ncc reads no unlabelled images"):
+        Classifier("ncc", vit).fit(*ARRAYS, unlabelled=ARRAYS[0])

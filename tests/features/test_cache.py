@@ -1,0 +1,80 @@
+"""The cache of features, on a full disk and after damage."""
+
+import os
+import shutil
+import sqlite3
+
+import pytest
+from PIL import Image
+
+from ifr_jax import Classifier
+from ifr_jax.features.cache import FeatureCache
+from ifr_jax.methods import IFR, NCC
+from tests.drawings import bar
+from tests.samples import OneLayer
+
+
+def test_a_full_cache_disk_keeps_its_features(run, embedded, monkeypatch):
+    run(num_episodes=1)
+    kept, opened = set(embedded), FeatureCache._open
+
+    def open_full(cache):
+        opened(cache)
+        cache._database.execute("PRAGMA max_page_count = 1")  # No more than it has now.
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FeatureCache, "_open", open_full)
+        with pytest.raises(ValueError, match=r"disk is full\); free some space"):
+            run(protocol="6way2shot")
+    embedded.clear()
+    run(protocol="6way2shot")
+    assert embedded and not kept & set(embedded)
+
+
+def change_a_value(path):
+    with sqlite3.connect(path) as database:
+        third = "SELECT rowid FROM features ORDER BY rowid LIMIT 1 OFFSET 2"
+        database.execute(f"UPDATE features SET data = zeroblob(length(data)) WHERE rowid = ({third})")
+    database.close()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: os.truncate(path, 50),
+        lambda path: os.truncate(path, path.stat().st_size // 2),
+        lambda path: os.truncate(path, path.stat().st_size - 20),
+        change_a_value,
+    ],
+)
+def test_a_damaged_cache_is_filled_again(run, embedded, tmp_path, caplog, damage):
+    methods = {"ncc": NCC(), "ifr": IFR(num_steps=0)}  # Between them they read both small kinds of entry.
+    whole = run(methods, protocol="6way2shot")
+    damage(*(tmp_path / "cache" / "features").iterdir())
+    embedded.clear()
+    assert run(methods, protocol="6way2shot") == whole
+    assert len(embedded) == 36 and "is damaged" in caplog.text
+
+
+def test_the_cache_follows_content_not_names(run, shapes, embedded, tmp_path):
+    everything = {"protocol": "6way2shot", "num_episodes": 1}
+    first = run(**everything)
+    moved = shutil.copytree(shapes, tmp_path / "moved")
+    assert run(datasets=moved, **everything).episodes[0].images == first.episodes[0].images
+    assert embedded.total() == 36
+    Image.new("RGB", (4, 4), "red").save(shapes / "class0" / "0.png")
+    run(**everything)
+    assert embedded.total() == 37
+    run(backbone=OneLayer(image_size=24), **everything)
+    assert embedded.total() == 73
+    run(backbone=OneLayer(seed=1), **everything)
+    assert embedded.total() == 109
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_a_fit(vit, tmp_path, monkeypatch, caplog, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("IFR_JAX_CACHE", str(tmp_path / "file/cache"))
+    assert Classifier("ncc", vit).fit([bar("flat", 1), bar("upright", 1)], [0, 1]).predict(
+        [bar("upright")]
+    ).tolist() == [1]
+    assert "Features are not kept for next time" in caplog.text + capsys.readouterr().err
