@@ -38,6 +38,7 @@ Those files are written when the run ends. Until then results go to `parts/*.jso
 end. Each is gzipped JSON with `format_version`, the `experiment`, and `results` as rows under `columns`. These are the
 columns of `episodes.csv`, then the method's `path`, a hash of the episode's `images`, and the `steps` at which it was
 stopped early. `predictions` pairs a row's number with any predicted labels, in the order of `ifr_jax.episodes`.
+`code` has hashes of the programs of your own methods, by which an edit is noticed.
 """
 
 import collections

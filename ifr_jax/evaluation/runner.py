@@ -38,11 +38,11 @@ class Group(NamedTuple):
     """The episodes that one method runs on, padded to one shape.
 
     Attributes:
-        program: A name that is the same, on every host, for methods that differ only in their leaves.
+        structure: The same for methods that differ only in their leaves, and so share their compiled programs.
         series: By episode number, the series that get this method's result. Several can come down to one method.
     """
 
-    program: str
+    structure: Hashable
     method: Method
     bucket: Sizes
     series: dict[int, list[Series]]
@@ -151,7 +151,6 @@ class Runner:
     def _group(self, supports: Iterable[tuple[int, Support | None]]) -> list[Group]:
         """Sorts the missing results by the method that computes them, once it is specialised, and by their bucket."""
         identities = {series: _identity(method) for series, method in self.methods.items()}
-        names: dict[Hashable, str] = {}
         groups: dict[Hashable, Group] = {}
         for number, support in supports:
             for series in self.missing[number]:
@@ -159,10 +158,8 @@ class Runner:
                 if support is not None and can_specialize(method):
                     method = method.specialize(support)
                     structure, leaves = _identity(method)
-                if structure not in names:
-                    names[structure] = _program_name(structure, taken=names.values())
                 bucket = self.schedule.bucket(self.schedule[number], method.needs)
-                group = groups.setdefault((structure, leaves, bucket), Group(names[structure], method, bucket, {}))
+                group = groups.setdefault((structure, leaves, bucket), Group(structure, method, bucket, {}))
                 group.series.setdefault(number, []).append(series)
         return list(groups.values())
 
@@ -174,20 +171,20 @@ class Runner:
 
         chosen, usual = self._config.batch_size, usual_batch_size(self.schedule, jax.device_count())
         per_device = math.ceil(len(self.schedule) / jax.device_count())
-        sizes = {group.program: min(chosen or usual, per_device) for group in groups}
+        sizes = {group.structure: min(chosen or usual, per_device) for group in groups}
         if chosen is None and usual > 1:  # A trial with one of the largest episodes tells how many fit in memory.
-            trials = {g.program: functools.partial(program, g, self.schedule.largest, 1) for g in groups}
+            trials = {g.structure: functools.partial(program, g, self.schedule.largest, 1) for g in groups}
             allowed = min(_BUSY_BYTES, self._budget.calls // num_threads())
-            for name, trial in compile_all(self.name, trials).items():
-                sizes[name] = min(sizes[name], max(1, allowed // trial.working_bytes))
+            for structure, trial in compile_all(self.name, trials).items():
+                sizes[structure] = min(sizes[structure], max(1, allowed // trial.working_bytes))
 
         # Methods that read more of an image tend to compile for longer. Begun last, they would leave other cores idle.
         widest_first = sorted(groups, key=lambda group: tables[group.table_needs].row_bytes, reverse=True)
         jobs = {
-            f"{g.program} {g.bucket}": functools.partial(program, g, g.bucket, sizes[g.program]) for g in widest_first
+            (g.structure, g.bucket): functools.partial(program, g, g.bucket, sizes[g.structure]) for g in widest_first
         }
         compiled = compile_all(self.name, jobs)
-        programs = [compiled[f"{group.program} {group.bucket}"] for group in groups]
+        programs = [compiled[group.structure, group.bucket] for group in groups]
         for group, own in zip(groups, programs, strict=True):
             self._budget.check(f"A call of {group.name}", own.working_bytes, self._budget.calls)
         return programs
@@ -267,9 +264,3 @@ def _identity(method: Method) -> tuple[Hashable, Hashable]:
     leaves, form = jax.tree.flatten(settings)
     types = repr([jax.typeof(leaf) for leaf in jax.tree.leaves(method)])
     return (type(method), form, static, types), tuple(np.asarray(leaf).tobytes() for leaf in leaves)
-
-
-def _program_name(structure: Hashable, taken: Iterable[str]) -> str:
-    """Returns a hash of the structure. Two of a user's classes can print alike, so one that is taken gets a count."""
-    name = hashlib.sha256(repr(structure).encode()).hexdigest()
-    return f"{name} {sum(other.startswith(name) for other in taken)}"

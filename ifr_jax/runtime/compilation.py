@@ -17,6 +17,7 @@ from ifr_jax.runtime.devices import in_threads, num_cores
 from ifr_jax.runtime.progress import activity, end_work, name_work, progress_bar
 from ifr_jax.storage.files import Location, for_epath, is_remote, local_path
 
+Name = TypeVar("Name")
 Program = TypeVar("Program")
 Model = TypeVar("Model")
 
@@ -50,7 +51,7 @@ def _top_folder(chosen: Location | None) -> Path:
     return local_path(folder)
 
 
-def compile_all(title: str, jobs: Mapping[str, Callable[[], Program]]) -> dict[str, Program]:
+def compile_all(title: str, jobs: Mapping[Name, Callable[[], Program]]) -> dict[Name, Program]:
     """Runs functions that each compile a program, several at once, and returns the programs under the same names."""
     programs = in_threads(lambda name: jobs[name](), jobs, min(num_cores(), _MAX_COMPILERS))
     compiled = {}

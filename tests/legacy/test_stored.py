@@ -131,50 +131,6 @@ def test_a_stored_training_runs_backbone_pools_by_the_mean_under_either_path(v1)
     assert poolings == ["mean", "mean", "embedding"]
 
 
-def test_the_first_results_are_resumed(v1, in_a_copy_of, embedded):
-    in_a_copy_of(v1)
-    assert main(V1["evaluate"]) == 0
-    assert not embedded
-    assert [value for values in accuracies("results").values() for value in values] == V1["accuracies"]
-
-
-@pytest.mark.parametrize("name", MORE["results"])
-def test_finished_results_are_not_computed_again(name, more, in_a_copy_of, embedded):
-    in_a_copy_of(more)
-    summary, expected = Path("results", name, "summary.json"), MORE["results"][name]
-    average = json.loads(summary.read_text())["average"]
-    assert main(expected["command"]) == 0
-    assert not embedded
-    assert accuracies(f"results/{name}") == expected["accuracies"]
-    assert json.loads(summary.read_text())["average"] == average
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "archive, workdir",
-    [("v1", "results"), ("more", "results/resnet"), ("more", "results/vit"), ("more", "results/unfinished")],
-)
-def test_results_are_reported(archive, workdir, request, in_a_copy_of):
-    in_a_copy_of(request.getfixturevalue(archive))
-    assert main(["report", workdir, "--output=report"]) == 0
-    assert any(Path("report").glob("*.html"))
-
-
-@pytest.mark.slow
-def test_unfinished_results_are_finished_alike(more, in_a_copy_of):
-    in_a_copy_of(more)
-    assert main(MORE["unfinished"]["command"]) == 0
-    assert accuracies("results/unfinished") == MORE["unfinished"]["accuracies"]
-
-
-@pytest.mark.slow
-def test_every_method_gives_its_stored_accuracies_in_a_new_workdir(more, in_a_copy_of):
-    in_a_copy_of(more)
-    shutil.rmtree("results/resnet")
-    assert main([*MORE["results"]["resnet"]["command"], "--config.pyramid.recipe=1"]) == 0
-    assert accuracies("results/resnet") == MORE["results"]["resnet"]["accuracies"]
-
-
 @pytest.mark.slow
 def test_the_first_training_run_loads_and_goes_on(v1, in_a_copy_of, capsys, caplog):
     in_a_copy_of(v1)

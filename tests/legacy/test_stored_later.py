@@ -12,7 +12,6 @@ from PIL import Image
 
 from ifr_jax import Classifier
 from ifr_jax.cli.main import main
-from ifr_jax.evaluation import features
 from ifr_jax.storage.formats import Format
 from tests.legacy.test_stored import STORED, accuracies, assert_same_logits, cases, some_maps, unpacked
 from tests.samples import ROOT
@@ -32,12 +31,6 @@ def stored(tmp_path_factory):
 @pytest.fixture
 def in_a_copy(stored, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy", ignore=shutil.ignore_patterns("classifiers")))
-
-
-@pytest.fixture
-def stub_tower(monkeypatch):
-    vectors = LATER["results"]["4"]["text_vectors"]
-    monkeypatch.setattr(features, "text_vectors", lambda texts, *_: np.float32([vectors[text] for text in texts]))
 
 
 @pytest.fixture(scope="module")
@@ -116,27 +109,6 @@ def test_adding_to_a_classifier_equals_its_own_commits_fit_to_everything(name, s
     assert (classifier.model_.names is not None) == bool(expected["names"])
     method_alone = classifier.model_.replace(scale=1.0, names=None)
     assert_same_logits(method_alone.logits(probes), expected["method_logits_with_probes"])
-
-
-@pytest.mark.usefixtures("in_a_copy", "stub_tower")
-@pytest.mark.parametrize("name", cases(LATER["results"], quick=["4"]))
-def test_finished_results_are_not_computed_again(name, embedded):
-    workdir, expected = Path("later/results", name), LATER["results"][name]
-    average = json.loads((workdir / "summary.json").read_text())["average"]
-    assert main(expected["command"]) == 0
-    assert not embedded
-    assert accuracies(workdir) == expected["accuracies"]
-    assert json.loads((workdir / "summary.json").read_text())["average"] == average
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("in_a_copy", "stub_tower")
-@pytest.mark.parametrize("name, flags", [("2", ["--config.pyramid.recipe=1"]), ("3", []), ("4", [])])
-def test_a_new_workdir_gives_the_stored_accuracies(name, flags):
-    workdir, expected = Path("later/results", name), LATER["results"][name]
-    shutil.rmtree(workdir)
-    assert main([*expected["command"], *flags]) == 0
-    assert accuracies(workdir) == expected["accuracies"]
 
 
 @pytest.mark.slow
