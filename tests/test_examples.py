@@ -16,7 +16,7 @@ from ifr_jax import Classifier, Preprocessing, Queries, Support, episode_loss, l
 from ifr_jax.backbones.checkpoints import to_tensors
 from ifr_jax.cli.config import import_file
 from ifr_jax.cli.main import main
-from tests.backbones.test_backbone_contract import check_contract
+from tests.backbones.test_contract import check_contract
 from tests.drawings import bar
 from tests.samples import ROOT, logits_of
 

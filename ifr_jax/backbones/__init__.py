@@ -85,7 +85,7 @@ Many methods read one vector for each image, and `pooling` says which. With "emb
 the table above. With "mean" it is the mean of the maps. IFR, FewTURE and Pyramid do not depend on it. A method that is
 given maps directly takes their mean, so give it `backbone.outputs(images)` to use the setting.
 
-Stored work keeps the pooling that it began with. The first release always took the mean.
+Stored work keeps the pooling that it began with.
 
 ## Several backbones as one
 
@@ -96,7 +96,7 @@ takes a tuple of arrays, which its `preprocessing` makes. It cannot be trained, 
 """
 
 import ifr_jax.backbones.families.timm  # Importing these registers the built-in families and networks.
-import ifr_jax.backbones.families.transformers_models
+import ifr_jax.backbones.families.transformers
 import ifr_jax.backbones.joint  # noqa: F401
 from ifr_jax.backbones.contract import Architecture, Backbone, Checkpoint, Facts
 from ifr_jax.backbones.families import Weights, register_family

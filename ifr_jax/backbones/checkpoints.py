@@ -1,11 +1,4 @@
-"""Reads other people's weights files: safetensors and PyTorch checkpoints.
-
-Tensors that are read only when they are asked for.
-
-Finds a network's tensors under the prefixes that wrappers put before their names.
-
-From another library's names for tensors to those of our layers.
-"""
+"""Tensors with PyTorch's names and layout: reading them from weights files, and moving them in and out of modules."""
 
 import argparse
 import collections
@@ -13,7 +6,7 @@ import functools
 import pickle
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,91 +21,40 @@ from ifr_jax.storage.arrays import Tensors, check_torch_version, to_numpy
 
 ReadTensor = Callable[[], np.ndarray]
 
-
-class LazyTensors(Mapping[str, np.ndarray]):
-    """Listing the names reads nothing. Each look-up reads one tensor, as float32."""
-
-    def __init__(self, readers: Mapping[str, ReadTensor]) -> None:
-        self._readers = readers
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._readers[name]().astype(np.float32, copy=False)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    def __len__(self) -> int:
-        return len(self._readers)
-
-
-# PyTorch's own wrappers. All but the first may stand around any layer.
+# What data parallelism adds to the start of a tensor's name, and what compiling and sharding add anywhere in it.
 _WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_USUAL_PREFIX = "backbone."
-
-
-def without_wrappers(name: str) -> str:
-    """Drops what compiling, sharding and data parallelism add to a name."""
-    return _WRAPPERS.sub("", name)
-
-
-def outermost_prefixes(names: Collection[str], markers: Collection[str]) -> list[str]:
-    """Returns the prefixes, of the fewest parts, after which some name matches one of the regular expressions.
-
-    If none does, the usual prefix counts wherever a name has it.
-    """
-    split = [name.split(".") for name in names]
-    for depth in range(max(map(len, split), default=0)):
-        marked = (parts for parts in split if any(re.fullmatch(marker, ".".join(parts[depth:])) for marker in markers))
-        if prefixes := {"".join(f"{part}." for part in parts[:depth]) for parts in marked}:
-            return sorted(prefixes)
-    return [_USUAL_PREFIX] if any(name.startswith(_USUAL_PREFIX) for name in names) else []
-
-
-def rename(tensors: Tensors, replacements: Mapping[str, str]) -> Tensors:
-    """Replaces each regular expression in turn, in every name."""
-
-    def new_name(name: str) -> str:
-        for pattern, replacement in replacements.items():
-            name = re.sub(pattern, replacement, name)
-        return name
-
-    return {new_name(name): tensor for name, tensor in tensors.items()}
-
-
-def join(tensors: Tensors, layers: Sequence[str], joined: str) -> Tensors:
-    """Makes one dense layer of those that lie side by side, such as a query, a key and a value."""
-    result, first = dict(tensors), f".{layers[0]}."
-    for name in tensors:
-        if first in name:
-            parts = [result.pop(name.replace(first, f".{layer}.")) for layer in layers]
-            result[name.replace(first, f".{joined}.")] = np.concatenate(parts)
-    return result
-
 
 # Where a state dict is kept by FewTURE's meta fine-tuning; its pre-training, DINO's and iBOT's; URL and Lightning;
 # the reference scripts of torchvision and DeiT; and MetaOptNet.
 _STATE_KEYS = ("params", "teacher", "state_dict", "model", "embedding")
 _UNUSED = ("num_batches_tracked", "relative_position_index", "mask_token", "masked_embed")
 
+_TORCH_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+_TORCH_KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
+
+
+class TensorMismatchError(InputError):
+    """Tensors that are not exactly a module's weights."""
+
 
 def read_weights(path: Path) -> tuple[dict[str, ReadTensor], Mapping[str, Any]]:
-    """Returns a function that reads each tensor, and all that a PyTorch checkpoint holds."""
+    """Opens a weights file or an index of shards.
+
+    Returns a function that reads each tensor, by name; and for a PyTorch checkpoint, everything else in it.
+    """
     readers: dict[str, ReadTensor] = {}
     for shard in shards_of(path):
         more, content = _read_file(shard)
         readers |= more
     originals: dict[str, str] = {}
     for name in readers:
-        if (first := originals.setdefault(without_wrappers(name), name)) != name:
+        if (first := originals.setdefault(_WRAPPERS.sub("", name), name)) != name:
             raise InputError(f"{path} holds both {first} and {name}; save one network's state_dict() alone.")
     return {name: readers[original] for name, original in originals.items() if not name.endswith(_UNUSED)}, content
 
 
 def _read_file(path: Path) -> tuple[dict[str, ReadTensor], dict[str, Any]]:
-    """Tells the two formats apart by content."""
+    """Does the same for one file, whose first bytes tell its format."""
     try:
         with path.open("rb") as file:
             start = file.read(9)
@@ -183,16 +125,8 @@ def _state_dict(content: Mapping[Any, Any], is_tensor: Callable[[Any], bool], pa
     raise InputError(f"{path} holds {found}; save one model's state_dict() alone.")
 
 
-_TORCH_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
-_TORCH_KERNEL_AXES = {2: (1, 0), 4: (3, 2, 0, 1)}
-
-
-class TensorMismatchError(InputError):
-    """Tensors that are not exactly a module's weights."""
-
-
 def to_tensors(module: nnx.Module) -> dict[str, np.ndarray]:
-    """Returns every array of any NNX module, except the state of its random number generators."""
+    """Returns a module's arrays under PyTorch's names and in its layout, except random generators' state."""
     state = nnx.to_flat_state(nnx.state(module))
     arrays = {
         (*map(str, path), *(jax.tree_util.keystr((key,), simple=True) for key in inner)): to_numpy(leaf)
@@ -210,7 +144,7 @@ def to_tensors(module: nnx.Module) -> dict[str, np.ndarray]:
 
 
 def fill(module: nnx.Module, tensors: Tensors) -> None:
-    """Sets every weight of the module, which may be abstract, or refuses tensors that do not fit exactly."""
+    """Sets the weights of a module, which may be abstract, from PyTorch's tensors. They must fit exactly."""
     variables, axes = {}, {}
     for path, node in nnx.iter_graph(module):
         if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState):
@@ -239,3 +173,24 @@ def _torch_name(path: tuple[object, ...]) -> str:
 def _torch_axes(path: tuple[object, ...], rank: int) -> tuple[int, ...]:
     """Returns the order in which PyTorch keeps the axes of this Flax array."""
     return _TORCH_KERNEL_AXES[rank] if path[-1] == "kernel" and rank in _TORCH_KERNEL_AXES else tuple(range(rank))
+
+
+def rename(tensors: Tensors, replacements: Mapping[str, str]) -> Tensors:
+    """Renames the tensors by applying each regular expression and its replacement in turn."""
+
+    def new_name(name: str) -> str:
+        for pattern, replacement in replacements.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    return {new_name(name): tensor for name, tensor in tensors.items()}
+
+
+def join(tensors: Tensors, layers: Sequence[str], joined: str) -> Tensors:
+    """Concatenates sibling dense layers, such as `q`, `k` and `v`, into one layer named `joined`."""
+    result, first = dict(tensors), f".{layers[0]}."
+    for name in tensors:
+        if first in name:
+            parts = [result.pop(name.replace(first, f".{layer}.")) for layer in layers]
+            result[name.replace(first, f".{joined}.")] = np.concatenate(parts)
+    return result

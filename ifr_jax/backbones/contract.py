@@ -1,11 +1,4 @@
-"""What the rest of the library asks of a backbone.
-
-Makes a backbone of a user's plain Flax module.
-
-Between a Flax module and a flat dictionary of tensors with PyTorch's names and layout.
-
-The networks that can be made from a description, and so be stored.
-"""
+"""What the library asks of a backbone, and how a user's plain Flax module becomes one."""
 
 import dataclasses
 import logging
@@ -26,9 +19,12 @@ from ifr_jax.runtime.precision import callers_precision
 from ifr_jax.storage.arrays import Tensors
 
 POOLINGS = ("embedding", "mean")
+_MODE_SWITCHES = ("deterministic", "use_running_average")  # What Flax's `eval` sets.
 
 OnPatches = Callable[[Float[Array, "N H W C"]], Float[Array, "N H W C"]]
 """Changes the embedded patches before the first block, as masked training does."""
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,7 +239,7 @@ class Backbone(nnx.Module):
         return copy
 
     def _adopt(self, facts: Facts) -> None:
-        """Takes these facts. A joint backbone also hands each member its own."""
+        """Replaces its facts. A joint backbone also replaces its members'."""
         self.facts = facts
 
     @property
@@ -257,20 +253,15 @@ class Backbone(nnx.Module):
         return None
 
 
-_MODE_SWITCHES = ("deterministic", "use_running_average")  # What Flax's `eval` sets.
-
-_log = logging.getLogger(__name__)
-
-
 @dataclasses.dataclass(frozen=True)
 class PlainModule(Architecture):
-    """All that is known of such a module's architecture is its class's name."""
+    """The architecture of a user's plain module, of which only the class's name is known."""
 
     name: str
 
     @property
     def holds_only_weights(self) -> bool:
-        """The module may also hold others, such as random keys."""
+        """False, since the module may hold other arrays too, such as random keys."""
         return False
 
     def __str__(self) -> str:
@@ -278,7 +269,7 @@ class PlainModule(Architecture):
 
 
 class Wrapper(Backbone):
-    """Holds a module that has a `preprocessing`, and maps normalised images to maps or vectors.
+    """Makes a backbone of a plain Flax module that has a `preprocessing`, and maps images to maps or vectors.
 
     A method's `for_backbone` finds the module itself as the backbone's `network`.
     """
@@ -323,7 +314,7 @@ def wrap(module: Any) -> Backbone:
 
 
 def in_evaluation_mode(backbone: Backbone) -> Backbone:
-    """Returns the backbone, or if it would drop activations or use a batch's statistics, a copy that does not."""
+    """Returns the backbone, or a copy in evaluation mode if its dropout or batch norms are in training mode."""
     layers = [layer for _, layer in nnx.iter_modules(backbone)]
     if not any(vars(layer).get(switch) is False for layer in layers for switch in _MODE_SWITCHES):
         return backbone

@@ -1,9 +1,4 @@
-"""Fetches a model's files from the Hugging Face Hub, all from one commit.
-
-The short names of backbones, and the commits at which their weights were tested.
-
-A model's folder as the Hugging Face Hub keeps it: weights, beside files that describe them.
-"""
+"""Models on the Hugging Face Hub: our short names for some, their download, and the files in a model's folder."""
 
 import contextlib
 import dataclasses
@@ -30,7 +25,6 @@ PINNED_REVISIONS = {
 WHOLE_FRAME = {"crop_fraction": 1.0, "keep_aspect_ratio": False}
 """What a short name changes in the preprocessing. DINOv2's own crop sees half of a wide photo."""
 
-
 _INDEX_SUFFIX = ".index.json"
 WEIGHTS = tuple(name + suffix for name in ("model.safetensors", "pytorch_model.bin") for suffix in ("", _INDEX_SUFFIX))
 """In order of preference. An index lists the shards of weights that were split."""
@@ -39,13 +33,36 @@ CONFIG, _MODEL_CARD = "config.json", "README.md"
 PREPROCESSOR_CONFIG, _PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 DESCRIPTIONS = (CONFIG, PREPROCESSOR_CONFIG, _PROCESSOR_CONFIG, _MODEL_CARD)
 
+CheckConfig = Callable[[dict[str, Any]], None]
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Returns the settings in a config file, or none if there is no such file."""
+_log = logging.getLogger(__name__)
+
+
+class _NotSuppliedError(InputError):
+    """The Hub did not give a file, and its cache does not hold it."""
+
+
+def download(name: str, check_config: CheckConfig, also: Sequence[str] = ()) -> Path:
+    """Returns a model's weights file, with the files that describe it beside it.
+
+    A model that is whole in the Hub's cache needs no request.
+
+    Args:
+        name: Such as `timm/resnet18.a1_in1k`, perhaps followed by `@` and a branch, a tag or a commit.
+        check_config: Is given the content of `config.json`, and may raise before any weights are fetched.
+        also: More files to put beside the weights, if the model has them.
+    """
+    hub_id, _, revision = name.partition("@")
+    if revision or hub_id not in PINNED_REVISIONS:
+        return _HubModel(hub_id, revision or None).download(check_config, also)
+    pinned = PINNED_REVISIONS[hub_id]
     try:
-        return {**json.loads(path.read_bytes())} if path.is_file() else {}
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Cannot read {path} ({first_line(error)}); download it again.") from error
+        return _HubModel(hub_id, pinned).download(check_config, also)
+    except _NotSuppliedError:  # A mirror, or a cache that is used offline, may hold only the main branch.
+        weights = _HubModel(hub_id, None).download(check_config, also)
+    if (commit := weights.parent.name) != pinned:
+        _log.warning("The Hub did not supply the tested commit of %s, %s, so %s is used.", hub_id, pinned, commit)
+    return weights
 
 
 def weights_in(folder: Path) -> list[Path]:
@@ -62,6 +79,14 @@ def shards_of(weights: Path) -> list[Path]:
     if not names or any(name != Path(name).name for name in names):
         raise InputError(f"{weights} has no weight_map that lists files of its own folder; download it again.")
     return [weights.parent / name for name in names]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Returns the settings in a config file, or none if there is no such file."""
+    try:
+        return {**json.loads(path.read_bytes())} if path.is_file() else {}
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Cannot read {path} ({first_line(error)}); download it again.") from error
 
 
 def read_image_processor(folder: Path) -> dict[str, Any]:
@@ -84,44 +109,15 @@ def read_licence(folder: Path) -> str | None:
     return str(licence) if licence else None
 
 
-_log = logging.getLogger(__name__)
-
-CheckConfig = Callable[[dict[str, Any]], None]
-
-
-class _NotSuppliedError(InputError):
-    """The Hub did not give a file, and its cache does not hold it."""
-
-
-def download(name: str, check_config: CheckConfig, also: Sequence[str] = ()) -> Path:
-    """Returns a model's weights file, with the files that describe it beside it.
-
-    A model that is whole in the Hub's cache needs no request.
-
-    Args:
-        name: Such as `timm/resnet18.a1_in1k`, perhaps followed by `@` and a branch, a tag or a commit.
-        check_config: Is given the content of `config.json`, and may raise before any weights are fetched.
-        also: More files to put beside the weights, if the model has them.
-    """
-    hub_id, _, revision = name.partition("@")
-    if revision or hub_id not in PINNED_REVISIONS:
-        return _Model(hub_id, revision or None).download(check_config, also)
-    pinned = PINNED_REVISIONS[hub_id]
-    try:
-        return _Model(hub_id, pinned).download(check_config, also)
-    except _NotSuppliedError:  # A mirror, or a cache that is used offline, may hold only the main branch.
-        weights = _Model(hub_id, None).download(check_config, also)
-    if (commit := weights.parent.name) != pinned:
-        _log.warning("The Hub did not supply the tested commit of %s, %s, so %s is used.", hub_id, pinned, commit)
-    return weights
-
-
 @dataclasses.dataclass(frozen=True)
-class _Model:
+class _HubModel:
+    """One revision of a model on the Hub. None stands for the main branch."""
+
     hub_id: str
     revision: str | None
 
     def download(self, check_config: CheckConfig, also: Sequence[str]) -> Path:
+        """Fetches the configs first, so that an unsupported model is refused before its weights are fetched."""
         folder = self._find_whole_snapshot() or self._fetch(DESCRIPTIONS, self.revision)
         commit = folder.name
         if not (folder / CONFIG).is_file():
@@ -187,4 +183,5 @@ class _Model:
 
 
 def _find_whole_weights(folder: Path) -> Path | None:
+    """Returns the preferred weights file in a folder of which no shard is missing."""
     return next((path for path in weights_in(folder) if all(map(Path.is_file, shards_of(path)))), None)

@@ -1,7 +1,4 @@
-"""Several backbones as one, each of which sees an image through its own preprocessing.
-
-Names of the form `a+b`.
-"""
+"""Several backbones used as one, as in `accurate+best`. Each sees the image through its own preprocessing."""
 
 import dataclasses
 import math
@@ -23,12 +20,13 @@ from ifr_jax.errors import InputError
 from ifr_jax.storage import files
 from ifr_jax.storage.files import Location, is_remote, local_path, scheme_of
 
+PLUS = "+"
 _UNKNOWN_LICENCE = "unknown"
 
 
 @dataclasses.dataclass(frozen=True)
 class Member:
-    """One network, in the form in which a single one is described: the name of its class, and its architecture."""
+    """One network of a joint backbone: the name of its class, and its architecture."""
 
     module: str
     architecture: Architecture
@@ -56,7 +54,7 @@ class JointFacts(Facts):
 
     @classmethod
     def of(cls, members: Sequence[Facts]) -> Self:
-        """A member's learned temperature does not suit the joined maps, so there is none."""
+        """Combines the members' facts. No member's temperature suits the joined maps, so there is none."""
         preprocessing: Any = JointPreprocessing(tuple(member.preprocessing for member in members))
         licences = " + ".join(member.licence or _UNKNOWN_LICENCE for member in members)
         return cls(
@@ -68,7 +66,7 @@ class JointFacts(Facts):
         )
 
     def with_members(self, members: Sequence[Facts]) -> Self:
-        """Returns these facts with other members', and keeps what a user may have set on the whole."""
+        """Recombines the facts from new members, but keeps `saw_imagenet` and `temperature`."""
         return dataclasses.replace(self.of(members), saw_imagenet=self.saw_imagenet, temperature=self.temperature)
 
     def with_choices(self, preprocessing: Mapping[str, Any], pooling: str | None) -> Self:
@@ -114,33 +112,11 @@ class Joint(Backbone):
 
 
 def join(backbones: Sequence[Backbone]) -> Joint:
-    """Returns them as one, which shares their weights' memory. One that is joint already gives its members."""
+    """Returns a joint backbone that shares these backbones' weights. Any that is itself joint adds its members."""
     members = [member for given in backbones for member in (given.members if isinstance(given, Joint) else [given])]
     architecture = JointArchitecture(tuple(Member(type(own.network).__name__, own.architecture) for own in members))
     preprocessing = JointPreprocessing(tuple(member.preprocessing for member in members))
     return Joint(architecture, preprocessing, loaded=[nnx.clone(member) for member in members])
-
-
-def check_trainable(backbone: Backbone) -> None:
-    """Refuses a joint backbone, since training augments and embeds one array of pixels."""
-    if isinstance(backbone, Joint):
-        raise InputError("A joint backbone cannot be trained; train each of its members alone, and then join them.")
-
-
-def _side_by_side(maps: Sequence[Float[Array, "N _h _w _c"]]) -> Float[Array, "N H W C"]:
-    """Gives each member an equal share of an image's squares, whose mean is 1, as it is after a layer norm."""
-    grid = min((own.shape[1:3] for own in maps), key=math.prod)
-    share = sum(own.shape[-1] for own in maps) / len(maps)
-
-    def fitted(own: Float[Array, "N h w c"]) -> Float[Array, "N H W c"]:
-        resized = jax.image.resize(own, (len(own), *grid, own.shape[-1]), "linear")
-        squared_length = jnp.sum(resized**2, axis=-1, keepdims=True).mean(axis=(1, 2), keepdims=True)
-        return resized * jax.lax.rsqrt(jnp.maximum(squared_length / share, MIN_SQUARED_LENGTH))
-
-    return jnp.concatenate([fitted(own) for own in maps], axis=-1)
-
-
-PLUS = "+"
 
 
 def split_name(name: Location, locate: Callable[[str], str] = str) -> Sequence[Location]:
@@ -166,15 +142,26 @@ def split_name(name: Location, locate: Callable[[str], str] = str) -> Sequence[L
     return parts
 
 
-def load_joint(parts: Sequence[Location], load: Callable[[Location], Backbone]) -> Backbone:
-    """Loads each member and joins them."""
-    members = []
-    for part in parts:
-        try:
-            members.append(load(part))
-        except InputError as error:
-            raise InputError(f"Cannot use {part}, a member of {PLUS.join(map(str, parts))}. {error}") from error
-    return join(members)
+def check_trainable(backbone: Backbone) -> None:
+    """Refuses a joint backbone, since training augments and embeds one array of pixels."""
+    if isinstance(backbone, Joint):
+        raise InputError("A joint backbone cannot be trained; train each of its members alone, and then join them.")
+
+
+def _side_by_side(maps: Sequence[Float[Array, "N _h _w _c"]]) -> Float[Array, "N H W C"]:
+    """Resizes the members' maps to the coarsest grid, and concatenates their channels.
+
+    Each is scaled so that all contribute equally to an image's sum of squares, and the mean square is 1.
+    """
+    grid = min((own.shape[1:3] for own in maps), key=math.prod)
+    share = sum(own.shape[-1] for own in maps) / len(maps)
+
+    def fitted(own: Float[Array, "N h w c"]) -> Float[Array, "N H W c"]:
+        resized = jax.image.resize(own, (len(own), *grid, own.shape[-1]), "linear")
+        squared_length = jnp.sum(resized**2, axis=-1, keepdims=True).mean(axis=(1, 2), keepdims=True)
+        return resized * jax.lax.rsqrt(jnp.maximum(squared_length / share, MIN_SQUARED_LENGTH))
+
+    return jnp.concatenate([fitted(own) for own in maps], axis=-1)
 
 
 def _exists(path: str, locate: Callable[[str], str]) -> bool:

@@ -1,4 +1,4 @@
-"""From a name or a path to a backbone."""
+"""Loads a backbone from a short name, a Hub id or a path."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from ifr_jax.backbones.checkpoints import TensorMismatchError
 from ifr_jax.backbones.contract import Backbone, Checkpoint, in_evaluation_mode, wrap
 from ifr_jax.backbones.families import check_config, read_checkpoint, supported
 from ifr_jax.backbones.hub import SHORT_NAMES, WHOLE_FRAME, weights_in
-from ifr_jax.backbones.joint import load_joint, split_name
+from ifr_jax.backbones.joint import join, split_name
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.registry import build
 from ifr_jax.backbones.saving import holds_converted, read_converted
@@ -67,17 +67,24 @@ def load_backbone(
         (1, 6, 6, 512)
     """
     if len(parts := split_name(name)) > 1:
-        load = functools.partial(load_backbone, image_size=image_size, preprocessing=preprocessing, pooling=pooling)
-        return load_joint(parts, load)
+        members = []
+        for part in parts:
+            try:
+                members.append(load_backbone(part, image_size=image_size, preprocessing=preprocessing, pooling=pooling))
+            except InputError as error:
+                raise InputError(f"Cannot use {part}, a member of {name}. {error}") from error
+        return join(members)
+
     changes: dict[str, Any] = dict(preprocessing or {}) | ({} if image_size is None else {"image_size": image_size})
     for field in changes:
         check_choice("field of preprocessing", field, (known.name for known in dataclasses.fields(Preprocessing)))
     if is_short_name(name):
         changes = WHOLE_FRAME | changes
-    tensors, architecture, facts = _read(name)
-    facts = facts.with_choices(changes, pooling)
+    with find_weights(name) as path:
+        tensors, architecture, facts = read_converted(path) if path.is_dir() else read_checkpoint(path)
+        tensors = dict(tensors)  # Reads them, while any local copy of the file is still there.
     try:
-        return build(Checkpoint(tensors, architecture, facts))
+        return build(Checkpoint(tensors, architecture, facts.with_choices(changes, pooling)))
     except TensorMismatchError as error:
         raise InputError(f"The weights in {name} do not fit a {architecture}. {error}. {supported()}") from None
 
@@ -97,7 +104,7 @@ def as_backbone(
 
 
 def is_short_name(name: Location) -> bool:
-    """Tells whether this is one of the short names, and no local backbone hides it. Any other folder does not."""
+    """Tells whether this is "fast", "accurate" or "best", and no local backbone has that path."""
     if not (isinstance(name, str) and name in SHORT_NAMES):
         return False
     path = Path(name)
@@ -122,12 +129,6 @@ def find_weights(name: Location, also: Sequence[str] = ()) -> Iterator[Path]:
             yield _find_local_or_download(copy, also)
         except InputError as error:
             raise InputError(str(error).replace(str(copy), str(name))) from error
-
-
-def _read(name: Location) -> Checkpoint:
-    with find_weights(name) as path:
-        checkpoint = read_converted(path) if path.is_dir() else read_checkpoint(path)
-        return checkpoint._replace(tensors=dict(checkpoint.tensors))
 
 
 def _find_local_or_download(name: Location, also: Sequence[str]) -> Path:

@@ -1,7 +1,4 @@
-"""How an image becomes a backbone's input.
-
-How one image becomes the inputs of several backbones. Its pixels are then a tuple, with an array for each.
-"""
+"""How an image becomes a backbone's input: resizing, cropping and normalising."""
 
 import dataclasses
 import math
@@ -21,6 +18,8 @@ from ifr_jax.storage.formats import complete
 MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 16, 1024
 
 Pixels = TypeVar("Pixels", jax.Array, np.ndarray)
+Inputs: TypeAlias = Any
+"""Pixels or normalised images: an array, or for a joint backbone a tuple of them. `jax.tree.map` handles both."""
 
 _WHITE = 255
 # Two parts of 1 / 255. The first has so few bits that its product with a byte is not rounded.
@@ -113,50 +112,9 @@ class Preprocessing:
         return (pixels - np.asarray(self.mean, pixels.dtype)) / np.asarray(self.std, pixels.dtype)
 
 
-def as_fractions(pixels: Pixels) -> Pixels:
-    """Returns pixels from 0 to 1, given those or bytes. A device gives the very same numbers as the host."""
-    if pixels.dtype != np.uint8:
-        return pixels
-    levels = pixels.astype(np.float32)
-    if isinstance(levels, np.ndarray):
-        return levels / _WHITE
-    # XLA would divide by multiplying with a rounded reciprocal, which changes the last bit of half the levels.
-    return levels * _COARSE_STEP + levels * _FINE_STEP
-
-
-def _floats(values: tuple[float, ...]) -> tuple[float, ...]:
-    try:
-        return tuple(map(float, values))
-    except (TypeError, ValueError):
-        return ()
-
-
-class _Taps(NamedTuple):
-    """Linear interpolation along one axis: the rows before each position, then those after, and how far it lies."""
-
-    neighbours: np.ndarray
-    fractions: np.ndarray
-
-    def blend(self, neighbours: np.ndarray) -> np.ndarray:
-        before, after = np.split(neighbours, 2)
-        return (1 - self.fractions) * before + self.fractions * after
-
-
-def _taps(old: int, new: int, start: int, count: int) -> _Taps:
-    """Returns how to get `count` rows, from `start`, of `old` rows stretched to `new`."""
-    positions = np.linspace(0, old - 1, new)[start : start + count]
-    before = positions.astype(int)
-    after = np.minimum(before + 1, old - 1)
-    return _Taps(np.concatenate([before, after]), (positions - before)[:, None, None])
-
-
-Inputs: TypeAlias = Any
-"""Pixels or normalised images: an array, or for a joint backbone a tuple of them. `jax.tree.map` handles both."""
-
-
 @dataclasses.dataclass(frozen=True)
 class JointPreprocessing:
-    """The preprocessing of each member, with the functions of one."""
+    """A joint backbone's preprocessing. It has the methods of `Preprocessing`, on tuples of arrays."""
 
     members: tuple[Preprocessing, ...]
 
@@ -184,7 +142,7 @@ class JointPreprocessing:
         return tuple(member.normalise(own) for member, own in zip(self.members, pixels, strict=True))
 
     def check_one_for_each(self, inputs: Inputs, wanted: str) -> None:
-        """Refuses anything but a tuple with an item for each member. An array's rows could pass for those."""
+        """Refuses anything but a tuple with an item for each member, since one array would be unpacked silently."""
         if not (isinstance(inputs, tuple) and len(inputs) == len(self.members)):
             raise InputError(
                 f"A joint backbone takes a tuple with {wanted} for each of its {len(self.members)} members; "
@@ -195,13 +153,27 @@ class JointPreprocessing:
 AnyPreprocessing: TypeAlias = Preprocessing | JointPreprocessing
 
 
+def as_fractions(pixels: Pixels) -> Pixels:
+    """Converts uint8 pixels to float32 from 0 to 1, with the same result on a device as on the host.
+
+    Pixels of any other type are returned as they are.
+    """
+    if pixels.dtype != np.uint8:
+        return pixels
+    levels = pixels.astype(np.float32)
+    if isinstance(levels, np.ndarray):
+        return levels / _WHITE
+    # XLA would divide by multiplying with a rounded reciprocal, which changes the last bit of half the levels.
+    return levels * _COARSE_STEP + levels * _FINE_STEP
+
+
 def per_input(preprocessing: AnyPreprocessing) -> Any:
-    """Returns a pytree in the form of the backbone's inputs, with the `Preprocessing` of each array in its place."""
+    """Returns a joint backbone's tuple of `Preprocessing`, or the single one, to map over together with `Inputs`."""
     return preprocessing.members if isinstance(preprocessing, JointPreprocessing) else preprocessing
 
 
 def input_shapes(preprocessing: AnyPreprocessing, count: int, dtype: DTypeLike | None = None) -> Inputs:
-    """Returns the shapes of a batch, by default in the types of `resize_compactly`."""
+    """Returns the shapes of a batch of `count` inputs, by default in the types of `resize_compactly`."""
 
     def shape(own: Preprocessing) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((count, own.image_size, own.image_size, 3), dtype or own.compact_type)
@@ -210,7 +182,7 @@ def input_shapes(preprocessing: AnyPreprocessing, count: int, dtype: DTypeLike |
 
 
 def stack_inputs(images: Sequence[Inputs]) -> Inputs:
-    """Makes a batch of single images."""
+    """Stacks single images' inputs into a batch."""
     return jax.tree.map(lambda *arrays: np.stack(arrays), *images)
 
 
@@ -220,7 +192,38 @@ def shown_input(pixels: Inputs) -> np.ndarray:
 
 
 def complete_preprocessing(description: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a stored description of either kind as this release would have written it."""
+    """Fills in the default of each field that a stored description, joint or not, lacks."""
     if "members" in description:
         return {"members": [complete(Preprocessing, member) for member in description["members"]]}
     return complete(Preprocessing, description)
+
+
+def _floats(values: tuple[float, ...]) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, values))
+    except (TypeError, ValueError):
+        return ()
+
+
+class _Taps(NamedTuple):
+    """Linear interpolation along one axis.
+
+    Attributes:
+        neighbours: The source row before each output row, followed by the one after each.
+        fractions: How far each output row lies between its two.
+    """
+
+    neighbours: np.ndarray
+    fractions: np.ndarray
+
+    def blend(self, neighbours: np.ndarray) -> np.ndarray:
+        before, after = np.split(neighbours, 2)
+        return (1 - self.fractions) * before + self.fractions * after
+
+
+def _taps(old: int, new: int, start: int, count: int) -> _Taps:
+    """Returns the interpolation for rows `start` to `start + count` of `old` rows that are resized to `new`."""
+    positions = np.linspace(0, old - 1, new)[start : start + count]
+    before = positions.astype(int)
+    after = np.minimum(before + 1, old - 1)
+    return _Taps(np.concatenate([before, after]), (positions - before)[:, None, None])

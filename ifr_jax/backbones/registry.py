@@ -73,12 +73,14 @@ def create(architecture: Architecture, preprocessing: Preprocessing, seed: int =
         return Wrapper(NETWORKS[architecture.name].module())
     for network in NETWORKS.values():
         if network.architecture is type(architecture):
-            return network.module(architecture, preprocessing, rngs=_rngs(seed))
+            rngs = nnx.Rngs()
+            rngs.default = _QuickStream(seed, tag="default")  # type: ignore[attr-defined]
+            return network.module(architecture, preprocessing, rngs=rngs)
     raise InputError(f"No network is registered for a {type(architecture).__name__}; use @register_network.")
 
 
 def build(checkpoint: Checkpoint) -> Backbone:
-    """Returns the checkpoint's network, or refuses an image size or tensors that do not fit it."""
+    """Returns the checkpoint's network with its weights, or refuses an image size or tensors that do not fit it."""
     tensors, architecture, facts = checkpoint
     if architecture.holds_only_weights:
         backbone = nnx.eval_shape(lambda: create(architecture, facts.preprocessing))
@@ -89,16 +91,10 @@ def build(checkpoint: Checkpoint) -> Backbone:
     return backbone
 
 
-class _Stream(nnx.RngStream):
-    """Gives the keys of Flax's stream, whose own way of counting takes most of the time to trace a deep network."""
+class _QuickStream(nnx.RngStream):
+    """Gives the same keys as Flax's stream, whose indexed update of its count doubles the time to trace a network."""
 
     def __call__(self) -> jax.Array:
         count = self.count.get_value()
         self.count.set_value(count + 1)
         return jax.random.fold_in(self.key.get_value(), count)
-
-
-def _rngs(seed: int) -> nnx.Rngs:
-    rngs = nnx.Rngs()
-    rngs.default = _Stream(seed, tag="default")  # type: ignore[attr-defined]
-    return rngs

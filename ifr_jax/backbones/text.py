@@ -1,4 +1,4 @@
-"""From a backbone's name to its text tower, which is fetched and read only here."""
+"""The text tower of a CLIP or a SigLIP, which embeds class names. It is fetched and read only when names are used."""
 
 import functools
 import os
@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from ifr_jax.backbones.checkpoints import fill
 from ifr_jax.backbones.contract import Backbone
-from ifr_jax.backbones.families import open_weights
-from ifr_jax.backbones.families.transformers_configs import TEXT_READERS, following_config
+from ifr_jax.backbones.families import open_weights, transformers
 from ifr_jax.backbones.hub import read_json
 from ifr_jax.backbones.joint import Joint, split_name
 from ifr_jax.backbones.loading import find_weights
-from ifr_jax.backbones.models.layers import TextArchitecture, TextEncoder
+from ifr_jax.backbones.models.layers import INIT_DEVIATION, Block, BlockDesign, layer_norm, run_block
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.runtime.kernels import at_fixed_size
+from ifr_jax.runtime.precision import callers_precision
 from ifr_jax.storage.files import Location
 
 if TYPE_CHECKING:
@@ -32,6 +33,64 @@ _SHOWN_LETTERS = 40
 _REMEDY = "use the backbone 'best', or leave the names out"
 
 _encode = jax.jit(lambda encoder, tokens: encoder(*tokens))
+
+# What `transformers` assumes where the config is silent.
+_CLIP_DEFAULTS = transformers.CLIP_DEFAULTS | {
+    "hidden_size": 512,
+    "num_attention_heads": 8,
+    "intermediate_size": 2048,
+    "vocab_size": 49_408,
+    "max_position_embeddings": 77,
+}
+_SIGLIP_DEFAULTS = transformers.SIGLIP_DEFAULTS | {"vocab_size": 32_000, "max_position_embeddings": 64}
+
+_TENSOR_NAMES = {
+    r"^text_model\.": "",
+    r"^embeddings\.token_embedding\.weight": "token_embed",
+    r"^(text_projection|head)\.": "projection.",
+}
+
+
+class TextArchitecture(NamedTuple):
+    """All that tells one text tower from another, other than its weights.
+
+    Attributes:
+        length: The number of tokens to which every text is padded.
+        is_causal: Whether attention is causal and the output is that of the text's last token, as in CLIP. Otherwise
+            it is that of the last position, padding included, as in SigLIP.
+    """
+
+    design: BlockDesign
+    depth: int
+    vocabulary_size: int
+    length: int
+    projection_width: int
+    projection_bias: bool
+    is_causal: bool
+
+
+class TextEncoder(nnx.Module):
+    """Maps token numbers to vectors in the space of the image tower's embedding."""
+
+    def __init__(self, architecture: TextArchitecture, *, rngs: nnx.Rngs) -> None:
+        design, has_bias = architecture.design, architecture.projection_bias
+        self.architecture = architecture
+        self.token_embed = nnx.Param(INIT_DEVIATION * rngs.params.normal((architecture.vocabulary_size, design.width)))
+        self.pos_embed = nnx.Param(INIT_DEVIATION * rngs.params.normal((architecture.length, design.width)))
+        self.blocks = nnx.List([Block(design, rngs) for _ in range(architecture.depth)])
+        self.norm = layer_norm(design.width, design.eps, rngs)
+        self.projection = nnx.Linear(design.width, architecture.projection_width, use_bias=has_bias, rngs=rngs)
+
+    @callers_precision()
+    def __call__(self, numbers: jax.Array, is_real: jax.Array) -> jax.Array:
+        """Returns vectors [N, E] for token numbers [N, length], and a mask that is false for their padding."""
+        is_causal, length = self.architecture.is_causal, self.architecture.length
+        bias = jnp.where(jnp.tri(length, dtype=bool), 0.0, -jnp.inf)[None, None] if is_causal else None
+        x = self.token_embed[numbers] + self.pos_embed[...]
+        for block in self.blocks:
+            x = run_block(block, x, bias=bias)
+        last = is_real.sum(axis=1) - 1 if is_causal else length - 1
+        return self.projection(self.norm(x[jnp.arange(len(x)), last]))
 
 
 class TextTower(NamedTuple):
@@ -54,31 +113,16 @@ class TextTower(NamedTuple):
         return at_fixed_size(functools.partial(_encode, self.encoder), (numbers, is_real), _TEXTS_AT_ONCE)
 
 
-def load_text_tower(name: Location) -> TextTower | None:
-    """Returns the text tower of what `load_backbone` takes, if it has one. A converted backbone never does."""
-    with find_weights(name, also=(_TOKENIZER, _TOKENIZER_CONFIG)) as path:
-        if path.is_dir():
-            return None
-        weights = open_weights(path)
-        if weights.config.get("model_type") not in TEXT_READERS:
-            return None
-        with following_config(weights) as config:
-            tensors, architecture = TEXT_READERS[config["model_type"]](weights)
-            tokenizer = _read_tokenizer(path.parent, architecture)
-            encoder = nnx.eval_shape(lambda: TextEncoder(architecture, rngs=nnx.Rngs(0)))
-            fill(encoder, tensors)
-        return TextTower(encoder, tokenizer)
-
-
 def caption(label: Any, words: str | None = None) -> str:
-    """Returns the sentence that stands for a class, around its label or any words given in its place."""
+    """Returns the sentence that is embedded for a class, such as "a photo of tabby cat.". `words` replace the label."""
     return _CAPTION.format(words or str(label).replace("_", " "))
 
 
 def text_vectors(texts: Sequence[str], name: Any, backbone: Backbone) -> np.ndarray:
-    """Returns unit vectors [K, E] by the text tower of the backbone that was loaded from this name.
+    """Embeds texts as unit vectors [K, E], to compare with the pooled features of `backbone`.
 
-    Of a joint backbone, the first member with a tower is used, and the others' channels are zero.
+    `name` is what the backbone was loaded from, since a loaded one holds no text tower. Of a joint backbone, the first
+    member with a tower is used, and the others' channels are zero.
     """
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"Class names need a text tower, which a loaded backbone lacks; give its name, or {_REMEDY}.")
@@ -98,8 +142,39 @@ def text_vectors(texts: Sequence[str], name: Any, backbone: Backbone) -> np.ndar
     raise InputError(f"Class names need the text tower of a SigLIP or a CLIP, and {name} has none; {_REMEDY}.")
 
 
+def load_text_tower(name: Location) -> TextTower | None:
+    """Returns the text tower of what `load_backbone` takes, if it has one. A converted backbone never does."""
+    with find_weights(name, also=(_TOKENIZER, _TOKENIZER_CONFIG)) as path:
+        if path.is_dir():
+            return None
+        weights = open_weights(path)
+        if weights.config.get("model_type") not in ("clip", "siglip"):
+            return None
+        with transformers.following_config(weights):
+            architecture = _text_architecture(weights.config)
+            tensors = transformers.in_our_names(transformers.tower_tensors(weights, "text"), _TENSOR_NAMES)
+            tokenizer = _read_tokenizer(path.parent, architecture)
+            encoder = nnx.eval_shape(lambda: TextEncoder(architecture, rngs=nnx.Rngs(0)))
+            fill(encoder, tensors)
+        return TextTower(encoder, tokenizer)
+
+
+def _text_architecture(stated: transformers.Config) -> TextArchitecture:
+    """Returns the text tower that a CLIP's or a SigLIP's config describes."""
+    is_clip = stated["model_type"] == "clip"
+    config = transformers.tower_config(stated, "text", _CLIP_DEFAULTS if is_clip else _SIGLIP_DEFAULTS)
+    if is_clip:
+        width = stated.get("projection_dim", transformers.CLIP_PROJECTION_WIDTH)
+    else:
+        width = config.get("projection_size") or config["hidden_size"]
+    sizes = config["num_hidden_layers"], config["vocab_size"], config["max_position_embeddings"]
+    return TextArchitecture(
+        transformers.block_design(config), *sizes, width, projection_bias=not is_clip, is_causal=is_clip
+    )
+
+
 def _read_tokenizer(folder: Path, architecture: TextArchitecture) -> "Tokenizer":
-    """Returns one that pads as the tower was trained, and takes a user's `</s>` for text."""
+    """Returns the folder's tokenizer, set to pad as the tower was trained, and to treat a user's `</s>` as text."""
     from tokenizers import Tokenizer, normalizers
 
     for file in (_TOKENIZER, _TOKENIZER_CONFIG):

@@ -29,7 +29,7 @@ from ifr_jax.core.method import AUGMENTATIONS
 from ifr_jax.core.outputs import POOLED
 from ifr_jax.features.embedder import Embedder, augmentation_step
 from ifr_jax.methods import NCC, FewTURE
-from ifr_jax.methods.pyramid import LEARNED, log_prior, prior_of
+from ifr_jax.methods.pyramid import LEARNED, log_prior
 from ifr_jax.methods.pyramid_features import STAGES
 from ifr_jax.runtime.devices import local_mesh
 from tests.drawings import narrow_resnet, small_vit
@@ -102,10 +102,6 @@ def test_the_maps_share_the_coarsest_grid_and_count_alike():
 
 def test_each_member_starts_with_an_equal_share_under_its_own_prior():
     spreads = {"tokens": np.full(10, 0.9, np.float32), "four stages": np.full(12, 0.001, np.float32)}
-    found = jax.nn.softmax(prior_of("tokens+four stages").logits(jax.numpy.hstack(list(spreads.values()))))
-    expected = [jax.nn.softmax(np.array(x)) / 2 for x in (prior_of("tokens").varied, prior_of("four stages").alike)]
-    np.testing.assert_allclose(found, np.hstack(expected), atol=1e-4)
-
     found = jax.nn.softmax(log_prior(LEARNED, "tokens+four stages", jax.numpy.hstack(list(spreads.values())), 0.0))
     expected = [np.exp(log_prior(LEARNED, family, jax.numpy.asarray(own), 0.0)) / 2 for family, own in spreads.items()]
     np.testing.assert_allclose(found, np.hstack(expected), atol=1e-6)

@@ -22,7 +22,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.features.embedder import features_of
 from ifr_jax.methods import Representation
 from ifr_jax.runtime import devices
-from tests.backbones.test_backbone_contract import ARCHITECTURES, small
+from tests.backbones.test_contract import ARCHITECTURES, small
 from tests.drawings import bar
 from tests.samples import OneLayer, on_small_network, random_episode, slow_except
 

@@ -134,7 +134,7 @@ def test_a_stored_training_runs_backbone_pools_by_the_mean_under_either_path(v1)
 @pytest.mark.slow
 def test_the_first_training_run_loads_and_goes_on(v1, in_a_copy_of, capsys, caplog):
     in_a_copy_of(v1)
-    assert load_backbone("training").architecture.channels == 8
+    assert load_backbone("training").pooled_width() == 8
     assert main(V1["train"]) == 0
     assert "Continuing from step 2" in caplog.text + capsys.readouterr().err
     np.testing.assert_allclose(load_backbone("training").cls_token[...], V1["trained"], atol=1e-4)

@@ -194,7 +194,7 @@ def test_memory_grows_by_the_carried_state_and_not_the_activations():
 
 def test_a_narrow_resnet_has_the_channels_that_it_says():
     backbone = nnx.eval_shape(lambda: ResNet18(ResNetArchitecture("url", 3), Preprocessing(16), rngs=nnx.Rngs(0)))
-    assert jax.eval_shape(ResNet18.__call__, backbone, PIXELS).shape[-1] == backbone.architecture.channels == 24
+    assert jax.eval_shape(ResNet18.__call__, backbone, PIXELS).shape[-1] == 24
 
 
 @pytest.mark.parametrize(

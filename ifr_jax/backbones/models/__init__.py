@@ -1,1 +1,1 @@
-"""The networks. Each registers itself."""
+"""The built-in networks, and the layers that they share."""

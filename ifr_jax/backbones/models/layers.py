@@ -1,15 +1,7 @@
-"""The layers that the transformers share, with their PyTorch names.
+"""The layers that the networks share, with PyTorch's names and conventions.
 
-Tokens travel as the rows of one matrix, whichever image they belong to, so that every dense layer is one plain
+Inside a transformer's block, all images' tokens are the rows of one matrix, so that each dense layer is a single
 matrix product.
-
-How a ViT knows where a patch lies: stored embeddings resized to the image, or rotations.
-
-The block that a ViT and a text tower repeat, and the layer that pools a SigLIP's tokens.
-
-The text tower of SigLIP and CLIP.
-
-What the convolutional networks share, and the grouping of blocks into stages.
 """
 
 import functools
@@ -18,51 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from ifr_jax.core.outputs import Stage
 from ifr_jax.core.tuning import find_layers, wrap_layers
 from ifr_jax.runtime.kernels import GROUP_SIZE, WindowConv, apply_in_cache, as_products, gelu, multi_head_attention
-from ifr_jax.runtime.precision import callers_precision
 
-_BICUBIC_A = -0.75
-
-
-def resize_bicubic(positions: jax.Array, height: int, width: int, offset: float) -> jax.Array:
-    """Resizes embeddings [side, side, C] as PyTorch does without antialiasing."""
-    rows, columns = (_bicubic(len(positions), side, offset).astype(positions.dtype) for side in (height, width))
-    return jnp.einsum("hi,wj,ijc->hwc", rows, columns, positions)
-
-
-def _bicubic(old: int, new: int, offset: float) -> np.ndarray:
-    """Returns PyTorch's bicubic resizing of one axis as a matrix [new, old].
-
-    Its kernel has a = -0.75 and its edges are clamped; `jax.image.resize` differs in both.
-    """
-    centres = (np.arange(new)[:, None] + 0.5) * old / (new + offset) - 0.5
-    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
-    d, a = np.abs(taps - centres), _BICUBIC_A
-    weights = np.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4))
-    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)])
-
-
-def rotary_angles(height: int, width: int, head_width: int, base: float, num_unturned: int) -> np.ndarray:
-    """Returns DINOv3's angles [tokens, head_width / 2]: none for the first tokens, then each patch's row and column."""
-    rows, columns = ((2 * np.arange(side) + 1) / side - 1 for side in (height, width))
-    places = np.stack(np.meshgrid(rows, columns, indexing="ij"), axis=-1)
-    frequencies = base ** -np.linspace(0, 1, head_width // 4, endpoint=False)
-    angles = 2 * np.pi * places[..., None] * frequencies
-    return np.pad(angles.reshape(height * width, -1), ((num_unturned, 0), (0, 0)))
-
-
-def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    """Turns each channel in the first half of x [runs, tokens, heads, head_width] towards its pair in the second."""
-    first, second = jnp.split(x, 2, axis=-1)
-    cos, sin = jnp.cos(angles[:, None]).astype(x.dtype), jnp.sin(angles[:, None]).astype(x.dtype)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-
-
+COLOURS = 3
+INIT_DEVIATION = 0.02  # Of learned tokens and position embeddings.
 _QUICK_GELU_SLOPE = 1.702
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -72,22 +27,55 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
 }
 
+Network = TypeVar("Network", bound=nnx.Module)
+
+
+def conv(inputs: int, outputs: int, size: int, stride: int, padding: int, rngs: nnx.Rngs, groups: int = 1) -> nnx.Conv:
+    """Returns PyTorch's convolution without a bias. "SAME" would pad a strided one on one side only."""
+    layer = WindowConv if size == 3 and groups == 1 else nnx.Conv
+    return layer(
+        inputs, outputs, (size, size), stride, padding=padding, feature_group_count=groups, use_bias=False, rngs=rngs
+    )
+
+
+def batch_norm(channels: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
+    """Returns PyTorch's BatchNorm, in evaluation mode."""
+    return nnx.BatchNorm(channels, use_running_average=True, momentum=0.9, epsilon=1e-5, rngs=rngs)
+
 
 def layer_norm(width: int, eps: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
     """Returns PyTorch's LayerNorm. Flax's default, mean square less squared mean, cancels in float32."""
     return nnx.LayerNorm(width, epsilon=eps, use_fast_variance=False, rngs=rngs)
 
 
-def to_windows(maps: jax.Array, size: int) -> jax.Array:
-    """Cuts maps [N, H, W, C] into squares [N, H / size, W / size, size, size, C]."""
-    n, height, width, channels = maps.shape
-    return maps.reshape(n, height // size, size, width // size, size, channels).swapaxes(2, 3)
+def with_products(network: Network) -> Network:
+    """Returns a copy whose convolutions are matrix products, except those that read the image or have groups."""
+
+    def is_quicker_as_product(layer: Any) -> bool:
+        return isinstance(layer, nnx.Conv) and layer.in_features != COLOURS and layer.feature_group_count == 1
+
+    return wrap_layers(network, dict.fromkeys(find_layers(network, is_quicker_as_product), as_products))
+
+
+def stages_of(blocks: Sequence[jax.Array], depths: Sequence[int]) -> tuple[Stage, ...]:
+    """Groups all blocks' outputs into stages of these depths. A stage keeps its last and its middle block's."""
+    stages, start = [], 0
+    for depth in depths:
+        own, start = blocks[start : start + depth], start + depth
+        stages.append(Stage(own[-1], midway=own[depth // 2 - 1] if depth > 1 else None))
+    return tuple(stages)
 
 
 @jax.jit  # So that one trace serves every block of the same shape.
 def run_block(block: Callable[..., jax.Array], x: jax.Array, **shared: Any) -> jax.Array:
-    """Applies a block to a batch, with any arguments that are the same for all its members."""
+    """Applies a block to a batch, in groups that fit a CPU's cache. `shared` is passed whole to every group."""
     return apply_in_cache(functools.partial(block, **shared), x, GROUP_SIZE)
+
+
+def to_windows(maps: jax.Array, size: int) -> jax.Array:
+    """Cuts maps [N, H, W, C] into squares [N, H / size, W / size, size, size, C]."""
+    n, height, width, channels = maps.shape
+    return maps.reshape(n, height // size, size, width // size, size, channels).swapaxes(2, 3)
 
 
 class PatchEmbedding(nnx.Module):
@@ -107,7 +95,7 @@ class PatchEmbedding(nnx.Module):
 
 
 class Attention(nnx.Module):
-    """Multi-head self-attention within each run of `length` rows."""
+    """Multi-head self-attention on tokens that are flattened to rows. Each run of `length` rows is one sequence."""
 
     def __init__(self, width: int, num_heads: int, rngs: nnx.Rngs) -> None:
         self.num_heads = num_heads
@@ -129,7 +117,7 @@ class Attention(nnx.Module):
         head_width = x.shape[-1] // self.num_heads
         query, key, value = jnp.unstack(self.qkv(x).reshape(-1, length, 3, self.num_heads, head_width), axis=2)
         if angles is not None:
-            query, key = rotate(query, angles), rotate(key, angles)
+            query, key = _rotate(query, angles), _rotate(key, angles)
         return self.proj(multi_head_attention(query[:, :num_queries], key, value, bias).reshape(-1, x.shape[-1]))
 
 
@@ -151,7 +139,14 @@ class MLP(nnx.Module):
         return self.fc2(activate(gate) * value)
 
 
-INIT_DEVIATION = 0.02  # Of learned tokens and position embeddings.
+class LayerScale(nnx.Module):
+    """A learned scale for each channel."""
+
+    def __init__(self, width: int) -> None:
+        self.gamma = nnx.Param(jnp.ones(width))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x * self.gamma[...]
 
 
 class BlockDesign(NamedTuple):
@@ -167,7 +162,7 @@ class BlockDesign(NamedTuple):
 
 
 class Block(nnx.Module):
-    """Attention and then an MLP, each after a norm and beside a shortcut."""
+    """A pre-norm transformer block: attention and then an MLP, each with a residual connection."""
 
     def __init__(self, design: BlockDesign, rngs: nnx.Rngs) -> None:
         width = design.width
@@ -186,21 +181,11 @@ class Block(nnx.Module):
         return x.reshape(tokens.shape)
 
     def first_token(self, tokens: jax.Array, angles: Any = None) -> jax.Array:
-        """Returns only the first token [N, C] of the same, for a quarter of the arithmetic."""
+        """Returns only the first token [N, C] of the block's output, for a quarter of the arithmetic."""
         _, length, width = tokens.shape
         rows = self.norm1(tokens.reshape(-1, width))
         x = tokens[:, 0] + self.ls1(self.attn(rows, length, angles=angles, num_queries=1))
         return x + self.ls2(self.mlp(self.norm2(x)))
-
-
-class LayerScale(nnx.Module):
-    """A learned scale for each channel."""
-
-    def __init__(self, width: int) -> None:
-        self.gamma = nnx.Param(jnp.ones(width))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x * self.gamma[...]
 
 
 class AttentionPool(nnx.Module):
@@ -227,79 +212,8 @@ class AttentionPool(nnx.Module):
         return x + self.mlp(self.norm(x))
 
 
-class TextArchitecture(NamedTuple):
-    """All that tells one text tower from another, other than its weights.
-
-    Attributes:
-        length: Every text is padded to so many tokens.
-        is_causal: Whether a token sees only those before it, and a text's own last token stands for it, as in CLIP.
-            Otherwise the last of the padding does, as in SigLIP.
-    """
-
-    design: BlockDesign
-    depth: int
-    vocabulary_size: int
-    length: int
-    projection_width: int
-    projection_bias: bool
-    is_causal: bool
-
-
-class TextEncoder(nnx.Module):
-    """Maps token numbers to vectors in the space of the image tower's embedding."""
-
-    def __init__(self, architecture: TextArchitecture, *, rngs: nnx.Rngs) -> None:
-        design, has_bias = architecture.design, architecture.projection_bias
-        self.architecture = architecture
-        self.token_embed = nnx.Param(INIT_DEVIATION * rngs.params.normal((architecture.vocabulary_size, design.width)))
-        self.pos_embed = nnx.Param(INIT_DEVIATION * rngs.params.normal((architecture.length, design.width)))
-        self.blocks = nnx.List([Block(design, rngs) for _ in range(architecture.depth)])
-        self.norm = layer_norm(design.width, design.eps, rngs)
-        self.projection = nnx.Linear(design.width, architecture.projection_width, use_bias=has_bias, rngs=rngs)
-
-    @callers_precision()
-    def __call__(self, numbers: jax.Array, is_real: jax.Array) -> jax.Array:
-        """Returns vectors [N, E] for token numbers [N, length], and a mask that is false for their padding."""
-        is_causal, length = self.architecture.is_causal, self.architecture.length
-        bias = jnp.where(jnp.tri(length, dtype=bool), 0.0, -jnp.inf)[None, None] if is_causal else None
-        x = self.token_embed[numbers] + self.pos_embed[...]
-        for block in self.blocks:
-            x = run_block(block, x, bias=bias)
-        last = is_real.sum(axis=1) - 1 if is_causal else length - 1
-        return self.projection(self.norm(x[jnp.arange(len(x)), last]))
-
-
-Network = TypeVar("Network", bound=nnx.Module)
-
-COLOURS = 3
-
-
-def conv(inputs: int, outputs: int, size: int, stride: int, padding: int, rngs: nnx.Rngs, groups: int = 1) -> nnx.Conv:
-    """Returns PyTorch's convolution without a bias. "SAME" would pad a strided one on one side only."""
-    layer = WindowConv if size == 3 and groups == 1 else nnx.Conv
-    return layer(
-        inputs, outputs, (size, size), stride, padding=padding, feature_group_count=groups, use_bias=False, rngs=rngs
-    )
-
-
-def batch_norm(channels: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
-    """Returns PyTorch's, in evaluation mode."""
-    return nnx.BatchNorm(channels, use_running_average=True, momentum=0.9, epsilon=1e-5, rngs=rngs)
-
-
-def with_products(network: Network) -> Network:
-    """Returns a copy whose convolutions are matrix products, except those that read the image or have groups."""
-
-    def gains(layer: Any) -> bool:
-        return isinstance(layer, nnx.Conv) and layer.in_features != COLOURS and layer.feature_group_count == 1
-
-    return wrap_layers(network, dict.fromkeys(find_layers(network, gains), as_products))
-
-
-def stages_of(blocks: Sequence[jax.Array], depths: Sequence[int]) -> tuple[Stage, ...]:
-    """Groups the outputs of all blocks into stages of these depths."""
-    stages, start = [], 0
-    for depth in depths:
-        own, start = blocks[start : start + depth], start + depth
-        stages.append(Stage(own[-1], midway=own[depth // 2 - 1] if depth > 1 else None))
-    return tuple(stages)
+def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
+    """Applies rotary positions to x [runs, tokens, heads, head_width], pairing channel i with i + head_width / 2."""
+    first, second = jnp.split(x, 2, axis=-1)
+    cos, sin = jnp.cos(angles[:, None]).astype(x.dtype), jnp.sin(angles[:, None]).astype(x.dtype)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

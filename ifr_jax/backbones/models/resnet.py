@@ -25,7 +25,7 @@ NUM_STAGES = 4
 _BOTTLENECK_EXPANSION = 4
 
 _USUAL_WIDTH = 64
-# The sides from which the maps of one image, and of a group, are enough rows for a quick product.
+# The least side of maps for which one image, or a group of images, gives enough rows for a quick matrix product.
 _MIN_SINGLE_SIDE, _MIN_GROUPED_SIDE = 20, 14
 _CONVOLUTIONS_PER_BLOCK = {"basic": 2, "bottleneck": 3}
 
@@ -39,7 +39,7 @@ class Stem(NamedTuple):
     preprocessing: Preprocessing
 
     def side(self, image_size: int) -> int:
-        """Returns that of its maps."""
+        """Returns the side of the stem's output, for images of this size."""
         convolved = (image_size + 2 * self.padding - self.kernel_size) // 2 + 1
         return math.ceil(convolved / 2) if self.max_pool else convolved
 
@@ -91,10 +91,6 @@ class ResNetArchitecture(Architecture):
         return tuple(expansion * self.width * 2**stage for stage in range(NUM_STAGES))
 
     @property
-    def channels(self) -> int:
-        return self.widths[-1]
-
-    @property
     def num_layers(self) -> int:
         """The number in its name, which counts the stem and a classifier."""
         return _CONVOLUTIONS_PER_BLOCK[self.block] * sum(self.depths) + 2
@@ -116,7 +112,7 @@ class ResNetArchitecture(Architecture):
 class ResNet18(Backbone):
     """A frozen ResNet of any depth, without its classifier. Layers have torchvision's names.
 
-    Stored backbones, results and pickles know the class by this name.
+    The class's name is stored in backbones and results, so it is the same at every depth.
     """
 
     architecture: ResNetArchitecture
@@ -137,7 +133,11 @@ class ResNet18(Backbone):
 
     @callers_precision()
     def block_outputs(self, images: jax.Array) -> list[jax.Array]:
-        """Returns the maps of each block. Under `jit`, those left unused cost nothing."""
+        """Returns the maps of each block. Under `jit`, those left unused cost nothing.
+
+        After `for_device`, blocks with large maps run on one image at a time, and those with middling maps on small
+        groups, so that the maps stay in a CPU's cache.
+        """
         blocks = self._blocks()
         if not self._is_for_device:
             return _run_blocks(blocks, self._stem(images))

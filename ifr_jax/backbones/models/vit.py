@@ -19,8 +19,6 @@ from ifr_jax.backbones.models.layers import (
     BlockDesign,
     PatchEmbedding,
     layer_norm,
-    resize_bicubic,
-    rotary_angles,
     run_block,
 )
 from ifr_jax.backbones.preprocessing import Preprocessing
@@ -30,6 +28,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
 from ifr_jax.runtime.precision import callers_precision
 
+_BICUBIC_A = -0.75
 _ROTARY_STEP = 4  # A head turns pairs of channels, as many by the row as by the column.
 
 
@@ -86,16 +85,12 @@ class ViTArchitecture(Architecture):
             )
 
     @property
-    def channels(self) -> int:
-        return self.width
-
-    @property
     def size_step(self) -> int:
         return self.patch_size
 
     @property
     def num_leading(self) -> int:
-        """The tokens before the patches'."""
+        """The number of tokens before the patches': the class token and the registers."""
         return self.class_token + self.num_registers
 
     @property
@@ -103,10 +98,10 @@ class ViTArchitecture(Architecture):
         return BlockDesign(*(getattr(self, name) for name in BlockDesign._fields))
 
     def angles(self, height: int, width: int) -> np.ndarray | None:
-        """Returns what attention turns the tokens of so many patches by, if it does."""
+        """Returns the rotary angles for a grid of patches, or None if the positions are not rotary."""
         if self.positions != "rotary":
             return None
-        return rotary_angles(height, width, self.width // self.num_heads, self.rotary_base, self.num_leading)
+        return _rotary_angles(height, width, self.width // self.num_heads, self.rotary_base, self.num_leading)
 
     def check_image_size(self, size: int) -> None:
         if size != self.grid_size * self.patch_size + self.margin:
@@ -160,7 +155,7 @@ class ViT(Backbone):
         return outputs.replace(embedding=self._project(self.norm(class_token)))
 
     def for_tuning(self, image_size: int) -> Self:
-        """Its embedding does not depend on the last block's patch tokens, which under `jit` then cost nothing."""
+        """Returns a copy whose last block computes the class token apart, so that `jit` can drop its other tokens."""
         quick = nnx.clone(super().for_tuning(image_size))
         quick._is_for_tuning = self.architecture.class_token and self.architecture.depth > 1
         return quick
@@ -245,4 +240,31 @@ class ViT(Backbone):
             return positions
         if self.architecture.positions == "antialiased":
             return jax.image.resize(positions, (height, width, channels), "cubic")
-        return resize_bicubic(positions, height, width, self.architecture.grid_offset)
+        return _resize_bicubic(positions, height, width, self.architecture.grid_offset)
+
+
+def _resize_bicubic(positions: jax.Array, height: int, width: int, offset: float) -> jax.Array:
+    """Resizes embeddings [side, side, C] as PyTorch does without antialiasing."""
+    rows, columns = (_bicubic_matrix(len(positions), side, offset).astype(positions.dtype) for side in (height, width))
+    return jnp.einsum("hi,wj,ijc->hwc", rows, columns, positions)
+
+
+def _bicubic_matrix(old: int, new: int, offset: float) -> np.ndarray:
+    """Returns PyTorch's bicubic resizing of one axis as a matrix [new, old].
+
+    Its kernel has a = -0.75 and its edges are clamped; `jax.image.resize` differs in both.
+    """
+    centres = (np.arange(new)[:, None] + 0.5) * old / (new + offset) - 0.5
+    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
+    d, a = np.abs(taps - centres), _BICUBIC_A
+    weights = np.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4))
+    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)])
+
+
+def _rotary_angles(height: int, width: int, head_width: int, base: float, num_leading: int) -> np.ndarray:
+    """Returns DINOv3's angles [tokens, head_width / 2]: zero for leading tokens, then by each patch's position."""
+    rows, columns = ((2 * np.arange(side) + 1) / side - 1 for side in (height, width))
+    places = np.stack(np.meshgrid(rows, columns, indexing="ij"), axis=-1)
+    frequencies = base ** -np.linspace(0, 1, head_width // 4, endpoint=False)
+    angles = 2 * np.pi * places[..., None] * frequencies
+    return np.pad(angles.reshape(height * width, -1), ((num_leading, 0), (0, 0)))

@@ -6,7 +6,7 @@ import pytest
 from ifr_jax import load_backbone
 from ifr_jax.backbones.saving import write_converted
 from ifr_jax.backbones.text import load_text_tower
-from tests.backbones.test_backbones import relative_error
+from tests.backbones.comparing import relative_error
 from tests.their_models import TEXT, VISION, saved_model, saved_towers, torch, transformers
 
 SIGLIP = "google/siglip-base-patch16-224"

@@ -2,6 +2,7 @@
 
 import functools
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime import devices
 from ifr_jax.runtime.compilation import draw_weights
 from ifr_jax.runtime.devices import aligned_zeros
+from tests.backbones.comparing import outputs_of, tokens_of
 from tests.samples import OneLayer, logits_of
 
 ARCHITECTURES = {
@@ -47,8 +49,6 @@ SLOW = ("Swin", "ResNet18 with bottlenecks", "ResNet12", "ViT as CLIP")
 
 ARCHITECTURES["Joint"] = JointArchitecture(tuple(Member(name, ARCHITECTURES[name]) for name in ("ResNet18", "ViT")))
 PREPROCESSINGS = {"Joint": JointPreprocessing((Preprocessing(32), Preprocessing(24)))}
-
-outputs_of = jax.jit(Backbone.outputs)
 
 
 @functools.cache
@@ -85,7 +85,7 @@ def check_outputs(backbone, tmp_path):
     for leaf, shape in zip(jax.tree.leaves(outputs), jax.tree.leaves(backbone.output_shapes()), strict=True):
         assert (leaf.shape, leaf.dtype) == ((3, *shape.shape[1:]), np.float32)
         assert np.isfinite(leaf).all() and np.ptp(np.asarray(leaf), axis=0).max() > 0
-    jax.tree.map(np.testing.assert_array_equal, outputs.images, images)
+    chex.assert_trees_all_equal(outputs.images, images)
     with pytest.raises(ValueError, match=r"normalised images \[N, size, size, 3\]"):
         backbone(jax.tree.map(lambda x: x[0], images))
 
@@ -110,12 +110,14 @@ def check_storing(backbone, tmp_path):
 
 
 def check_every_method_reads_it(backbone, tmp_path):
+    """A method sees only its readout. So all run on the plain module, and one for each readout on the others."""
     outputs = jax.eval_shape(Backbone.outputs, backbone, some_images(backbone))
     views = jax.ShapeDtypeStruct((1, *outputs.maps.shape), np.float32)
-    for cls in METHODS.values():
-        if cls().needs.representation != Representation.IMAGES:
-            support = Support(outputs, [0, 1, 1], 2, views)
-            assert jax.eval_shape(logits_of, cls().for_backbone(backbone), support, outputs).shape == (3, 2)
+    methods = [cls() for cls in METHODS.values() if cls().needs.representation != Representation.IMAGES]
+    by_readout = {method.needs.representation: method for method in reversed(methods)}
+    for method in methods if isinstance(backbone.network, OneLayer) else by_readout.values():
+        support = Support(outputs, [0, 1, 1], 2, views)
+        assert jax.eval_shape(logits_of, method.for_backbone(backbone), support, outputs).shape == (3, 2)
 
 
 CHECKS = [check_outputs, check_images_are_independent, check_mean_pooling, check_storing, check_every_method_reads_it]
@@ -197,6 +199,6 @@ def test_what_is_unread_costs_nothing(name):
 
 def test_a_vits_embedding_is_its_class_token():
     vit = small("ViT")
-    tokens = jax.jit(type(vit).tokens)(vit, some_images(vit))
+    tokens = tokens_of(vit, some_images(vit))
     assert_close(outputs_of(vit, some_images(vit)).pooled, tokens[:, 0])
     assert_close(outputs_of(vit.with_pooling("mean"), some_images(vit)).pooled, tokens[:, 1:].mean(axis=1))
