@@ -20,7 +20,6 @@ from benchmarks.timing import run_ifr
 from ifr_jax import Queries, Support, load_backbone
 from ifr_jax.backbones.text import caption, text_vectors
 from ifr_jax.classifier.examples import MAX_UNLABELLED, choose_decoding, sources
-from ifr_jax.classifier.fitting import Recipe
 from ifr_jax.classifier.similarity import Familiarity
 from ifr_jax.classifier.suggesting import pick
 from ifr_jax.core.class_names import TRUST, NameScores
@@ -195,7 +194,7 @@ def refusing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--domains", nargs="+", default=TUNING)
     parser.add_argument("--backbone", default="accurate")
     flags, rng = parser.parse_args(), np.random.default_rng(0)
-    embedder = Embedder(Recipe(backbone=flags.backbone).load_backbone())
+    embedder = Embedder(load_backbone(flags.backbone))
     domains = {name: embed_domain(embedder, flags.data / name) for name in flags.domains}
 
     found: dict[str, dict[str, list[float]]] = collections.defaultdict(lambda: collections.defaultdict(list))
@@ -258,7 +257,7 @@ def suggesting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, help="a folder that holds the domains")
     parser.add_argument("--domains", nargs="+", default=TUNING)
     parser.add_argument("--large", action="store_true", help="measure the large pool, which takes 6 GB of disk")
-    flags, embedder = parser.parse_args(), Embedder(Recipe().load_backbone())
+    flags, embedder = parser.parse_args(), Embedder(load_backbone("accurate"))
     domains = list(map(functools.partial(embed_domain, embedder), (flags.data / name for name in flags.domains)))
     if flags.large:
         measure_large_pool(embedder, domains[0])

@@ -3,6 +3,7 @@ import dataclasses
 import json
 import logging
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -188,3 +189,10 @@ def classifier(bars, vit):
 def saved(classifier, tmp_path_factory):
     classifier.save(folder := tmp_path_factory.mktemp("saved") / "model")
     return folder
+
+
+@pytest.fixture
+def beside_bars(bars, tmp_path, monkeypatch):
+    """Works in a folder that has its own copy of `bars`."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(bars, "bars")

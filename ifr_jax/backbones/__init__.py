@@ -13,7 +13,7 @@ convolutions without groups, and `dipa` needs a ViT.
 
 Under these names a network sees the whole image, squeezed into a square. Under its Hub id it keeps its own crop. Either
 way it is pinned to the commit that was tested; if that cannot be had, the main branch is used, with a warning. A local
-backbone with such a name takes precedence, except over `fast` or `accurate` alone in a classifier.
+backbone with such a name takes precedence.
 
 A saved classifier contains its backbone's weights, so their licence applies to it.
 

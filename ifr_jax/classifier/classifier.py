@@ -1,20 +1,24 @@
-"""The classifier that users hold."""
+"""`Classifier`, the scikit-learn estimator that users hold."""
 
+import copy
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+import jax
 import numpy as np
 from flax import nnx
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from ifr_jax.classifier.examples import MAX_UNLABELLED, at_most, queries, read_labelled, sources
+from ifr_jax.backbones.loading import as_backbone
+from ifr_jax.classifier import Settings, saving
+from ifr_jax.classifier.examples import queries, read_labelled, read_unlabelled, sources
 from ifr_jax.classifier.explaining import draw_explanation
-from ifr_jax.classifier.fitting import Recipe
-from ifr_jax.classifier.labels import class_numbers
-from ifr_jax.classifier.predicting import Answer, Model, label_stream
+from ifr_jax.classifier.fitting import fit_classifier
+from ifr_jax.classifier.labels import as_classes, class_numbers
+from ifr_jax.classifier.predicting import Model, answer_all, softmax
 from ifr_jax.classifier.report import Report
 from ifr_jax.classifier.suggesting import suggest_images
 from ifr_jax.core.method import Method
@@ -62,6 +66,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         ['light']
     """
 
+    __module__ = "ifr_jax"  # Pickles name the class by its public path, which never changes.
+
     def __init__(
         self,
         method: str | Method = "pyramid",
@@ -89,13 +95,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
             y: A label for each image.
             unlabelled: Up to 100,000 more images, for a method that reads such; "pyramid" then becomes "pyramid_pool".
         """
-        return self._keep(*self._recipe().fit(X, y, unlabelled))
+        return self._keep(*fit_classifier(Settings.of(self), X, y, unlabelled))
 
     def partial_fit(self, X: Any, y: Any = None, classes: Any = None, unlabelled: Any = None) -> Self:
         """Adds images or classes. The result is that of one `fit` to everything, though the old images are not read.
 
-        A method that tunes the backbone or reads augmented views cannot do this, nor can a classifier that the first
-        release saved. Images of more than 8 bits keep the levels of the first fit.
+        A method that tunes the backbone or reads augmented views cannot do this, nor can a classifier that was saved
+        without its images' features. Images of more than 8 bits keep the levels of the first fit. If the method has
+        been revised since, all is fitted by the new revision, with a warning.
 
         Args:
             X: As for `fit`, which this is if there has been none.
@@ -103,9 +110,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             classes: Ignored, since a class may first appear at any time. It is part of scikit-learn's convention.
             unlabelled: As for `fit`. Those of an earlier fit are not kept, and must be given again.
         """
-        if not hasattr(self, "model_"):
-            return self.fit(X, y, unlabelled)
-        return self._keep(*self._recipe().add(self.model_, X, y, unlabelled))
+        return self._keep(*fit_classifier(Settings.of(self), X, y, unlabelled, getattr(self, "model_", None)))
 
     def predict(self, X: Any) -> np.ndarray:
         """Returns each image's likeliest label. A folder's images, at any depth, come in name order."""
@@ -114,11 +119,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Returns probabilities [images, classes], calibrated as though the classes were equally common."""
-        return np.reshape([answer.probabilities for answer in self._answers(queries(X))], (-1, len(self.classes_)))
+        return softmax(self._logits(queries(X)))
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Returns the logits [images, classes] of those probabilities; with two classes, the second's log-odds."""
-        logits = np.reshape([answer.logits for answer in self._answers(queries(X))], (-1, len(self.classes_)))
+        logits = self._logits(queries(X))
         return logits[:, 1] - logits[:, 0] if len(self.classes_) == 2 else logits
 
     def score_samples(self, X: Any) -> np.ndarray:
@@ -133,7 +138,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def transform(self, X: Any) -> np.ndarray:
         """Returns each image's pooled features [images, channels], which fitting does not change."""
-        pooled = [answer.pooled for answer in self._answers(queries(X), pools=True)]
+        check_is_fitted(self)
+        pooled = [answer.pooled for answer in answer_all(self.model_, queries(X), with_pooled=True)]
         return np.array(pooled, np.float32).reshape(-1, self.model_.gallery.vectors.shape[1])
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
@@ -147,8 +153,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if not images:
             raise InputError("There are no images to score; give some.")
         numbers = class_numbers(labels, self.model_.labels)
-        predicted = [answer.logits.argmax() for answer in self._answers(images)]
-        return float(np.average(predicted == numbers, weights=sample_weight))
+        return float(np.average(self._logits(images).argmax(axis=1) == numbers, weights=sample_weight))
 
     def suggest(self, X: Any, count: int) -> list[str] | list[int]:
         """Picks the images that are most worth labelling. Once it is fitted, it picks what its own images leave out.
@@ -161,8 +166,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
             Their paths if `X` is a folder, and otherwise their places in it.
         """
         check_integer("count", count, minimum=1)
-        images = at_most(queries(X), MAX_UNLABELLED, "unlabelled")
-        known = self.model_ if hasattr(self, "model_") else self._recipe().load_backbone()
+        images = read_unlabelled(X)
+        known = getattr(self, "model_", None) or as_backbone(self.backbone, self.image_size, None, self.pooling)
         picked, unreadable = suggest_images(images, count, known)
         if unreadable:
             raise unreadable[0]
@@ -210,13 +215,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 was loaded from such a folder is always saved so.
         """
         check_is_fitted(self)
-        self._recipe().save(local_path(folder), self.model_, self.report_, private)
+        saving.save(local_path(folder), saving.Saved(self.model_, self.report_, Settings.of(self)), private)
 
     @classmethod
     def load(cls, folder: Location) -> Self:
         """Reads what `save` wrote."""
-        recipe, model, report = Recipe.load(local_path(folder))
-        return cls(**recipe._asdict())._keep(model, report)
+        model, report, settings = saving.load(local_path(folder))
+        return cls(**settings._asdict())._keep(model, report)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -224,16 +229,45 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tags.target_tags.required = False
         return tags
 
-    def _recipe(self) -> Recipe:
-        return Recipe(*(getattr(self, name) for name in Recipe._fields))
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns the attributes to pickle. Where it can, the saved format stands for the library's own objects."""
+        state = dict(vars(self))
+        if not hasattr(self, "model_"):
+            return state
+        packed = saving.pack_for_pickle(saving.Saved(self.model_, self.report_, Settings.of(self)))
+        if packed is None:
+            return state
+        del state["model_"], state["report_"], state["method"]
+        if _share_weights(self.backbone, self.model_.backbone):
+            del state["backbone"]
+        return state | {"saved": packed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "saved" in state:
+            model, report, settings = saving.unpack_from_pickle(*state.pop("saved"))
+            vars(self).update(settings._asdict(), model_=model, report_=report)
+        vars(self).update(state)
+
+    def __copy__(self) -> Self:
+        """Copies the attributes as they are, which is quicker than by way of the saved format."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def _keep(self, model: Model, report: Report) -> Self:
-        self.model_, self.report_, self.classes_ = model, report, model.classes
+        self.model_, self.report_, self.classes_ = model, report, as_classes(list(model.labels))
         return self
 
-    def _answers(self, images: Iterable[Source], pools: bool = False) -> Iterator[Answer]:
+    def _logits(self, images: Iterable[Source]) -> np.ndarray:
         check_is_fitted(self)
-        for _, answer in label_stream(self.model_, images, pools):
-            if isinstance(answer, InputError):
-                raise answer
-            yield answer
+        return np.reshape([answer.logits for answer in answer_all(self.model_, images)], (-1, len(self.classes_)))
+
+
+def _share_weights(one: Any, other: Any) -> bool:
+    """Tells whether two backbones hold the very same arrays."""
+    return list(map(id, jax.tree.leaves(one))) == list(map(id, jax.tree.leaves(other)))

@@ -1,15 +1,11 @@
-"""From folders, lists, files, PIL images and arrays to images that are decoded when needed.
-
-The few sizes that a support is padded to, so that one more image seldom compiles anything.
-
-From labelled images to what a method reads of them, by the same store that the evaluator uses.
-"""
+"""Lists the images that a user gives, as folders, datasets, files, PIL images or arrays. None is decoded yet."""
 
 import functools
 import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -18,20 +14,13 @@ from PIL import Image
 
 from ifr_jax.backbones.preprocessing import AnyPreprocessing, per_input
 from ifr_jax.classifier.labels import as_list
-from ifr_jax.classifier.predicting import Gallery, Model
-from ifr_jax.core.method import Method, Needs, can_specialize
-from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, POOLED
-from ifr_jax.core.support import Queries, Support
 from ifr_jax.data.dataset import warn_of_alike
 from ifr_jax.data.images import from_array, from_pil, has_image_extension
 from ifr_jax.data.levels import Decoding
 from ifr_jax.data.sources import locate, open_dataset
-from ifr_jax.data.sources.folders import Skipped, count_by_extension, images_under
+from ifr_jax.data.sources.folders import Folder, Skipped, count_by_extension, images_under
 from ifr_jax.errors import InputError
-from ifr_jax.features.cache import FeatureCache, Request, requests_for, with_any_cache
 from ifr_jax.features.decoding import Content, Source, measure_levels, source_in
-from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.compilation import cache_folder
 from ifr_jax.runtime.progress import activity
 from ifr_jax.storage import files
@@ -40,12 +29,13 @@ from ifr_jax.storage.files import Location, standard_spelling
 MAX_UNLABELLED = 100_000
 
 _COLOURS = 3
+_DRAFT_MARGIN = 4  # A reduced JPEG stays so many times as large as the resized one. At 2, probabilities moved by 0.02.
 
 _log = logging.getLogger(__name__)
 
 
 class Labelled(NamedTuple):
-    """Images and their labels; and, if they are a dataset's, how that was read."""
+    """Images and their labels. If they come from a dataset, `layout` says in words how that was read."""
 
     images: list[Source]
     labels: list[Any]
@@ -75,7 +65,7 @@ def sources(images: Any) -> Iterator[Source]:
 
 
 def queries(images: Any) -> Iterator[Source]:
-    """Does the same for images without labels, whose number would tell three grey images from one in colour."""
+    """Like `sources`, for images without labels. It warns of an array that may be one image with its channels first."""
     if getattr(images, "ndim", 0) == 3 and len(images) == _COLOURS:
         _log.warning("Shape %s is read as three grey images. Give one in colour as [H, W, 3], in a list.", images.shape)
     return sources(images)
@@ -90,8 +80,13 @@ def at_most(images: Iterable[Source], limit: int | None, kind: str) -> list[Sour
     return found
 
 
+def read_unlabelled(images: Any) -> list[Source]:
+    """Lists a pool of images to learn from or to choose among."""
+    return at_most(queries(images), MAX_UNLABELLED, "unlabelled")
+
+
 def read_labelled(images: Any, labels: Any, split: str, limit: int | None = None) -> Labelled:
-    """Returns images and their labels. Without labels, `images` is one dataset or several, as the log says."""
+    """Lists images with their labels. Without labels, `images` is one dataset or several, of which a split is read."""
     if labels is None:
         return _read_datasets(images if isinstance(images, list | tuple) else [images], split, limit)
     labels = as_list(labels)
@@ -102,7 +97,7 @@ def read_labelled(images: Any, labels: Any, split: str, limit: int | None = None
 
 
 def _read_datasets(given: Sequence[Any], split: str, limit: int | None) -> Labelled:
-    """Classes of one name, in several datasets, are one class."""
+    """Lists several datasets as one, in which classes of the same name are one class."""
     if not (given and all(map(_may_be_dataset, given))):
         raise InputError("The images have no labels; give those too, or a folder with a subfolder for each class.")
     parts = [_read_dataset(source, split, limit) for source in given]
@@ -131,6 +126,16 @@ def _read_dataset(source: Location, split: str, limit: int | None) -> Labelled:
     return Labelled(found, labels, dataset.layout)
 
 
+def labels_without_images(images: Any, labels: Any) -> list[Any] | None:
+    """Returns the labels that come with an empty list of images, or the names of class folders that are all empty."""
+    if labels is not None:
+        return as_list(labels) if isinstance(images, list | tuple) and not images else None
+    if not (isinstance(images, str | os.PathLike) and (folder := Path(images).expanduser()).is_dir()):
+        return None
+    classes = Folder(folder).folders
+    return [own.name for own in classes] if classes and not any(own.files or own.folders for own in classes) else None
+
+
 def files_at(path: str | os.PathLike[str]) -> Iterator[str | InputError]:
     """Yields a file, or a folder's images at any depth in name order. What cannot be listed is an error among them."""
     path = os.path.expanduser(standard_spelling(path))
@@ -151,7 +156,7 @@ def files_at(path: str | os.PathLike[str]) -> Iterator[str | InputError]:
 
 
 def file_source(found: str | InputError, path: str = "") -> Source:
-    """Returns the image for something that `files_at` gave. An error is named by the path that was listed."""
+    """Returns the image for one item of `files_at`. For an error, it is called `path` and raises that when read."""
     if isinstance(found, InputError):
         return Source(path, functools.partial(_refuse, found))
     return Source(found, functools.partial(files.read_or_refuse, found), functools.partial(files.stamp, found))
@@ -165,115 +170,16 @@ def _refuse(error: InputError) -> Content:
     raise error
 
 
-_STEP, _COSTLY_STEP = 128, 16  # The second is for methods that read maps or images.
-_STEP_BITS = 3  # Past those, each doubling has four sizes, so padding adds at most a quarter.
+def choose_decoding(
+    images: Sequence[Source], preprocessing: AnyPreprocessing, earlier: Decoding | None = None
+) -> Decoding:
+    """Measures the levels of any images of more than 8 bits, and decides how far a large JPEG may be reduced.
 
-
-class Padded(NamedTuple):
-    """Images' numbers, followed by repeats; and which are real."""
-
-    images: np.ndarray
-    mask: np.ndarray
-
-
-def padded_size(count: int, needs: Needs) -> int:
-    """Rounds a number of images up."""
-    least = _COSTLY_STEP if needs.representation in (MAPS, IMAGES) else _STEP
-    step = max(least, 2 ** count.bit_length() >> _STEP_BITS)
-    return -(-count // step) * step
-
-
-def pad(images: np.ndarray, needs: Needs) -> Padded:
-    """Pads images' numbers for a method with these needs."""
-    size = padded_size(len(images), needs)
-    return Padded(np.resize(images, size), np.arange(size) < len(images))
-
-
-_DRAFT_MARGIN = 4  # A drafted JPEG stays so many times as large as the resized one. At 2, probabilities moved by 0.02.
-
-
-class Task(NamedTuple):
-    """What a classifier is fitted to.
-
-    Attributes:
-        numbers: The class of each of the earlier model's images, and then of each of `images`.
-        labels: Of the classes.
-        pool: Unlabelled images.
-        earlier: A model whose stored support counts too.
+    Earlier images cannot be read again, so their decoding is kept, and only gains levels for kinds that it lacks.
     """
-
-    images: Sequence[Source]
-    numbers: np.ndarray
-    labels: Sequence[Any]
-    pool: Sequence[Source]
-    name_vectors: np.ndarray | None = None
-    earlier: Model | None = None
-
-
-class Embedded(NamedTuple):
-    """A task as a specialised method reads it, with the support and the pool padded.
-
-    Attributes:
-        gallery: It has the thumbnails of the task's own images alone, if the earlier model has none.
-    """
-
-    method: Method
-    support: Support
-    pool: Queries | None
-    gallery: Gallery
-
-
-def choose_decoding(images: Sequence[Source], preprocessing: AnyPreprocessing) -> Decoding:
-    """Measures any images of more than 8 bits, and decides how far a large JPEG may be reduced."""
     levels = measure_levels("images", images.__getitem__, len(images))
+    if earlier is not None:
+        by_kind = {own.kind: own for own in (*levels, *earlier.levels)}
+        return earlier._replace(levels=tuple(sorted(by_kind.values())))
     is_smoothed = all(own.interpolation != "aligned" for own in jax.tree.leaves(per_input(preprocessing)))
     return Decoding(levels, _DRAFT_MARGIN * preprocessing.resized_side if is_smoothed else None)
-
-
-def gather(task: Task, method: Method, embedder: Embedder, decoding: Decoding, seed: int) -> Embedded:
-    """Embeds those of the task's images that the cache lacks."""
-    return with_any_cache(embedder.fingerprint, functools.partial(_gather, task, method, embedder, decoding, seed))
-
-
-def _gather(
-    task: Task, method: Method, embedder: Embedder, decoding: Decoding, seed: int, cache: FeatureCache
-) -> Embedded:
-    sources = [source.decoded_by(decoding) for source in (*task.images, *task.pool)]
-    labelled = np.arange(len(task.images))
-    unlabelled = len(labelled) + np.random.default_rng(seed).permutation(len(task.pool))  # Folders group by class.
-    store = FeatureStore("images", sources.__getitem__, len(sources), embedder, cache, keeps_thumbnails=True)
-    shown = Request(POOLED, labelled)
-
-    def read_support(needs: Needs) -> Support:
-        own = store.read_support(labelled, task.numbers[-len(labelled) :], needs, seed)
-        features = own.features
-        if task.earlier is not None:
-            features = _joined(needs.representation.of(task.earlier.support_features()), features)
-        return Support(features, task.numbers, len(task.labels), own.views)
-
-    if can_specialize(method):
-        store.embed([shown, Request(method.needs.representation, labelled)])
-        method = method.specialize(read_support(Needs(MOMENTS)))
-    if task.earlier is not None and method.needs.representation != task.earlier.readouts[0]:
-        raise InputError("With these images the method needs more than was kept of the earlier ones; fit to them all.")
-    store.embed([shown, *requests_for(method.needs, seed, labelled, unlabelled)])
-
-    padded_pool = pad(unlabelled, method.needs)
-    pool = Queries(store.read(padded_pool.images, method.needs.representation), padded_pool.mask) if task.pool else None
-    thumbnails, vectors = store.thumbnails(labelled), store.read(labelled, POOLED)
-    if task.earlier is not None:
-        vectors = _joined(task.earlier.gallery.vectors, vectors)
-        thumbnails = thumbnails if task.earlier.is_private else _joined(task.earlier.gallery.thumbnails, thumbnails)
-    support = _padded(read_support(method.needs), method.needs)
-    return Embedded(method, support, pool, Gallery(thumbnails, vectors, task.numbers))
-
-
-def _joined(earlier: Any, later: Any) -> Any:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), earlier, later)
-
-
-def _padded(support: Support, needs: Needs) -> Support:
-    images, mask = pad(np.arange(len(support.labels)), needs)
-    features, labels = jax.tree.map(lambda x: x[images], (support.features, support.labels))
-    views = None if support.views is None else support.views[:, images]
-    return Support(features, labels, support.num_classes, views, mask)

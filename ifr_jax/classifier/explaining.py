@@ -11,7 +11,8 @@ from PIL import Image
 
 from ifr_jax.backbones.preprocessing import Inputs, Preprocessing, per_input, shown_input
 from ifr_jax.classifier.labels import as_list, class_numbers
-from ifr_jax.classifier.predicting import Model
+from ifr_jax.classifier.predicting import Model, softmax
+from ifr_jax.classifier.similarity import unit_rows
 from ifr_jax.errors import InputError
 from ifr_jax.features.decoding import Source
 from ifr_jax.methods.registry import kind_of
@@ -27,6 +28,35 @@ _NUM_NEAREST = 4
 _KEY = Key("against", "log-odds", "for")
 
 
+def draw_explanation(image: Source, models: Sequence[Model], label: Any) -> "Figure":
+    """Returns a row for each model: what its backbone saw, the evidence, and any nearest support images."""
+    from matplotlib.figure import Figure
+
+    if any(len(model.labels) < 2 for model in models):
+        raise InputError(
+            "Evidence is for one class against the others, and this classifier has only one; "
+            "add a second class, or judge the image by its familiarity."
+        )
+    wanted = [None if label is None else class_numbers(as_list([label]), model.labels).item() for model in models]
+    columns = 2 + min(_NUM_NEAREST, max(0 if model.is_private else model.num_images for model in models))
+    row_height = TITLE_INCHES + PANEL_INCHES + KEY_INCHES
+    figure = Figure(figsize=(PANEL_INCHES * columns, row_height * len(models)), layout="constrained")
+    for row, model, number in zip(figure.subplots(len(models), columns, squeeze=False), models, wanted, strict=True):
+        decoded = image.decoded_by(model.decoding).load()
+        pixels = model.backbone.preprocessing.resize(decoded)
+        (answer,) = model.answer([pixels], with_pooled=True)
+        probabilities = softmax(answer.logits)
+        number = int(probabilities.argmax()) if number is None else number
+        for axes in row:
+            axes.set_axis_off()
+        row[0].imshow(shown_input(pixels))
+        title(row[0], kind_of(model.method), str(model.backbone.architecture).partition(" with ")[0])
+        overlay(row[1], shown_input(pixels), evidence(model, decoded, number), _KEY)
+        title(row[1], "evidence for", f"{model.labels[number]} ({probabilities[number]:.0%})")
+        _draw_nearest(row[2:], model, answer.pooled)
+    return figure
+
+
 def evidence(model: Model, image: Image.Image, label: int) -> np.ndarray:
     """Returns for each shown pixel [H, W] how far the label's log-odds fall, on average, when a cover includes it."""
     preprocessing = model.backbone.preprocessing
@@ -40,9 +70,9 @@ def evidence(model: Model, image: Image.Image, label: int) -> np.ndarray:
 
 
 def covered_copies(pixels: Inputs, preprocessings: Any, image_size: tuple[int, int]) -> list[Inputs]:
-    """Returns the pixels under each cover, row by row.
+    """Returns copies of resized pixels, each with one patch covered, row by row.
 
-    The covers tile the square that is shown. Any other member's square loses the same parts of the image.
+    The covers tile the square that is shown. Each other member of a joint backbone loses the same parts of the image.
     """
     squares, structure = jax.tree.flatten(pixels)
     frames = [_frame(own, image_size) for own in jax.tree.leaves(preprocessings)]
@@ -64,52 +94,20 @@ def _cover_in_turn(square: np.ndarray, spans: np.ndarray) -> list[np.ndarray]:
 
 
 def _distances(size: int, span: float = 1) -> np.ndarray:
-    """Returns the steps from each cover's middle to each pixel, along a side that spans so many of the shown one."""
+    """Returns how many steps each cover's middle is from each pixel, on a side `span` times that of the shown one."""
     own_steps = (np.arange(size) + 0.5) * _STEPS / size
     shown_steps = span * own_steps + (1 - span) * _STEPS / 2
     return np.abs(shown_steps - np.arange(1, _STEPS)[:, None])
 
 
-def draw_explanation(image: Source, models: Sequence[Model], label: Any) -> "Figure":
-    """Returns a row for each model: what its backbone saw, the evidence, and any nearest support images."""
-    from matplotlib.figure import Figure
-
-    if any(len(model.labels) < 2 for model in models):
-        raise InputError(
-            "Evidence is for one class against the others, and this classifier has only one; "
-            "add a second class, or judge the image by its familiarity."
-        )
-    wanted = [None if label is None else class_numbers(as_list([label]), model.labels).item() for model in models]
-    columns = 2 + min(_NUM_NEAREST, max(map(_num_thumbnails, models)))
-    row_height = TITLE_INCHES + PANEL_INCHES + KEY_INCHES
-    figure = Figure(figsize=(PANEL_INCHES * columns, row_height * len(models)), layout="constrained")
-    for row, model, number in zip(figure.subplots(len(models), columns, squeeze=False), models, wanted, strict=True):
-        decoded = image.decoded_by(model.decoding).load()
-        pixels = model.backbone.preprocessing.resize(decoded)
-        probabilities = scipy.special.softmax(model.logits([pixels])[0])
-        number = int(probabilities.argmax()) if number is None else number
-        for axes in row:
-            axes.set_axis_off()
-        row[0].imshow(shown_input(pixels))
-        title(row[0], kind_of(model.method), str(model.backbone.architecture).partition(" with ")[0])
-        overlay(row[1], shown_input(pixels), evidence(model, decoded, number), _KEY)
-        title(row[1], "evidence for", f"{model.classes[number]} ({probabilities[number]:.0%})")
-        _draw_nearest(row[2:], model, pixels)
-    return figure
-
-
-def _num_thumbnails(model: Model) -> int:
-    return 0 if model.gallery.thumbnails is None else len(model.gallery.thumbnails)
-
-
-def _draw_nearest(panels: Sequence["Axes"], model: Model, pixels: Inputs) -> None:
-    """Shows the support images with the largest cosines, each with its class, and its folder and file if known."""
+def _draw_nearest(panels: Sequence["Axes"], model: Model, pooled: np.ndarray | None) -> None:
+    """Shows the labelled images nearest to a pooled vector, each with its class, and its folder and file if known."""
     thumbnails, vectors, labels = model.gallery
     if thumbnails is None:
         return
-    nearest = np.argsort(-(vectors @ model.pooled(pixels)) / (np.linalg.norm(vectors, axis=1) + 1e-12))
+    nearest = np.argsort(-unit_rows(vectors) @ pooled)
     for rank, (axes, index) in enumerate(zip(panels, nearest, strict=False), start=1):
         axes.imshow(thumbnails[index], interpolation="bilinear")
-        title(axes, f"nearest {rank}", str(model.classes[labels[index]]))
+        title(axes, f"nearest {rank}", str(model.labels[labels[index]]))
         if model.paths is not None:
             caption(axes, "/".join(PurePath(model.paths[index]).parts[-2:]))

@@ -1,9 +1,4 @@
-"""The folder that stands for each label.
-
-From the labels that a user gives to class numbers, and back.
-
-From the classes' labels to the sentences that a text tower reads.
-"""
+"""A user's labels: checked, numbered, matched with a classifier's, and turned into captions and folder names."""
 
 import collections
 import itertools
@@ -22,45 +17,12 @@ from ifr_jax.data.dataset import comparable, compose_accents, is_continuous, may
 from ifr_jax.data.sources.folders import is_hidden
 from ifr_jax.errors import InputError, first_few
 
+UNKNOWN = -1
 MAX_NAME_BYTES = 200  # Most filesystems allow 255, and a number may follow.
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\<>:"|?*]|[. ]\Z')  # On some system, at least.
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com[0-9]|lpt[0-9])(\..*)?", re.IGNORECASE)
-
-
-def folder_names(labels: Sequence[Any]) -> list[str]:
-    """Returns a name of one part for each label, which every system keeps apart from the others, and `fit` reads.
-
-    It is the label's text, where that will do. Other characters are written as in a URL, so `a/b` becomes `a%2Fb`.
-    """
-    texts, names, taken = list(map(str, labels)), {}, set()
-    for place in sorted(range(len(texts)), key=lambda place: _safe(texts[place]) != texts[place]):
-        safe = _safe(texts[place])
-        candidates = itertools.chain([safe], (f"{safe} ({number})" for number in itertools.count(2)))
-        names[place] = next(name for name in candidates if _as_stored(name) not in taken)
-        taken.add(_as_stored(names[place]))
-    return [names[place] for place in range(len(texts))]
-
-
-def _safe(text: str) -> str:
-    shortened = text.encode(errors="backslashreplace")[:MAX_NAME_BYTES].decode(errors="ignore")
-    name = _UNSAFE.sub(lambda match: _escaped(match[0]), shortened) or "%"
-    if is_hidden(name) or _WINDOWS_DEVICE.fullmatch(name):
-        name = _escaped(name[0]) + name[1:]
-    return name if len(name.encode()) <= MAX_NAME_BYTES else _safe(name[:-1])
-
-
-def _escaped(character: str) -> str:
-    return f"%{ord(character):02X}"
-
-
-def _as_stored(name: str) -> str:
-    """Windows and macOS ignore case, and macOS how accents are stored."""
-    return compose_accents(name).casefold()
-
-
-UNKNOWN = -1
-
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # As Python writes one that fits in 64 bits.
 _MISSING = "Some labels are missing or NaN; label those images, or leave them out."
 _NOT_A_LIST = "Give the labels as a list or a one-dimensional array, with one for each image."
 _MAX_LISTED = 20
@@ -107,7 +69,7 @@ def _plain(label: Any) -> Any:
     return label
 
 
-def encode_labels(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+def encode_labels(labels: list[Any]) -> tuple[tuple[Any, ...], np.ndarray]:
     """Returns the distinct labels, sorted if they can be, and each label's place among them."""
     counts = collections.Counter(labels)
     if all(isinstance(label, numbers.Real) for label in counts) and is_continuous(counts):
@@ -120,7 +82,7 @@ def encode_labels(labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     except TypeError:
         distinct = sorted(counts, key=repr)
     places = {label: place for place, label in enumerate(distinct)}
-    return as_classes(distinct), np.array([places[label] for label in labels], np.int32)
+    return tuple(distinct), np.array([places[label] for label in labels], np.int32)
 
 
 def as_classes(labels: list[Any]) -> np.ndarray:
@@ -131,7 +93,7 @@ def as_classes(labels: list[Any]) -> np.ndarray:
 
 
 def class_numbers(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
-    """Finds each label among a classifier's: as it is, as text, as a folder's name, or as the only one like it.
+    """Returns each label's place in `classes`: as it is, as text, as a folder's name, or as the only one like it.
 
     A label that is not found gets `UNKNOWN`, with a warning. If none is found, that is an error.
     """
@@ -159,6 +121,21 @@ def class_numbers(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
     return found
 
 
+def match_added_labels(added: Sequence[Any], classes: Sequence[Any], are_from_files: bool) -> list[Any]:
+    """Replaces each added label by the class that it equals, or that a folder or a CSV file would spell so.
+
+    Files hold only text, so if the classes are integers, a new label that spells an integer is taken for that.
+    """
+    if are_from_files and all(type(label) is int for label in classes):
+        added = [int(label) if _INTEGER.fullmatch(label) else label for label in added]
+    spellings = dict(zip(folder_names(classes), classes, strict=True))
+    spellings |= {str(label): label for label in classes} | {label: label for label in classes}
+    labels = [spellings.get(label, spellings.get(str(label), label)) for label in added]
+    if new := dict.fromkeys(label for label in labels if label not in spellings):
+        _log.info("New classes: %s.", first_few(new))
+    return labels
+
+
 def _listed(labels: Iterable[Any]) -> str:
     distinct = list(dict.fromkeys(labels))
     more = f" and {len(distinct) - _MAX_LISTED:,} more" if len(distinct) > _MAX_LISTED else ""
@@ -166,7 +143,7 @@ def _listed(labels: Iterable[Any]) -> str:
 
 
 def checked_names(names: Any) -> bool | dict[Any, str]:
-    """Returns a classifier's setting in plain types, or refuses it."""
+    """Returns a classifier's `names` as a bool or a dictionary, or refuses it."""
     if isinstance(names, bool | np.bool_):
         return bool(names)
     if not (isinstance(names, Mapping) and all(isinstance(text, str) and text.strip() for text in names.values())):
@@ -181,3 +158,34 @@ def captions(labels: Sequence[Any], names: bool | Mapping[Any, str]) -> list[str
         known = first_few(list(map(repr, labels)))
         raise InputError(f"names has {first_few(unknown)}, but no class has such a label; the labels are {known}.")
     return [caption(label, given.get(label)) for label in labels]
+
+
+def folder_names(labels: Sequence[Any]) -> list[str]:
+    """Returns a folder name for each label: valid and distinct on every system, and not hidden from `fit`.
+
+    It is the label's text, where that will do. Other characters are written as in a URL, so `a/b` becomes `a%2Fb`.
+    """
+    texts, names, taken = list(map(str, labels)), {}, set()
+    for place in sorted(range(len(texts)), key=lambda place: _safe(texts[place]) != texts[place]):
+        safe = _safe(texts[place])
+        candidates = itertools.chain([safe], (f"{safe} ({number})" for number in itertools.count(2)))
+        names[place] = next(name for name in candidates if _folded(name) not in taken)
+        taken.add(_folded(names[place]))
+    return [names[place] for place in range(len(texts))]
+
+
+def _safe(text: str) -> str:
+    shortened = text.encode(errors="backslashreplace")[:MAX_NAME_BYTES].decode(errors="ignore")
+    name = _UNSAFE.sub(lambda match: _escaped(match[0]), shortened) or "%"
+    if is_hidden(name) or _WINDOWS_DEVICE.fullmatch(name):
+        name = _escaped(name[0]) + name[1:]
+    return name if len(name.encode()) <= MAX_NAME_BYTES else _safe(name[:-1])
+
+
+def _escaped(character: str) -> str:
+    return f"%{ord(character):02X}"
+
+
+def _folded(name: str) -> str:
+    """Returns a form in which two names are equal if Windows or macOS would take them for one."""
+    return compose_accents(name).casefold()

@@ -1,4 +1,4 @@
-"""One self-contained page on how a classifier did on labelled images."""
+"""The HTML page that `--report` writes, on how a classifier did on labelled images."""
 
 import base64
 import collections
@@ -28,12 +28,6 @@ _SMALLEST_SHARE = 0.001
 Thumbnail = Callable[[int], Image.Image | None]
 
 
-class _Recall(NamedTuple):
-    place: int
-    right: int
-    size: int
-
-
 class _Matrix(NamedTuple):
     """Counts by given and predicted label. Each is a place in the labels, or None for all that are not shown."""
 
@@ -42,27 +36,11 @@ class _Matrix(NamedTuple):
     counts: list[list[int]]
 
 
-class _Card(NamedTuple):
-    path: str
-    picture: str | None
-    given: int
-    predicted: int
-    probability: float
-    familiarity: float | None
-
-
 class _Point(NamedTuple):
+    """The share of images that is refused, and the accuracy on the rest."""
+
     refused: float
     accuracy: float
-
-
-class _Rejection(NamedTuple):
-    """What `--reject` does. The point is None if it refuses every image."""
-
-    share: float
-    refused: int
-    refused_unknown: int
-    point: _Point | None
 
 
 def render_page(outcomes: Outcomes, title: str, caveat: str, thumbnail: Thumbnail) -> str:
@@ -90,32 +68,27 @@ def render_page(outcomes: Outcomes, title: str, caveat: str, thumbnail: Thumbnai
 def _summary(outcomes: Outcomes) -> dict[str, Any]:
     total, num_classes = outcomes.probabilities.shape
     num_right = int(outcomes.is_right.sum())
-    # By place and not by label, because labels such as 1 and True would be one key.
-    by_place = outcomes._replace(labels=range(len(outcomes.labels)))
-    sizes = np.bincount(outcomes.given)
-    recalls = [_Recall(place, round(share * sizes[place]), sizes[place]) for place, share in by_place.recalls.items()]
-    recalls.sort(key=lambda recall: (recall.right / recall.size, -recall.size))
-    pairs = collections.Counter(zip(outcomes.given.tolist(), outcomes.predicted.tolist(), strict=True))
-    confusions = [(given, predicted, count) for (given, predicted), count in pairs.most_common() if given != predicted]
+    recalls = sorted(outcomes.recalls, key=lambda recall: (recall.right / recall.size, -recall.size))
+    confusions = outcomes.confusions
     return {
         "names": _label_names(outcomes.labels),
         "num_classes": num_classes,
         "num_right": num_right,
         "interval": wilson_interval(num_right / total, total),
-        "num_unknown": int(sizes[num_classes:].sum()),
+        "num_unknown": int(np.sum(outcomes.given >= num_classes)),
         "num_recalls": len(recalls),
         "recalls": recalls[:_MAX_RECALLS],
         "balanced_accuracy": np.mean([recall.right / recall.size for recall in recalls]),
-        "never_predicted": by_place.never_predicted,
+        "never_predicted": outcomes.never_predicted,
         "unknown": [recall.place for recall in recalls if recall.place >= num_classes],
         "untested": np.setdiff1d(np.arange(num_classes), outcomes.given).tolist(),
         "confusions": confusions[:_MAX_CONFUSIONS],
-        "matrix": _matrix(pairs, confusions, num_classes),
+        "matrix": _matrix(outcomes, confusions),
     }
 
 
 def _label_names(labels: Sequence[Any]) -> list[str]:
-    """Quotes a string that would look blank, or like another label, as "1" does beside 1."""
+    """Returns the labels as text. A string is quoted if it would look blank, or like another, as "1" beside 1."""
     texts = [str(label) for label in labels]
     uses = collections.Counter(texts)
     names = []
@@ -125,15 +98,14 @@ def _label_names(labels: Sequence[Any]) -> list[str]:
     return names
 
 
-def _matrix(pairs: dict[tuple[int, int], int], confusions: list[tuple[int, int, int]], num_classes: int) -> _Matrix:
-    """Shows the labels of the commonest confusions if there are too many, and adds up the others."""
-    given_places = {given for given, _ in pairs}
+def _matrix(outcomes: Outcomes, confusions: list[tuple[int, int, int]]) -> _Matrix:
+    """Returns the confusion matrix. Of many labels, it has those of the commonest confusions, and adds up the rest."""
+    given_places, num_classes = set(outcomes.given.tolist()), outcomes.probabilities.shape[1]
     confused = [place for given, predicted, _ in confusions for place in (given, predicted)]
     ranked = list(dict.fromkeys([*confused, *sorted(given_places), *range(num_classes)]))
     shown = sorted(ranked[:_MAX_MATRIX_CLASSES])
-    counts: collections.Counter[tuple[int | None, int | None]] = collections.Counter()
-    for (given, predicted), count in pairs.items():
-        counts[given if given in shown else None, predicted if predicted in shown else None] += count
+    pairs = zip(outcomes.given.tolist(), outcomes.predicted.tolist(), strict=True)
+    counts = collections.Counter(tuple(place if place in shown else None for place in pair) for pair in pairs)
     others = [None] if len(ranked) > len(shown) else []
     rows = [*(place for place in shown if place in given_places), *others]
     columns = [*(place for place in shown if place < num_classes), *others]
@@ -160,16 +132,16 @@ def _common_folder(paths: list[str]) -> str:
     return max(filter(last.startswith, folders), default="")
 
 
-def _card(outcomes: Outcomes, row: int, thumbnail: Thumbnail) -> _Card:
+def _card(outcomes: Outcomes, row: int, thumbnail: Thumbnail) -> dict[str, Any]:
     picture, probabilities = thumbnail(row), outcomes.probabilities[row]
-    return _Card(
-        path=str(outcomes.images[row]),
-        picture=None if picture is None else _data_uri(picture),
-        given=int(outcomes.given[row]),
-        predicted=int(probabilities.argmax()),
-        probability=float(probabilities.max()),
-        familiarity=None if outcomes.familiarity is None else float(outcomes.familiarity[row]),
-    )
+    return {
+        "path": str(outcomes.images[row]),
+        "picture": None if picture is None else _data_uri(picture),
+        "given": int(outcomes.given[row]),
+        "predicted": int(probabilities.argmax()),
+        "probability": float(probabilities.max()),
+        "familiarity": None if outcomes.familiarity is None else float(outcomes.familiarity[row]),
+    }
 
 
 def _data_uri(picture: Image.Image) -> str:
@@ -185,14 +157,14 @@ def _refusals(outcomes: Outcomes) -> dict[str, Any]:
     rejection = None
     if outcomes.familiarity is not None:
         rejection = _rejection(outcomes, outcomes.familiarity < _MARKED_REJECT)
-        marked = [rejection.point] if rejection.point else []
+        marked = [rejection["point"]] if rejection["point"] else []
         curves["familiarity"] = sorted({*_curve(outcomes.familiarity, outcomes.is_right), *marked})
     lowest = min(point.accuracy for curve in curves.values() for point in curve)
     return {"curves": curves, "rejection": rejection, "span": next(s for s in _AXIS_SPANS if lowest >= 1 - s)}
 
 
 def _curve(scores: np.ndarray, is_right: np.ndarray) -> list[_Point]:
-    """Refuses the lowest scores first. Equal scores go together, since no threshold can part them."""
+    """Returns the points of refusing ever more of the lowest scores. Equal scores are refused together."""
     order = np.argsort(scores)
     scores, is_right = scores[order], is_right[order]
     thresholds = scores[(_REFUSED_SHARES * len(scores)).astype(int)]
@@ -200,19 +172,20 @@ def _curve(scores: np.ndarray, is_right: np.ndarray) -> list[_Point]:
     return [_Point(count / len(scores), float(is_right[count:].mean())) for count in counts]
 
 
-def _rejection(outcomes: Outcomes, is_refused: np.ndarray) -> _Rejection:
+def _rejection(outcomes: Outcomes, is_refused: np.ndarray) -> dict[str, Any]:
+    """Returns what `--reject` would do to these images. It has no point on the plot if it refuses them all."""
     kept = outcomes.is_right[~is_refused]
     is_unknown = outcomes.given >= outcomes.probabilities.shape[1]
-    return _Rejection(
-        share=_MARKED_REJECT,
-        refused=int(is_refused.sum()),
-        refused_unknown=int(is_refused[is_unknown].sum()),
-        point=_Point(float(is_refused.mean()), float(kept.mean())) if len(kept) else None,
-    )
+    return {
+        "share": _MARKED_REJECT,
+        "refused": int(is_refused.sum()),
+        "refused_unknown": int(is_refused[is_unknown].sum()),
+        "point": _Point(float(is_refused.mean()), float(kept.mean())) if len(kept) else None,
+    }
 
 
 def _percent(share: float) -> str:
-    """Never rounds to all or to none."""
+    """Formats a share, and never rounds it to all or to none."""
     if 0 < share < _SMALLEST_SHARE:
         return f"under {_SMALLEST_SHARE:.1%}"
     if 1 - _SMALLEST_SHARE < share < 1:

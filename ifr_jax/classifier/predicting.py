@@ -1,7 +1,4 @@
-"""A fitted classifier: a pytree with one pure function from pixels to scores.
-
-A model's answers for any number of images.
-"""
+"""A fitted classifier's `Model`, and its answers for any number of images."""
 
 import dataclasses
 import functools
@@ -17,7 +14,6 @@ from flax import struct
 
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Inputs
-from ifr_jax.classifier.labels import as_classes
 from ifr_jax.classifier.similarity import Familiarity, first_copies
 from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted, Method
@@ -33,12 +29,14 @@ from ifr_jax.runtime.kernels import at_fixed_size, runs_of
 from ifr_jax.runtime.precision import callers_precision, full_precision
 from ifr_jax.storage.arrays import Tensors, fill_leaves, named_leaves
 
-_QUERIES_AT_ONCE = 16
-_FEATURES = "features"
+_QUERIES_AT_ONCE, _READ_AT_ONCE = 16, 256
+_FEW = 4  # So many images go through the backbone one by one, since most of a batch would be padding.
+
+Result = TypeVar("Result")
 
 
 class Gallery(NamedTuple):
-    """For each support image, a thumbnail [N, T, T, 3] in bytes, its pooled features [N, C] and its class [N].
+    """For each labelled image, a thumbnail [N, T, T, 3] in bytes, its pooled features [N, C] and its class [N].
 
     A private classifier has no thumbnails.
     """
@@ -53,111 +51,109 @@ class Gallery(NamedTuple):
         return cls(thumbnails, np.zeros((0, num_channels), np.float32), np.zeros(0, int))
 
 
-class Scores(NamedTuple):
-    """Calibrated logits [Q, K]; and familiarity [Q], which is NaN if the classifier has none."""
+class ModelOutputs(NamedTuple):
+    """Probabilities [Q, K], and familiarity [Q] or NaN. An exported graph has these outputs, under these names."""
 
-    logits: Any
+    probabilities: Any
     familiarity: Any
 
 
+class Answer(NamedTuple):
+    """One image's calibrated logits [K], and its pooled features [C] if they were computed."""
+
+    logits: np.ndarray
+    pooled: np.ndarray | None
+
+
+Reply = tuple[str, Answer | InputError]
+"""An image's name, and its answer or the reason why it has none."""
+
+
 class Model(struct.PyTreeNode):
-    """All that prediction needs, and what was learned about the support.
+    """All that prediction needs, and what is kept of the N labelled images. It is a pytree, and calling it is pure.
 
     Attributes:
-        method: Specialised for the support.
-        names: What the classes' names add to the method's logits, if they were asked for.
+        method: Specialised for these images.
+        revision: That of the method when it made `state`.
         scale: Multiplies the logits, so that their softmax is calibrated.
-        support: What the method read of each support image, as `keepable` gives it. It is None if that was the image
-            itself, if there are no images, or if the classifier was saved in version 1.
-        held_out: The logits [N, K] that each support image got when its fold was left out, before `scale`; NaN for one
-            that never was. It is None in version 1.
-        copies: For each support image, the first that looks the same. It is None before version 5.
-        paths: The support images' paths or other names. They are None in a private classifier, and before version 5.
-        labels: Of the classes, in the order of the scores.
+        labels: Of the classes, in the order of the logits.
+        decoding: How the labelled images' files were read, and so how every other must be.
         num_support, num_unlabelled: How many images of each kind the method was given, padding included.
-        decoding: How the support's files were read, and so how every other must be.
+        names: What the classes' names add to the method's logits, if they count.
+        support: What the method read of each image, as `named_features` gives it. Without it, none can be added.
+        held_out: The logits [N, K] that each image got when its fold was left out, before `scale`; or NaN.
+        copies: For each image, the first that looks the same. Without it, `first_copies` compares the thumbnails.
+        paths: The images' paths or other names, unless they were not kept.
     """
 
     backbone: Backbone
     method: Method
-    state: Fitted
-    names: NameScores | None
-    scale: float
-    gallery: Gallery
-    support: Tensors | None
-    held_out: np.ndarray | None
-    labels: tuple[Any, ...] = struct.field(pytree_node=False)
-    num_support: int = struct.field(pytree_node=False)
-    num_unlabelled: int = struct.field(pytree_node=False)
-    decoding: Decoding = struct.field(pytree_node=False)
     revision: int = struct.field(pytree_node=False)
+    state: Fitted
+    scale: float
+    labels: tuple[Any, ...] = struct.field(pytree_node=False)
+    decoding: Decoding = struct.field(pytree_node=False)
+    gallery: Gallery
+    num_support: int = struct.field(pytree_node=False)
+    num_unlabelled: int = struct.field(pytree_node=False, default=0)
+    names: NameScores | None = None
+    support: Tensors | None = None
+    held_out: np.ndarray | None = None
     copies: np.ndarray | None = None
     paths: tuple[str, ...] | None = struct.field(pytree_node=False, default=None)
 
-    def pixels(self, source: Source) -> Inputs:
-        """Reads and resizes an image as the support's were, in the preprocessing's compact type."""
-        return self.backbone.preprocessing.resize_compactly(source.decoded_by(self.decoding).load())
-
+    @callers_precision()
     def __call__(self, pixels: Inputs) -> jax.Array:
         """Returns calibrated logits [Q, K] for resized pixels [Q, size, size, 3] from 0 to 1."""
-        with callers_precision():
-            return self._logits(*features_of(self.backbone, pixels, self.readouts))
+        return self._traced_logits(*features_of(self.backbone, pixels, self.readouts))
 
-    def scores(self, pixels: Inputs) -> Scores:
-        """Returns familiarity too. The model itself must be concrete."""
+    def outputs(self, pixels: Inputs) -> ModelOutputs:
+        """Returns every output for such pixels, from one pass. The pixels may be traced, but not the gallery."""
         with jax.ensure_compile_time_eval():
-            familiarity = self.familiarity
+            familiarity_of = self.familiarity
         with callers_precision():
             features, pooled = features_of(self.backbone, pixels, self.readouts)
-            unknown = jnp.full(len(pooled), jnp.nan)
-            return Scores(self._logits(features, pooled), unknown if familiarity is None else familiarity(pooled))
+            probabilities = jax.nn.softmax(self._traced_logits(features, pooled))
+            familiarity = jnp.full(len(pooled), jnp.nan) if familiarity_of is None else familiarity_of(pooled)
+        return ModelOutputs(probabilities.astype(np.float32), familiarity.astype(np.float32))
 
-    def _logits(self, features: Features, pooled: jax.Array) -> jax.Array:
+    def _traced_logits(self, features: Features, pooled: jax.Array) -> jax.Array:
         logits = self.method.predict(self.state, features)
         return self.scale * (logits if self.names is None else logits + self.names(pooled))
 
     def logits(self, pixels: Sequence[Inputs]) -> np.ndarray:
-        """Returns calibrated logits in NumPy, for any number of images, by the programs that fitting compiled."""
-        return self.answer(pixels)[0]
+        """Returns calibrated logits in NumPy, for any number of resized images."""
+        return np.array([answer.logits for answer in self.answer(pixels)])
 
-    def answer(
-        self, pixels: Sequence[Inputs], pools: bool = False, singly: bool = False
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Returns the same, and pooled features if it `pools`. `singly` takes one image at a time, with no padding."""
-        needs_pooled = pools or self.names is not None  # A method that reads images needs no pass otherwise.
-        features, *rest = self.embedder(pixels, self.readouts if needs_pooled else self.readouts[:1], singly=singly)
-        pooled = rest[0] if rest else None
-        return self.logits_of(features, pooled, 1 if singly else _QUERIES_AT_ONCE), pooled
+    def answer(self, pixels: Sequence[Inputs], with_pooled: bool = False, singly: bool = False) -> list[Answer]:
+        """Answers resized images, by the programs that fitting compiled; or `singly`, one at a time with no padding."""
+        with_pooled |= self.names is not None  # Otherwise a method that reads images needs no pass for it.
+        features, *rest = self.embedder(pixels, self.readouts if with_pooled else self.readouts[:1], singly=singly)
+        return self.answer_features(features, rest[0] if rest else None, 1 if singly else _QUERIES_AT_ONCE)
 
-    def logits_of(self, features: Features, pooled: np.ndarray | None, at_once: int = _QUERIES_AT_ONCE) -> np.ndarray:
-        """Returns calibrated logits in NumPy, given the `readouts`."""
+    def answer_features(self, features: Features, pooled: Any, at_once: int = _QUERIES_AT_ONCE) -> list[Answer]:
+        """Answers images of which the `readouts` are given."""
         logits = predict_on_host(self.method, self.state, features, at_once)
         if self.names is not None:
-            logits += at_fixed_size(functools.partial(_call, self.names), pooled, at_once)
-        return self.scale * logits
+            logits += at_fixed_size(functools.partial(_apply, self.names), pooled, at_once)
+        return list(map(Answer, self.scale * logits, itertools.repeat(None) if pooled is None else pooled))
 
     def familiarity_of(self, pooled: np.ndarray) -> np.ndarray:
         """Returns the familiarity of any number of pooled vectors, in NumPy."""
-        self.check_familiarity()
-        return at_fixed_size(functools.partial(_call, self.familiarity), pooled, _QUERIES_AT_ONCE).astype(np.float64)
+        return at_fixed_size(functools.partial(_apply, self.familiarity), pooled, _QUERIES_AT_ONCE).astype(np.float64)
 
     def check_familiarity(self) -> None:
         if self.familiarity is None:
             raise InputError("To tell what is familiar, a classifier needs 2 labelled images that differ; add some.")
 
-    def pooled(self, pixels: Inputs) -> np.ndarray:
-        """Returns the vector [C] of one resized image, as the gallery has them."""
-        (vectors,) = self.embedder([pixels], [POOLED])
-        return vectors[0]
-
     def support_features(self) -> Features:
         """Returns `support` in the form of the method's readout."""
         assert self.support is not None
-        shapes = self.embedder.layout(self.method.needs.representation).for_images(len(self.gallery.labels))
-        return fill_leaves({_FEATURES: shapes}, self.support)[_FEATURES]
+        shapes = self.embedder.layout(self.method.needs.representation).for_images(self.num_images)
+        return fill_leaves({"features": shapes}, self.support)["features"]
 
     def first_copies(self) -> np.ndarray:
-        """Returns `copies`, which for an older classifier follow from its thumbnails."""
+        """Returns for each labelled image the number of the first that looks the same."""
         thumbnails, _, labels = self.gallery
         if self.copies is not None:
             return self.copies
@@ -172,35 +168,38 @@ class Model(struct.PyTreeNode):
         return self.gallery.thumbnails is None
 
     @property
+    def num_images(self) -> int:
+        """N, which is 0 for a classifier that knows only its classes' names."""
+        return len(self.gallery.labels)
+
+    @property
     def readouts(self) -> tuple[Readout, Readout]:
+        """What is read from the backbone's outputs: the method's features, and the pooled ones."""
         return self.method.needs.representation, POOLED
 
     @functools.cached_property
     def familiarity(self) -> Familiarity | None:
-        """None without two support images that differ."""
+        """None without two labelled images that differ."""
         return Familiarity.fit(self.gallery.vectors, self.first_copies())
-
-    @property
-    def classes(self) -> np.ndarray:
-        return as_classes(list(self.labels))
 
     @functools.cached_property
     def embedder(self) -> Embedder:
         return Embedder(self.backbone)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leaves out the embedder, whose devices cannot be pickled."""
+        """Leaves out the embedder, whose devices cannot be copied or pickled."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
-def keepable(features: Features) -> Tensors:
-    """Returns features as named arrays, which load without tracing the backbone."""
-    return named_leaves({_FEATURES: features})
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """Returns probabilities along the last axis, on the host. Importing SciPy's would delay `ifr predict`."""
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
 
 
-@jax.jit
-def _call(scores: NameScores | Familiarity, pooled: jax.Array) -> jax.Array:
-    return scores(pooled)
+def named_features(features: Features) -> Tensors:
+    """Flattens features to named arrays, which can be stored and loaded without tracing the backbone."""
+    return named_leaves({"features": features})
 
 
 def predict_on_host(method: Method, state: Fitted, features: Features, at_once: int = _QUERIES_AT_ONCE) -> np.ndarray:
@@ -210,66 +209,63 @@ def predict_on_host(method: Method, state: Fitted, features: Features, at_once: 
     return logits.astype(np.float64)
 
 
-_FEW = 4  # So many images go through the backbone one by one, since most of a batch would be padding.
-_READ_AT_ONCE = 256
-
-Result = TypeVar("Result")
-
-
-class Answer(NamedTuple):
-    """One image's calibrated logits [K], and its pooled features if they were asked for."""
-
-    logits: np.ndarray
-    pooled: np.ndarray | None
-
-    @property
-    def probabilities(self) -> np.ndarray:
-        weights = np.exp(self.logits - self.logits.max())
-        return weights / weights.sum()
+@jax.jit
+def _apply(scores: NameScores | Familiarity, pooled: jax.Array) -> jax.Array:
+    return scores(pooled)
 
 
-Reply = tuple[str, Answer | InputError]
-"""An image's name, and its answer or the reason why it has none."""
+def answer_all(model: Model, sources: Iterable[Source], with_pooled: bool = False) -> Iterator[Answer]:
+    """Yields each image's answer in order, and raises at the first that cannot be read."""
+    for _, answer in label_stream(model, sources, with_pooled):
+        if isinstance(answer, InputError):
+            raise answer
+        yield answer
 
 
-def label_stream(model: Model, sources: Iterable[Source], pools: bool = False) -> Iterator[Reply]:
-    """Yields replies in order, in bounded memory. It reads a few batches ahead."""
+def label_stream(model: Model, sources: Iterable[Source], with_pooled: bool = False) -> Iterator[Reply]:
+    """Yields each image's reply in order, in bounded memory. It reads a few batches ahead."""
 
-    def classify(batch: list[Source]) -> list[Reply]:
-        loaded = list(readers.map(lambda source: _load(model, source), batch))
-        readable = [place for place, image in enumerate(loaded) if not isinstance(image, InputError)]
-        if readable:
-            answers = _answers(*model.answer([loaded[place] for place in readable], pools))
-            for place, answer in zip(readable, answers, strict=True):
-                loaded[place] = answer
-        return [(source.name, answer) for source, answer in zip(batch, loaded, strict=True)]
+    def label(batch: list[Source]) -> list[Reply]:
+        loaded = list(readers.map(functools.partial(_load, model), batch))
+        pixels = [image for image in loaded if not isinstance(image, InputError)]
+        answers = iter(model.answer(pixels, with_pooled) if pixels else ())
+        replies = [image if isinstance(image, InputError) else next(answers) for image in loaded]
+        return [(source.name, reply) for source, reply in zip(batch, replies, strict=True)]
 
     remaining = iter(sources)
     first = list(itertools.islice(remaining, _FEW + 1))
     if len(first) <= _FEW:
-        yield from label_each(model, first, pools)
+        yield from label_each(model, first, with_pooled)
         return
     with ThreadPoolExecutor(num_readers()) as readers:
-        for replies in pipeline(classify, chunks(itertools.chain(first, remaining), model.embedder.batch_size)):
+        for replies in pipeline(label, chunks(itertools.chain(first, remaining), model.embedder.batch_size)):
             yield from replies
 
 
-def label_each(model: Model, sources: Iterable[Source], pools: bool = False) -> Iterator[Reply]:
+def label_each(model: Model, sources: Iterable[Source], with_pooled: bool = False) -> Iterator[Reply]:
     """Yields each image's reply before it asks for the next image."""
     for source in sources:
         pixels = _load(model, source)
         is_read = not isinstance(pixels, InputError)
-        yield source.name, _answers(*model.answer([pixels], pools, singly=True))[0] if is_read else pixels
+        yield source.name, model.answer([pixels], with_pooled, singly=True)[0] if is_read else pixels
 
 
-def label_and_keep(model: Model, sources: Sequence[Source]) -> list[Reply]:
-    """Returns replies by way of the feature cache, so that a later fit to these images embeds none of them."""
+def _load(model: Model, source: Source) -> Inputs | InputError:
+    """Returns an image's pixels, decoded and resized as the labelled ones were; or why it cannot be read."""
+    try:
+        return model.backbone.preprocessing.resize_compactly(source.decoded_by(model.decoding).load())
+    except InputError as error:
+        return error
+
+
+def label_and_cache(model: Model, sources: Sequence[Source]) -> list[Reply]:
+    """Returns each image's reply by way of the feature cache, so that a later fit to these images embeds none."""
 
     def label(store: FeatureStore, readable: np.ndarray) -> list[Reply]:
         answers: dict[int, Answer | InputError] = dict(store.unreadable)
-        for some in runs_of(readable, _READ_AT_ONCE) if len(readable) else ():
-            features, pooled = (store.read(some, readout) for readout in model.readouts)
-            answers |= zip(some.tolist(), _answers(model.logits_of(features, pooled), pooled), strict=True)
+        for images in runs_of(readable, _READ_AT_ONCE) if len(readable) else ():
+            features, pooled = (store.read(images, readout) for readout in model.readouts)
+            answers |= zip(images.tolist(), model.answer_features(features, pooled), strict=True)
         return [(source.name, answers[image]) for image, source in enumerate(sources)]
 
     return with_features(sources, model.embedder, model.decoding, model.readouts, label)
@@ -282,7 +278,7 @@ def with_features(
     readouts: Sequence[Readout],
     work: Callable[[FeatureStore, np.ndarray], Result],
 ) -> Result:
-    """Embeds images as a fit would, and does work with the store and the numbers of those that could be read."""
+    """Embeds images into the cache as a fit would, and returns `work(the store, the numbers of the readable ones)`."""
 
     def source(image: int) -> Source:
         return sources[image].decoded_by(decoding)
@@ -294,14 +290,3 @@ def with_features(
         return work(store, np.delete(everything, list(store.unreadable)))
 
     return with_any_cache(embedder.fingerprint, embed)
-
-
-def _load(model: Model, source: Source) -> Inputs | InputError:
-    try:
-        return model.pixels(source)
-    except InputError as error:
-        return error
-
-
-def _answers(logits: np.ndarray, pooled: np.ndarray | None) -> list[Answer]:
-    return list(map(Answer, logits, itertools.repeat(None) if pooled is None else pooled))

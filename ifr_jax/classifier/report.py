@@ -1,9 +1,4 @@
-"""How a classifier did on labelled images that it was not fitted to.
-
-What `fit` or `score` found, as an object and as text.
-
-A model's outcomes on labelled images that it was not fitted to.
-"""
+"""How a classifier did on labelled images that it was not fitted to: held out by `fit`, or given to `score`."""
 
 import collections
 import dataclasses
@@ -17,8 +12,8 @@ import numpy as np
 
 from ifr_jax.classifier.examples import Labelled
 from ifr_jax.classifier.labels import UNKNOWN, class_numbers
-from ifr_jax.classifier.predicting import Model, label_stream
-from ifr_jax.classifier.similarity import unit_rows
+from ifr_jax.classifier.predicting import Model, answer_all, softmax
+from ifr_jax.classifier.similarity import held_out_distances, members_of, unit_rows
 from ifr_jax.data.dataset import alike_labels
 from ifr_jax.data.levels import Levels
 from ifr_jax.errors import InputError, first_few
@@ -27,12 +22,34 @@ from ifr_jax.runtime.progress import progress_bar
 from ifr_jax.text import spelled_out
 
 SUSPECT_PROBABILITY = 0.8
+CAVEAT = (
+    "These figures come from the labelled images themselves. They cannot know how later images will differ, as by "
+    "another day, camera or object, and on those the accuracy can be far lower. For the varied images that "
+    "`ifr suggest` picks, they are often too low instead. Check with `ifr score` on other images."
+)
 
 _DEVIATIONS = statistics.NormalDist().inv_cdf(0.975)
+_MAX_LINES, _MAX_CLASSES = 10, 50
+_RECALL = "Recall by class"
+_QUIET_SECONDS = 2
+_SAME_COSINE = 1 - 1e-9  # Rounding alone parts two such vectors.
+_COMPARED_AT_ONCE = 1000
+
+Mistake = tuple[str, Any, Any, float]
+
+_log = logging.getLogger(__name__)
+
+
+class Recall(NamedTuple):
+    """A label's place in `Outcomes.labels`, how many of its images got it, and how many there are."""
+
+    place: int
+    right: int
+    size: int
 
 
 class Outcomes(NamedTuple):
-    """One row for each image.
+    """What a classifier made of N labelled images. The text report and the page are both made from this.
 
     Attributes:
         labels: The classifier's K labels, and then any that only these images have.
@@ -75,16 +92,23 @@ class Outcomes(NamedTuple):
         return mistakes[could_be_right & (self.sureness[mistakes] >= SUSPECT_PROBABILITY)]
 
     @property
-    def recalls(self) -> dict[Any, float]:
-        """For each label that some image has, the share of those that got it."""
+    def recalls(self) -> list[Recall]:
+        """One for each label that some image has."""
         sizes, right = np.bincount(self.given), np.bincount(self.given, self.is_right)
-        return {self.labels[place]: float(right[place] / sizes[place]) for place in np.flatnonzero(sizes).tolist()}
+        return [Recall(place, int(right[place]), int(sizes[place])) for place in np.flatnonzero(sizes).tolist()]
 
     @property
-    def never_predicted(self) -> list[Any]:
-        """The classifier's labels that some image has, and none got."""
+    def confusions(self) -> list[tuple[int, int, int]]:
+        """(given place, predicted place, count) for each kind of mistake, the commonest first."""
+        wrong = ~self.is_right
+        pairs = collections.Counter(zip(self.given[wrong].tolist(), self.predicted[wrong].tolist(), strict=True))
+        return [(given, predicted, count) for (given, predicted), count in pairs.most_common()]
+
+    @property
+    def never_predicted(self) -> list[int]:
+        """The places of the classifier's labels that some image has, and none got."""
         places = np.setdiff1d(self.given, self.predicted)
-        return [self.labels[place] for place in places if place < self.probabilities.shape[1]]
+        return places[places < self.probabilities.shape[1]].tolist()
 
 
 def wilson_interval(share: float, size: int) -> tuple[float, float]:
@@ -93,18 +117,6 @@ def wilson_interval(share: float, size: int) -> tuple[float, float]:
     centre = (share * size + imagined / 2) / (size + imagined)
     reach = _DEVIATIONS * math.sqrt(size * share * (1 - share) + imagined / 4) / (size + imagined)
     return max(0, centre - reach), min(1, centre + reach)
-
-
-CAVEAT = (
-    "These figures come from the labelled images themselves. They cannot know how later images will differ, as by "
-    "another day, camera or object, and on those the accuracy can be far lower. For the varied images that "
-    "`ifr suggest` picks, they are often too low instead. Check with `ifr score` on other images."
-)
-
-_MAX_LINES, _MAX_CLASSES = 10, 50
-_RECALL = "Recall by class"
-
-Mistake = tuple[str, Any, Any, float]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -143,18 +155,18 @@ class Report:
 
     def with_outcomes(self, outcomes: Outcomes) -> Self:
         """Returns the report with what these images show."""
-        given, predicted = ([outcomes.labels[k] for k in numbers] for numbers in (outcomes.given, outcomes.predicted))
+        labels = outcomes.labels
+        given, predicted = ([labels[place] for place in places] for places in (outcomes.given, outcomes.predicted))
         rows = list(zip(outcomes.images, given, predicted, outcomes.sureness.tolist(), strict=True))
-        pairs = collections.Counter((given[row], predicted[row]) for row in sorted(outcomes.mistakes))
         return dataclasses.replace(
             self,
             num_held_out=len(rows),
             accuracy=float(outcomes.is_right.mean()),
-            confusions=[(*pair, count) for pair, count in pairs.most_common()],
+            confusions=[(labels[one], labels[other], count) for one, other, count in outcomes.confusions],
             suspects=[rows[row] for row in outcomes.suspects],
-            recalls=outcomes.recalls,
+            recalls={labels[place]: right / size for place, right, size in outcomes.recalls},
             mistakes=[rows[row] for row in outcomes.mistakes],
-            never_predicted=outcomes.never_predicted,
+            never_predicted=[labels[place] for place in outcomes.never_predicted],
         )
 
     def without_paths(self) -> Self:
@@ -163,15 +175,16 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [self._classes(), *(f"It reads {Levels(*levels)}." for levels in self.levels)]
-        lines += (
-            [self._why_untested()] if self.accuracy is None else [*self._accuracy("Cross-validated accuracy"), CAVEAT]
-        )
+        if self.accuracy is None:
+            lines.append(self._why_untested())
+        else:
+            lines += [*self._accuracy("Cross-validated accuracy"), CAVEAT]
         alone = [str(label) for label, size in self.class_sizes.items() if size == 1]
         sections = {
             "Not tested, with only one image": alone if self.num_held_out else [],
             "Separate classes, though spelled alike": alike_labels(self.class_sizes),
             **self._findings(),
-            "Duplicates": [_equation(group) for group in self.duplicates],
+            "Duplicates": [_copies_line(group) for group in self.duplicates],
         }
         shortened = {
             title: _first(items, _MAX_CLASSES if title == _RECALL else _MAX_LINES) for title, items in sections.items()
@@ -214,9 +227,9 @@ class Report:
             "Warning: these classes were never predicted": list(map(str, self.never_predicted)),
             _RECALL: [f"{label}: {recall:.0%} of {self.class_sizes[label]:,}" for label, recall in recalls],
             "Most often confused": [f"{given} taken for {other}: {count}" for given, other, count in self.confusions],
-            "May be mislabelled": list(map(_line, self.suspects)),
+            "May be mislabelled": list(map(_mistake_line, self.suspects)),
             "Other mistakes" if suspects else "Mistakes": [
-                _line(mistake) for mistake in self.mistakes if mistake not in suspects
+                _mistake_line(mistake) for mistake in self.mistakes if mistake not in suspects
             ],
         }
 
@@ -232,21 +245,38 @@ def _first(items: list[str], count: int) -> list[str]:
     return items if len(items) <= count else [*items[:count], f"and {len(items) - count:,} more"]
 
 
-def _line(mistake: Mistake) -> str:
+def _mistake_line(mistake: Mistake) -> str:
     image, given, predicted, probability = mistake
     return f"{image}: {given}, but {probability:.0%} {predicted}"
 
 
-def _equation(group: list[str]) -> str:
+def _copies_line(group: list[str]) -> str:
     more = [f"{len(group) - _MAX_LINES:,} more"] if len(group) > _MAX_LINES else []
     return " = ".join([*group[:_MAX_LINES], *more])
 
 
-_QUIET_SECONDS = 2
-_SAME_COSINE = 1 - 1e-9  # Rounding alone parts two such vectors.
-_COMPARED_AT_ONCE = 1000
+def report_fit(model: Model, layout: str | None) -> Report:
+    """Returns the report on a model that has just been fitted to images, which were read in this layout."""
+    assert model.paths is not None
+    sizes = dict(zip(model.labels, np.bincount(model.gallery.labels).tolist(), strict=True))
+    groups = (group for group in members_of(model.first_copies()) if len(group) > 1)
+    duplicates = [[model.paths[image] for image in group] for group in groups]
+    report = Report(sizes, duplicates=duplicates, layout=layout, levels=tuple(map(tuple, model.decoding.levels)))
+    held, outcomes = held_out_outcomes(model)
+    return report.with_outcomes(outcomes) if len(held) else report
 
-_log = logging.getLogger(__name__)
+
+def held_out_outcomes(model: Model, with_familiarity: bool = False) -> tuple[np.ndarray, Outcomes]:
+    """Returns the numbers of the images that a fit has just held out, and how each fared without its fold."""
+    assert model.held_out is not None and model.paths is not None
+    held = np.flatnonzero(~np.isnan(model.held_out[:, 0]))
+    probabilities = softmax(model.scale * model.held_out[held].astype(float))
+    familiarity = None
+    if with_familiarity and len(held) and model.familiarity is not None:
+        distances = held_out_distances(unit_rows(model.gallery.vectors), model.first_copies(), held)
+        familiarity = np.asarray(model.familiarity.at(distances))
+    paths = [model.paths[image] for image in held]
+    return held, Outcomes(model.labels, paths, model.gallery.labels[held], probabilities, familiarity)
 
 
 def score_model(model: Model, labelled: Labelled) -> Outcomes:
@@ -260,9 +290,7 @@ def score_model(model: Model, labelled: Labelled) -> Outcomes:
 
     answers = []
     with progress_bar("labelling", len(given), "image", delay=_QUIET_SECONDS) as bar:
-        for _, answer in label_stream(model, labelled.images, pools=True):
-            if isinstance(answer, InputError):
-                raise answer
+        for answer in answer_all(model, labelled.images, with_pooled=True):
             answers.append(answer)
             bar.update()
 
@@ -271,11 +299,12 @@ def score_model(model: Model, labelled: Labelled) -> Outcomes:
         message = "The classifier was fitted to %d of these %d images, so its score is too high: %s."
         _log.warning(message, len(seen), len(paths), first_few(seen))
     familiarity = None if model.familiarity is None else model.familiarity_of(pooled)
-    probabilities = np.array([answer.probabilities for answer in answers])
+    probabilities = softmax(np.array([answer.logits for answer in answers]))
     return Outcomes((*model.labels, *unknown), paths, given, probabilities, familiarity)
 
 
 def _is_among(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Tells for each vector whether one of the others has the same direction."""
     directions = unit_rows(others.astype(float))
     runs = runs_of(unit_rows(vectors.astype(float)), _COMPARED_AT_ONCE)
     return np.concatenate([(run @ directions.T > _SAME_COSINE).any(axis=1) for run in runs])

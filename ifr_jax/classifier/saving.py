@@ -18,106 +18,109 @@ and a save adds the next by one rename before it removes the others. Any other f
 |---|---|
 | `format`, `version` | `ifr_jax.classifier`, and 6 |
 | `sha256`, `metadata_sha256` | Checksums of the arrays, and of the rest |
-| `backbone`, `method`, `settings` | Their descriptions, and the arguments of `Classifier` |
+| `backbone`, `method`, `settings` | Their descriptions, with the method's revision; and the arguments of `Classifier` |
 | `scale` | The factor that calibrates the logits |
 | `decoding` | The levels of deep images, and the least size of a reduced JPEG |
 | `num_support`, `num_unlabelled` | How many images the method was given, with padding |
 | `outline` | The containers and shapes of `state`, if they are plain ones |
 | `classes`, `paths`, `report` | Python literals. A private classifier has no path in any |
 
-The form of what a method learned, as JSON, so that loading need not trace its `fit` to find that.
+A pickle of a fitted classifier holds these same arrays and metadata, if its method and its backbone are built in and
+its labels can be saved. Any other pickle holds the library's own objects, and is meant for the same release.
 """
 
 import ast
+import contextlib
 import dataclasses
-import sys
+import json
+import os
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 
+from ifr_jax.backbones.hub import SHORT_NAMES
+from ifr_jax.backbones.joint import PLUS
 from ifr_jax.backbones.registry import build
 from ifr_jax.backbones.saving import describe_backbone, restore_checkpoint, storable_tensors
+from ifr_jax.classifier import Settings
+from ifr_jax.classifier.labels import checked_names
 from ifr_jax.classifier.predicting import Gallery, Model
 from ifr_jax.classifier.report import Report
 from ifr_jax.core.class_names import NameScores
-from ifr_jax.core.method import Fitted, Method
+from ifr_jax.core.method import Fitted
 from ifr_jax.core.outputs import MAPS
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.data.levels import Decoding
 from ifr_jax.errors import InputError, first_line
-from ifr_jax.features.embedder import Embedder
 from ifr_jax.fields import settings_of
-from ifr_jax.legacy.classifiers import with_offsets
-from ifr_jax.methods.registry import check_method_storable, describe_method, restore_method
-from ifr_jax.storage.arrays import fill_leaves, named_leaves, section
+from ifr_jax.legacy.classifiers import complete_arrays
+from ifr_jax.methods.registry import REVISION, check_method_storable, describe_method, restore_method
+from ifr_jax.storage.arrays import Tensors, fill_leaves, named_leaves, section
 from ifr_jax.storage.folders import read_last, write_next
-from ifr_jax.storage.formats import Format
-
-_ARRAY = "array"
-_SEQUENCES = {"list": list, "tuple": tuple}
-
-
-class NoOutlineError(Exception):
-    """A pytree holds more than arrays, None, lists, tuples, named tuples and dictionaries by text; or has changed."""
-
-
-def outline(tree: Any) -> Any:
-    """Describes a pytree's containers."""
-    kind = type(tree)
-    if tree is None:
-        return None
-    if kind in _SEQUENCES.values():
-        return [kind.__name__, list(map(outline, tree))]
-    if kind is dict and all(type(key) is str for key in tree):
-        return ["dict", {key: outline(value) for key, value in tree.items()}]
-    if isinstance(tree, tuple) and hasattr(tree, "_asdict"):
-        fields = {name: outline(value) for name, value in tree._asdict().items()}
-        return [f"{kind.__module__}:{kind.__qualname__}", fields]
-    if isinstance(tree, jax.Array) and not jax.dtypes.issubdtype(tree.dtype, jax.dtypes.prng_key):
-        return [_ARRAY, list(tree.shape)]
-    raise NoOutlineError
-
-
-def shapes_of(described: Any) -> Any:
-    """Returns a pytree of shapes in the described form. It imports nothing, and calls only named tuples."""
-    if described is None:
-        return None
-    kind, content = described
-    if kind == _ARRAY:
-        return jax.ShapeDtypeStruct(content, float)
-    if kind in _SEQUENCES:
-        return _SEQUENCES[kind](map(shapes_of, content))
-    fields = {name: shapes_of(value) for name, value in content.items()}
-    return fields if kind == "dict" else _named_tuple(kind, set(fields))(**fields)
-
-
-def _named_tuple(path: str, fields: set[str]) -> Any:
-    module, _, name = path.partition(":")
-    found = vars(sys.modules[module]).get(name) if module in sys.modules else None
-    if not (isinstance(found, type) and issubclass(found, tuple) and set(getattr(found, "_fields", ())) == fields):
-        raise NoOutlineError
-    return found
-
+from ifr_jax.storage.formats import Format, to_json
 
 FORMAT = Format("classifier", 6, "Give a folder written by `ifr fit` or `Classifier.save`.")
 
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.@-]+")
+_SEQUENCES = {"list": list, "tuple": tuple}
 
-def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -> None:
-    """Stores a model, its report, and the estimator's parameters, whose `method` is a name or is unspecialised."""
+
+class Saved(NamedTuple):
+    """All that a classifier's folder holds."""
+
+    model: Model
+    report: Report
+    settings: Settings
+
+
+def save(folder: Path, saved: Saved, private: bool = False) -> None:
+    """Writes a classifier's folder. A private one has no thumbnail, and no path of an image or of the backbone."""
+    model, report, settings = saved
+    if private or model.is_private:
+        backbone = settings.backbone if _is_public_name(settings.backbone) else model.backbone
+        saved = Saved(model.made_private(), report.without_paths(), settings._replace(backbone=backbone))
+    write_next(FORMAT, folder, *_pack(saved))
+
+
+def load(folder: Path) -> Saved:
+    """Reads a classifier's folder. A backbone that was not given by name is the model's own in the settings."""
+    return _unpack(*read_last(FORMAT, folder), source=folder)
+
+
+def pack_for_pickle(saved: Saved) -> tuple[Tensors, bytes] | None:
+    """Returns the arrays and the metadata as JSON; or None if they cannot be saved, or would need a user's own code."""
+    layers = [layer for _, layer in nnx.iter_modules(saved.model.backbone)]
+    parts = [saved.model.method, saved.settings.method, *layers]
+    packages = {type(part).__module__.partition(".")[0] for part in parts}
+    if packages <= {"builtins", "flax", "ifr_jax"}:
+        with contextlib.suppress(TypeError, ValueError):
+            arrays, metadata = _pack(saved)
+            return arrays, to_json(metadata | {"version": FORMAT.version})
+    return None
+
+
+def unpack_from_pickle(arrays: Tensors, text: bytes) -> Saved:
+    """Undoes `pack_for_pickle`."""
+    metadata, source = json.loads(text), "the pickled classifier"
+    return _unpack(arrays, FORMAT.upgrade(metadata, metadata["version"], source), source)
+
+
+def _pack(saved: Saved) -> tuple[Tensors, dict[str, Any]]:
+    """Returns the arrays and the metadata of the tables above."""
+    model, report, settings = saved
     weights = storable_tensors(model.backbone)
     check_method_storable(model.method)
-    if not isinstance(given := settings["method"], str):
-        check_method_storable(given)
-        settings = settings | {"method": describe_method(given)}
     metadata = {
         "backbone": describe_backbone(model.backbone),
-        "method": describe_method(model.method) | {"revision": model.revision},
-        "settings": settings | {"names": _literal(settings["names"])},
+        "method": describe_method(model.method) | {REVISION: model.revision},
+        "settings": _describe_settings(settings),
         "classes": _literal(list(model.labels)),
         "paths": _literal(model.paths),
-        "outline": _outline_of(model.state),
+        "outline": _outline_state(model.state),
         "scale": model.scale,
         "num_support": model.num_support,
         "num_unlabelled": model.num_unlabelled,
@@ -128,85 +131,84 @@ def save(folder: Path, model: Model, report: Report, settings: dict[str, Any]) -
         "backbone": weights,
         "state": model.state.learned,
         "names": model.names,
-        "gallery": model.gallery if len(model.gallery.labels) else None,  # Orbax stores no empty array.
+        "gallery": model.gallery if model.num_images else None,  # Orbax stores no empty array.
         "support": model.support,
-        "copies": model.copies if len(model.gallery.labels) else None,
+        "copies": model.copies if model.num_images else None,
         "held_out": model.held_out,
     }
-    write_next(FORMAT, folder, named_leaves(trees), metadata)
+    return named_leaves(trees), metadata
 
 
-def load(folder: Path) -> tuple[Model, Report, dict[str, Any]]:
-    """Returns what `save` was given."""
-    arrays, metadata = read_last(FORMAT, folder)
+def _unpack(arrays: Tensors, metadata: dict[str, Any], source: object) -> Saved:
+    """Undoes `_pack`. The source is what an error calls the classifier."""
     try:
-        checkpoint = restore_checkpoint(section(arrays, "backbone"), metadata["backbone"])
-        backbone = build(checkpoint)
-        stored = restore_method(metadata["method"])  # Its settings have been through `for_backbone` already.
-        method = stored.for_backbone(backbone).replace(**settings_of(stored))
-        labels, shown = tuple(ast.literal_eval(metadata["classes"])), section(arrays, "gallery")
-        gallery = Gallery(shown.pop("thumbnails", None), **shown) if shown else Gallery.empty(backbone.pooled_width())
-        num_support = metadata["num_support"] or len(gallery.labels)
-        padded_labels = np.resize(gallery.labels, num_support)
-        empty = _outlined_state(metadata["outline"]) or _traced_state(
-            method, Embedder(backbone), padded_labels, len(labels), metadata["num_unlabelled"]
-        )
-        learned = fill_leaves({"state": empty.learned}, with_offsets(arrays))["state"]
-        names = section(arrays, "names")
-        model = Model(
-            backbone=backbone,
-            method=method,
-            state=empty.replace(learned=jax.device_put(learned)),
-            names=NameScores(**jax.device_put(names)) if names else None,
-            scale=metadata["scale"],
-            gallery=gallery,
-            support=section(arrays, "support") or None,
-            held_out=arrays.get("held_out"),
-            labels=labels,
-            num_support=num_support,
-            num_unlabelled=metadata["num_unlabelled"],
-            decoding=Decoding.restore(metadata["decoding"]),
-            revision=metadata["method"]["revision"],
-            copies=arrays.get("copies"),
-            paths=ast.literal_eval(metadata["paths"]),
-        )
-        settings = metadata["settings"] | {"names": ast.literal_eval(metadata["settings"]["names"])}
-        if not isinstance(settings["method"], str):
-            settings |= {"method": restore_method(settings["method"])}
-        return model, Report(**ast.literal_eval(metadata["report"])), settings
+        model = _restore_model(complete_arrays(arrays), metadata)
+        return Saved(model, Report(**ast.literal_eval(metadata["report"])), _restore_settings(metadata, model))
     except InputError as error:
-        raise InputError(f"Cannot load {folder}. {error}") from error
+        raise InputError(f"Cannot load {source}. {error}") from error
     except (KeyError, SyntaxError, TypeError, ValueError) as error:
         raise InputError(
-            f"{folder} does not fit this version of its method or of ifr_jax ({first_line(error)}); "
+            f"{source} does not fit this version of its method or of ifr_jax ({first_line(error)}); "
             "use the version that saved it, or a later one."
         ) from error
 
 
-def _outline_of(state: Fitted) -> dict[str, Any] | None:
-    try:
-        return {"learned": outline(state.learned), "num_channels": state.num_channels}
-    except NoOutlineError:
-        return None
+def _restore_model(arrays: Tensors, metadata: dict[str, Any]) -> Model:
+    backbone = build(restore_checkpoint(section(arrays, "backbone"), metadata["backbone"]))
+    method = restore_method(metadata["method"])
+    gallery, names = section(arrays, "gallery"), section(arrays, "names")
+    model = Model(
+        backbone=backbone,
+        method=method.for_backbone(backbone).replace(**settings_of(method)),  # Only its weights are the backbone's.
+        revision=metadata["method"][REVISION],
+        state=Fitted(None, 0),
+        scale=metadata["scale"],
+        labels=tuple(ast.literal_eval(metadata["classes"])),
+        decoding=Decoding.restore(metadata["decoding"]),
+        gallery=Gallery(**{"thumbnails": None} | gallery) if gallery else Gallery.empty(backbone.pooled_width()),
+        num_support=metadata["num_support"] or len(gallery["labels"]),
+        num_unlabelled=metadata["num_unlabelled"],
+        names=NameScores(**jax.device_put(names)) if names else None,
+        support=section(arrays, "support") or None,
+        held_out=arrays.get("held_out"),
+        copies=arrays.get("copies"),
+        paths=ast.literal_eval(metadata["paths"]),
+    )
+    shapes = _shapes_from_outline(metadata["outline"]) or _shapes_by_tracing(model)
+    learned = fill_leaves({"state": shapes.learned}, arrays)["state"]
+    return model.replace(state=shapes.replace(learned=jax.device_put(learned)))
 
 
-def _outlined_state(described: dict[str, Any] | None) -> Fitted | None:
-    try:
-        return None if described is None else Fitted(shapes_of(described["learned"]), described["num_channels"])
-    except NoOutlineError:
-        return None
+def _describe_settings(settings: Settings) -> dict[str, Any]:
+    method, backbone, image_size, pooling, names, seed = settings
+    is_named = isinstance(backbone, str | os.PathLike)
+    if not isinstance(method, str):
+        check_method_storable(method)
+    return {
+        "method": method if isinstance(method, str) else describe_method(method),
+        "backbone": os.fspath(backbone) if is_named else None,  # type: ignore[arg-type]
+        "image_size": int(image_size) if is_named and image_size is not None else None,
+        "pooling": pooling,
+        "names": _literal(checked_names(names)),
+        "seed": int(seed),
+    }
 
 
-def _traced_state(
-    method: Method, embedder: Embedder, labels: np.ndarray, num_classes: int, num_unlabelled: int
-) -> Fitted:
-    """Returns the shape of what `fit` made, where no outline tells it."""
-    needs, size = method.needs, len(labels)
-    layout = embedder.layout(needs.representation)
-    views = embedder.layout(MAPS).for_images(needs.num_views, size) if needs.num_views else None
-    support = Support(layout.for_images(size), labels, num_classes, views)
-    pool = Queries(layout.for_images(num_unlabelled)) if num_unlabelled else None
-    return jax.eval_shape(method.fit, support, unlabelled=pool)
+def _restore_settings(metadata: dict[str, Any], model: Model) -> Settings:
+    stored = metadata["settings"]
+    return Settings(**stored)._replace(
+        method=stored["method"] if isinstance(stored["method"], str) else restore_method(stored["method"]),
+        backbone=stored["backbone"] or model.backbone,
+        names=ast.literal_eval(stored["names"]),
+    )
+
+
+def _is_public_name(backbone: Any) -> bool:
+    """Tells whether a backbone is named by short names and Hub ids alone, with no local path."""
+    return isinstance(backbone, str | os.PathLike) and all(
+        name in SHORT_NAMES or (_HUB_ID.fullmatch(name) and not os.path.exists(name))
+        for name in os.fspath(backbone).split(PLUS)
+    )
 
 
 def _literal(value: Any) -> str:
@@ -217,3 +219,70 @@ def _literal(value: Any) -> str:
     except (SyntaxError, ValueError):
         pass
     raise InputError("Only labels that are text, numbers, bytes, None or tuples of those can be saved; convert them.")
+
+
+def _shapes_by_tracing(model: Model) -> Fitted:
+    """Returns the state's pytree with shapes for arrays, by tracing the method's `fit`.
+
+    This works for any state, but would make `ifr predict` take a tenth longer for one image. So a plain state has its
+    outline stored.
+    """
+    needs, size = model.method.needs, model.num_support
+    layout = model.embedder.layout(needs.representation)
+    views = model.embedder.layout(MAPS).for_images(needs.num_views, size) if needs.num_views else None
+    support = Support(layout.for_images(size), np.resize(model.gallery.labels, size), len(model.labels), views)
+    pool = Queries(layout.for_images(model.num_unlabelled)) if model.num_unlabelled else None
+    return jax.eval_shape(model.method.fit, support, unlabelled=pool)
+
+
+class _NoOutlineError(Exception):
+    """A pytree holds something that an outline cannot describe, or an outline names a class that is not found."""
+
+
+def _outline_state(state: Fitted) -> dict[str, Any] | None:
+    """Returns JSON for a state of only arrays, None, lists, tuples, named tuples and dictionaries by text; or None."""
+
+    def outline(tree: Any) -> Any:
+        if tree is None:
+            return None
+        if type(tree) in _SEQUENCES.values():
+            return [type(tree).__name__, list(map(outline, tree))]
+        if type(tree) is dict and all(type(key) is str for key in tree):
+            return ["dict", {key: outline(value) for key, value in tree.items()}]
+        if isinstance(tree, tuple) and hasattr(tree, "_asdict"):
+            return [type(tree).__name__, {name: outline(value) for name, value in tree._asdict().items()}]
+        if isinstance(tree, jax.Array) and not jax.dtypes.issubdtype(tree.dtype, jax.dtypes.prng_key):
+            return ["array", list(tree.shape)]
+        raise _NoOutlineError
+
+    with contextlib.suppress(_NoOutlineError):
+        return {"learned": outline(state.learned), "num_channels": state.num_channels}
+    return None
+
+
+def _shapes_from_outline(stored: dict[str, Any] | None) -> Fitted | None:
+    """Undoes `_outline_state`, with shapes for arrays; or returns None. It imports nothing."""
+
+    def shapes(outline: Any) -> Any:
+        if outline is None:
+            return None
+        kind, content = outline
+        if kind == "array":
+            return jax.ShapeDtypeStruct(content, float)
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind](map(shapes, content))
+        fields = {name: shapes(value) for name, value in content.items()}
+        return fields if kind == "dict" else _find_named_tuple(kind, set(fields))(**fields)
+
+    with contextlib.suppress(_NoOutlineError):
+        return None if stored is None else Fitted(shapes(stored["learned"]), stored["num_channels"])
+    return None
+
+
+def _find_named_tuple(name: str, fields: set[str]) -> Any:
+    """Returns the only class with this name and these fields, in whichever module it now is."""
+    named = [cls for cls in tuple.__subclasses__() if cls.__name__ == name]
+    found = [cls for cls in named if set(getattr(cls, "_fields", ())) == fields]
+    if len(found) != 1 or found[0].__subclasses__():
+        raise _NoOutlineError
+    return found[0]

@@ -1,7 +1,4 @@
-"""Finds images that look the same, without comparing every pair.
-
-How far an image is like the labelled ones. A softmax cannot tell, since it only compares the classes.
-"""
+"""How alike images are: which labelled ones are copies of each other, and how familiar a new one is."""
 
 import hashlib
 from typing import NamedTuple
@@ -20,15 +17,14 @@ _MAX_LEVELS = 16  # And the thumbnails' largest difference anywhere, of 255: a s
 _ROUNDING = 1e-3
 
 _NUM_LEVELS = 256
-_MAX_COUNTED = 512  # The images from which it is judged what is rare.
+_MAX_COUNTED = 512  # The images from which it is judged which pixel values are rare.
 _MAX_COMPARED = 16  # The others with which one image is compared in full.
-_MAX_SURVIVING = 0.9  # A mark that leaves more of the candidates than this share is the last one tried.
+_MAX_SURVIVING = 0.9  # A landmark that leaves more of the candidates than this share is the last one tried.
+_COPY_SHARE, _COPY_ROUNDING = 0.1, 1e-6  # By features, a copy lies within this share of the distance to the next image.
 
-
-def members_of(groups: np.ndarray) -> list[np.ndarray]:
-    """Returns the images of each group, in order, given each image's group."""
-    order = np.argsort(groups, kind="stable")
-    return np.split(order, 1 + np.flatnonzero(np.diff(groups[order])))
+_MAX_HELD_OUT = 1000
+_TAIL_DEVIATIONS = 0.5  # A normal distribution's tail, two deviations out, falls by e over about this many.
+_MIN_GAP = 1e-6  # Between two distances, which float32 could not otherwise tell apart.
 
 
 def first_copies(thumbnails: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -37,8 +33,24 @@ def first_copies(thumbnails: np.ndarray, labels: np.ndarray) -> np.ndarray:
     first = _first_alike(thumbnails, exact)
     # If a whole class looks the same, as flawless parts under a fixed camera do, only exact copies count.
     classes = (first[members] for members in members_of(labels))
-    swallowing = [copies[0] for copies in classes if len(copies) > 2 and len(set(copies)) == 1]
-    return np.where(np.isin(first, swallowing), exact, first)
+    whole_classes = [copies[0] for copies in classes if len(copies) > 2 and len(set(copies)) == 1]
+    return np.where(np.isin(first, whole_classes), exact, first)
+
+
+def link_copies(old_copies: np.ndarray, new_copies: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Returns the first copies of old and new images together, given those within each set and all pooled features.
+
+    It is for old images that have no thumbnails, so a new one is judged by its distance to the nearest old one.
+    """
+    start = len(old_copies)
+    copies = np.concatenate([old_copies, start + new_copies])
+    old = unit_rows(vectors[:start])
+    for first, direction in zip(start + new_copies, unit_rows(vectors[start:]), strict=True):
+        nearest = np.argmax(old @ direction)
+        (apart,) = held_out_distances(old, copies[:start], np.array([nearest]))
+        if 1 - old[nearest] @ direction <= _COPY_SHARE * apart + _COPY_ROUNDING:
+            copies[copies == first] = copies[nearest]
+    return copies
 
 
 def _first_equal(thumbnails: np.ndarray) -> np.ndarray:
@@ -48,9 +60,13 @@ def _first_equal(thumbnails: np.ndarray) -> np.ndarray:
 
 
 def _first_alike(thumbnails: np.ndarray, exact: np.ndarray) -> np.ndarray:
-    """An image can be a copy only of those whose marks it bears, and few do, even under a fixed camera."""
+    """Returns each image's first near copy, given its first exact one, without comparing every pair.
+
+    A copy is close to its original at every pixel. So it is first tested at the original's landmarks, the pixels whose
+    values are rarest among all the images. Few pass that, even under a fixed camera.
+    """
     values = thumbnails.reshape(len(thumbnails), -1)
-    places, marks = _marks(thumbnails)
+    places, marks = _landmarks(thumbnails)
     brightness = values.mean(axis=1)
     first = np.arange(len(thumbnails))
     is_original = np.zeros(len(thumbnails), bool)
@@ -58,7 +74,7 @@ def _first_alike(thumbnails: np.ndarray, exact: np.ndarray) -> np.ndarray:
         if exact[image] != image:
             first[image] = first[exact[image]]
             continue
-        candidates = _bearing(values[image], np.flatnonzero(is_original[:image]), places, marks)
+        candidates = _plausible_originals(values[image], np.flatnonzero(is_original[:image]), places, marks)
         if len(candidates) > _MAX_COMPARED:
             gaps = np.abs(brightness[candidates] - brightness[image])
             candidates = np.sort(candidates[np.argpartition(gaps, _MAX_COMPARED)[:_MAX_COMPARED]])
@@ -67,12 +83,12 @@ def _first_alike(thumbnails: np.ndarray, exact: np.ndarray) -> np.ndarray:
     return first
 
 
-def _marks(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the place and the value [rows, N] that fewest images share in each row of each, the rarest first."""
+def _landmarks(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the places and values [rows, N] of each thumbnail's landmarks: one for each row, the rarest first."""
     count, side, *_ = thumbnails.shape
     values = thumbnails.reshape(count, -1)
     everywhere = np.arange(values.shape[1])
-    crowds = _crowds(values[:: 1 + count // _MAX_COUNTED])
+    crowds = _count_close(values[:: 1 + count // _MAX_COUNTED])
     places = np.empty((side, count), np.int32)
     for image, own in enumerate(values):
         crowd = crowds[everywhere, own]
@@ -81,8 +97,8 @@ def _marks(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return places, values[np.arange(count), places].astype(np.int16)
 
 
-def _crowds(values: np.ndarray) -> np.ndarray:
-    """Counts, for each place and level, the images [N, places] that are close to that level there."""
+def _count_close(values: np.ndarray) -> np.ndarray:
+    """Given images [N, places], counts those that are close to each level at each place [places, levels]."""
     everywhere = np.arange(values.shape[1])
     counts = np.zeros((len(everywhere), _NUM_LEVELS + 2 * _MAX_LEVELS + 1), np.int16)
     for own in values:
@@ -91,8 +107,8 @@ def _crowds(values: np.ndarray) -> np.ndarray:
     return below[:, -_NUM_LEVELS:] - below[:, :_NUM_LEVELS]
 
 
-def _bearing(own: np.ndarray, candidates: np.ndarray, places: np.ndarray, marks: np.ndarray) -> np.ndarray:
-    """Drops candidates whose marks an image's values are not close to."""
+def _plausible_originals(own: np.ndarray, candidates: np.ndarray, places: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """Returns the candidates at whose landmarks an image's own values are close to theirs."""
     for place, mark in zip(places, marks, strict=True):
         before = len(candidates)
         candidates = candidates[np.abs(own[place[candidates]] - mark[candidates]) <= _MAX_LEVELS]
@@ -117,13 +133,10 @@ def _coarse(thumbnails: np.ndarray) -> np.ndarray:
     return rows.reshape(count, -1, step, 3).mean(axis=2)
 
 
-_MAX_HELD_OUT = 1000
-_TAIL_DEVIATIONS = 0.5  # A normal distribution's tail, two deviations out, falls by e over about this many.
-_MIN_GAP = 1e-6  # Between two distances, which float32 could not otherwise tell apart.
-
-
 class Familiarity(NamedTuple):
     """Gives the share of known images that lie further from their nearest labelled image than this one does.
+
+    A softmax cannot tell this, since it only compares the classes.
 
     The distance is 1 - the cosine of pooled features. That of a known image is judged from the labelled ones, each held
     out with its copies. A new image is as likely to fall in any of the M + 1 gaps that M such distances leave, so each
@@ -177,3 +190,9 @@ def held_out_distances(directions: np.ndarray, copies: np.ndarray, images: np.nd
         return 1 - np.max(directions[some] @ directions.T, axis=1, where=is_other, initial=-1)
 
     return np.concatenate([distances(some) for some in runs_of(images, _MAX_HELD_OUT)])
+
+
+def members_of(groups: np.ndarray) -> list[np.ndarray]:
+    """Returns the numbers of each group's images, in order, given each image's group."""
+    order = np.argsort(groups, kind="stable")
+    return np.split(order, 1 + np.flatnonzero(np.diff(groups[order])))

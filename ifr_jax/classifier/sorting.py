@@ -1,4 +1,4 @@
-"""Copies of a user's images in a folder, where nothing is ever moved, replaced or removed."""
+"""Copies a user's images into class folders, for `--sort-into` and `--copy-to`. Nothing is moved or replaced."""
 
 import collections
 import hashlib
@@ -14,11 +14,11 @@ from ifr_jax.storage import files
 from ifr_jax.storage.files import Location
 
 
-class Filer:
+class ImageCopier:
     """Copies files into a folder or its subfolders.
 
-    A file whose bytes were in any subfolder at the start is left out, since the user may have moved it there. A loose
-    one is not copied loose again.
+    A file whose bytes were in any subfolder at the start is left out, since the user may have moved it there. One
+    that was directly in the folder is only left out from being copied there again.
 
     Attributes:
         num_copied, num_present: How many were copied, and how many were left out.
@@ -87,7 +87,7 @@ class Filer:
 
 
 def _real(path: Location) -> Path:
-    """Unlike `Path.resolve`, this raises nothing at a link that loops."""
+    """Resolves a path. Unlike `Path.resolve`, this raises nothing at a link that loops."""
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 

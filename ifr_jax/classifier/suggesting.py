@@ -1,14 +1,11 @@
-"""MaxHerding (Bae, Noh and Sutherland, ECCV 2024): picks images so that every other has a near one among them.
+"""Picks the unlabelled images that are most worth labelling, by MaxHerding (Bae, Noh and Sutherland, ECCV 2024).
 
 With a Gaussian kernel k on unit vectors, the coverage of an image is its greatest k to a picked or labelled image. Each
 pick is the image that adds most to the sum of coverages. Here each is then reconsidered, given all the others.
-
-Which of many unlabelled images are most worth labelling.
 """
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -29,15 +26,90 @@ from ifr_jax.runtime.progress import activity
 _SHARPNESS = 2  # So that k = exp(-the squared distance).
 _ROUNDS = 2
 _KERNEL_ROWS_AT_ONCE = 32
+_NUM_GROUPS = 4  # Pyramid's first groups are those that say most about an image's subject.
+_MAX_COVERED, _MAX_KERNEL_VALUES = 4096, 2**28  # In a larger pool, a random sample stands for the images to cover.
+_ROWS_AT_ONCE = 1024
+_SAME_IMAGE = 1 - 1e-5  # The kernel between two embeddings of one image.
+
+_log = logging.getLogger(__name__)
 
 
-def gaussian_kernel(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
+def suggest_images(images: Sequence[Source], count: int, known: Model | Backbone) -> tuple[list[int], list[InputError]]:
+    """Returns the places of the picked images, and the errors of any that cannot be read.
+
+    It passes over repeats, and images that a model has already. All are embedded as a later fit would embed them.
+    """
+    if not images:
+        raise InputError("There are no images to choose among; give some.")
+    labelled: Features | None = None
+    if isinstance(known, Model):
+        embedder, decoding = known.embedder, known.decoding
+        has_groups = known.support is not None and known.method.needs.representation == STAGES
+        readout, labelled = (STAGES, known.support_features()) if has_groups else (POOLED, known.gallery.vectors)
+    else:
+        embedder, decoding, readout = Embedder(known), choose_decoding(images, known.preprocessing), STAGES
+
+    def choose(store: FeatureStore, readable: np.ndarray) -> tuple[list[int], list[InputError]]:
+        unreadable = [error for _, error in sorted(store.unreadable.items())]
+        if not len(readable):
+            raise unreadable[0]
+        _, firsts = np.unique(np.array(store.hashes.of(readable)), return_index=True)
+        with activity("choosing"):
+            picked = pick(lambda some: store.read(some, readout), readable[np.sort(firsts)], count, labelled)
+        return picked, unreadable
+
+    picked, unreadable = with_features(images, embedder, decoding, [readout, POOLED], choose)
+    if len(picked) < count:
+        _log.warning("There are only %d distinct images that are not labelled already.", len(picked))
+    return picked, unreadable
+
+
+def pick(
+    read: Callable[[np.ndarray], Features], pool: np.ndarray, count: int, labelled: Features | None = None
+) -> list[int]:
+    """Returns up to `count` of a pool's images, given a function from some images to their features."""
+    num_covered = min(len(pool), _MAX_COVERED, _MAX_KERNEL_VALUES // len(pool))
+    sample = np.sort(np.random.default_rng(0).choice(pool, num_covered, replace=False))
+    sampled = read(sample)
+    seen = [_groups(features) for features in (sampled, labelled) if features is not None]
+    centres = [np.vstack(parts).mean(axis=0) for parts in zip(*seen, strict=True)]
+
+    def vectors(features: Features) -> np.ndarray:
+        placed = [unit_rows(group - centre) for group, centre in zip(_groups(features), centres, strict=True)]
+        return unit_rows(np.hstack(placed))
+
+    to_cover = vectors(sampled)
+    known = to_cover[:0] if labelled is None else vectors(labelled)
+    kernel, candidates = np.empty((num_covered, len(pool)), np.float32), list[int]()
+    for some in runs_of(pool, _ROWS_AT_ONCE):
+        own = vectors(read(some))
+        is_new = _coverage(own, known) < _SAME_IMAGE
+        kernel[:, len(candidates) :][:, : is_new.sum()] = _gaussian_kernel(to_cover, own[is_new])
+        candidates += some[is_new].tolist()
+    if not candidates:
+        return []
+    columns = herd(kernel[:, : len(candidates)], _coverage(to_cover, known), min(count, len(candidates)))
+    return [candidates[column] for column in columns]
+
+
+def _groups(features: Features) -> list[np.ndarray]:
+    """Returns the first of Pyramid's groups, or the pooled vectors alone, at unit length."""
+    return [unit_rows(group) for group in jax.tree.leaves(features)[:_NUM_GROUPS]]
+
+
+def _coverage(vectors: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Returns each vector's greatest k to a known one, or 0."""
+    runs = runs_of(vectors, _ROWS_AT_ONCE)
+    return np.concatenate([_gaussian_kernel(run, known).max(axis=1, initial=0) for run in runs])
+
+
+def _gaussian_kernel(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Returns k [N, M] between two sets of unit vectors."""
     return np.exp(_SHARPNESS * (vectors @ others.T - 1))
 
 
 def herd(kernel: np.ndarray, labelled: np.ndarray, count: int, rounds: int = _ROUNDS) -> list[int]:
-    """Returns columns of a kernel [images to cover, candidates], given how far labelled images cover those already."""
+    """Picks columns of a kernel [images to cover, candidates], given each row's coverage by labelled images."""
     coverage = _Coverage(kernel, labelled)
     picked, columns = np.full(count, -1), np.zeros((count, len(kernel)), kernel.dtype)
     is_free = np.ones(kernel.shape[1], bool)
@@ -74,82 +146,3 @@ class _Coverage:
 
 def _excess(rows: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return np.maximum(rows - levels[:, None], 0).sum(axis=0, dtype=np.float64)
-
-
-_NUM_GROUPS = 4  # Pyramid's first groups are those that say most about an image's subject.
-_MAX_COVERED, _MAX_KERNEL_VALUES = 4096, 2**28  # In a larger pool, a random sample stands for the images to cover.
-_ROWS_AT_ONCE = 1024
-_SAME_IMAGE = 1 - 1e-5  # The kernel between two embeddings of one image.
-
-_log = logging.getLogger(__name__)
-
-
-class Suggestions(NamedTuple):
-    """The places of the images that were picked, and why any others could not be read."""
-
-    picked: list[int]
-    unreadable: list[InputError]
-
-
-def suggest_images(images: Sequence[Source], count: int, known: Model | Backbone) -> Suggestions:
-    """Embeds the images as a later fit would, and picks among those that are neither labelled already nor repeats."""
-    if not images:
-        raise InputError("There are no images to choose among; give some.")
-    labelled: Features | None = None
-    if isinstance(known, Model):
-        embedder, decoding = known.embedder, known.decoding
-        has_groups = known.support is not None and known.method.needs.representation == STAGES
-        readout, labelled = (STAGES, known.support_features()) if has_groups else (POOLED, known.gallery.vectors)
-    else:
-        embedder, decoding, readout = Embedder(known), choose_decoding(images, known.preprocessing), STAGES
-
-    def choose(store: FeatureStore, readable: np.ndarray) -> Suggestions:
-        unreadable = [error for _, error in sorted(store.unreadable.items())]
-        if not len(readable):
-            raise unreadable[0]
-        _, firsts = np.unique(np.array(store.hashes.of(readable)), return_index=True)
-        with activity("choosing"):
-            picked = pick(lambda some: store.read(some, readout), readable[np.sort(firsts)], count, labelled)
-        return Suggestions(picked, unreadable)
-
-    suggestions = with_features(images, embedder, decoding, [readout, POOLED], choose)
-    if len(suggestions.picked) < count:
-        _log.warning("There are only %d distinct images that are not labelled already.", len(suggestions.picked))
-    return suggestions
-
-
-def pick(
-    read: Callable[[np.ndarray], Features], pool: np.ndarray, count: int, labelled: Features | None = None
-) -> list[int]:
-    """Returns up to `count` of a pool's images, given a function from some images to their features."""
-    num_covered = min(len(pool), _MAX_COVERED, _MAX_KERNEL_VALUES // len(pool))
-    sample = np.sort(np.random.default_rng(0).choice(pool, num_covered, replace=False))
-    sampled = read(sample)
-    seen = [_groups(features) for features in (sampled, labelled) if features is not None]
-    centres = [np.vstack(parts).mean(axis=0) for parts in zip(*seen, strict=True)]
-
-    def vectors(features: Features) -> np.ndarray:
-        placed = [unit_rows(group - centre) for group, centre in zip(_groups(features), centres, strict=True)]
-        return unit_rows(np.hstack(placed))
-
-    to_cover = vectors(sampled)
-    known = to_cover[:0] if labelled is None else vectors(labelled)
-    kernel, candidates = np.empty((num_covered, len(pool)), np.float32), list[int]()
-    for some in runs_of(pool, _ROWS_AT_ONCE):
-        own = vectors(read(some))
-        is_new = _coverage(own, known) < _SAME_IMAGE
-        kernel[:, len(candidates) :][:, : is_new.sum()] = gaussian_kernel(to_cover, own[is_new])
-        candidates += some[is_new].tolist()
-    if not candidates:
-        return []
-    columns = herd(kernel[:, : len(candidates)], _coverage(to_cover, known), min(count, len(candidates)))
-    return [candidates[column] for column in columns]
-
-
-def _groups(features: Features) -> list[np.ndarray]:
-    return [unit_rows(group) for group in jax.tree.leaves(features)[:_NUM_GROUPS]]
-
-
-def _coverage(vectors: np.ndarray, known: np.ndarray) -> np.ndarray:
-    runs = runs_of(vectors, _ROWS_AT_ONCE)
-    return np.concatenate([gaussian_kernel(run, known).max(axis=1, initial=0) for run in runs])

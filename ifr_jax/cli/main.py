@@ -1,135 +1,137 @@
-"""Exit statuses. Heavy imports wait until a command needs them, so that `--help` is quick.
+"""The `ifr` command: its exit statuses, Ctrl-C, and the flags of every subcommand.
 
-Makes sure that Ctrl-C stops the command.
-
-Python raises `KeyboardInterrupt` once, in whatever code runs next. A finaliser, a callback of the garbage collector or
-a library's `except` may drop it, and a long call into XLA puts it off.
-
-The commands and their flags.
+The flags are here, and not beside their commands, because those modules import JAX and `--help` must not wait for it.
 """
 
-import _thread
 import argparse
 import contextlib
 import gc
-import importlib
 import io
 import os
+import pkgutil
 import re
 import signal
 import socket
 import sys
 import threading
 import time
-from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import ifr_jax
-from ifr_jax.cli.config import import_file
-from ifr_jax.cli.messages import heartbeat, showing_messages
+from ifr_jax.cli.messages import heartbeat, say, showing_messages
 from ifr_jax.errors import InputError
 from ifr_jax.runtime.progress import activity
-from ifr_jax.text import spelled_out
-
-STATUS, MESSAGE = 130, "ifr: interrupted"
 
 GRACE_SECONDS = 3.0
-"""How long the command may take to tidy up. What it stores is safe from a kill at any moment."""
+"""How long a command may take to tidy up after Ctrl-C. What it stores is safe from a kill at any moment."""
 
 _REPEAT_SECONDS = 0.05
-_FILE_EVENTS = ("open", "os.rename", "os.remove")  # Python's audit events. `os.replace` counts as a rename.
-_CTRL_C = bytes([signal.SIGINT])
+_INTERRUPTED = 130
+_BACKBONES = "fast, accurate, best, a Hub id or a path"
+_PROTOCOLS = (
+    "Protocols: standard, 5shot and 1shot (Meta-Dataset's), 5way5shot and the like, and allway5shot and the like. "
+    "Queries: balanced, dirichlet, half."
+)
+_REGISTRATION = re.compile(r'^@register\("(\w+)"\)$', re.MULTILINE)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the `ifr` command and returns its exit status. Without `argv`, it takes the process for its own."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A folder's name may not suit the terminal.
+    os.environ.setdefault("EPATH_USE_TF", "0")  # Or a path in a bucket would import TensorFlow, if it is there.
+    owns_process = argv is None
+    try:
+        arguments, rest = parser().parse_known_args(argv)
+        if rest and "flags" not in arguments:
+            raise InputError(f"unrecognized arguments: {' '.join(rest)}; see `ifr {arguments.command} --help`.")
+        arguments.flags = rest
+        with _interruptible(owns_process), heartbeat(f"running {arguments.command}"), showing_messages():
+            status = _import_command(arguments, owns_process)(arguments)
+            sys.stdout.flush()
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        say(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        say("interrupted")
+        return _INTERRUPTED
+    return status or 0
+
+
+def _import_command(arguments: argparse.Namespace, owns_process: bool) -> Callable[[argparse.Namespace], int | None]:
+    """Imports the user's own files, and returns the function that carries out the command."""
+    with activity("importing libraries"), contextlib.ExitStack() as stack:
+        if owns_process:  # Modules last for good, so the garbage collector need never go through them.
+            gc.disable()
+            stack.callback(gc.enable)
+            stack.callback(gc.freeze)
+        for path in arguments.imports:
+            from ifr_jax.cli.config import import_file
+
+            import_file(path)
+        return pkgutil.resolve_name(f"ifr_jax.cli.{arguments.run}")
 
 
 @contextlib.contextmanager
-def interruptible(owns_process: bool) -> Iterator[None]:
-    """After Ctrl-C, the block touches no file except to tidy up, and raises `KeyboardInterrupt` however it ends.
+def _interruptible(owns_process: bool) -> Iterator[None]:
+    """Makes Ctrl-C end the block promptly, with `KeyboardInterrupt`.
 
-    If the process is the command's own, it ends after `GRACE_SECONDS`, even inside a library or with threads running.
+    Python raises that only once, in whatever code runs next. A finaliser or a library's `except` may drop it, and a
+    long call into XLA puts it off. So a thread repeats the signal, and ends the process after `GRACE_SECONDS`.
     """
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:  # As in a background job.
         yield
         return
+    is_pressed = is_over = False
 
-    guard = _Guard(owns_process)
+    def on_signal(*_: Any) -> None:
+        if not (is_over or _is_tidying_up()):
+            raise KeyboardInterrupt
+
+    def on_dropped(dropped: Any) -> None:
+        if dropped.exc_type is not KeyboardInterrupt:  # It will be raised again, so needs no traceback.
+            usual_hook(dropped)
+
+    def end_process() -> None:
+        with contextlib.suppress(OSError):
+            if not is_over:  # Otherwise `main` has said so.
+                say("interrupted")
+        os._exit(_INTERRUPTED)
+
+    def watch() -> None:
+        nonlocal is_pressed
+        is_pressed = bytes([signal.SIGINT]) in iter(lambda: signals.recv(1), b"")
+        if is_pressed and owns_process:
+            threading.Timer(GRACE_SECONDS, end_process).start()  # A daemon, like this thread.
+        while is_pressed and not is_over:
+            time.sleep(_REPEAT_SECONDS)
+            signal.raise_signal(signal.SIGINT)
+
+    signals, wakeup = socket.socketpair()  # Python writes each signal's number to it, even from inside a library.
+    wakeup.setblocking(False)
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    usual_wakeup = signal.set_wakeup_fd(wakeup.fileno(), warn_on_full_buffer=False)
+    usual_hook, sys.unraisablehook = sys.unraisablehook, on_dropped
+    signal.signal(signal.SIGINT, on_signal)
     try:
         yield
     finally:
-        guard.is_over = True  # Before any call, since signals are handled there.
-        guard.close()
-        if guard.is_interrupted:
-            raise KeyboardInterrupt
-
-
-class _Guard:
-    """Remembers Ctrl-C, and raises it again until the command is on its way out."""
-
-    def __init__(self, owns_process: bool) -> None:
-        self.is_interrupted = self.is_over = False
-        self._owns_process = owns_process
-        self._signals, self._wakeup = socket.socketpair()
-        self._wakeup.setblocking(False)
-        self._watcher = threading.Thread(target=self._watch, daemon=True)
-        self._watcher.start()
-        self._usual_wakeup = signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
-        self._usual_hook, sys.unraisablehook = sys.unraisablehook, self._on_dropped
-        signal.signal(signal.SIGINT, self._on_signal)
-
-    def close(self) -> None:
-        signal.set_wakeup_fd(self._usual_wakeup)
-        self._wakeup.shutdown(socket.SHUT_WR)
-        self._watcher.join()
-        self._wakeup.close()
-        self._signals.close()
-        sys.unraisablehook = self._usual_hook
+        is_over = True  # Before any call, since signals are handled there.
+        signal.set_wakeup_fd(usual_wakeup)
+        wakeup.close()
+        watcher.join()
+        signals.close()
+        sys.unraisablehook = usual_hook
         signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def _on_signal(self, *_: Any) -> None:
-        self._remember()
-        self._stop()
-
-    def _on_dropped(self, dropped: Any) -> None:
-        if not issubclass(dropped.exc_type, KeyboardInterrupt):
-            self._usual_hook(dropped)
-        elif not self.is_interrupted:
-            self._remember()
-            self._wakeup.send(_CTRL_C)
-
-    def _on_audit(self, event: str, _: Any) -> None:
-        if event in _FILE_EVENTS and threading.get_ident() == threading.main_thread().ident:
-            self._stop()
-
-    def _remember(self) -> None:
-        if not self.is_interrupted:
-            self.is_interrupted = True
-            sys.addaudithook(self._on_audit)  # Only now, because a hook slows Python down and cannot be removed.
-
-    def _stop(self) -> None:
-        if not (self.is_over or _is_tidying_up()):
+        if is_pressed:
             raise KeyboardInterrupt
-
-    def _watch(self) -> None:
-        """Python writes a signal's number to the socket at once, even while the main thread is inside a library."""
-        while (number := self._signals.recv(1)) != _CTRL_C:
-            if not number:
-                return
-        if self._owns_process:
-            timer = threading.Timer(GRACE_SECONDS, self._end_process)
-            timer.daemon = True
-            timer.start()
-        while not self.is_over:
-            _thread.interrupt_main()
-            time.sleep(_REPEAT_SECONDS)
-
-    def _end_process(self) -> None:
-        try:
-            if not self.is_over:  # Otherwise the command has said so itself.
-                print(MESSAGE, file=sys.stderr, flush=True)
-        finally:
-            os._exit(STATUS)
 
 
 def _is_tidying_up() -> bool:
@@ -138,14 +140,6 @@ def _is_tidying_up() -> bool:
     while error is not None and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
     return error is not None
-
-
-_BACKBONES = "fast, accurate, best, a Hub id or a path"
-_PROTOCOLS = (
-    "Protocols: standard, 5shot and 1shot (Meta-Dataset's), 5way5shot and the like, and allway5shot and the like. "
-    "Queries: balanced, dirichlet, half."
-)
-_REGISTRATION = re.compile(r'^@register\("(\w+)"\)$', re.MULTILINE)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -157,15 +151,15 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parser() -> argparse.ArgumentParser:
-    """Returns the parser. Each command sets `run` to the module and function that carry it out."""
+    """Returns the parser. Each command sets `run` to the `module:function` of this package that carries it out."""
     methods = f"Methods: {', '.join(_method_names())}."
     top = _Parser(prog="ifr", description="Few-shot image classification in JAX.", epilog=f"{methods} {_PROTOCOLS}")
     top.add_argument("--version", action="version", version=f"ifr_jax {ifr_jax.__version__}")
     commands = top.add_subparsers(dest="command", required=True)
 
-    def command(name: str, module: str, summary: str, **options: Any) -> argparse.ArgumentParser:
+    def command(name: str, run: str, summary: str, **options: Any) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", **options)
-        added.set_defaults(run=(module, "convert_weights" if name == "convert" else name))
+        added.set_defaults(run=run)
         own_code = "a file that registers your own method or backbone; may be repeated"
         added.add_argument(
             "--import", dest="imports", action="append", default=[], type=_local, metavar="FILE.py", help=own_code
@@ -173,14 +167,15 @@ def parser() -> argparse.ArgumentParser:
         return added
 
     unreadable = "Status 1 means that some images were unreadable."
-    _suggest(command("suggest", "predict", "pick the images that are most worth labelling", epilog=unreadable))
-    _fit(command("fit", "fit", "make a classifier from a few labelled images", epilog=methods))
-    _score(command("score", "fit", "check a classifier on other labelled images"))
-    _predict(command("predict", "predict", "label images, as CSV", epilog=unreadable))
-    _add(command("add", "fit", "add images or classes to a classifier, without its old images"))
-    _export(command("export", "fit", "write a classifier as one ONNX file"))
-    _explain(command("explain", "predict", "draw where the evidence for a label lies in an image"))
-    _embed(command("embed", "evaluate", "write each image's features to a file, for `evaluate` or other programs"))
+    _suggest(command("suggest", "fit:suggest", "pick the images that are most worth labelling", epilog=unreadable))
+    _fit(command("fit", "fit:fit", "make a classifier from a few labelled images", epilog=methods))
+    _score(command("score", "fit:score", "check a classifier on other labelled images"))
+    _predict(command("predict", "predict:predict", "label images, as CSV", epilog=unreadable))
+    _add(command("add", "fit:fit", "add images or classes to a classifier, without its old images"))
+    _export(command("export", "fit:export", "write a classifier as one ONNX file"))
+    _explain(command("explain", "predict:explain", "draw where the evidence for a label lies in an image"))
+    embed = "write each image's features to a file, for `evaluate` or other programs"
+    _embed(command("embed", "evaluate:embed", embed))
     keys = (
         f"{methods} {_PROTOCOLS} "
         "Keys: datasets and methods (comma-separated), data_dir, backbone, weights_dir, image_size, "
@@ -189,18 +184,21 @@ def parser() -> argparse.ArgumentParser:
         "and METHOD.FIELD. For example: "
         "--config.datasets=photos --config.protocol=5way5shot --config.ifr.learning_rate=1"
     )
-    _configured(command("evaluate", "evaluate", "compare methods on the same episodes", epilog=keys), "demo or table1")
-    train = command("train", "train", "train a backbone, or a method's hyperparameters")
+    evaluate = command("evaluate", "evaluate:evaluate", "compare methods on the same episodes", epilog=keys)
+    _configured(evaluate, "demo or table1")
+    train = command("train", "train:train", "train a backbone, or a method's hyperparameters")
     _configured(train, "train_supervised_small")
     train.set_defaults(config="train")
-    _report(command("report", "evaluate", "print results as Markdown, and write them as HTML, LaTeX, CSV and plots"))
-    _convert(command("convert", "evaluate", "save a backbone as a folder that loads offline and without PyTorch"))
-    _tokens(command("tokens", "predict", "draw the weights that FewTURE gives to the parts of some images"))
+    report = "print results as Markdown, and write them as HTML, LaTeX, CSV and plots"
+    _report(command("report", "evaluate:report", report))
+    convert = "save a backbone as a folder that loads offline and without PyTorch"
+    _convert(command("convert", "evaluate:convert_weights", convert))
+    _tokens(command("tokens", "predict:tokens", "draw the weights that FewTURE gives to the parts of some images"))
     return top
 
 
 def _method_names() -> list[str]:
-    """Reads them from the methods' files, since importing those would make `--help` wait for JAX."""
+    """Reads the built-in methods' names from their files, since importing those would wait for JAX."""
     files = (Path(ifr_jax.__file__).parent / "methods").glob("*.py")
     return sorted(name for file in files for name in _REGISTRATION.findall(file.read_text(encoding="utf-8")))
 
@@ -382,53 +380,3 @@ def _picture(text: str) -> Path:
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
         raise argparse.ArgumentTypeError(f"{text} must end in .png, .jpg, .pdf or .svg")
     return path
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the `ifr` command and returns its exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A folder's name may not suit the terminal.
-    os.environ.setdefault("EPATH_USE_TF", "0")  # Or a path in a bucket would import TensorFlow, if it is there.
-    try:
-        arguments, rest = parser().parse_known_args(argv)
-        if rest and "flags" not in arguments:
-            raise InputError(f"unrecognized arguments: {' '.join(rest)}; see `ifr {arguments.command} --help`.")
-        arguments.flags = rest
-        with (
-            interruptible(owns_process=argv is None),
-            heartbeat(f"running {arguments.command}"),
-            showing_messages(),
-        ):
-            status = _run(arguments, owns_process=argv is None)
-    except BrokenPipeError:  # The reader has seen enough, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except (InputError, OSError) as error:
-        print("ifr: error:", spelled_out(str(error)), file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print(MESSAGE, file=sys.stderr)
-        return STATUS
-    return status or 0
-
-
-def _run(arguments: Namespace, owns_process: bool) -> int | None:
-    module, function = arguments.run
-    with activity("importing libraries"), _kept_for_good() if owns_process else contextlib.nullcontext():
-        for path in arguments.imports:
-            import_file(path)
-        command = getattr(importlib.import_module(f"ifr_jax.cli.{module}"), function)
-    status = command(arguments)
-    sys.stdout.flush()
-    return status
-
-
-@contextlib.contextmanager
-def _kept_for_good() -> Iterator[None]:
-    """Spares the garbage collector from going through what the block makes, again and again, and at the exit."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()

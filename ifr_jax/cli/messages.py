@@ -1,10 +1,8 @@
-"""Which warnings and log lines the command shows.
-
-Keeps standard error from falling silent.
-"""
+"""What a command says while it works: its notes, a few warnings of each kind, and a heartbeat in long silences."""
 
 import collections
 import contextlib
+import io
 import logging
 import sys
 import threading
@@ -22,6 +20,22 @@ QUIET_SECONDS = 5.0
 
 WAITING = "waiting for input"
 """The one activity during which silence is right."""
+
+MAX_REPEATS = 5
+"""How many warnings are shown from one line of code."""
+
+_IMAGE_LIBRARIES = ("PIL", "tifffile")  # Their remarks on odd metadata name no file, and are not shown.
+
+
+def say(message: str) -> None:
+    """Prints a line on standard error, however many like it there have been."""
+    print(f"ifr: {spelled_out(message)}", file=sys.stderr)
+
+
+def print_in_utf8() -> None:
+    """Makes standard output the same bytes on every system, if it is a file or a pipe."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
 
 
 @contextlib.contextmanager
@@ -51,7 +65,7 @@ def heartbeat(words: str) -> Iterator[None]:
 
 
 class WatchedStream:
-    """Passes text on, and knows when it last did. No message is appended to a progress bar."""
+    """Wraps a stream and times its silences. It starts a new line for text that would run on from a progress bar."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._lock = stream, threading.RLock()
@@ -100,17 +114,6 @@ def _line(work: Activity) -> str:
     return f"ifr: {spelled_out(work.words)} [{minutes:02}:{seconds:02}]"
 
 
-MAX_REPEATS = 5
-"""How many warnings are shown from one line of code."""
-
-_IMAGE_LIBRARIES = ("PIL", "tifffile")
-
-
-def say(message: str) -> None:
-    """Prints a line on standard error, however many like it there have been."""
-    print(f"ifr: {spelled_out(message)}", file=sys.stderr)
-
-
 @contextlib.contextmanager
 def showing_messages() -> Iterator[None]:
     """Sends the library's log to standard error, shows a few warnings of each kind, and counts the rest at the end."""
@@ -126,21 +129,16 @@ def showing_messages() -> Iterator[None]:
             stack.callback(each.removeFilter, repeats.filter)
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = repeats.show_warning
-        _quieten_image_libraries(stack)
+        for name in _IMAGE_LIBRARIES:
+            warnings.filterwarnings("ignore", module=rf"{name}(\.|$)")
+            library_log = logging.getLogger(name)
+            stack.callback(library_log.setLevel, library_log.level)
+            library_log.setLevel(logging.CRITICAL)
         yield
 
 
-def _quieten_image_libraries(stack: contextlib.ExitStack) -> None:
-    """They remark on odd metadata, and name no file. An image that cannot be read raises an error all the same."""
-    for name in _IMAGE_LIBRARIES:
-        warnings.filterwarnings("ignore", module=rf"{name}(\.|$)")
-        log = logging.getLogger(name)
-        stack.callback(log.setLevel, log.level)
-        log.setLevel(logging.CRITICAL)
-
-
 class _Repeats:
-    """Counts warnings by the line of code that gives them."""
+    """Lets the first few warnings from each line of code through, and counts the rest."""
 
     def __init__(self) -> None:
         self._counts: collections.Counter[tuple[str, int]] = collections.Counter()

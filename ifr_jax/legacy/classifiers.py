@@ -1,5 +1,8 @@
-"""The earlier versions of a saved classifier's metadata."""
+"""The earlier versions of a saved classifier."""
 
+import json
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from ifr_jax.legacy.results import with_attention
@@ -39,17 +42,18 @@ def _record_paths(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def _record_revision(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Version 5 did not record the method's revision."""
+    """Version 5 did not record the method's revision, and its outline gave each named tuple's module."""
     given = metadata["settings"]["method"]
     settings = metadata["settings"] | {"method": given if isinstance(given, str) else with_attention(given)}
-    return metadata | {"method": with_attention(metadata["method"]), "settings": settings}
+    outline = json.loads(re.sub(r'\["[\w.]+:', '["', json.dumps(metadata["outline"])))
+    return metadata | {"method": with_attention(metadata["method"]), "settings": settings, "outline": outline}
 
 
-def with_offsets(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Pyramid's first recipe added nothing to its scores, and so stored no offsets."""
+def complete_arrays(arrays: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Adds those that today's state has: Pyramid's first recipe added nothing to its scores, so stored no offsets."""
     if "state:directions:0" not in arrays or "state:present" not in arrays:
         return arrays
-    return {"state:offsets": 0 * arrays["state:directions:0"][0]} | arrays
+    return {"state:offsets": 0 * arrays["state:directions:0"][0], **arrays}
 
 
 STEPS = (_record_pooling, _record_decoding, _record_names, _record_paths, _record_revision)

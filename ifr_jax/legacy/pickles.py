@@ -112,12 +112,11 @@ def _classifier(state: State) -> State:
 def _model(state: State) -> State:
     """Release 0.1.0 kept none of the support's features, held a user's module as it was, and had labels in an array."""
     if "classes" in state:
-        state |= dict.fromkeys(("names", "support", "held_out", "copies", "paths")) | {
+        state |= {
             "backbone": _find("backbones.contract:wrap")(state["backbone"]),
             "labels": tuple(state.pop("classes").tolist()),
             "decoding": _find("data.levels:Decoding").restore(WHOLE_RANGE_DECODING),
             "num_support": len(state["gallery"].labels),
-            "num_unlabelled": 0,
         }
     method, revision = _method(state["method"])
     return state | {"method": method, "revision": revision}

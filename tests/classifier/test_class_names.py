@@ -29,6 +29,12 @@ def fitted(seed, labels, signal, scale=1):
     return fit_names(vectors, support, scale * np.eye(num_classes)[labels]), embeddings
 
 
+@pytest.fixture(scope="module")
+def towers(tmp_path_factory):
+    saved_towers(folder := tmp_path_factory.mktemp("towers"), "CLIPModel")
+    return folder
+
+
 def test_padding_and_absent_classes_change_nothing():
     labels, at = np.array([0, 1, 2] * 3), [0, 4]
     expected, embeddings = fitted(0, labels, 3)
@@ -62,16 +68,6 @@ def test_neither_a_favoured_name_nor_a_large_class_takes_the_others_images():
     labels = np.repeat([0, 1, 2], [3, 3, 60])
     scores, embeddings = fitted(0, labels, 8)
     assert (scores(embeddings).argmax(axis=1) == labels).all()
-
-
-def test_a_label_is_read_as_words_unless_a_mapping_gives_others():
-    assert captions(["leaf_rust", 7, "{x}"], {7: "a_b"}) == [f"a photo of {x}." for x in ("leaf rust", "a_b", "{x}")]
-
-
-@pytest.fixture(scope="module")
-def towers(tmp_path_factory):
-    saved_towers(folder := tmp_path_factory.mktemp("towers"), "CLIPModel")
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -159,9 +155,7 @@ def test_siglip_classifies_by_names_alone(tmp_path, capsys):
 def test_names_alone_score_by_cosine_and_are_explained(towers, bars):
     classifier, path = Classifier(backbone=towers, names={1: "a dog"}).fit([], ["cat", 1]), next(bars.glob("*/*"))
     vectors = text_vectors(captions(classifier.classes_.tolist(), {1: "a dog"}), towers, classifier.model_.backbone)
-    embedding = classifier.model_.pooled(
-        classifier.model_.backbone.preprocessing.resize(Image.open(path).convert("RGB"))
-    )
+    (embedding,) = classifier.transform([path])
     expected = scipy.special.softmax(100 * vectors @ embedding / np.linalg.norm(embedding))
     np.testing.assert_allclose(classifier.predict_proba([path])[0], expected, atol=1e-3)
     assert len(classifier.explain(path).axes) == 2

@@ -1,10 +1,12 @@
-"""What `explain` draws beside the evidence."""
+"""Where the evidence lies, and what `explain` draws beside it."""
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from ifr_jax import Classifier
 from ifr_jax.classifier.examples import sources
-from ifr_jax.classifier.explaining import draw_explanation
+from ifr_jax.classifier.explaining import draw_explanation, evidence
 from ifr_jax.errors import InputError
 
 
@@ -17,6 +19,18 @@ def model(vit, bars):
 def image(bars):
     (source,) = sources([bars / "flat/2.png"])
     return source
+
+
+def test_the_evidence_lies_on_what_tells_the_classes_apart(vit):
+    def marked(left, seed):
+        pixels = np.random.default_rng(seed).integers(230, 256, (32, 32), np.uint8)
+        pixels[20:28, np.s_[4:12] if left else np.s_[20:28]] = 0
+        return pixels
+
+    model = Classifier(backbone=vit).fit([marked(k % 2, k) for k in range(6)], [0, 1] * 3).model_
+    found = evidence(model, Image.fromarray(marked(True, 9)).convert("RGB"), label=1)
+    row, column = np.unravel_index(found.argmax(), found.shape)
+    assert 20 <= row < 28 and 4 <= column < 12
 
 
 @pytest.mark.slow

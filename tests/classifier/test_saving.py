@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from ifr_jax import Classifier
+from ifr_jax.classifier import saving
+from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import IFR, IFRRelease
 from ifr_jax.methods.registry import METHODS
 from tests.drawings import bar, narrow_resnet, write_bars
@@ -24,28 +26,6 @@ CASES = {name: name for name in METHODS} | {
     **{name: METHODS[name](num_steps=1) for name in ("tsa", "copa_tsa", "dipa", "finetune")},
     **{tuned: METHODS["finetune"](1e-2, tuned, num_steps=1) for tuned in ("norms", "lora")},
 }
-
-
-@pytest.mark.parametrize("case", slow_except(CASES, "ncc", "pyramid"))
-def test_every_method_is_the_same_after_saving(case, vit, tmp_path):
-    backbone = narrow_resnet(16) if case.endswith("tsa") else vit
-    fitted = Classifier(CASES[case], backbone).fit(*TWO)
-    fitted.save(tmp_path / "model")
-    loaded = Classifier.load(tmp_path / "model")
-    np.testing.assert_allclose(loaded.predict_proba(QUERIES), fitted.predict_proba(QUERIES), rtol=1e-4)
-    assert (loaded.method, loaded.report_) == (fitted.method, fitted.report_)
-
-
-@pytest.mark.slow
-def test_a_new_process_needs_neither_the_images_nor_the_network(bars, vit, tmp_path):
-    fitted = Classifier(backbone=vit).fit(shutil.copytree(bars, tmp_path / "images"))
-    fitted.save(tmp_path / "model")
-    shutil.rmtree(tmp_path / "images")
-    (tmp_path / "model").rename(tmp_path / "moved")
-    program = "import ifr_jax, sys; print(ifr_jax.Classifier.load('moved').predict_proba(sys.argv[1]).tolist())"
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty", "PYTHONPATH": str(ROOT)}
-    printed = subprocess.check_output([sys.executable, "-c", program, bars], cwd=tmp_path, env=environment)
-    np.testing.assert_allclose(json.loads(printed), fitted.predict_proba(bars), rtol=1e-4)
 
 
 # Before each change that a save makes to the disk, this copies the model as a kill would leave it. Last, it is killed.
@@ -68,6 +48,55 @@ classifier.save("model")
 kill = True
 classifier.save("killed")
 """
+KILLED_ADD = """
+import os, signal, sys
+from ifr_jax.cli.main import main
+
+def watch(event, arguments):
+    if event == "os.rename" and os.path.basename(arguments[1]) == sys.argv[1]:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(watch)
+main(["add", "model", "more"])
+"""
+
+
+@pytest.mark.parametrize(("name", "kept"), [("fast+owner/model", True), ("old/1", False), ("/home/me/model", False)])
+@pytest.mark.usefixtures("beside_bars")
+def test_a_private_classifier_keeps_its_backbones_name_unless_that_is_a_path(saved, name, kept):
+    os.makedirs("old/1")
+    Classifier.load(saved).set_params(backbone=name, image_size=32).save("model", private=True)
+    loaded = Classifier.load("model")
+    assert (loaded.backbone == name, loaded.image_size == 32) == (kept, kept)
+
+
+@pytest.mark.usefixtures("pool")
+def test_one_image_is_not_padded_and_loading_traces_no_fit(saved, monkeypatch):
+    monkeypatch.setattr(saving, "_shapes_by_tracing", None)
+    monkeypatch.setattr(Embedder, "batch_size", None)
+    assert Classifier.load(saved).predict("pool/flat/0.png").tolist() == ["flat"]
+
+
+@pytest.mark.parametrize("case", slow_except(CASES, "ncc", "pyramid"))
+def test_every_method_is_the_same_after_saving(case, vit, tmp_path):
+    backbone = narrow_resnet(16) if case.endswith("tsa") else vit
+    fitted = Classifier(CASES[case], backbone).fit(*TWO)
+    fitted.save(tmp_path / "model")
+    loaded = Classifier.load(tmp_path / "model")
+    np.testing.assert_allclose(loaded.predict_proba(QUERIES), fitted.predict_proba(QUERIES), rtol=1e-4)
+    assert (loaded.method, loaded.report_) == (fitted.method, fitted.report_)
+
+
+@pytest.mark.slow
+def test_a_new_process_needs_neither_the_images_nor_the_network(bars, vit, tmp_path):
+    fitted = Classifier(backbone=vit).fit(shutil.copytree(bars, tmp_path / "images"))
+    fitted.save(tmp_path / "model")
+    shutil.rmtree(tmp_path / "images")
+    (tmp_path / "model").rename(tmp_path / "moved")
+    program = "import ifr_jax, sys; print(ifr_jax.Classifier.load('moved').predict_proba(sys.argv[1]).tolist())"
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty", "PYTHONPATH": str(ROOT)}
+    printed = subprocess.check_output([sys.executable, "-c", program, bars], cwd=tmp_path, env=environment)
+    np.testing.assert_allclose(json.loads(printed), fitted.predict_proba(bars), rtol=1e-4)
 
 
 @pytest.mark.slow
@@ -116,10 +145,10 @@ def test_any_folder_name_will_do(classifier, tmp_path, name):
 
 def test_damage_and_later_versions_are_named(saved, tmp_path):
     metadata = shutil.copytree(saved, tmp_path / "later") / "1/_CHECKPOINT_METADATA"
-    metadata.write_text(metadata.read_text().replace('"version": 5', '"version": 6'))
+    metadata.write_text(metadata.read_text().replace('"version": 6', '"version": 7'))
     largest = max(shutil.copytree(saved, tmp_path / "cut").rglob("d/*"), key=lambda path: path.stat().st_size)
     os.truncate(largest, 100)
-    for name, message in (("later", "version 6, not 5"), ("cut", "is damaged"), ("none", "does not exist")):
+    for name, message in (("later", "version 7, not 6"), ("cut", "is damaged"), ("none", "does not exist")):
         with pytest.raises(ValueError, match=message):
             Classifier.load(tmp_path / name)
 
@@ -130,19 +159,6 @@ def test_what_cannot_be_saved_is_refused_before_writing(vit, tmp_path):
     with pytest.raises(ValueError, match="Only labels that are"):
         Classifier("ncc", vit).fit(QUERIES, [int, float]).save(tmp_path / "model")
     assert not (tmp_path / "model").exists()
-
-
-KILLED_ADD = """
-import os, signal, sys
-from ifr_jax.cli.main import main
-
-def watch(event, arguments):
-    if event == "os.rename" and os.path.basename(arguments[1]) == sys.argv[1]:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-sys.addaudithook(watch)
-main(["add", "model", "more"])
-"""
 
 
 @pytest.mark.slow

@@ -99,16 +99,19 @@ def test_a_classifier_gives_its_probabilities_and_again_once_saved(name, stored,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LATER["classifiers"])
-def test_adding_to_a_classifier_equals_its_own_commits_fit_to_everything(name, stored, probe_paths, probes):
-    """The calibration and the names' weight are found anew by today's rules, so they are not compared."""
+def test_adding_to_a_classifier_fits_by_todays_method(name, stored, probe_paths, probes, caplog):
+    """Unless the method has been revised, that equals the stored commit's fit to everything, before calibration."""
     classifier, expected = Classifier.load(stored / "later/classifiers" / name), LATER["classifiers"][name]
     pool = expected["unlabelled"] and stored / expected["unlabelled"]
     classifier.partial_fit(probe_paths[:3], CLASSES, unlabelled=pool)
     assert classifier.report_.class_sizes == {label: size + 1 for label, size in expected["class_sizes"].items()}
-    assert getattr(classifier.model_.method, "recipe", None) == expected["recipe"]
     assert (classifier.model_.names is not None) == bool(expected["names"])
-    method_alone = classifier.model_.replace(scale=1.0, names=None)
-    assert_same_logits(method_alone.logits(probes), expected["method_logits_with_probes"])
+    assert classifier.model_.revision == classifier.model_.method.revision
+    is_revised = expected["recipe"] == 1
+    assert ("fitted again by revision" in caplog.text) == is_revised
+    if not is_revised:
+        method_alone = classifier.model_.replace(scale=1.0, names=None)
+        assert_same_logits(method_alone.logits(probes), expected["method_logits_with_probes"])
 
 
 @pytest.mark.slow

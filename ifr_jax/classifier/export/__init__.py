@@ -1,11 +1,8 @@
-"""A classifier as one ONNX file.
+"""Exports a classifier as one ONNX file, and checks the file against it in ONNX Runtime.
 
-Compares what ONNX Runtime makes of a file with what the classifier answers.
-
-Writes a classifier as one ONNX file, translated from the function that it predicts with.
+`graph` traces the function that the classifier predicts with, and `primitives` translates each step of that.
 """
 
-import functools
 import json
 import logging
 from collections.abc import Sequence
@@ -20,108 +17,11 @@ from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Inputs, input_shapes, per_input, stack_inputs
 from ifr_jax.classifier.export.graph import IMAGES, Graph, add_resizing, quantise, trace
 from ifr_jax.classifier.export.primitives import NoTranslation, translate
-from ifr_jax.classifier.predicting import Model
+from ifr_jax.classifier.predicting import Model, ModelOutputs
 from ifr_jax.data.levels import FULL_RANGE
 from ifr_jax.errors import InputError
 from ifr_jax.methods.registry import kind_of
 from ifr_jax.storage import files
-
-# The height and width of each batch, as multiples of the backbone's side: enlarged, shrunk, and one axis each way.
-_SIZES = ((0.43, 0.61), (2.3, 1.7), (0.9, 1.37), (1.0, 1.0))
-_BATCH_SIZE = 2
-_PATTERN_SIDE = 12
-_TOLERANCE = 0.02
-_MAX_ON_STEPS = 2  # Familiarity jumps where held-out distances are equal, and rounding can take an image across.
-_GRAIN = 8  # Levels of noise, without which a wrong filter would resize a smooth image as well as the right one.
-
-
-class Answers(NamedTuple):
-    """The outputs of the graph, under their names there."""
-
-    probabilities: np.ndarray | jax.Array
-    familiarity: np.ndarray | jax.Array
-
-
-class Agreement(NamedTuple):
-    """What the check found. The differences are the largest over its images, and infinite if only one side is NaN."""
-
-    num_images: int
-    num_same_labels: int
-    probability_difference: float
-    familiarity_difference: float
-    is_close: bool
-
-    def __str__(self) -> str:
-        return (
-            f"In ONNX Runtime, {self.num_same_labels} of {self.num_images} trial images of {len(_SIZES)} sizes got the "
-            f"classifier's label. Probabilities differed by at most {self.probability_difference:.2g}, and "
-            f"familiarity by {self.familiarity_difference:.2g}."
-        )
-
-
-def answer(model: Model, pixels: Inputs) -> Answers:
-    """The function of resized pixels that is exported."""
-    logits, familiarity = model.scores(pixels)
-    return Answers(jax.nn.softmax(logits).astype(np.float32), familiarity.astype(np.float32))
-
-
-class Trial(NamedTuple):
-    """Batches of images [N, H, W, 3], each of another size, with the classifier's answers for them all."""
-
-    batches: list[np.ndarray]
-    expected: Answers
-
-    @classmethod
-    def of(cls, model: Model) -> "Trial":
-        @jax.jit  # The weights are an argument, since as constants they would take long to compile.
-        def answer_with(backbone: Backbone, pixels: Inputs) -> Answers:
-            return answer(model.replace(backbone=backbone), pixels)
-
-        preprocessing = model.backbone.preprocessing
-        batches = _trial_batches(model.gallery.thumbnails, preprocessing.resized_side)
-        resized = [[preprocessing.resize_compactly(Image.fromarray(image)) for image in batch] for batch in batches]
-        return cls(batches, _joined([answer_with(model.backbone, stack_inputs(pixels)) for pixels in resized]))
-
-    def compare(self, content: bytes) -> Agreement:
-        """Runs a file's bytes."""
-        import onnxruntime
-
-        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        found = _joined([Answers(*session.run(Answers._fields, {IMAGES: batch})) for batch in self.batches])
-        is_same = found.probabilities.argmax(axis=1) == self.expected.probabilities.argmax(axis=1)
-        probabilities, familiarity = map(_differences, found, self.expected)
-        return Agreement(
-            num_images=len(is_same),
-            num_same_labels=int(is_same.sum()),
-            probability_difference=float(probabilities.max()),
-            familiarity_difference=float(familiarity.max()),
-            is_close=bool(probabilities.max() <= _TOLERANCE and np.sum(familiarity > _TOLERANCE) <= _MAX_ON_STEPS),
-        )
-
-
-def _trial_batches(thumbnails: np.ndarray | None, side: int) -> list[np.ndarray]:
-    """Makes them of thumbnails from all over the support; or if there are none, of random patterns."""
-    rng, count = np.random.default_rng(0), len(_SIZES) * _BATCH_SIZE
-    if thumbnails is None or not len(thumbnails):
-        thumbnails = rng.integers(0, 256, (count, _PATTERN_SIDE, _PATTERN_SIDE, 3), np.uint8)
-    chosen = np.linspace(0, len(thumbnails) - 1, count).round().astype(int).reshape(len(_SIZES), _BATCH_SIZE)
-
-    def enlarge(number: int, size: tuple[float, float]) -> np.ndarray:
-        height, width = (round(side * factor) for factor in size)
-        smooth = np.asarray(Image.fromarray(thumbnails[number]).resize((width, height)))
-        return np.clip(smooth + rng.integers(-_GRAIN, _GRAIN + 1, smooth.shape), 0, 255).astype(np.uint8)
-
-    return [np.stack([enlarge(n, size) for n in numbers]) for numbers, size in zip(chosen, _SIZES, strict=True)]
-
-
-def _joined(batches: Sequence[Answers]) -> Answers:
-    return Answers(*map(np.concatenate, zip(*batches, strict=True)))
-
-
-def _differences(found: np.ndarray | jax.Array, expected: np.ndarray | jax.Array) -> np.ndarray:
-    differences = np.where(np.isnan(found) & np.isnan(expected), 0, np.abs(found - expected))
-    return np.where(np.isnan(differences), np.inf, differences)
-
 
 COVERED_METHODS = (
     *("pyramid", "pyramid_pool", "ncc", "simpleshot", "probe", "mahalanobis", "url", "copa"),
@@ -132,11 +32,18 @@ COVERED_METHODS = (
 _PRODUCER = "ifr_jax"
 _HEADER_BYTES = 32  # An ONNX file starts with its version and its producer.
 _MAX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the nodes.
+# The height and width of each batch, as multiples of the backbone's side: enlarged, shrunk, and one axis each way.
+_SIZES = ((0.43, 0.61), (2.3, 1.7), (0.9, 1.37), (1.0, 1.0))
+_BATCH_SIZE = 2
+_PATTERN_SIDE = 12
+_TOLERANCE = 0.02
+_MAX_ON_STEPS = 2  # Familiarity jumps where held-out distances are equal, and rounding can take an image across.
+_GRAIN = 8  # Levels of noise, without which a wrong filter would resize a smooth image as well as the right one.
 
 _log = logging.getLogger(__name__)
 
 
-def export_model(model: Model, path: Path, int8: bool = False) -> Agreement:
+def export_model(model: Model, path: Path, int8: bool = False) -> "Agreement":
     """Writes the file once ONNX Runtime has given the classifier's answers with it. It may replace an earlier export.
 
     With `int8`, that is asked of the graph before it is quantised, and what is returned describes the quantised one.
@@ -188,7 +95,7 @@ def _check_replaceable(path: Path) -> None:
 
 def _translate_model(model: Model) -> Graph:
     graph, preprocessing = Graph(), model.backbone.preprocessing
-    program = trace(functools.partial(answer, model), input_shapes(preprocessing, 1))
+    program = trace(model.outputs, input_shapes(preprocessing, 1))
     for pixels, own in zip(program.inputs, jax.tree.leaves(per_input(preprocessing)), strict=True):
         pixels.name = add_resizing(graph, own)
     try:
@@ -199,7 +106,7 @@ def _translate_model(model: Model) -> Graph:
             f"Cannot export {kind_of(model.method)} on this backbone, since JAX's `{error}` has no translation. "
             f"Fit with a built-in backbone and one of: {', '.join(COVERED_METHODS)}."
         ) from None
-    for name, value in zip(Answers._fields, program.outputs, strict=True):
+    for name, value in zip(ModelOutputs._fields, program.outputs, strict=True):
         graph.add("Identity", value, output=name)
     return graph
 
@@ -209,7 +116,7 @@ def _serialise(graph: Graph, labels: tuple[Any, ...]) -> bytes:
     import onnx
 
     shapes = ("N", len(labels)), ("N",)
-    exported = graph.as_model(dict(zip(Answers._fields, shapes, strict=True)))
+    exported = graph.as_model(dict(zip(ModelOutputs._fields, shapes, strict=True)))
     exported.producer_name = _PRODUCER
     onnx.helper.set_model_props(exported, {"classes": json.dumps(labels, default=str)})
     return exported.SerializeToString()
@@ -223,3 +130,78 @@ def _warn_of_missing_parts(model: Model) -> None:
             "The file takes 8-bit images, and the classifier reads %s. Scale such images to 0-255 in the same way.",
             ", and ".join(map(str, model.decoding.levels)),
         )
+
+
+class Agreement(NamedTuple):
+    """What the check found. The differences are the largest over its images, and infinite if only one side is NaN."""
+
+    num_images: int
+    num_same_labels: int
+    probability_difference: float
+    familiarity_difference: float
+    is_close: bool
+
+    def __str__(self) -> str:
+        return (
+            f"In ONNX Runtime, {self.num_same_labels} of {self.num_images} trial images of {len(_SIZES)} sizes got the "
+            f"classifier's label. Probabilities differed by at most {self.probability_difference:.2g}, and "
+            f"familiarity by {self.familiarity_difference:.2g}."
+        )
+
+
+class Trial(NamedTuple):
+    """Batches of images [N, H, W, 3], each of another size, with the classifier's answers for them all."""
+
+    batches: list[np.ndarray]
+    expected: ModelOutputs
+
+    @classmethod
+    def of(cls, model: Model) -> "Trial":
+        @jax.jit  # The weights are an argument, since as constants they would take long to compile.
+        def answer_with(backbone: Backbone, pixels: Inputs) -> ModelOutputs:
+            return model.replace(backbone=backbone).outputs(pixels)
+
+        preprocessing = model.backbone.preprocessing
+        batches = _trial_batches(model.gallery.thumbnails, preprocessing.resized_side)
+        resized = [[preprocessing.resize_compactly(Image.fromarray(image)) for image in batch] for batch in batches]
+        return cls(batches, _joined([answer_with(model.backbone, stack_inputs(pixels)) for pixels in resized]))
+
+    def compare(self, content: bytes) -> Agreement:
+        """Runs an ONNX file's bytes on the trial images, and compares its outputs with the expected ones."""
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        found = _joined([ModelOutputs(*session.run(ModelOutputs._fields, {IMAGES: batch})) for batch in self.batches])
+        is_same = found.probabilities.argmax(axis=1) == self.expected.probabilities.argmax(axis=1)
+        probabilities, familiarity = map(_differences, found, self.expected)
+        return Agreement(
+            num_images=len(is_same),
+            num_same_labels=int(is_same.sum()),
+            probability_difference=float(probabilities.max()),
+            familiarity_difference=float(familiarity.max()),
+            is_close=bool(probabilities.max() <= _TOLERANCE and np.sum(familiarity > _TOLERANCE) <= _MAX_ON_STEPS),
+        )
+
+
+def _trial_batches(thumbnails: np.ndarray | None, side: int) -> list[np.ndarray]:
+    """Returns a batch of each size, made of thumbnails from all over the gallery, or else of random patterns."""
+    rng, count = np.random.default_rng(0), len(_SIZES) * _BATCH_SIZE
+    if thumbnails is None or not len(thumbnails):
+        thumbnails = rng.integers(0, 256, (count, _PATTERN_SIDE, _PATTERN_SIDE, 3), np.uint8)
+    chosen = np.linspace(0, len(thumbnails) - 1, count).round().astype(int).reshape(len(_SIZES), _BATCH_SIZE)
+
+    def enlarge(number: int, size: tuple[float, float]) -> np.ndarray:
+        height, width = (round(side * factor) for factor in size)
+        smooth = np.asarray(Image.fromarray(thumbnails[number]).resize((width, height)))
+        return np.clip(smooth + rng.integers(-_GRAIN, _GRAIN + 1, smooth.shape), 0, 255).astype(np.uint8)
+
+    return [np.stack([enlarge(n, size) for n in numbers]) for numbers, size in zip(chosen, _SIZES, strict=True)]
+
+
+def _joined(batches: Sequence[ModelOutputs]) -> ModelOutputs:
+    return ModelOutputs(*map(np.concatenate, zip(*batches, strict=True)))
+
+
+def _differences(found: np.ndarray | jax.Array, expected: np.ndarray | jax.Array) -> np.ndarray:
+    differences = np.where(np.isnan(found) & np.isnan(expected), 0, np.abs(found - expected))
+    return np.where(np.isnan(differences), np.inf, differences)

@@ -1,14 +1,4 @@
-"""An ONNX graph while it is being written.
-
-A function of one image as a flat list of JAX's primitives, for a batch of any size.
-
-Stores the layers' weights in 8 bits. A runtime turns them back into floats as it loads the file.
-
-Activations are left alone. ONNX's dynamic quantisation of those takes one scale for a whole batch, so that an image's
-answer would depend on the others.
-
-`Preprocessing.resize_compactly` as ONNX nodes, for images of any size.
-"""
+"""From a JAX function to a flat list of its primitives; and the ONNX graph that those are translated into."""
 
 import dataclasses
 import hashlib
@@ -22,8 +12,29 @@ from jax.extend.core import Literal, Primitive
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.data.levels import WHITE
 
+if TYPE_CHECKING:
+    import onnx
+
+IMAGES = "images"
+
+_OPSET, _IR_VERSION = 18, 8  # The first in which `Resize` smooths as it shrinks.
+
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2")
 _CALLED = ("jaxpr", "call_jaxpr", "call")  # The parameters under which those keep their function.
+
+_LARGEST = np.iinfo(np.int8).max
+_MIN_WEIGHTS = 2**14  # A smaller layer, such as a ResNet's first, would save little.
+
+_FLOAT = np.dtype(np.float32)
+_ROWS_AND_COLUMNS = [1, 2]
+
+# With these, and given bytes, ONNX Runtime rounds after each axis as Pillow does, to within a level.
+_AS_PILLOW = {"antialias": 1, "exclude_outside": 1}
+_FILTERS: dict[str, dict[str, Any]] = {
+    "bilinear": {"mode": "linear", **_AS_PILLOW},
+    "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5, **_AS_PILLOW},
+    "aligned": {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,6 +54,10 @@ class Value:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+
+Operand = str | Value | np.ndarray | Sequence[int] | int
+"""A name in the graph, a program's value, or a constant. Python's whole numbers are int64, as ONNX's indices are."""
 
 
 class Step(NamedTuple):
@@ -128,17 +143,6 @@ def _compute_now(step: Step) -> bool:
     return True
 
 
-if TYPE_CHECKING:
-    import onnx
-
-IMAGES = "images"
-
-_OPSET, _IR_VERSION = 18, 8  # The first in which `Resize` smooths as it shrinks.
-
-Operand = str | Value | np.ndarray | Sequence[int] | int
-"""A name in the graph, a program's value, or a constant. Python's whole numbers are int64, as ONNX's indices are."""
-
-
 class Node(NamedTuple):
     """One use of an ONNX operator. It has its output's name."""
 
@@ -213,12 +217,12 @@ class Graph:
         return model
 
 
-_LARGEST = np.iinfo(np.int8).max
-_MIN_WEIGHTS = 2**14  # A smaller layer, such as a ResNet's first, would save little.
-
-
 def quantise(graph: Graph) -> None:
-    """Replaces each large layer's weights by bytes, and a scale for each output channel."""
+    """Replaces each large layer's weights by bytes, and a scale for each output channel.
+
+    A runtime turns them back into floats as it loads the file. Activations are left alone: ONNX's dynamic quantisation
+    of those takes one scale for a whole batch, so that an image's answer would depend on the others.
+    """
     readers, graph.nodes = graph.nodes, []
     for name, channel_axis in graph.layers.items():
         weights = graph.constants[name]
@@ -233,20 +237,8 @@ def quantise(graph: Graph) -> None:
     graph.nodes += readers
 
 
-_FLOAT = np.dtype(np.float32)
-_ROWS_AND_COLUMNS = [1, 2]
-
-# With these, and given bytes, ONNX Runtime rounds after each axis as Pillow does, to within a level.
-_AS_PILLOW = {"antialias": 1, "exclude_outside": 1}
-_FILTERS: dict[str, dict[str, Any]] = {
-    "bilinear": {"mode": "linear", **_AS_PILLOW},
-    "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5, **_AS_PILLOW},
-    "aligned": {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
-}
-
-
 def add_resizing(graph: Graph, preprocessing: Preprocessing) -> str:
-    """Returns the resized and cropped images [N, size, size, 3], in the preprocessing's compact type."""
+    """Adds `Preprocessing.resize_compactly` for images of any size, and returns the name of its result."""
     is_rounded = preprocessing.compact_type is np.uint8
     images = IMAGES if is_rounded else graph.add("Cast", IMAGES, to=_FLOAT)
     sides = _resized_sides(graph, preprocessing)
@@ -268,9 +260,8 @@ def _central_square(graph: Graph, resized: str, sides: str, preprocessing: Prepr
     size = preprocessing.image_size
     excess = graph.add("Cast", graph.add("Sub", sides, size), to=_FLOAT)
     margins = graph.add("Div", excess, np.array(2, _FLOAT))
-    whole = graph.add(
-        "Round" if preprocessing.rounds_as_timm else "Floor", margins
-    )  # A half goes to even, as in Python.
+    rounding = "Round" if preprocessing.rounds_as_timm else "Floor"  # A half goes to even, as in Python.
+    whole = graph.add(rounding, margins)
     starts = graph.add("Cast", whole, to=np.dtype(np.int64))
     square = graph.add("Slice", resized, starts, graph.add("Add", starts, size), _ROWS_AND_COLUMNS)
     return graph.add("Reshape", square, [-1, size, size, 3])  # This tells a runtime the sides, so that it can plan.

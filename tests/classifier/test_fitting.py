@@ -1,4 +1,4 @@
-"""Adding to a classifier, and saving it without its images' pictures and paths."""
+"""Fitting, and adding to a classifier."""
 
 import shutil
 
@@ -6,10 +6,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.timing import Compilations
 from ifr_jax import Classifier
 from ifr_jax.classifier import saving
+from ifr_jax.classifier.fitting import padded_size
 from ifr_jax.cli.main import main
+from ifr_jax.core.method import Needs
+from ifr_jax.core.outputs import MAPS, POOLED
 from ifr_jax.methods import IFRRelease, Pyramid
+from tests.drawings import bar
 
 
 def blot(kind, seed):
@@ -48,17 +53,6 @@ def assert_same_answers(added, whole, queries):
     np.testing.assert_allclose(added.score_samples(queries), whole.score_samples(queries), atol=1e-3)
 
 
-@pytest.mark.parametrize("private", [False, True])
-def test_adding_equals_one_fit_to_everything(vit, parts, tmp_path, private):
-    old, new, everything = parts
-    Classifier(backbone=vit).fit(old).save(tmp_path / "model", private=private)
-    shutil.rmtree(old)
-    assert main(["add", str(tmp_path / "model"), str(new)]) == 0
-    added = Classifier.load(tmp_path / "model")
-    assert_same_answers(added, Classifier(backbone=vit).fit(everything), QUERIES)
-    assert added.model_.is_private == private
-
-
 def tint(kind, seed):
     """A random ViT's last layer cannot tell blots apart, but it can tell most of these."""
     rng = np.random.default_rng([kind, seed])
@@ -69,6 +63,17 @@ def tint(kind, seed):
 
 def tints(kinds, seeds):
     return [tint(kind, seed) for kind in kinds for seed in seeds], [kind for kind in kinds for _ in seeds]
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_adding_equals_one_fit_to_everything(vit, parts, tmp_path, private):
+    old, new, everything = parts
+    Classifier(backbone=vit).fit(old).save(tmp_path / "model", private=private)
+    shutil.rmtree(old)
+    assert main(["add", str(tmp_path / "model"), str(new)]) == 0
+    added = Classifier.load(tmp_path / "model")
+    assert_same_answers(added, Classifier(backbone=vit).fit(everything), QUERIES)
+    assert added.model_.is_private == private
 
 
 @pytest.mark.slow
@@ -115,10 +120,12 @@ def test_a_folder_named_for_a_number_joins_that_class(vit, parts):
     assert fitted.partial_fit(parts[1]).classes_.tolist() == [0, 1, 2]
 
 
-@pytest.mark.slow
-def test_the_stored_settings_outlast_the_methods_name(vit, parts):
-    fitted = Classifier(Pyramid(recipe=1), vit).fit(parts[0]).set_params(method="pyramid")
-    assert fitted.partial_fit(parts[1]).model_.method.recipe == 1
+def test_an_addition_keeps_the_fitted_settings_and_names_a_new_revision(vit, parts, caplog):
+    fitted = Classifier(Pyramid(ridge=0.5), vit).fit(parts[0]).set_params(method="pyramid")
+    assert fitted.partial_fit(QUERIES[2:3], ["1"]).model_.method.ridge == 0.5 and "revision" not in caplog.text
+    fitted.model_ = fitted.model_.replace(revision=1)
+    assert fitted.partial_fit(parts[1]).model_.revision == Pyramid.revision
+    assert f"fitted by revision 1 of pyramid. It is fitted again by revision {Pyramid.revision}" in caplog.text
 
 
 @pytest.mark.slow
@@ -164,9 +171,29 @@ def test_a_pool_can_come_with_the_addition(vit, parts):
     np.testing.assert_allclose(added.predict_proba(QUERIES), whole.predict_proba(QUERIES), atol=1e-3)
 
 
-@pytest.mark.parametrize(("name", "kept"), [("fast+owner/model", True), ("old/1", False), ("/home/me/model", False)])
-def test_a_private_classifier_keeps_its_backbones_name_unless_that_is_a_path(saved, parts, monkeypatch, name, kept):
-    monkeypatch.chdir(parts[0].parent)
-    Classifier.load(saved).set_params(backbone=name, image_size=32).save("model", private=True)
-    loaded = Classifier.load("model")
-    assert (loaded.backbone == name, loaded.image_size == 32) == (kept, kept)
+@pytest.mark.parametrize("representation", [POOLED, MAPS], ids=["pooled", "maps"])
+def test_supports_have_few_sizes_and_little_padding(representation):
+    counts, needs = np.arange(1, 50_001), Needs(representation)
+    sizes = np.array([padded_size(count, needs) for count in counts.tolist()])
+    assert len(set(sizes)) < 50
+    assert np.all((counts <= sizes) & (sizes <= np.maximum(counts + 127, 1.25 * counts)))
+
+
+def test_another_number_of_images_compiles_nothing(vit):
+    def fit(count):
+        kinds = np.resize(["flat", "upright"], count)
+        return Classifier(backbone=vit).fit([bar(kind, seed) for seed, kind in enumerate(kinds)], kinds)
+
+    fit(10)
+    with Compilations().during(on_any_thread=True) as compiled:
+        reports = [fit(count).report_ for count in (13, 37)]
+    assert ([report.num_held_out for report in reports], compiled) == ([13, 37], [])
+
+
+@pytest.mark.slow
+def test_a_thousand_classes_of_two_images_fit(vit, full_compilation):
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(0, 250, (1000, 1, 4, 4, 3))
+    images = (patterns + rng.integers(0, 6, (1000, 3, 4, 4, 3))).astype(np.uint8)
+    fitted = Classifier(backbone=vit).fit(images[:, :2].reshape(-1, 4, 4, 3), np.repeat(np.arange(1000), 2))
+    assert fitted.score(images[:, 2], np.arange(1000)) > 0.95

@@ -23,10 +23,10 @@ PATIENCE = 60  # Seconds, after which a test that would hang fails.
 
 WAITS_IN_AN_IMPORT = """
 import sys
-from ifr_jax.cli import heartbeat, main
+from ifr_jax.cli import main, messages
 
 assert "jax" not in sys.modules and "numpy" not in sys.modules, "The heartbeat would start too late."
-heartbeat.QUIET_SECONDS = 0.05
+messages.QUIET_SECONDS = 0.05
 sys.exit(main.main())
 """
 

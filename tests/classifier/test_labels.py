@@ -1,5 +1,8 @@
 """Labels given in Python mean what the user meant."""
 
+import os
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
 import pandas
@@ -8,11 +11,45 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.model_selection import cross_val_score
 
 from ifr_jax import Classifier
-from ifr_jax.classifier.labels import as_list, class_numbers, encode_labels
-from tests.drawings import bar
+from ifr_jax.classifier.labels import as_list, captions, class_numbers, encode_labels, folder_names
+from tests.drawings import bar, write_bars
 
-SIX = [bar(kind, seed) for seed in range(3) for kind in ("flat", "upright")]
+FOUR = [bar(kind, seed) for seed in (1, 2) for kind in ("flat", "upright")]
+AWKWARD = [
+    "../up",
+    "/etc",
+    "..",
+    "",
+    ".hidden",
+    "a\\b",
+    "CON",
+    "x" * 300,
+    "é" * 300,
+    "Thumbs.db",
+    "a%2Fb",
+    "a/b",
+    1,
+    "1",
+]
 NUMBERS = [0, 1, 2, 3] * 5
+SIX = [bar(kind, seed) for seed in range(3) for kind in ("flat", "upright")]
+
+
+def test_a_label_is_read_as_words_unless_a_mapping_gives_others():
+    assert captions(["leaf_rust", 7, "{x}"], {7: "a_b"}) == [f"a photo of {x}." for x in ("leaf rust", "a_b", "{x}")]
+
+
+def test_numbered_folders_score_against_integer_labels(vit, tmp_path):
+    assert Classifier("ncc", vit).fit(FOUR, [0, 1, 0, 1]).score(write_bars(tmp_path / "bars", 1, names="01")) == 1
+
+
+@pytest.mark.usefixtures("pool")
+def test_every_label_gets_one_visible_folder_of_its_own():
+    names = folder_names([*AWKWARD, "Cat", "cat", "猫 é"])
+    for name in names:
+        os.makedirs(Path("sorted", name))
+    assert sorted(os.listdir("sorted")) == sorted(names) and not any(name.startswith(".") for name in names)
+    assert len({name.casefold() for name in names}) == len(names) and names[-1] == "猫 é"
 
 
 def test_tensors_are_their_values():
@@ -20,7 +57,7 @@ def test_tensors_are_their_values():
     forms = [torch.tensor(NUMBERS), list(torch.tensor(NUMBERS)), list(torch.tensor(NUMBERS)[:, None])]
     for labels in (*forms, list(jnp.array(NUMBERS)), [np.array(number) for number in NUMBERS]):
         classes, numbers = encode_labels(as_list(labels))
-        assert (classes.tolist(), numbers.tolist()) == ([0, 1, 2, 3], NUMBERS)
+        assert (classes, numbers.tolist()) == ((0, 1, 2, 3), NUMBERS)
 
 
 @pytest.mark.parametrize("column", [np.array(NUMBERS)[:, None], pandas.DataFrame({"y": NUMBERS})], ids=type)
@@ -30,7 +67,7 @@ def test_a_column_is_used_with_scikit_learns_warning(column):
 
 
 def test_only_fractions_that_do_not_recur_are_continuous():
-    assert encode_labels([0.5, 1.5, 2.5] * 2)[0].tolist() == [0.5, 1.5, 2.5]
+    assert encode_labels([0.5, 1.5, 2.5] * 2)[0] == (0.5, 1.5, 2.5)
     assert encode_labels([1.0, 2.0, 3.0, 1])[1].tolist() == [0, 1, 2, 0]
     with pytest.raises(ValueError, match="Unknown label type: continuous"):
         encode_labels(np.random.default_rng(0).random(12).tolist())

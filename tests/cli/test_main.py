@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,9 +12,7 @@ import time
 
 import pytest
 
-from ifr_jax.classifier.fitting import Recipe
-from ifr_jax.cli import evaluate
-from ifr_jax.cli import main as interrupts
+from ifr_jax.cli import evaluate, fit
 from ifr_jax.cli.main import main
 from ifr_jax.storage.files import replacing
 
@@ -21,7 +20,7 @@ PATIENCE = 60  # Seconds, after which a test that would hang fails.
 
 STUCK = """
 import os, signal, sys, threading, types
-from ifr_jax.cli import interrupts, main
+from ifr_jax.cli import main
 
 def in_a_long_call(arguments):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # So that, like XLA, the call below does not return.
@@ -32,7 +31,7 @@ def leaving_a_thread(arguments):
     threading.Thread(target=threading.Event().wait).start()
     signal.raise_signal(signal.SIGINT)
 
-interrupts.GRACE_SECONDS = 0.2
+main.GRACE_SECONDS = 0.2
 sys.modules["ifr_jax.cli.evaluate"] = types.SimpleNamespace(report=globals()[sys.argv[2]])
 sys.exit(main.main())
 """
@@ -50,18 +49,19 @@ def press():
     signal.raise_signal(signal.SIGINT)
 
 
-def throw():
-    raise KeyboardInterrupt
+def work_a_while():
+    for _ in range(100 * PATIENCE):
+        time.sleep(0.01)
 
 
-def in_a_finaliser(interrupt=press):
-    type("Doomed", (), {"__del__": lambda self: interrupt()})()
+def in_a_finaliser():
+    type("Doomed", (), {"__del__": lambda self: press()})()
 
 
-def in_the_collector(interrupt=press):
+def in_the_collector():
     def callback(phase, details):
         gc.callbacks.remove(callback)
-        interrupt()
+        press()
 
     gc.callbacks.append(callback)
     gc.collect(0)
@@ -80,52 +80,27 @@ def as_another_error():
             raise ImportError from error
 
 
-SWALLOWERS = [
-    in_a_finaliser,
-    in_the_collector,
-    in_a_bare_except,
-    as_another_error,
-    lambda: in_a_finaliser(throw),
-    lambda: in_the_collector(throw),
-]
-
-
-@pytest.fixture
-def no_repeats(monkeypatch):
-    """Stands for a command that reaches its end before the interrupt is raised again."""
-    monkeypatch.setattr(interrupts._thread, "interrupt_main", lambda: None)
+SWALLOWERS = [in_a_finaliser, in_the_collector, in_a_bare_except, as_another_error]
 
 
 @pytest.mark.parametrize("swallow", SWALLOWERS)
-def test_fit_does_not_go_on_to_replace_the_model(swallow, classifier, bars, tmp_path, monkeypatch, capsys, no_repeats):
-    def fit(*arguments, **options):
+def test_fit_does_not_go_on_to_replace_the_model(swallow, classifier, saved, bars, tmp_path, monkeypatch, capsys):
+    def fit_classifier(*arguments):
         swallow()
+        work_a_while()
         return classifier.model_, classifier.report_
 
     def contents():
         return {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
 
-    classifier.save(model := tmp_path / "model")
+    model = shutil.copytree(saved, tmp_path / "model")
     before = contents()
-    monkeypatch.setattr(Recipe, "fit", fit)
+    monkeypatch.setattr(fit, "fit_classifier", fit_classifier)
     assert main(["fit", str(bars), "--output", str(model)]) == 130
     assert contents() == before and capsys.readouterr() == ("", "ifr: interrupted\n")
 
 
-@pytest.mark.parametrize("swallow", SWALLOWERS)
-def test_work_that_touches_no_file_stops_too(swallow, monkeypatch):
-    def work(arguments):
-        swallow()
-        for _ in range(100 * PATIENCE // 6):
-            time.sleep(0.01)
-        finished.append(True)
-
-    finished = []
-    monkeypatch.setattr(evaluate, "report", work)
-    assert main(["report", "folder"]) == 130 and not finished
-
-
-def test_a_command_that_ends_at_once_still_has_the_status(monkeypatch, no_repeats):
+def test_a_command_that_ends_at_once_still_has_the_status(monkeypatch):
     monkeypatch.setattr(evaluate, "report", lambda arguments: in_a_bare_except())
     assert main(["report", "folder"]) == 130
 

@@ -171,7 +171,7 @@ def test_it_says_what_the_file_cannot_carry(model, tmp_path, caplog):
     export_model(model.replace(gallery=gallery, decoding=decoding), path)
     assert "100 as black and 4095 as white" in caplog.text and "no familiarity" not in caplog.text
 
-    from_names, _ = model_from_names(model.gallery.vectors[[0, -1]], ['é"\n', (1, None)], model.backbone)
+    from_names = model_from_names(model.gallery.vectors[[0, -1]], ('é"\n', (1, None)), model.backbone)
     export_model(from_names, path)
     assert "no familiarity" in caplog.text
     familiarity = run(path, noise(2, 9, 9))[1]

@@ -1,9 +1,12 @@
-"""`ifr fit`, `ifr predict` and `ifr explain`."""
+"""`ifr predict` and `ifr explain`."""
 
 import csv
 import io
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,18 +14,37 @@ from PIL import Image
 
 from ifr_jax import Classifier
 from ifr_jax.backbones.saving import write_converted
-from ifr_jax.classifier.examples import sources
-from ifr_jax.classifier.predicting import label_stream
+from ifr_jax.cli import predict
 from ifr_jax.cli.main import main
 from tests.drawings import bar, write_bars
 
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch, bars):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(bars, "bars")
+NOISE = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8) * np.uint8([1, 0, 0])
 
 
+def test_each_file_that_vanishes_in_mid_run_is_counted(saved, bars, tmp_path, monkeypatch, capsys):
+    folder, file_source = shutil.copytree(bars, tmp_path / "bars"), predict.file_source
+
+    def vanishing(found):
+        shutil.rmtree(folder / "upright", ignore_errors=True)
+        return file_source(found)
+
+    monkeypatch.setattr(predict, "file_source", vanishing)
+    assert main(["predict", str(saved), str(folder)]) == 1
+    printed = capsys.readouterr()
+    assert [Path(line).parent.name for line in printed.out.splitlines()[1:]] == ["flat"] * 5
+    assert "5 of 10 could not be read" in printed.err
+
+
+def test_files_in_other_formats_are_counted(saved, bars, tmp_path, capsys):
+    folder = shutil.copytree(bars, tmp_path / "bars")
+    for name in ("a.dcm", "flat/b.DCM", "c.jp2", "d.cr2", ".DS_Store"):
+        (folder / name).write_bytes(b"II*\0" if name == "d.cr2" else bytes(200))
+    assert main(["predict", str(saved), str(folder)]) == 0
+    printed = capsys.readouterr()
+    assert len(printed.out.splitlines()) == 11 and "are skipped: 2 .dcm, 1 .jp2, 1 .cr2." in printed.err
+
+
+@pytest.mark.usefixtures("beside_bars")
 def test_fit_then_predict_keeps_names_as_text(vit, tmp_path, capsys):
     write_converted(vit, tmp_path / "vit")
     write_bars(tmp_path / "named", names=("=1+1", 'é, "猫"'))
@@ -36,17 +58,7 @@ def test_fit_then_predict_keeps_names_as_text(vit, tmp_path, capsys):
     assert float(rows[0][2]) + float(rows[0][4]) == pytest.approx(1)
 
 
-def test_flags_say_how_to_read_the_folder(vit, tmp_path):
-    write_converted(vit, tmp_path / "vit")
-    write_bars(tmp_path / "days", names=("box/day0", "disc/day0"))
-    rows = [f"bars/{kind}/{n}.png,{n},{name}" for kind, name in (("flat", "平"), ("upright", "縦")) for n in range(5)]
-    (tmp_path / "list.csv").write_text("\n".join(["写真,label,向き", *rows]), encoding="shift_jis")
-    listed = ["list.csv@encoding=shift_jis", "--path-column=写真", "--label-column=向き"]
-    for source, classes in ((["days", "--class-depth=1"], ["box", "disc"]), (listed, ["平", "縦"])):
-        assert main(["fit", *source, "--output=model", "--backbone=vit", "--method=ncc"]) == 0
-        assert Classifier.load("model").classes_.tolist() == classes
-
-
+@pytest.mark.usefixtures("beside_bars")
 def test_unreadable_files_are_named_and_the_rest_labelled(saved, classifier, tmp_path, capsys):
     (tmp_path / "bars/flat/1.png").write_text("broken")
     (tmp_path / "empty").mkdir()
@@ -59,12 +71,7 @@ def test_unreadable_files_are_named_and_the_rest_labelled(saved, classifier, tmp
     assert all(text in printed.err for text in ("bars/flat/1.png", "gone.png", "empty holds no", "3 of 12 could not"))
 
 
-def test_prediction_reads_only_a_little_ahead(classifier):
-    endless = (bar("flat") for _ in range(10**9))
-    stream = label_stream(classifier.model_, sources(endless))
-    assert [next(stream)[0] for _ in range(40)][-1] == "number 39"
-
-
+@pytest.mark.usefixtures("beside_bars")
 def test_explain_draws_a_row_for_each_classifier(saved, vit, tmp_path):
     other = Classifier("ncc", vit).fit("bars")
     other.save("other")
@@ -95,9 +102,48 @@ def test_explain_draws_a_row_for_each_classifier(saved, vit, tmp_path):
         ("explain MODEL bars/flat/0.png --output why.png --label round", "no label 'round'"),
     ],
 )
+@pytest.mark.usefixtures("beside_bars")
 def test_a_mistake_gives_one_line(saved, command, message, capsys):
     shutil.copy("bars/flat/0.png", "bars.png")
     assert main([str(saved) if word == "MODEL" else word for word in command.split()]) == 2
     printed = capsys.readouterr()
     assert (printed.out, printed.err.count("\n")) == ("", 1)
     assert message in printed.err
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("beside_bars")
+def test_each_line_is_answered_before_the_next_and_nothing_unused_is_imported(saved):
+    command = [sys.executable, "-X", "importtime", "-m", "ifr_jax", "predict", str(saved), "-"]
+    with (
+        open("errors", "w") as errors,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors) as process,
+    ):
+        answers = [process.stdout.readline()]
+        for line in (b"bars/flat/0.png\r\n", b"\ngone.png\n", b"bars/upright/0.png\n"):
+            process.stdin.write(line)
+            process.stdin.flush()
+            answers.append(process.stdout.readline())
+    assert [answer.split(b",")[1] for answer in answers] == [b"label", b"flat", b"", b"upright"]
+    assert process.returncode == 1
+    imported = {line.rpartition("|")[2].strip() for line in Path("errors").read_text().splitlines()}
+    unused = {"sklearn", "scipy.stats", "scipy.optimize", "matplotlib", "pandas", "torch", "jinja2"}
+    assert "jax" in imported and not imported & unused
+
+
+def test_one_class_is_enough_to_refuse_strangers(vit, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "parts/good").mkdir(parents=True)
+    for seed in range(8):
+        Image.fromarray(bar("flat", seed)).save(f"parts/good/{seed}.png")
+    Image.fromarray(NOISE).save("odd.png")
+    fitted = Classifier(backbone=vit).fit("parts")
+    assert fitted.report_.accuracy is None and "With one class" in str(fitted.report_)
+    fitted.save("model")
+    command = ["predict", "model", "parts/good/3.png", "odd.png", "--reject", "0.05"]
+    assert main(command) == 0
+    good, odd = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert (good["label"], good["probability"], odd["label"]) == ("good", "1.0", "")
+    assert float(odd["familiarity"]) == pytest.approx(fitted.score_samples(["odd.png"]).item(), rel=1e-2)
+    assert main([*command, "--format=jsonl"]) == 0
+    assert [json.loads(line)["label"] for line in capsys.readouterr().out.splitlines()] == ["good", None]
