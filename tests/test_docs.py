@@ -23,7 +23,8 @@ PAGES = [README, *sorted(DOCS.glob("*.md"))]
 MAX_WORDS = 12_000
 RUN_BY_CI_ITSELF = ("pip install .", "make demo", "make test")
 IFR_LINE = re.compile(r"(?:(?P<source>.*) \| )?ifr (?P<arguments>.*?)(?: > (?P<target>\S+))?")
-VARYING = re.compile(r"[-+]?\d[\d.]*|\b(zero|one|two|three|four|five|six|seven)(?![a-z])|[-* ]")
+NUMBER = re.compile(r"([-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
+POINTS, PROBABILITY = 0.3, 0.01  # How far another machine's rounding may move a figure, by deciding a near tie.
 
 
 def blocks(page):
@@ -39,9 +40,39 @@ def bash(line):
     return subprocess.run(["bash", "-ec", line], env=os.environ | {"PATH": path}, stdout=subprocess.PIPE, check=True)
 
 
-def outline(line):
-    """Leaves out the figures, the digits' names and the spacing, which may differ between machines."""
-    return VARYING.sub("", line)
+def is_same_line(shown, printed):
+    """Words, labels and counts must be equal, and figures near. Spacing and a table's rules may differ."""
+    ours, theirs = (NUMBER.split(re.sub(r"\s+|-{2,}", " ", line)) for line in (shown, printed))
+    if [text.split() for text in ours[::2]] != [text.split() for text in theirs[::2]]:
+        return False
+    return all(abs(float(a) - float(b)) <= tolerance(a) for a, b in zip(ours[1::2], theirs[1::2], strict=True))
+
+
+def tolerance(shown):
+    """A probability is printed with more decimals than an accuracy, and a count with none."""
+    decimals = len(shown.partition(".")[2])
+    return PROBABILITY if decimals > 2 else POINTS if decimals else 0
+
+
+def missing_lines(block, output):
+    """Returns the lines of a block that the output lacks."""
+    shown = filter(None, block.splitlines())
+    return [line for line in shown if not any(is_same_line(line, printed) for printed in output.splitlines())]
+
+
+@pytest.mark.parametrize(
+    ("printed", "is_same"),
+    [
+        ("7.png,two,0.968  81.27 ± 4.2 of 20", True),
+        ("7.png,one,0.96772 81.20 ± 4.21 of 20", False),
+        ("7.png,two,0.94772 81.20 ± 4.21 of 20", False),
+        ("7.png,two,0.96772 80.20 ± 4.21 of 20", False),
+        ("7.png,two,0.96772 -81.20 ± 4.21 of 20", False),
+        ("7.png,two,0.96772 81.20 ± 4.21 of 21", False),
+    ],
+)
+def test_a_wrong_label_or_figure_would_be_found(printed, is_same):
+    assert is_same_line("7.png,two,0.96772 81.20 ± 4.21 of 20", printed) == is_same
 
 
 @pytest.fixture
@@ -68,7 +99,7 @@ def follow(tmp_path, monkeypatch, capsys):
         names, printed = {"__name__": __name__}, []
         for language, block in blocks(page):
             if language == "text":
-                assert set(map(outline, block.splitlines())) - {""} <= set(map(outline, printed[-1].splitlines()))
+                assert not missing_lines(block, printed[-1]), printed[-1]
                 continue
             if language == "sh":
                 for line in shell_lines(block):
@@ -134,10 +165,11 @@ def test_commands_use_real_configs_and_keys(line):
         assert evaluation_arguments(settings)["datasets"]
 
 
-def test_the_readmes_links_lead_somewhere():
+@pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
     """`make docs` checks those of the other pages."""
-    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", README.read_text(encoding="utf-8")):
-        text = (ROOT / file).read_text(encoding="utf-8", errors="replace")
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        text = (ROOT / (file or page)).read_text(encoding="utf-8", errors="replace")
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
 

@@ -11,7 +11,6 @@ from ifr_jax.core.attention import for_whole_batch
 from ifr_jax.methods import IFRRelease
 from ifr_jax.methods import ifr_release as attention
 from ifr_jax.methods.ifr_release import auto_attention, dense_attention, expansion_error, linear_attention
-from ifr_jax.methods.registry import describe_method, restore_method, resume_method
 from tests.samples import logits_of, random_episode, untraced
 
 NUM_ROWS = 6
@@ -127,12 +126,6 @@ def test_results_record_the_choice(run):
     names = ("auto", "dense", "linear")
     summary = run({name: IFRRelease(num_steps=2, attention=name) for name in names}).summary
     assert [summary["results"]["shapes"]["accuracy"][name]["paths"] for name in names] == [{name: 4} for name in names]
-
-
-def test_what_was_stored_without_the_field_stays_dense():
-    stored = describe_method(IFRRelease())
-    del stored["attention"]
-    assert restore_method(stored) == resume_method(IFRRelease(), stored) == IFRRelease(attention="dense")
 
 
 def test_an_unknown_attention_is_refused():

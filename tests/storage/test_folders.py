@@ -1,12 +1,16 @@
-"""A folder has one writer at a time, and any number of readers."""
+"""A stored folder has one writer and any number of readers, on Windows too, and is refused if it has changed."""
 
 import contextlib
 import errno
 import fcntl
+import json
 import os
+import shutil
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -15,9 +19,11 @@ from ifr_jax import Classifier, load_backbone
 from ifr_jax.backbones import saving
 from ifr_jax.backbones.saving import write_converted
 from ifr_jax.cli.main import main
+from ifr_jax.features.cache import FeatureCache
 from ifr_jax.storage import folders
-from ifr_jax.storage.folders import LOCK, read_last, sole_writer, write_next
+from ifr_jax.storage.folders import LOCK, METADATA, _is_misread, read_last, sole_writer, write_next
 from ifr_jax.storage.formats import Format
+from ifr_jax.training.checkpoints import Position, read_snapshot, write_snapshot
 from tests.samples import ROOT
 
 FORMAT, REFUSAL = Format("thing", 1, "Give a thing."), "Another command is writing to"
@@ -184,3 +190,141 @@ def test_a_conversion_refuses_a_folder_with_anything_else(vit, tmp_path):
     with pytest.raises(ValueError, match="already exists"):
         write_converted(vit, tmp_path)
     assert sorted(os.listdir(tmp_path)) == [".DS_Store", ".env"]
+
+
+FAILURES = """
+import gc, os, pathlib, resource, time
+import numpy as np
+from ifr_jax.storage.formats import Format
+from ifr_jax.storage.folders import read_last, write_next
+
+def attempt(work, *arguments):
+    try:
+        work(Format("thing", 1, "Give a thing."), *arguments)
+    except ValueError as error:
+        print(error)
+
+arrays = {str(k): np.random.default_rng(k).random(20_000) for k in range(100)}
+attempt(write_next, pathlib.Path("cut"), arrays, {})
+os.truncate(max(pathlib.Path("cut").rglob("d/*"), key=os.path.getsize), 100_000)
+attempt(read_last, pathlib.Path("cut"))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+attempt(write_next, pathlib.Path("full"), arrays, {})
+time.sleep(0.5)  # For any work that was left running to fail too.
+gc.collect()
+"""
+
+
+def edit(folder, old, new):
+    (path,) = folder.rglob(METADATA)
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("'flat'", "'flap'"), ("'flat'", "'flat"), ('"scale"', '"scalp"'), ('"seed": 0', '"seed": 1')]
+)
+def test_a_classifiers_checksum_covers_its_metadata(saved, tmp_path, old, new):
+    edit(shutil.copytree(saved, tmp_path / "model"), old, new)
+    with pytest.raises(ValueError, match=r"is damaged \(its checksum differs\)"):
+        Classifier.load(tmp_path / "model")
+
+
+def test_a_backbones_checksum_covers_its_metadata(vit, tmp_path):
+    write_converted(vit, tmp_path / "converted")
+    edit(tmp_path, '"num_heads": 2', '"num_heads": 4')
+    with pytest.raises(ValueError, match="its checksum differs"):
+        load_backbone(tmp_path / "converted")
+
+
+def test_a_training_checkpoints_checksum_covers_its_metadata(tmp_path):
+    (tmp_path / "Thumbs.db").touch()
+    assert read_snapshot(tmp_path) is None
+    write_snapshot(tmp_path, {"weight": np.ones(2)}, Position(10), {})
+    edit(tmp_path, '"step": 10', '"step": 20')
+    with pytest.raises(ValueError, match="its checksum differs"):
+        read_snapshot(tmp_path)
+
+
+def test_the_checksum_of_the_metadata_cannot_be_left_out(saved, tmp_path):
+    (path,) = shutil.copytree(saved, tmp_path / "model").rglob(METADATA)
+    content = json.loads(path.read_text())
+    del content["custom_metadata"]["metadata_sha256"]
+    path.write_text(json.dumps(content, indent=1))
+    with pytest.raises(ValueError, match="its checksum differs"):
+        Classifier.load(tmp_path / "model")
+
+
+@pytest.mark.slow
+def test_a_cut_file_and_a_full_disk_print_nothing_but_their_errors(tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, "-c", FAILURES], cwd=tmp_path, env=environment, capture_output=True)
+    cut, full = done.stdout.decode().splitlines()
+    assert "is damaged" in cut and "Cannot write" in full
+    assert not done.stderr and os.listdir(tmp_path) == ["cut"]
+
+
+def test_a_damaged_cache_is_closed_before_it_is_removed(tmp_path, monkeypatch):
+    FeatureCache(tmp_path, "a").close()
+    next(tmp_path.rglob("*.sqlite")).write_text("no database " * 100)
+    opened = set()
+
+    class Connection(sqlite3.Connection):
+        def close(self):
+            opened.discard(self)
+            super().close()
+
+    def connect(*arguments, original=sqlite3.connect, **options):
+        opened.add(connection := original(*arguments, **options, factory=Connection))
+        return connection
+
+    def unlink(path, original=Path.unlink):
+        if opened:
+            raise PermissionError("The file is being used by another process")
+        original(path)
+
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    monkeypatch.setattr(Path, "unlink", unlink)
+    cache = FeatureCache(tmp_path, "a")
+    cache.write([("kind", b"image", b"data")])
+    assert cache.read("kind", [b"image"]) == [b"data"]
+    cache.close()
+
+
+def test_nothing_is_renamed_onto_a_folder(classifier, vit, tmp_path, monkeypatch):
+    def rename(source, target, original=os.rename):
+        if os.path.lexists(target):
+            raise FileExistsError("Cannot create a file when that file already exists")
+        original(source, target)
+
+    monkeypatch.setattr(os, "rename", rename)
+    for name in ("converted", "model"):
+        (tmp_path / name).mkdir()
+    write_converted(vit, tmp_path / "converted")
+    assert load_backbone(tmp_path / "converted").architecture == vit.architecture
+    for _ in range(2):
+        classifier.save(tmp_path / "model")
+    assert os.listdir(tmp_path / "model") == ["2"] and Classifier.load(tmp_path / "model")
+
+
+def test_a_member_that_a_reader_has_open_is_retired_by_a_later_save(classifier, tmp_path, monkeypatch):
+    def rename(source, target, original=os.rename):
+        if Path(source) == tmp_path / "model/1":
+            raise PermissionError("Access is denied")
+        original(source, target)
+
+    classifier.save(tmp_path / "model")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rename", rename)
+        classifier.save(tmp_path / "model")
+    assert sorted(os.listdir(tmp_path / "model")) == ["1", "2"]
+    classifier.save(tmp_path / "model")
+    assert os.listdir(tmp_path / "model") == ["3"]
+
+
+@pytest.mark.parametrize(
+    ("path", "is_misread"),
+    [(PureWindowsPath(r"C:\me\model"), False), (PureWindowsPath(r"C:\[a]\b"), True), (PurePosixPath(r"/a\b"), True)],
+)
+def test_a_separator_is_no_reason_to_copy_a_folder_for_orbax(path, is_misread):
+    assert _is_misread(path) == is_misread

@@ -1,5 +1,6 @@
 """What every method promises."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -188,15 +189,18 @@ def test_new_hyperparameters_compile_nothing(method, caplog):
     support, query = random_episode()
     method = untraced(method)
     changed = jax.tree.map(lambda x: 0.5 * x, method)
-    for run in (logits_of, jax.jit(lambda *inputs: logits_of(*inputs))):
-        with jax.log_compiles():
-            caplog.clear()
-            before = run(method, support, query)
-            assert "Compiling" in caplog.text
-            caplog.clear()
-            after = run(changed, support, query)
-            assert "Compiling" not in caplog.text
-        assert np.allclose(before, after) == (not jax.tree.leaves(method))
+    with jax.log_compiles():
+        before = logits_of(method, support, query)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        after = logits_of(changed, support, query)
+        assert "Compiling" not in caplog.text
+    assert np.allclose(before, after) == (not jax.tree.leaves(method))
+
+    chex.clear_trace_counter()
+    inside_jit = jax.jit(chex.assert_max_traces(logits_of, n=1))
+    for one in (method, changed):
+        inside_jit.trace(one, support, query)
 
 
 def test_nothing_survives_an_episode(method):
@@ -216,3 +220,12 @@ def test_labels_and_mask_may_be_lists_under_jit():
     support, query = random_episode()
     listed = support.replace(labels=support.labels.tolist(), mask=[True] * 6)
     np.testing.assert_allclose(jax.jit(logits_of)(NCC(), listed, query), logits_of(NCC(), support, query), atol=1e-9)
+
+
+def test_logits_of_the_wrong_shape_are_not_broadcast():
+    class OneRow(NCC):
+        def _predict(self, learned, features):
+            return super()._predict(learned, features)[:1]
+
+    with pytest.raises(AssertionError, match=r"must return logits \[Q, K\]"):
+        logits_of(OneRow(), *random_episode())

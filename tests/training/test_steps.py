@@ -18,7 +18,7 @@ from ifr_jax.training import loop
 from ifr_jax.training.checkpoints import read_snapshot
 from tests.products import FULL, ROUNDED, as_on_an_accelerator, imitating_rounding, products
 from tests.samples import write_classes
-from tests.training.test_training import VALIDATED, command, scalars
+from tests.training.test_loop import VALIDATED, command, scalars
 
 RESNET = {"architecture": "resnet", "resnet__width": 2, "image_size": 32}
 CROPS = {"batch_size": 8, "num_outputs": 16, "hidden_width": 64, "local_size": 16, "num_local": 1}

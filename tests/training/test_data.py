@@ -5,7 +5,7 @@ from PIL import Image
 
 from ifr_jax.training import loop
 from ifr_jax.training.checkpoints import Position, write_snapshot
-from tests.training.test_training_steps import run_of
+from tests.training.test_steps import run_of
 
 SIDE = 16
 RAMP = np.arange(256, dtype=np.uint8).reshape(SIDE, SIDE).clip(1, 254)
