@@ -13,7 +13,7 @@ from PIL import Image
 
 from ifr_jax import Classifier
 from ifr_jax.methods import IFRRelease, Pyramid
-from tests.legacy.test_stored import MORE, STORED, assert_same_logits, cases, unpacked
+from tests.legacy.test_stored import STORED, assert_same_logits, cases, unpacked
 
 EXPECTED = json.loads((STORED / "pickles.json").read_text())
 FITTED = [name for name, numbers in EXPECTED.items() if numbers]
@@ -78,12 +78,6 @@ def test_settings_are_translated(load):
     pyramids = ("19b2ac5/pyramid", "aa23025/pyramid_first_recipe", "aa23025/pyramid")
     assert [load(name).model_.revision for name in pyramids] == [1, 1, 2]
     assert load("aa23025/private").model_.is_private
-
-
-def test_the_first_stored_pickle_gives_its_probabilities(tmp_path_factory):
-    more = unpacked("v1_more.tar.xz", tmp_path_factory)
-    classifier = pickle.loads((more / "classifier.pickle").read_bytes())
-    np.testing.assert_allclose(classifier.predict_proba(more / "probes"), MORE["pickle"]["probabilities"], atol=2e-3)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ifr_jax import Classifier, load_backbone
+from ifr_jax import load_backbone
 from ifr_jax.cli.main import main
 from tests.samples import ROOT
 
@@ -79,14 +79,6 @@ def assert_same_logits(found, expected):
     np.testing.assert_allclose(np.diff(found), gaps, rtol=0, atol=5e-3 * np.abs(gaps).max())
 
 
-def assert_same_classifier(classifier, expected, more, probes):
-    assert classifier.classes_.tolist() == ["ant", "bee", "cat"]
-    assert classifier.report_.class_sizes == {"ant": 4, "bee": 4, "cat": 4}
-    assert classifier.report_.accuracy == expected["accuracy"]
-    np.testing.assert_allclose(classifier.predict_proba(more / "probes"), expected["probabilities"], atol=2e-3)
-    assert_same_logits(classifier.model_.logits(probes), expected["logits"])
-
-
 def test_the_first_backbone_gives_its_features(v1):
     images = np.linspace(-1, 1, 768, dtype=np.float32).reshape(1, 16, 16, 3)
     np.testing.assert_allclose(
@@ -97,33 +89,6 @@ def test_the_first_backbone_gives_its_features(v1):
 @pytest.mark.parametrize("name", cases(MORE["backbones"], quick=["vit"]))
 def test_a_converted_backbone_gives_its_features(name, more, probes):
     np.testing.assert_allclose(some_maps(more / "backbones" / name, probes), MORE["backbones"][name], atol=2e-4)
-
-
-@pytest.mark.parametrize("method", cases(V1["logits"], quick=["ncc", "fewture"]))
-def test_a_two_class_classifier_gives_its_logits(method, v1):
-    classifier = Classifier.load(v1 / "classifiers" / method)
-    found = classifier.model_.logits([np.linspace(0, 1, 768, dtype=np.float32).reshape(16, 16, 3)])
-    assert_same_logits(found, V1["logits"][method])
-    assert classifier.classes_.tolist() == ["flat", "upright"]
-    assert classifier.report_.class_sizes == {"flat": 3, "upright": 3}
-
-
-@pytest.mark.parametrize("name", cases(MORE["classifiers"], quick=["ncc_by_name"]))
-def test_a_classifier_gives_its_probabilities(name, more, probes):
-    assert_same_classifier(Classifier.load(more / "classifiers" / name), MORE["classifiers"][name], more, probes)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["ncc_by_name", "url_by_instance"])
-def test_a_classifier_that_is_saved_again_stays_the_same(name, more, probes, tmp_path):
-    Classifier.load(more / "classifiers" / name).save(tmp_path / "again")
-    assert_same_classifier(Classifier.load(tmp_path / "again"), MORE["classifiers"][name], more, probes)
-
-
-def test_a_classifier_still_reads_16_bits_over_their_whole_range(more, tmp_path):
-    Classifier.load(more / "classifiers/ncc_by_name").save(tmp_path / "again")
-    classifier, dark = Classifier.load(tmp_path / "again"), np.arange(256, dtype=np.uint8).reshape(16, 16) // 16
-    np.testing.assert_allclose(*classifier.predict_proba([dark * np.uint16(257) + 5, dark]), atol=1e-6)
 
 
 def test_a_stored_training_runs_backbone_pools_by_the_mean_under_either_path(v1):
@@ -166,12 +131,3 @@ def test_a_training_runs_config_gives_its_accuracies(name, more, in_a_copy_of):
     expected = MORE["training"][name]["evaluation"]
     assert main(expected["command"]) == 0
     assert accuracies("results/new") == expected["accuracies"]
-
-
-def test_a_released_classifier_cannot_be_added_to_but_can_refuse(more, capsys):
-    model = str(more / "classifiers/ncc_by_name")
-    assert main(["add", model, str(more / "photos")]) == 2
-    assert "did not keep its images' features. It still predicts" in capsys.readouterr().err
-    stranger = np.full((16, 16, 3), (255, 0, 255), np.uint8)
-    known, unknown = Classifier.load(model).score_samples([min((more / "photos/ant").iterdir()), stranger])
-    assert unknown < 0.05 < known

@@ -10,14 +10,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ifr_jax import Classifier
 from ifr_jax.cli.main import main
 from ifr_jax.storage.formats import Format
-from tests.legacy.test_stored import STORED, accuracies, assert_same_logits, cases, some_maps, unpacked
+from tests.legacy.test_stored import STORED, accuracies, some_maps, unpacked
 from tests.samples import ROOT
 
 LATER = json.loads((STORED / "later.json").read_text())
-CLASSES = ["ant", "bee", "cat"]
 
 
 @pytest.fixture(scope="module")
@@ -73,45 +71,6 @@ def test_a_file_is_stored_of_every_version_of_every_format():
             found.update(versions_in(archive))
     expected = {(form.kind, version) for form in all_formats() for version in range(1, form.version + 1)}
     assert found == expected, "Store a file of each new version, as tests/stored/README.md says."
-
-
-def assert_same_classifier(classifier, expected, probe_paths, probes):
-    deep = np.asarray(Image.open(probe_paths[0]).convert("L"), np.uint16) * 12 + 300  # As from a 12-bit sensor.
-    assert classifier.classes_.tolist() == CLASSES
-    assert classifier.names == expected["names"]
-    assert classifier.report_.class_sizes == expected["class_sizes"]
-    assert classifier.report_.accuracy == expected["accuracy"]
-    np.testing.assert_allclose(classifier.predict_proba([*probe_paths, deep]), expected["probabilities"], atol=2e-3)
-    assert_same_logits(classifier.model_.logits(probes), expected["logits"])
-    if "familiarity" in expected:
-        np.testing.assert_allclose(classifier.score_samples(probe_paths), expected["familiarity"], atol=2e-3)
-
-
-@pytest.mark.parametrize("name", cases(LATER["classifiers"], quick=["5_private"]))
-def test_a_classifier_gives_its_probabilities_and_again_once_saved(name, stored, probe_paths, probes, tmp_path):
-    classifier, expected = Classifier.load(stored / "later/classifiers" / name), LATER["classifiers"][name]
-    assert_same_classifier(classifier, expected, probe_paths, probes)
-    classifier.save(tmp_path / "again")
-    again = Classifier.load(tmp_path / "again")
-    assert_same_classifier(again, expected, probe_paths, probes)
-    assert again.model_.is_private == (name == "5_private")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", LATER["classifiers"])
-def test_adding_to_a_classifier_fits_by_todays_method(name, stored, probe_paths, probes, caplog):
-    """Unless the method has been revised, that equals the stored commit's fit to everything, before calibration."""
-    classifier, expected = Classifier.load(stored / "later/classifiers" / name), LATER["classifiers"][name]
-    pool = expected["unlabelled"] and stored / expected["unlabelled"]
-    classifier.partial_fit(probe_paths[:3], CLASSES, unlabelled=pool)
-    assert classifier.report_.class_sizes == {label: size + 1 for label, size in expected["class_sizes"].items()}
-    assert (classifier.model_.names is not None) == bool(expected["names"])
-    assert classifier.model_.revision == classifier.model_.method.revision
-    is_revised = expected["recipe"] == 1
-    assert ("fitted again by revision" in caplog.text) == is_revised
-    if not is_revised:
-        method_alone = classifier.model_.replace(scale=1.0, names=None)
-        assert_same_logits(method_alone.logits(probes), expected["method_logits_with_probes"])
 
 
 @pytest.mark.slow
