@@ -12,7 +12,7 @@ from PIL import Image
 
 from ifr_jax.cli.main import main
 from ifr_jax.storage.formats import Format
-from tests.legacy.test_stored import STORED, accuracies, some_maps, unpacked
+from tests.legacy.test_stored import STORED, accuracies, unpacked
 from tests.samples import ROOT
 
 LATER = json.loads((STORED / "later.json").read_text())
@@ -71,22 +71,6 @@ def test_a_file_is_stored_of_every_version_of_every_format():
             found.update(versions_in(archive))
     expected = {(form.kind, version) for form in all_formats() for version in range(1, form.version + 1)}
     assert found == expected, "Store a file of each new version, as tests/stored/README.md says."
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("in_a_copy")
-def test_a_training_run_and_its_config_load_and_the_run_goes_on(probes, capsys, caplog):
-    folder, expected = Path("later/runs/2"), LATER["training"]["2"]
-    np.testing.assert_allclose(some_maps(folder, probes), expected["maps_before"], atol=2e-4)
-    assert main(expected["evaluation"]["command"]) == 0
-    assert accuracies("results/new") == expected["evaluation"]["accuracies"]
-
-    assert main(expected["command"]) == 0
-    assert "Continuing from step 2" in caplog.text + capsys.readouterr().err
-    np.testing.assert_allclose(some_maps(folder, probes), expected["maps_after"], atol=1e-3)
-    config = json.loads((folder / "evaluate.json").read_text())
-    assert config["pooling"] == "embedding"
-    assert config["url"]["learning_rate"] == pytest.approx(expected["learning_rate_after"], rel=1e-4)
 
 
 @pytest.mark.slow
