@@ -35,7 +35,7 @@ def without_metadata(data: bytes) -> tuple[bytes, bytes]:
     if data.startswith(JPEG_START):
         segments = list(_jpeg_segments(data))
         exif = (part[_SEGMENT_HEAD:] for part in segments if part.startswith(_EXIF_START, _SEGMENT_HEAD))
-        return b"".join(filter(_affects_pixels, segments)), next(exif, b"")
+        return b"".join(part for part in segments if _affects_pixels(part)), next(exif, b"")
     if data.startswith(_PNG_START):
         chunks = list(_png_chunks(data))
         exif = (chunk[_CHUNK_HEAD:-_CHUNK_TAIL] for name, chunk in chunks if name == b"eXIf")

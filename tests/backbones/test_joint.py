@@ -251,14 +251,14 @@ def test_results_resume_and_another_order_is_another_experiment(folder, name, ru
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["mixed", "bfloat16"])
-def test_a_lower_precision_reaches_every_member(joint, precision):
+def test_a_lower_precision_reaches_every_member(joint):
     pixels = [joint.preprocessing.resize(Image.effect_mandelbrot((60, 40), (-2, -1, 1, 1), 50).convert("RGB"))]
     with imitating_rounding():
-        (exact,), (rounded,) = (Embedder(joint, chosen)(pixels, [POOLED]) for chosen in ("highest", precision))
-    assert rounded.dtype == np.float32
-    for errors in np.split(np.abs(rounded - exact), [16], axis=1):
-        assert 1e-5 < errors.max() < 0.05
+        exact, *lower = (Embedder(joint, chosen)(pixels, [POOLED])[0] for chosen in ("highest", "mixed", "bfloat16"))
+    for rounded in lower:
+        assert rounded.dtype == np.float32
+        for errors in np.split(np.abs(rounded - exact), [16], axis=1):
+            assert 1e-5 < errors.max() < 0.05
 
 
 def test_each_member_takes_its_quickest_form_for_its_own_size():

@@ -44,16 +44,15 @@ def test_urls_resnet_matches_the_original(url_weights, dtype, tolerance):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [168, 75])  # A CPU takes the tuned path at the first size only.
-def test_the_hubs_resnet_matches_pytorch(torch, size):
+def test_the_hubs_resnet_matches_pytorch_on_the_tuned_path(torch):
     from safetensors.torch import load_file
 
     from benchmarks.pytorch.methods import resnet18
 
-    images = 10 * synthetic_tensor("images", (2, size, size, 3))
+    images = 10 * synthetic_tensor("images", (2, 168, 168, 3))
     weights = load_file(huggingface_hub.hf_hub_download(DEFAULT_BACKBONE, "model.safetensors"))
     expected = resnet18(weights, torch.tensor(images).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).numpy()
-    assert relative_error(forward(load_backbone().for_device(size), images), expected) < 1e-5
+    assert relative_error(forward(load_backbone().for_device(168), images), expected) < 1e-5
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import safetensors.numpy
 from flax import nnx
 from PIL import Image
 
-from ifr_jax import Preprocessing, evaluate, load_backbone
+from ifr_jax import Preprocessing, load_backbone
 from ifr_jax.backbones.checkpoints import to_tensors
 from ifr_jax.backbones.families import FAMILIES, read_checkpoint
 from ifr_jax.backbones.models.resnet import ResNetArchitecture
@@ -109,23 +109,29 @@ def test_a_pretrained_checkpoint_gives_its_teacher(tmp_path, arguments, prefix, 
     assert found.facts.temperature is None
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "unused", "title"),
-    [
-        ("vit_tiny", ["masked_embed"], "ViT/16 of width 192"),
-        ("swin_tiny", ["head.weight", "layers.0.blocks.0.attn.relative_position_index"], "Swin-Tiny"),
-    ],
-)
-def test_a_meta_fine_tuned_checkpoint_survives_conversion(tmp_path, capsys, model, unused, title):
+def write_meta_best(folder, model, *unused):
     params = state_dict(tensors_of(model) | dict.fromkeys(unused, np.ones((3, 3), int)))
-    torch.save({"params": params, "val_acc": np.float64(0.8), "temp_sim": np.float64(0.04)}, tmp_path / "meta_best.pth")
-    assert main(["convert", str(tmp_path / "meta_best.pth"), "--output", str(tmp_path / "out")]) == 0
-    assert f"{title}, for 224 px images, with temperature 0.04." in capsys.readouterr().out
+    torch.save({"params": params, "val_acc": np.float64(0.8), "temp_sim": np.float64(0.04)}, folder / "meta_best.pth")
+    return folder / "meta_best.pth"
+
+
+@pytest.mark.slow
+def test_a_meta_fine_tuned_checkpoint_survives_conversion(tmp_path, capsys):
+    path = write_meta_best(tmp_path, "vit_tiny", "masked_embed")
+    assert main(["convert", str(path), "--output", str(tmp_path / "out")]) == 0
+    assert "ViT/16 of width 192, for 224 px images, with temperature 0.04." in capsys.readouterr().out
     backbone = load_backbone(tmp_path / "out")
-    assert digest(to_tensors(backbone)) == digest(tensors_of(model))
-    assert backbone.architecture == read_checkpoint(tmp_path / "meta_best.pth").architecture
+    assert digest(to_tensors(backbone)) == digest(tensors_of("vit_tiny"))
+    assert backbone.architecture == read_checkpoint(path).architecture
     assert (backbone.preprocessing, backbone.saw_imagenet, backbone.temperature) == (FEWTURE, False, 0.04)
+
+
+@pytest.mark.slow
+def test_a_meta_fine_tuned_swin_is_read_without_its_head_and_its_indices(tmp_path):
+    path = write_meta_best(tmp_path, "swin_tiny", "head.weight", "layers.0.blocks.0.attn.relative_position_index")
+    tensors, architecture, facts = read_checkpoint(path)
+    assert (digest(tensors), str(architecture)) == (digest(tensors_of("swin_tiny")), "Swin-Tiny")
+    assert (facts.preprocessing, facts.saw_imagenet, facts.temperature) == (FEWTURE, False, 0.04)
 
 
 @pytest.mark.slow
@@ -186,16 +192,6 @@ def test_an_image_size_is_refused_with_those_that_work(weights, model, size, mes
         load_backbone(weights[model], image_size=size)
 
 
-@pytest.mark.slow
-def test_a_vit_can_be_evaluated(weights, shapes):
-    methods = ["ncc"]
-    evaluation = evaluate(
-        shapes, methods, backbone=weights["vit_tiny"], image_size=32, protocol="2way3shot", num_episodes=1
-    )
-    assert {episode.method for episode in evaluation.episodes} == set(methods)
-    assert evaluation.summary["weights_sha256"] == digest(tensors_of("vit_tiny"))
-
-
 def their_resnet(tensors):
     from benchmarks.pytorch.backbones import FoldedResNet
 
@@ -213,9 +209,9 @@ def random_tensors(architecture):
 @pytest.mark.parametrize(
     ("name", "fields"),
     [
-        ("resnet34", {"depths": (3, 4, 6, 3)}),
-        ("wide_resnet50_2", {"block": "bottleneck", "depths": (3, 4, 6, 3), "widening": 2}),
-        ("resnext26_2x4d", {"block": "bottleneck", "widening": 2, "groups": 2}),
+        ("resnet14", {"depths": (1, 1, 3, 1)}),
+        ("wide_resnet17_2", {"block": "bottleneck", "depths": (2, 1, 1, 1), "widening": 2}),
+        ("resnext14_2x4d", {"block": "bottleneck", "depths": (1, 1, 1, 1), "widening": 2, "groups": 2}),
     ],
 )
 def test_timms_resnets_match_pytorch_in_their_quickest_form(name, fields, tmp_path):

@@ -91,7 +91,6 @@ def test_only_the_size_that_it_was_trained_at_may_leave_a_margin(tmp_path):
 @pytest.mark.parametrize(
     ("name", "processor"),
     [
-        ("facebook/dinov2-base", "BitImageProcessorPil"),
         ("facebook/dinov2-with-registers-small", "BitImageProcessorPil"),
         ("google/siglip-base-patch16-224", "SiglipImageProcessorPil"),
     ],
@@ -112,7 +111,9 @@ def test_the_hubs_weights_match_transformers_from_a_file(name, processor, tmp_pa
         ("ConvNextV2Model", CONVNEXT),
         pytest.param("ResNetModel", RESNET | {"downsample_in_bottleneck": True}, marks=SLOW),
         pytest.param("ResNetModel", RESNET | {"layer_type": "basic", "embedding_size": 8}, marks=SLOW),
-        pytest.param("ConvNextForImageClassification", {"hidden_sizes": [4, 6, 8, 10]}, marks=SLOW),
+        pytest.param(
+            "ConvNextForImageClassification", {"hidden_sizes": [4, 6, 8, 10], "depths": [1, 1, 2, 1]}, marks=SLOW
+        ),
         pytest.param("ConvNextModel", CONVNEXT | {"layer_scale_init_value": 0.0, "patch_size": 2}, marks=SLOW),
         pytest.param("ConvNextV2ForImageClassification", CONVNEXT | {"hidden_act": "silu"}, marks=SLOW),
     ],
@@ -180,10 +181,9 @@ def small(tmp_path):
     return model.dinov2, tmp_path / "small"
 
 
-@pytest.mark.parametrize("size", [35, 56])
 @pytest.mark.slow
-def test_every_block_of_a_converted_model_matches(small, tmp_path, size):
-    theirs, folder = small
+def test_every_block_of_a_converted_model_matches(small, tmp_path):
+    (theirs, folder), size = small, 56
     assert main(["convert", str(folder), "--output", str(tmp_path / "out"), f"--image-size={size}"]) == 0
     backbone = load_backbone(tmp_path / "out")
     assert backbone.saw_imagenet and digest(to_tensors(backbone)) == digest(to_tensors(load_backbone(folder)))

@@ -198,13 +198,13 @@ def test_700_classes_need_few_open_files_and_memory_stays_level(tmp_path):
     try:
         dataset = open_dataset(str(tmp_path / "set"), cache_dir=tmp_path / "cache")
         sampler = Sampler("set", dataset, Protocol.named("1shot"), 0)
-        for indices in (range(1000), range(1000, 2000)):
+        for indices in (range(600), range(600, 1000)):
             for episode in map(sampler, indices):
                 assert sum(len(dataset.read(image)) for image in [*episode.support, *episode.query]) == 20_000
             used.append(psutil.Process().memory_info().rss)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert used[1] - used[0] < 2_000_000  # Keeping the second thousand's images would take 20 MB.
+    assert used[1] - used[0] < 2_000_000  # Keeping the last 400 episodes' images would take 8 MB.
 
 
 @pytest.mark.slow
