@@ -22,13 +22,11 @@ from ifr_jax.cli.config import convert, convert_section, load_config
 from ifr_jax.core.method import Method, check_hyperparameters
 from ifr_jax.data.sources import is_path
 from ifr_jax.data.sources.options import SourceOptions
-from ifr_jax.embedding import write_embeddings
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.evaluation.config import EvalConfig
 from ifr_jax.evaluation.evaluate import check_ahead, run_evaluation
 from ifr_jax.evaluation.workdir import hold_workdir
 from ifr_jax.methods.registry import METHODS
-from ifr_jax.reporting import documents as reporting
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.compilation import cache_programs
 from ifr_jax.storage import files
@@ -70,10 +68,14 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def report(arguments: Namespace) -> None:
-    print(reporting.report(arguments.folders, arguments.output, arguments.baseline))
+    from ifr_jax.reporting.report import write_report  # The other commands need not wait for matplotlib.
+
+    print(write_report(arguments.folders, arguments.output, arguments.baseline))
 
 
 def embed(arguments: Namespace) -> None:
+    from ifr_jax.embedding import write_embeddings
+
     source = arguments.source + SourceOptions.among(arguments).suffix
     if arguments.no_labels and (source != arguments.source or arguments.split):
         raise InputError("--no-labels reads every image of a folder; leave out --split and the flags for labels.")

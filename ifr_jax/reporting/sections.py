@@ -1,7 +1,4 @@
-"""Merges runs that may be compared, and keeps the others apart.
-
-The resolved settings of a section, as names and values.
-"""
+"""Merges the runs that may be compared into one section of the report, and lists each section's settings."""
 
 import collections
 import dataclasses
@@ -12,18 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from ifr_jax.evaluation.config import Series
 from ifr_jax.evaluation.experiment import given_hashes, method_on
 from ifr_jax.evaluation.results import NAMES_NOTE, format_search, format_values
 from ifr_jax.evaluation.workdir import Run
 from ifr_jax.methods.registry import REVISION
 
-_DATASET_IDENTITY = ("classes_sha256", "meta_dataset", "levels")
-
 # A seed's number and the episode's index under that seed, which do not depend on a run's length.
 _Episode = tuple[int, int]
-
-# A method's name, and the steps after which it was stopped; None for the method as configured.
-Series = tuple[str, int | None]
 
 
 @dataclasses.dataclass
@@ -36,7 +29,8 @@ class DatasetResults:
         record: Its entry in their experiments.
         planned: The most episodes that any of them was to run.
         settings: Each method's kind and hyperparameters on this dataset.
-        digests: Of each episode's images, where known.
+        digests: The hash of each episode's images, where known.
+        accuracies: By series, and then by episode.
     """
 
     name: str
@@ -121,7 +115,7 @@ class Section:
             self.notes.append(f"Run {run.folder} is unfinished; methods are compared on the episodes that all have.")
 
     def _dataset(self, run: Run, name: str, digests: Mapping[_Episode, str]) -> DatasetResults:
-        """Returns the dataset of this name that has the same classes and episodes, or a new one."""
+        """Returns the section's entry for a run's dataset. A namesake with other classes or images gets a new one."""
         record, config = run.experiment["datasets"][name], run.experiment["config"]
         namesakes = [dataset for dataset in self.datasets if dataset.given_name == name]
         for dataset in namesakes:
@@ -139,7 +133,7 @@ class Section:
         return dataset
 
     def _method(self, run: Run, name: str, datasets: Sequence[DatasetResults]) -> str:
-        """Returns the name of the method that has the same name and settings, or of a new one."""
+        """Returns the name to show a run's method under. A namesake with other settings or revision gets a new one."""
         general = run.experiment["config"]["methods"][name]
         own = [(dataset, method_on(run.experiment, name, dataset.given_name)) for dataset in datasets]
         namesakes = [shown for shown, given in self._given_names.items() if given == name]
@@ -182,13 +176,14 @@ def _is_unfinished(run: Run) -> bool:
 
 
 def _free_name(name: str, run: Run, taken: Container[str]) -> str:
+    """Returns the name or, if it is taken, the name with the run's."""
     numbered = (f"{name} ({run.name}, {number})" for number in itertools.count(2))
     return next(n for n in itertools.chain([name, f"{name} ({run.name})"], numbered) if n not in taken)
 
 
 def _identity(record: Mapping[str, Any]) -> list[Any]:
-    """A dataset of 8-bit images has no levels, whether or not they were looked for."""
-    return [record.get(key) or None for key in _DATASET_IDENTITY]
+    """Returns what two runs' entries for one dataset must share. No levels and unmeasured levels count as the same."""
+    return [record["classes_sha256"], record["meta_dataset"], record["levels"] or None]
 
 
 def list_settings(section: Section) -> list[tuple[str, str]]:

@@ -1,7 +1,4 @@
-"""The IFR paper's figures, and when one describes the same experiment as ours.
-
-A section's figures as tables, in no particular format.
-"""
+"""A section's figures as tables, in no particular format, and the IFR paper's figures where they apply."""
 
 import functools
 import importlib.resources
@@ -10,73 +7,16 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.stats import rankdata
 
 from ifr_jax.evaluation.results import TRANSDUCTIVE_NOTE, estimate, format_method
 from ifr_jax.methods.registry import REVISION, complete_method
 from ifr_jax.reporting.sections import DatasetResults, Section
 
-_HIGH_RATE, _LOW_RATE = 1.0, 0.1
-_PREPROCESSING = {"image_size": 84, "interpolation": "aligned", "mean": [0.5] * 3, "std": [0.5] * 3}
-
-
-class Quote(NamedTuple):
-    """An accuracy and its 95% interval, from 0 to 1, and where the paper has them."""
-
-    mean: float
-    ci95: float
-    source: str
-
-
-@functools.cache
-def paper() -> dict[str, Any]:
-    """Returns the contents of `published.toml`."""
-    return tomllib.loads((importlib.resources.files(__package__) / "published.toml").read_text(encoding="utf-8"))
-
-
-def quote(section: Section, dataset: DatasetResults, method: str) -> Quote | None:
-    """Returns the paper's figure for this protocol, backbone, dataset and method's settings, if it has one."""
-    directory = dataset.record["meta_dataset"]
-    if (
-        [section.config[key] for key in ("protocol", "queries", "split")] != ["standard", "balanced", "test"]
-        or section.config["names"]
-        or directory not in paper()["datasets"]
-        or any(section.experiment["preprocessing"].get(key) != value for key, value in _PREPROCESSING.items())
-        or dataset.record["warning"]
-        or method not in dataset.settings
-    ):
-        return None
-
-    directories = {other.given_name: other.record["meta_dataset"] for other in section.datasets}
-    trained_on = {directories.get(name) or name for name in section.trained_on}
-    for column in paper()["columns"]:
-        their_training = set(column.get("trained_on", paper()["training_datasets"]))
-        settings = _settings(column, directory, seen=directory in their_training)
-        if trained_on == their_training and _canonical(settings) == _canonical(dataset.settings[method]):
-            figure = column["figures"].split()[paper()["datasets"].index(directory)]
-            if figure != "-":
-                mean, ci95 = (float(number) / 100 for number in figure.split("±"))
-                return Quote(mean, ci95, f"Table {column['table']}, {column['heading']}")
-    return None
-
-
-def _settings(column: Mapping[str, Any], directory: str, seen: bool) -> dict[str, Any]:
-    kind = column["method"]
-    high_rate = not seen if kind == "url" else directory in ("traffic_sign", "mnist")
-    rate = _HIGH_RATE if high_rate else _LOW_RATE
-    settings = {"method": kind, "learning_rate": rate, **paper()["defaults"][kind], **column.get("settings", {})}
-    return complete_method(settings)  # The paper knew of no field that has been added since.
-
-
-def _canonical(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Removes what the paper does not fix: the order of augmentations, IFR's shortcut, and our revision."""
-    attention = "auto" if settings.get("attention") == "dense" else settings.get("attention")
-    augmentations = sorted(settings.get("augmentations", []))
-    return {**settings, "attention": attention, "augmentations": augmentations, REVISION: None}
-
-
-MARK = "†"
-
+_WARNING_MARK = "†"
 _TIE_DECIMALS = 10
+_PAPERS_HIGH_RATE, _PAPERS_LOW_RATE = 1.0, 0.1
+_PAPERS_PREPROCESSING = {"image_size": 84, "interpolation": "aligned", "mean": [0.5] * 3, "std": [0.5] * 3}
 
 
 class Cell(NamedTuple):
@@ -117,12 +57,12 @@ class Row(NamedTuple):
         if self.kind == "dataset" and self.seen:
             label += " (seen)"
         if self.warnings:
-            label += MARK
+            label += _WARNING_MARK
         return label
 
 
 class Table(NamedTuple):
-    """`kind` is "accuracy", "difference" or "published"."""
+    """One table of a section. Its `kind` is "accuracy", "difference" or "published"."""
 
     kind: str
     caption: str
@@ -137,16 +77,14 @@ class Table(NamedTuple):
         return f"{heading} (quoted)" if column.quoted else heading
 
 
-_Samples = Mapping[Column, np.ndarray]
-
-
 def accuracy_table(section: Section) -> Table:
     """Returns each method's accuracy, then its averages and its average rank."""
     columns = [Column(method) for method in section.methods]
     rows = _rows(section, columns, section.datasets)
     complete = [row for row in rows if row.kind == "dataset" and len(row.cells) == len(columns)]
     if complete and len(columns) > 1 and len(section.datasets) > 1:
-        ranks = np.mean([_ranks([row.cells[column].mean for column in columns]) for row in complete], axis=0)
+        means = np.round([[row.cells[column].mean for column in columns] for row in complete], _TIE_DECIMALS)
+        ranks = rankdata(-means, axis=1).mean(axis=0)  # Ties share the mean of their ranks.
         cells = {column: Cell(float(rank)) for column, rank in zip(columns, ranks, strict=True)}
         rows.append(Row("rank", f"Average rank ({_count(complete)})", cells, _warnings(complete)))
     return _table(section, "accuracy", "Accuracy (%) with 95% intervals", columns, rows)
@@ -161,8 +99,8 @@ def difference_table(section: Section, baseline: str) -> Table:
 
 def published_table(section: Section) -> Table:
     """Returns the paper's figures, each beside ours. The table has no columns if none describes this experiment."""
-    quotes = {m: [quote(section, dataset, m) for dataset in section.datasets] for m in section.methods}
-    sources = {m: sorted({q.source for q in found if q}) for m, found in quotes.items() if any(found)}
+    quotes = {m: [_quote(section, dataset, m) for dataset in section.datasets] for m in section.methods}
+    sources = {m: sorted({q.source for q in found if q and q.source}) for m, found in quotes.items() if any(found)}
     columns = [Column(method, quoted=quoted) for method in sources for quoted in (False, True)]
     datasets = [d for i, d in enumerate(section.datasets) if any(found[i] for found in quotes.values())]
     rows = _rows(section, columns, datasets)
@@ -183,30 +121,25 @@ def dataset_row(section: Section, dataset: DatasetResults, cells: Mapping[Column
 
 def footnotes(rows: Sequence[Row]) -> list[str]:
     """Returns the warnings that these rows' marks refer to."""
-    return [f"{MARK} {warning}" for warning in _warnings(rows)]
+    return [f"{_WARNING_MARK} {warning}" for warning in _warnings(rows)]
 
 
 def _table(section: Section, kind: str, caption: str, columns: Sequence[Column], rows: Sequence[Row]) -> Table:
     marked = [TRANSDUCTIVE_NOTE] if section.transductive else []
-    return Table(
-        kind,
-        caption,
-        columns,
-        rows,
-        [*marked, *section.searches.values(), *_notes(rows, columns)],
-        section.transductive,
-    )
+    notes = [*marked, *section.searches.values(), *_notes(rows, columns)]
+    return Table(kind, caption, columns, rows, notes, section.transductive)
 
 
 def _rows(section: Section, columns: Sequence[Column], datasets: Sequence[DatasetResults]) -> list[Row]:
+    """Returns a row for each dataset, and then the averages over those that have every column."""
     rows, complete = [], []
     for dataset in datasets:
         paired = {method: sample for (method, _), sample in dataset.paired_accuracies().items()}
         samples, cells = {}, {}
         for column in columns:
             if column.quoted:
-                if found := quote(section, dataset, column.method):
-                    cells[column] = Cell(*found)
+                if found := _quote(section, dataset, column.method):
+                    cells[column] = found
             elif column.method in paired and (column.baseline is None or column.baseline in paired):
                 samples[column] = paired[column.method] - (0 if column.baseline is None else paired[column.baseline])
                 cells[column] = Cell(**estimate([samples[column]]))
@@ -222,7 +155,8 @@ def _rows(section: Section, columns: Sequence[Column], datasets: Sequence[Datase
     return rows
 
 
-def _average(name: str, columns: Sequence[Column], datasets: Sequence[tuple[Row, _Samples]]) -> Row:
+def _average(name: str, columns: Sequence[Column], datasets: Sequence[tuple[Row, Mapping[Column, np.ndarray]]]) -> Row:
+    """Averages datasets, each given as its row and its episodes' values by column."""
     rows, cells = [row for row, _ in datasets], {}
     for column in columns:
         if column.quoted:
@@ -231,13 +165,6 @@ def _average(name: str, columns: Sequence[Column], datasets: Sequence[tuple[Row,
         else:
             cells[column] = Cell(**estimate([samples[column] for _, samples in datasets]))
     return Row("average", f"{name} ({_count(rows)})", cells, _warnings(rows))
-
-
-def _ranks(means: Sequence[float]) -> np.ndarray:
-    """The highest has rank 1. Ties, up to rounding error, share the mean of their ranks."""
-    from scipy.stats import rankdata  # Slow to import, and every command imports this module.
-
-    return rankdata(-np.round(means, _TIE_DECIMALS))
 
 
 def _count(rows: Sequence[Row]) -> str:
@@ -252,3 +179,51 @@ def _notes(rows: Sequence[Row], columns: Sequence[Column]) -> list[str]:
     gaps = [row.name for row in rows if len(row.cells) < len(columns)]
     left_out = [f"Left out of the averages, since a column has no figure: {', '.join(gaps)}."] if gaps else []
     return [*footnotes(rows), *left_out]
+
+
+@functools.cache
+def paper() -> dict[str, Any]:
+    """Returns the contents of `published.toml`."""
+    return tomllib.loads((importlib.resources.files(__package__) / "published.toml").read_text(encoding="utf-8"))
+
+
+def _quote(section: Section, dataset: DatasetResults, method: str) -> Cell | None:
+    """Returns the paper's figure for this protocol, backbone, dataset and method's settings, if it has one."""
+    directory = dataset.record["meta_dataset"]
+    if (
+        [section.config[key] for key in ("protocol", "queries", "split")] != ["standard", "balanced", "test"]
+        or section.config["names"]
+        or directory not in paper()["datasets"]
+        or any(section.experiment["preprocessing"].get(key) != value for key, value in _PAPERS_PREPROCESSING.items())
+        or dataset.record["warning"]
+        or method not in dataset.settings
+    ):
+        return None
+
+    directories = {other.given_name: other.record["meta_dataset"] for other in section.datasets}
+    trained_on = {directories.get(name) or name for name in section.trained_on}
+    for column in paper()["columns"]:
+        their_training = set(column.get("trained_on", paper()["training_datasets"]))
+        settings = _papers_settings(column, directory, seen=directory in their_training)
+        if trained_on == their_training and _canonical(settings) == _canonical(dataset.settings[method]):
+            figure = column["figures"].split()[paper()["datasets"].index(directory)]
+            if figure != "-":
+                mean, ci95 = (float(number) / 100 for number in figure.split("±"))
+                return Cell(mean, ci95, f"Table {column['table']}, {column['heading']}")
+    return None
+
+
+def _papers_settings(column: Mapping[str, Any], directory: str, seen: bool) -> dict[str, Any]:
+    """Describes the method of one of the paper's columns, on the dataset with this name in Meta-Dataset."""
+    kind = column["method"]
+    high_rate = not seen if kind == "url" else directory in ("traffic_sign", "mnist")
+    rate = _PAPERS_HIGH_RATE if high_rate else _PAPERS_LOW_RATE
+    settings = {"method": kind, "learning_rate": rate, **paper()["defaults"][kind], **column.get("settings", {})}
+    return complete_method(settings)  # A field that the paper lacks has its default.
+
+
+def _canonical(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Removes what the paper does not fix: the order of augmentations, IFR's shortcut, and our revision."""
+    attention = "auto" if settings.get("attention") == "dense" else settings.get("attention")
+    augmentations = sorted(settings.get("augmentations", []))
+    return {**settings, "attention": attention, "augmentations": augmentations, REVISION: None}

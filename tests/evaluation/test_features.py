@@ -21,7 +21,7 @@ from ifr_jax.evaluation.workdir import read_runs
 from ifr_jax.features import decoding
 from ifr_jax.methods import NCC, Needs
 from ifr_jax.methods.registry import METHODS
-from ifr_jax.reporting.documents import report
+from ifr_jax.reporting.report import write_report
 from ifr_jax.reporting.sections import list_settings, merge
 from tests.records import Bucket
 
@@ -296,7 +296,7 @@ def test_the_command_and_the_report_name_no_backbone(save, tmp_path, capsys):
         flags = [f"--config.{k}={v}" for k, v in SMALL.items()] + ["--config.methods=ncc"]
         path = save("x, y.npz", features=features)
         assert main(["evaluate", f"--config.datasets={path}", *flags, f"--workdir={tmp_path / name}"]) == 0
-    printed, markdown = capsys.readouterr().out, report([tmp_path / "a", tmp_path / "b"])
+    printed, markdown = capsys.readouterr().out, write_report([tmp_path / "a", tmp_path / "b"])
     assert printed.count("episodes, given features\n") == markdown.count("episodes, given features\n") == 2
     written = [path.read_text() for kind in ("json", "csv", "html") for path in tmp_path.glob(f"a/**/*.{kind}")]
     assert len(written) > 2 and "resnet" not in "".join([printed, *written]).lower()

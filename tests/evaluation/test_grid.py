@@ -10,7 +10,7 @@ from ifr_jax import evaluate
 from ifr_jax.data.sources.feature_files import NOTES, Notes
 from ifr_jax.methods import URL
 from ifr_jax.methods.registry import METHODS
-from ifr_jax.reporting.documents import report
+from ifr_jax.reporting.report import write_report
 from tests.samples import write_classes
 
 
@@ -34,7 +34,7 @@ def test_a_grid_is_chosen_on_validation_data_and_then_tested(run, others, tmp_pa
     assert run("ncc,url", grid=grid, validation=others, workdir=tmp_path / "out") == evaluation
     assert not calls
     assert "was the best of 6 on others" in str(run("simpleshot", workdir=tmp_path / "out"))
-    assert "was the best of 6 on others" in report([tmp_path / "out"])
+    assert "was the best of 6 on others" in write_report([tmp_path / "out"])
 
 
 def test_a_grid_takes_the_valid_split_by_default(run, tmp_path):

@@ -16,7 +16,7 @@ from ifr_jax.evaluation import experiment, resuming, runner
 from ifr_jax.evaluation.scoring import Program
 from ifr_jax.evaluation.workdir import read_runs
 from ifr_jax.methods import NCC, URL
-from ifr_jax.reporting.documents import as_markdown, compose
+from ifr_jax.reporting.report import as_markdown, compose
 from ifr_jax.reporting.sections import merge
 from tests.samples import OneLayer
 

@@ -13,7 +13,7 @@ from ifr_jax.cli.main import main
 from ifr_jax.evaluation import features
 from ifr_jax.evaluation.scoring import Program
 from ifr_jax.evaluation.workdir import read_runs
-from ifr_jax.reporting.documents import as_markdown, compose
+from ifr_jax.reporting.report import as_markdown, compose
 from ifr_jax.reporting.sections import merge
 from tests.legacy.test_stored import STORED, accuracies
 from tests.samples import slow_except

@@ -19,9 +19,18 @@ from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.workdir import Run
 from ifr_jax.methods import IFR, NCC, TIM, URL, IFRRelease
 from ifr_jax.methods.registry import describe_method
-from ifr_jax.reporting import documents
-from ifr_jax.reporting.documents import as_html, as_latex, as_markdown, compose, figures_csv, settings_csv
 from ifr_jax.reporting.plots import _draw_curves, draw
+from ifr_jax.reporting.report import (
+    as_html,
+    as_latex,
+    as_markdown,
+    compose,
+    escape_latex,
+    escape_markdown,
+    figures_csv,
+    settings_csv,
+    write_report,
+)
 from ifr_jax.reporting.sections import merge
 from ifr_jax.reporting.tables import paper
 from tests.samples import OneLayer
@@ -397,8 +406,8 @@ def test_names_stay_text():
 
 
 def test_ordinary_names_stay_readable():
-    assert documents.markdown("traffic_sign été 鳥") == "traffic_sign été 鳥"
-    assert documents.latex("[a]--été_50%") == r"{[}a{]}-{}-été\_50\%"
+    assert escape_markdown("traffic_sign été 鳥") == "traffic_sign été 鳥"
+    assert escape_latex("[a]--été_50%") == r"{[}a{]}-{}-été\_50\%"
 
 
 def test_latex_cuts_a_wide_table_and_loses_no_column():
@@ -413,7 +422,7 @@ def test_tables_mark_transductive_methods_and_keep_kinds_of_queries_apart(run, t
         options = {"protocol": f"3way{shots}shot", "queries": queries}
         evaluation = run({"t_m": TIM(num_steps=1), "url": URL()}, **options, workdir=tmp_path / f"out/{queries}{shots}")
     assert "t_m*" in str(evaluation) and "* Transductive" in str(evaluation) and "half queries" in str(evaluation)
-    markdown = documents.report([tmp_path / "out"])
+    markdown = write_report([tmp_path / "out"])
     assert markdown.count("## 3.") == 1 and r"t_m\* - url" in markdown
 
     balanced, half = (tmp_path / "out/report/methods.tex").read_text().split(r"\begin{table}")[1:]
