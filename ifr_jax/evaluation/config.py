@@ -76,7 +76,7 @@ class EvalConfig:
             "per_dataset": _replacements(given["per_dataset"] or {}, methods, list(datasets)),
             "validation": _named_locations(given["validation"]) if given["validation"] else {},
             "steps": _sorted_steps(given["steps"]),
-            "trained_on": _as_tuple(given["trained_on"]),
+            "trained_on": _as_tuple(given["trained_on"] or ()),
             "workdir": None if given["workdir"] is None else as_path(given["workdir"]),
         }
         return cls(**given | converted)

@@ -141,7 +141,7 @@ class Journal:
             self.results[result.key] = result
             self._unstored.append(result)
             if self._keeps_predictions(result.steps):
-                self.predictions[result.key] = predictions[result.key]
+                self.predictions[result.key] = predictions[result.key].copy()  # A view would keep its whole batch.
         now = time.monotonic()
         if now - self._last_stored >= min(_MAX_SECONDS_UNSTORED, _MAX_SHARE_UNSTORED * (now - self._began)):
             self.flush()

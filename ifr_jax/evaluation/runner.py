@@ -234,7 +234,7 @@ class Runner:
             accuracy, path, digest = int(num_correct) / len(episode.query), group.method.path, self._digest(number)
             for name, steps in group.series[number]:
                 results.append(EpisodeResult(self.name, name, number, *episode.sizes, accuracy, path, digest, steps))
-                predictions[results[-1].key] = predicted[: len(episode.query)].copy()
+                predictions[results[-1].key] = predicted[: len(episode.query)]
         return results, predictions
 
     def _are_used(self, numbers: Iterable[int]) -> np.ndarray:

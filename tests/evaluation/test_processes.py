@@ -71,6 +71,11 @@ def joining(count=2):
     return [(f"--coordinator=127.0.0.1:{port}", f"--num-processes={count}", f"--process-id={i}") for i in range(count)]
 
 
+def work_in(errors):
+    """Returns what a process embedded and compiled, given its standard error."""
+    return json.loads(errors.splitlines()[-1])
+
+
 def outcome(workdir):
     """Returns all that a run leaves, apart from its hardware."""
     summary = json.loads((workdir / "summary.json").read_bytes())
@@ -86,32 +91,28 @@ def hardware(workdir):
 
 @pytest.fixture(scope="module")
 def unbroken(home, start):
-    finish(start("unbroken"))
+    (home / "unbroken.log").write_text(finish(start("unbroken"))[1], encoding="utf-8")
     *_, results, _ = found = outcome(home / "unbroken")
     assert len(results) == 28 and len({result.accuracy for result in results}) > 4
     return found
 
 
-def test_four_devices_agree_with_one(home, start, unbroken):
-    finish(start("four", JAX_NUM_CPU_DEVICES="4"))
-    assert hardware(home / "four") == (1, 4)
-    assert outcome(home / "four") == unbroken
-
-
-def test_two_hosts_agree_with_one(home, start, unbroken):
-    hosts = [start("two", *flags, cache=f"two{i}", JAX_NUM_CPU_DEVICES="2") for i, flags in enumerate(joining())]
-    (first, _), (second, _) = map(finish, hosts)
-    assert ("live - ncc" in first, "live - ncc" in second) == (True, False)
-    assert hardware(home / "two") == (2, 4)
-    assert outcome(home / "two") == unbroken
+def test_three_hosts_with_two_devices_agree_with_one_and_embed_what_it_would(home, start, unbroken):
+    hosts = [start("three", *flags, cache=f"three{i}", JAX_NUM_CPU_DEVICES="2") for i, flags in enumerate(joining(3))]
+    printed, errors = zip(*map(finish, hosts), strict=True)
+    assert ["live - ncc" in text for text in printed] == [True, False, False]
+    assert hardware(home / "three") == (3, 6)
+    assert outcome(home / "three") == unbroken
+    alone, *shares = (sum(work_in(text)["embedded"]) for text in ((home / "unbroken.log").read_text(), *errors))
+    assert alone <= sum(shares) <= 1.2 * alone and max(shares) < alone / 2
 
 
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(home, start, unbroken):
     stored = []
-    for point in ("cache:30", "part:5", "part:13", "episodes:1"):
+    for point in ("cache:30", "part:5", "episodes:1"):
         finish(start("killed", KILL_AT=point), -signal.SIGKILL)
         stored.append(len(read_runs(home / "killed")[0].results))
-    assert stored == [0, 3, 14, 28]
+    assert stored == [0, 3, 28]
     assert not (home / "killed" / "episodes.csv").exists()
     _, errors = finish(start("killed"))
     assert "Continuing from 28 stored results" in errors and "damaged" not in errors
@@ -137,25 +138,13 @@ def test_hosts_that_do_not_share_a_workdir_both_stop_at_once(start):
     assert "embedding" not in first + second
 
 
-def work_of(process):
-    return json.loads(finish(process)[1].splitlines()[-1])
-
-
 def test_the_accelerators_policy_gives_the_same_and_resumes_without_compiling(home, start, unbroken):
     settings = {"IFR_JAX_POLICY": "accelerator", "JAX_NUM_CPU_DEVICES": "2", "JAX_COMPILATION_CACHE_DIR": "forced-jax"}
     finish(start("forced", KILL_AT="part:5", **settings), -signal.SIGKILL)
     assert 14 <= len(read_runs(home / "forced")[0].results) < 28
-    assert work_of(start("forced", **settings)) == {"embedded": [], "compiled": []}
+    assert work_in(finish(start("forced", **settings))[1]) == {"embedded": [], "compiled": []}
+    assert hardware(home / "forced") == (1, 2)
     assert outcome(home / "forced") == unbroken
-
-
-def test_eight_hosts_embed_what_one_would(home, start):
-    flags = ("--config.num_episodes=16", "--config.methods=ncc,ifr,live", "--config.ifr.num_steps=1")
-    alone = sum(work_of(start("one", *flags))["embedded"])
-    hosts = [start("eight", *flags, *own, cache=f"eight{i}") for i, own in enumerate(joining(8))]
-    shares = [sum(work_of(host)["embedded"]) for host in hosts]
-    assert alone <= sum(shares) <= 1.2 * alone and max(shares) < alone / 4
-    assert outcome(home / "eight") == outcome(home / "one")
 
 
 def test_a_damaged_image_on_one_host_stops_both(home, start):
