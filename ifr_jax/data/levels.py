@@ -81,7 +81,10 @@ class Decoding(NamedTuple):
 
 
 FULL_RANGE = Decoding((WHOLE_RANGE,))
-"""For images whose levels are not measured, such as Meta-Dataset's: 0 is black and 65,535 is white."""
+"""For images whose levels are not measured, such as Meta-Dataset's: 0 is black and 65,535 is white.
+
+Test for it with `is`. Measured levels may be equal to these, and yet are recorded and hashed as measured.
+"""
 
 
 class Numbers(NamedTuple):

@@ -73,19 +73,19 @@ WORKBOOKS = (".xlsx", ".xls", ".ods")
 _OTHER_FORMATS = (".txt", ".json", ".parquet")  # Read only if they are named like a list of labels.
 
 _LIST_NAME = re.compile(r"label|annotation|metadata|classes|truth", re.IGNORECASE)
+_VAGUE_NAME = re.compile(r"metadata", re.IGNORECASE)  # Such a file as often holds captions or licences.
+_KAGGLE_EXAMPLE = re.compile(r"submission", re.IGNORECASE)  # It has the form of a list, with made-up labels.
+_PREDICTIONS = ["path", "label", "probability"]  # The first columns that `ifr predict` writes.
+
+_SAMPLE_LENGTH = 2**16
+_CELL_END = re.compile(r"""[,;\t|"\r\n]""")
+_WORD_END = re.compile(r"""[,;|"\s]""")
+_SECOND_COLUMN = re.compile(r"[,;|\t]|\.\w+ +\S")  # After a delimiter, or after an extension and a space.
 
 _OUTSIDE = re.compile(r"/|\w+:/|\.\.(/|$)")
 _SEARCH_DEPTH = 3
 _NAMESAKES_KEPT = 2  # Enough to show that a name is ambiguous.
-
 _USE_FOLDERS = f"take the classes from the folders, with {option_hint('class_depth', 1)}"
-_VAGUE_NAME = re.compile(r"metadata", re.IGNORECASE)  # Such a file as often holds captions or licences.
-_PREDICTIONS = ["path", "label", "probability"]  # The first columns that `ifr predict` writes.
-_KAGGLE_EXAMPLE = re.compile(r"submission", re.IGNORECASE)  # It has the form of a list, with made-up labels.
-_CELL_END = re.compile(r"""[,;\t|"\r\n]""")
-_WORD_END = re.compile(r"""[,;|"\s]""")
-_SECOND_COLUMN = re.compile(r"[,;|\t]|\.\w+ +\S")  # After a delimiter, or after an extension and a space.
-_SAMPLE_LENGTH = 2**16
 
 _Labels = Mapping[str, str]
 """From each image's path to its label."""
