@@ -245,18 +245,18 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "saved" in state:
             model, report, settings = saving.unpack_from_pickle(*state.pop("saved"))
-            vars(self).update(settings._asdict(), model_=model, report_=report)
-        vars(self).update(state)
+            self.__dict__.update(settings._asdict(), model_=model, report_=report)
+        self.__dict__.update(state)
 
     def __copy__(self) -> Self:
         """Copies the attributes as they are, which is quicker than by way of the saved format."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(vars(self))
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
 
     def _keep(self, model: Model, report: Report) -> Self:

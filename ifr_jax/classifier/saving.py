@@ -157,6 +157,7 @@ def _restore_model(arrays: Tensors, metadata: dict[str, Any]) -> Model:
     backbone = build(restore_checkpoint(section(arrays, "backbone"), metadata["backbone"]))
     method = restore_method(metadata["method"])
     gallery, names = section(arrays, "gallery"), section(arrays, "names")
+    thumbnails = gallery.pop("thumbnails", None)
     model = Model(
         backbone=backbone,
         method=method.for_backbone(backbone).replace(**settings_of(method)),  # Only its weights are the backbone's.
@@ -165,7 +166,7 @@ def _restore_model(arrays: Tensors, metadata: dict[str, Any]) -> Model:
         scale=metadata["scale"],
         labels=tuple(ast.literal_eval(metadata["classes"])),
         decoding=Decoding.restore(metadata["decoding"]),
-        gallery=Gallery(**{"thumbnails": None} | gallery) if gallery else Gallery.empty(backbone.pooled_width()),
+        gallery=Gallery(thumbnails, **gallery) if gallery else Gallery.empty(backbone.pooled_width()),
         num_support=metadata["num_support"] or len(gallery["labels"]),
         num_unlabelled=metadata["num_unlabelled"],
         names=NameScores(**jax.device_put(names)) if names else None,

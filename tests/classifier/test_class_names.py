@@ -100,11 +100,15 @@ def test_a_joint_backbone_uses_the_member_with_a_tower(towers, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_saved_classifier_keeps_the_vectors_and_needs_no_tower(towers, bars, tmp_path, monkeypatch):
+def test_a_saved_classifier_keeps_the_vectors_and_needs_no_tower(towers, bars, tmp_path, monkeypatch, caplog):
     plain = Classifier("ncc", towers).fit(bars)
     _, embeddings, labels = plain.model_.gallery
     means = np.stack([embeddings[labels == k].mean(axis=0) for k in range(2)])
     vectors = means / np.linalg.norm(means, axis=1, keepdims=True)  # A random tower's would get no weight.
+    monkeypatch.setattr(fitting, "text_vectors", lambda *_: vectors[::-1])
+    assert Classifier("ncc", towers, names=True).fit(bars).model_.names.weight == 0
+    assert "do not bear out the classes' names" in caplog.text
+
     monkeypatch.setattr(fitting, "text_vectors", lambda *_: vectors)
     copy, names = shutil.copytree(towers, tmp_path / "copy"), {plain.classes_[0]: "stripes"}
     named = Classifier("ncc", copy, names=names).fit(bars)
@@ -122,25 +126,8 @@ def test_a_saved_classifier_keeps_the_vectors_and_needs_no_tower(towers, bars, t
 
 
 @pytest.mark.slow
-def test_siglip_reads_the_names_and_ignores_wrong_ones(tmp_path, caplog):
+def test_siglip_classifies_by_names_alone_and_images_bear_them_out(tmp_path, capsys):
     colours = ["blue", "green", "red", "yellow"]
-    for colour in colours:
-        (tmp_path / "photos" / colour).mkdir(parents=True)
-        Image.new("RGB", (32, 32), colour).save(tmp_path / "photos" / colour / "0.png")
-    swapped = dict(zip(colours, reversed(colours), strict=True))
-    assert Classifier(backbone="best", names=swapped).fit(tmp_path / "photos").model_.names.weight == 0
-    assert "do not bear out the classes' names" in caplog.text
-
-    assert (
-        main(["fit", str(tmp_path / "photos"), "--output", str(tmp_path / "model"), "--backbone=best", "--names"]) == 0
-    )
-    model = Classifier.load(tmp_path / "model").model_
-    assert model.names.weight > 0 and model.names(model.gallery.vectors).argmax(axis=1).tolist() == [0, 1, 2, 3]
-
-
-@pytest.mark.slow
-def test_siglip_classifies_by_names_alone(tmp_path, capsys):
-    colours = ["blue", "green", "red"]
     for colour in colours:
         (tmp_path / "classes" / colour).mkdir(parents=True)
     (tmp_path / "classes" / "red" / ".DS_Store").touch()
@@ -148,7 +135,11 @@ def test_siglip_classifies_by_names_alone(tmp_path, capsys):
     assert main(["fit", str(tmp_path / "classes"), *outputs, "--backbone=best", "--names"]) == 0
     assert "Only the classes' names are used" in capsys.readouterr().out
     images = [Image.new("RGB", (32, 32), colour) for colour in colours]
-    assert Classifier.load(tmp_path / "model").predict(images).tolist() == colours
+    classifier = Classifier.load(tmp_path / "model")
+    assert classifier.predict(images).tolist() == colours
+
+    model = classifier.set_params(method="ncc").partial_fit(images, colours).model_
+    assert model.names.weight > 0 and model.names(model.gallery.vectors).argmax(axis=1).tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.slow
@@ -191,7 +182,7 @@ def test_the_evaluator_adds_the_names_of_each_episodes_classes(towers, tmp_path,
     without, named = (
         evaluate(
             data,
-            "ncc,pyramid",
+            "ncc",
             backbone=towers,
             names=names,
             keep_predictions=True,

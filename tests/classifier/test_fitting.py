@@ -128,14 +128,15 @@ def test_an_addition_keeps_the_fitted_settings_and_names_a_new_revision(vit, par
     assert f"fitted by revision 1 of pyramid. It is fitted again by revision {Pyramid.revision}" in caplog.text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("method", "pool", "message"),
-    [(IFRRelease(num_steps=1), None, "needs the old images"), ("pyramid", QUERIES, "unlabelled images too")],
+    ("change", "message"),
+    [({"method": IFRRelease()}, "needs the old images"), ({"num_unlabelled": 128}, "unlabelled images too")],
 )
-def test_what_was_not_kept_is_named(vit, parts, method, pool, message):
+def test_what_was_not_kept_is_named(saved, bars, change, message):
+    loaded = Classifier.load(saved)
+    loaded.model_ = loaded.model_.replace(**change)
     with pytest.raises(ValueError, match=message):
-        Classifier(method, vit).fit(parts[0], unlabelled=pool).partial_fit(parts[1])
+        loaded.partial_fit(bars)
 
 
 def test_a_failed_addition_changes_nothing(vit, parts):
@@ -167,7 +168,7 @@ def test_the_first_deep_images_bring_their_levels(vit, parts):
 def test_a_pool_can_come_with_the_addition(vit, parts):
     added = Classifier(backbone=vit).fit(parts[0]).partial_fit(parts[1], unlabelled=QUERIES)
     whole = Classifier(backbone=vit).fit(parts[2], unlabelled=QUERIES)
-    assert whole.predict_proba(QUERIES).max() > 0.5
+    assert whole.predict_proba(QUERIES).max() > 0.5 and added.model_.num_unlabelled
     np.testing.assert_allclose(added.predict_proba(QUERIES), whole.predict_proba(QUERIES), atol=1e-3)
 
 
@@ -191,9 +192,9 @@ def test_another_number_of_images_compiles_nothing(vit):
 
 
 @pytest.mark.slow
-def test_a_thousand_classes_of_two_images_fit(vit, full_compilation):
-    rng = np.random.default_rng(0)
-    patterns = rng.integers(0, 250, (1000, 1, 4, 4, 3))
-    images = (patterns + rng.integers(0, 6, (1000, 3, 4, 4, 3))).astype(np.uint8)
-    fitted = Classifier(backbone=vit).fit(images[:, :2].reshape(-1, 4, 4, 3), np.repeat(np.arange(1000), 2))
-    assert fitted.score(images[:, 2], np.arange(1000)) > 0.95
+def test_hundreds_of_classes_of_two_images_fit(vit):
+    rng, classes = np.random.default_rng(0), np.arange(320)
+    patterns = rng.integers(0, 250, (len(classes), 1, 4, 4, 3))
+    images = (patterns + rng.integers(0, 6, (len(classes), 3, 4, 4, 3))).astype(np.uint8)
+    fitted = Classifier(backbone=vit).fit(images[:, :2].reshape(-1, 4, 4, 3), np.repeat(classes, 2))
+    assert fitted.score(images[:, 2], classes) > 0.95

@@ -113,8 +113,15 @@ def test_a_mistake_gives_one_line(saved, command, message, capsys):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("beside_bars")
-def test_each_line_is_answered_before_the_next_and_nothing_unused_is_imported(saved):
-    command = [sys.executable, "-X", "importtime", "-m", "ifr_jax", "predict", str(saved), "-"]
+def test_each_line_is_answered_before_the_next_and_nothing_unused_is_imported(vit, monkeypatch):
+    """The process has neither the classifier's images, nor its first folder, nor a network."""
+    fitted = Classifier(backbone=vit).fit(shutil.copytree("bars", "images"))
+    fitted.save("model")
+    shutil.rmtree("images")
+    Path("model").rename("moved")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", "empty")
+    command = [sys.executable, "-X", "importtime", "-m", "ifr_jax", "predict", "moved", "-"]
     with (
         open("errors", "w") as errors,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors) as process,
@@ -125,6 +132,7 @@ def test_each_line_is_answered_before_the_next_and_nothing_unused_is_imported(sa
             process.stdin.flush()
             answers.append(process.stdout.readline())
     assert [answer.split(b",")[1] for answer in answers] == [b"label", b"flat", b"", b"upright"]
+    assert float(answers[1].split(b",")[2]) == pytest.approx(fitted.predict_proba("bars/flat/0.png").max(), abs=1e-4)
     assert process.returncode == 1
     imported = {line.rpartition("|")[2].strip() for line in Path("errors").read_text().splitlines()}
     unused = {"sklearn", "scipy.stats", "scipy.optimize", "matplotlib", "pandas", "torch", "jinja2"}
