@@ -4,6 +4,7 @@ The flags are here, and not beside their commands, because those modules import 
 """
 
 import argparse
+import atexit
 import contextlib
 import gc
 import io
@@ -59,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         say("interrupted")
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()  # The process may end without Python's own flush.
         return _INTERRUPTED
     return status or 0
 
@@ -113,6 +116,8 @@ def _interruptible(owns_process: bool) -> Iterator[None]:
             time.sleep(_REPEAT_SECONDS)
             signal.raise_signal(signal.SIGINT)
 
+    if owns_process:  # Python would crash as it shut down, if another thread were still compiling.
+        atexit.register(lambda: is_pressed and end_process())
     signals, wakeup = socket.socketpair()  # Python writes each signal's number to it, even from inside a library.
     wakeup.setblocking(False)
     watcher = threading.Thread(target=watch, daemon=True)

@@ -31,6 +31,11 @@ def leaving_a_thread(arguments):
     threading.Thread(target=threading.Event().wait).start()
     signal.raise_signal(signal.SIGINT)
 
+def crashing_at_shutdown(arguments):
+    sys.doomed = type("Doomed", (), {"__del__": lambda self, abort=os.abort: abort()})()
+    main.GRACE_SECONDS = 60
+    signal.raise_signal(signal.SIGINT)
+
 main.GRACE_SECONDS = 0.2
 sys.modules["ifr_jax.cli.evaluate"] = types.SimpleNamespace(report=globals()[sys.argv[2]])
 sys.exit(main.main())
@@ -123,7 +128,7 @@ def test_tidying_up_may_write_and_nothing_outlasts_the_command(tmp_path, monkeyp
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it masks signals")
-@pytest.mark.parametrize("how", ["in_a_long_call", "leaving_a_thread"])
+@pytest.mark.parametrize("how", ["in_a_long_call", "leaving_a_thread", "crashing_at_shutdown"])
 def test_a_process_that_cannot_unwind_is_ended(how):
     ended = subprocess.run([sys.executable, "-c", STUCK, "report", how], capture_output=True, timeout=PATIENCE)
     assert (ended.returncode, ended.stderr) == (130, b"ifr: interrupted\n")

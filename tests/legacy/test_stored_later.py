@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from ifr_jax.cli.main import main
 from ifr_jax.storage.formats import Format
@@ -29,17 +28,6 @@ def stored(tmp_path_factory):
 @pytest.fixture
 def in_a_copy(stored, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy", ignore=shutil.ignore_patterns("classifiers")))
-
-
-@pytest.fixture(scope="module")
-def probe_paths(stored):
-    """One new image of each class, then three that mix two classes."""
-    return sorted((stored / "probes").iterdir())
-
-
-@pytest.fixture(scope="module")
-def probes(probe_paths):
-    return [np.asarray(Image.open(path), np.float32) / 255 for path in probe_paths]
 
 
 def all_formats():
