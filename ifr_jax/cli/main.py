@@ -101,7 +101,9 @@ def _interruptible(owns_process: bool) -> Iterator[None]:
         if dropped.exc_type is not KeyboardInterrupt:  # It will be raised again, so needs no traceback.
             usual_hook(dropped)
 
-    def end_process() -> None:
+    def end_if_pressed() -> None:
+        if not is_pressed:
+            return
         with contextlib.suppress(OSError):
             if not is_over:  # Otherwise `main` has said so.
                 say("interrupted")
@@ -111,13 +113,13 @@ def _interruptible(owns_process: bool) -> Iterator[None]:
         nonlocal is_pressed
         is_pressed = bytes([signal.SIGINT]) in iter(lambda: signals.recv(1), b"")
         if is_pressed and owns_process:
-            threading.Timer(GRACE_SECONDS, end_process).start()  # A daemon, like this thread.
+            threading.Timer(GRACE_SECONDS, end_if_pressed).start()  # A daemon, like this thread.
         while is_pressed and not is_over:
             time.sleep(_REPEAT_SECONDS)
             signal.raise_signal(signal.SIGINT)
 
     if owns_process:  # Python would crash as it shut down, if another thread were still compiling.
-        atexit.register(lambda: is_pressed and end_process())
+        atexit.register(end_if_pressed)
     signals, wakeup = socket.socketpair()  # Python writes each signal's number to it, even from inside a library.
     wakeup.setblocking(False)
     watcher = threading.Thread(target=watch, daemon=True)
