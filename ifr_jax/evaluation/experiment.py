@@ -29,7 +29,7 @@ from ifr_jax.evaluation.config import EvalConfig
 from ifr_jax.evaluation.features import DatasetFeatures, GivenFeatures
 from ifr_jax.evaluation.schedule import Schedule
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.methods.registry import complete_method, describe_method
+from ifr_jax.methods.registry import KIND, KINDS, REVISION, complete_method, describe_method
 from ifr_jax.runtime.devices import device_policy, num_cores
 from ifr_jax.storage import formats
 
@@ -117,8 +117,14 @@ def complete_experiment(stored: Experiment, in_use: Iterable[Method] = ()) -> Ex
     """Fills in the default of each field that a stored method, network or preprocessing has gained since."""
     in_use = list(in_use)
 
+    def complete_one(method: dict[str, Any]) -> dict[str, Any]:
+        completed = complete_method(method, in_use)
+        if completed[KIND] in KINDS and KINDS[completed[KIND]].revision != method[REVISION]:
+            return method | {KIND: completed[KIND]}  # Today's defaults say nothing of another revision.
+        return completed
+
     def complete_methods(methods: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: complete_method(method, in_use) for name, method in methods.items()}
+        return {name: complete_one(method) for name, method in methods.items()}
 
     config = stored["config"] | {
         "methods": complete_methods(stored["config"]["methods"]),

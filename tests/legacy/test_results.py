@@ -79,9 +79,10 @@ def test_a_run_is_reported_with_its_figures(name, enter):
             assert f"{100 * score['mean']:.2f} ± {100 * score['ci95']:.2f}" in markdown
 
 
-def test_the_report_lists_the_settings_of_pyramids_first_recipe(enter):
+def test_the_report_lists_the_settings_that_an_earlier_revision_had(enter):
     markdown = as_markdown(compose(merge(read_runs(enter("results/resnet"))), None))
     assert "ridge=1.0 prior_strength=0.04 revision=1 learning_rate=0.17 num_steps=2" in markdown
+    assert "attention=" not in next(line for line in markdown.splitlines() if line.startswith("- method ifr_release"))
 
 
 @pytest.mark.slow
