@@ -70,7 +70,7 @@ class EvalConfig:
     def of(cls, **given: Any) -> Self:
         """Takes every argument of `evaluate`, in any of the forms that it accepts."""
         datasets, methods = _named_locations(given["datasets"]), named_methods(given["methods"])
-        converted = {
+        converted: dict[str, Any] = {
             "datasets": datasets,
             "methods": methods,
             "per_dataset": _replacements(given["per_dataset"] or {}, methods, list(datasets)),

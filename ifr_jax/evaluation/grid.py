@@ -59,7 +59,7 @@ class Search(NamedTuple):
 
 def plan_search(config: EvalConfig) -> Search:
     """Checks a config's grid and its validation data, and returns the runs."""
-    points, tried = {}, {}
+    points, tried = {}, dict[str, Method]()
     for name, axes in (config.grid or {}).items():
         check_choice("method in the grid:", name, config.methods)
         if any(name in own for own in config.per_dataset.values()):

@@ -219,7 +219,7 @@ class Journal:
 
     def _check_same_code(self, code: Mapping[str, Any]) -> None:
         """Refuses stored results of a user's method that has been edited, and warns where that cannot be told."""
-        edited, unknown = [], []
+        edited, unknown = list[str](), list[str]()
         for name, now in sorted(code.items()):
             then = self._code.get(name)
             if then is None or None in (*now["programs"].values(), *then["programs"].values()):

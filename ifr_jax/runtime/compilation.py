@@ -36,7 +36,7 @@ def cache_folder(chosen: Location | None = None) -> Path:
     return folder / "hosts" / socket.gethostname() if jax.distributed.is_initialized() else folder
 
 
-def cache_programs(cache_dir: str | None = None) -> None:
+def cache_programs(cache_dir: Location | None = None) -> None:
     """Turns on JAX's compilation cache, unless the user has set it up. It needs no locks, so machines may share it."""
     name_compilations()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

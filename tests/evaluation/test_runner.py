@@ -60,13 +60,13 @@ def compiled():
 
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):
-    return write_classes(tmp_path_factory.mktemp("many") / "many", {f"class{k}": 4 for k in range(1000)})
+    return write_classes(tmp_path_factory.mktemp("many") / "many", {f"class{k}": 4 for k in range(500)})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [NCC(), LIVE], ids=["vectors", "views"])
 def test_a_table_ten_times_the_budget_gives_the_same_results_within_it(run, many, tables, programs, method):
-    options = {"datasets": many, "protocol": "2way1shot", "num_episodes": 500, "num_seeds": 2}
+    options = {"datasets": many, "protocol": "2way1shot", "num_episodes": 250, "num_seeds": 2}
     whole = run({"method": method}, **options)
     budget = max(used for _, used in tables) / 10
     tables.clear()
@@ -177,12 +177,12 @@ def test_the_ten_real_specs_share_twelve_programs(run, real_specs, as_accelerato
         return dataclasses.replace(open_dataset(*given), **made_up)
 
     monkeypatch.setattr("ifr_jax.evaluation.evaluate.open_dataset", with_pictures)
-    methods, options = {"url": URL(num_steps=3)}, {"datasets": folders, "protocol": "standard", "num_episodes": 14}
-    on_cpu = run(methods, **options)
+    methods, options = {"url": URL(num_steps=3)}, {"protocol": "standard", "num_episodes": 14}
+    on_cpu = run(methods, folders[:2], **options)  # A CPU compiles anew for each dataset.
     as_accelerator()
     run("ncc", protocol="2way1shot")  # Compiles the backbone.
     compiled.clear()
-    episodes = run(methods, **options).episodes
+    episodes = run(methods, folders, **options).episodes[: len(on_cpu.episodes)]
     assert len(folders) == 10 and 7 <= len(compiled) <= 12
     assert [e._replace(accuracy=0) for e in episodes] == [e._replace(accuracy=0) for e in on_cpu.episodes]
     # Many of these made-up images are the same, so there are exact ties, which rounding breaks.

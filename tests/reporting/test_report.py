@@ -36,6 +36,7 @@ from ifr_jax.reporting.tables import paper
 from tests.samples import OneLayer
 
 ALIGNED = {"image_size": 84, "mean": [0.5] * 3, "std": [0.5] * 3, "interpolation": "aligned"}
+OTHER_EPISODES = [{"protocol": "5shot"}, {"queries": "half"}, {"names": True}, {"split": "valid"}]
 EIGHT = ["ilsvrc_2012", "omniglot", "aircraft", "cu_birds", "dtd", "quickdraw", "fungi", "vgg_flower"]
 
 
@@ -158,10 +159,7 @@ def test_each_method_is_compared_with_one_baseline(names, asked, expected):
 @pytest.mark.parametrize(
     "change",
     [
-        {"protocol": "5shot"},
-        {"queries": "half"},
-        {"names": True},
-        {"split": "valid"},
+        *OTHER_EPISODES,
         {"seed": 1},
         {"weights": "other"},
         {"preprocessing": ALIGNED | {"interpolation": "bilinear"}},
@@ -298,10 +296,7 @@ def test_the_paper_is_matched_by_settings(method, dataset, trained_on, expected)
 @pytest.mark.parametrize(
     "change",
     [
-        {"protocol": "5shot"},
-        {"queries": "half"},
-        {"names": True},
-        {"split": "valid"},
+        *OTHER_EPISODES,
         {"dataset": None},
         {"dataset": "ilsvrc_2012_v2"},
         {"dataset": "mnist"},
