@@ -21,7 +21,6 @@ nav:
   - clusters.md
   - training.md
   - extending.md
-  - upgrading.md
   - development.md
   - results.md
   - Reference:

@@ -28,7 +28,7 @@ from ifr_jax.backbones.models.resnet import STEMS, ResNet18, ResNetArchitecture
 from ifr_jax.backbones.registry import create, trainable_architectures
 from ifr_jax.core.outputs import Features
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.methods import NCC, Pyramid, Readout, Representation
+from ifr_jax.methods import NCC, Readout, Representation
 from ifr_jax.runtime.compilation import draw_weights
 from ifr_jax.runtime.devices import chunks, in_threads, num_cores, num_threads
 
@@ -42,7 +42,7 @@ BACKBONES = (
     "facebook/dinov2-base",
     "best",
 )
-METHODS = {"pyramid": Pyramid(), "ncc": NCC()}
+METHODS = {"ncc": NCC()}  # Pyramid's constants were learned on these domains.
 SHOTS = (1, 5)
 
 
