@@ -11,7 +11,7 @@ from ifr_jax.core.prototypes import image_shares, unit
 from ifr_jax.core.support import Support
 from ifr_jax.runtime.precision import full_precision
 
-TRUST = 0.14  # Chosen with `python -m benchmarks.accuracy`.
+TRUST = 0.14  # Chosen with `python -m benchmarks.accuracy class_names`.
 _PRIOR_FREEDOM = 4  # The weight of a prior that the names explain nothing, in degrees of freedom.
 _TINY = 1e-12
 
