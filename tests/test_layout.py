@@ -47,3 +47,17 @@ def test_the_core_names_no_method_and_no_backbone():
 def test_every_package_is_shipped():
     packages = {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES}
     assert packages <= set((ROOT / "setup.cfg").read_text().split())
+
+
+def private_imports(text):
+    """Returns what is imported from another library by a path with a private part."""
+    paths = []
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            paths += [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+    return [path for path in paths if re.search(r"\._|^(ctypes|unittest)", path) and not path.startswith("ifr_jax")]
+
+
+def test_no_private_part_of_another_library_is_imported():
+    assert private_imports("from jax._src import compiler\nimport ctypes") == ["jax._src.compiler", "ctypes"]
+    assert not [name for path in SOURCES for name in private_imports(path.read_text())]

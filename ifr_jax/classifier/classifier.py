@@ -210,7 +210,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """Writes a folder that loads offline and without the images.
 
         Args:
-            folder: New, empty or an older classifier.
+            folder: New, empty or a classifier to replace.
             private: Whether to leave out the images' thumbnails and paths. Their features stay. A classifier that
                 was loaded from such a folder is always saved so.
         """

@@ -46,6 +46,8 @@ def _record_revision(metadata: dict[str, Any]) -> dict[str, Any]:
     given = metadata["settings"]["method"]
     settings = metadata["settings"] | {"method": given if isinstance(given, str) else with_attention(given)}
     outline = json.loads(re.sub(r'\["[\w.]+:', '["', json.dumps(metadata["outline"])))
+    if metadata["method"].get("recipe") == 1:  # Its outline lacks the offsets that `complete_arrays` adds.
+        outline = None
     return metadata | {"method": with_attention(metadata["method"]), "settings": settings, "outline": outline}
 
 

@@ -119,6 +119,9 @@ def _model(state: State) -> State:
             "num_support": len(state["gallery"].labels),
         }
     method, revision = _method(state["method"])
+    if revision == 1 and isinstance(learned := state["state"].learned, _find("methods.pyramid_features:Discriminant")):
+        offsets = 0 * learned.directions[0][0]  # Pyramid's first recipe added nothing to its scores.
+        state["state"] = state["state"].replace(learned=learned._replace(offsets=offsets))
     return state | {"method": method, "revision": revision}
 
 

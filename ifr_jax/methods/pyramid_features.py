@@ -229,14 +229,14 @@ class Standardised(NamedTuple):
 
 
 class Discriminant(NamedTuple):
-    """A frame, each group's weight and class directions, which classes have an image, and any offsets of logits."""
+    """A frame, each group's weight and class directions, which classes have an image, and the offsets of the scores."""
 
     centres: list[Float[Array, " _D"]]
     scales: list[Float[Array, " _D"]]
     weights: Float[Array, " G"]
     directions: list[Float[Array, "_D K"]]
     present: Bool[Array, " K"]
-    offsets: Float[Array, " K"] | None = None
+    offsets: Float[Array, " K"] | float = 0.0
 
     @classmethod
     def of(
@@ -245,7 +245,7 @@ class Discriminant(NamedTuple):
         weights: Float[Array, " G"],
         directions: Float[Array, "K D"],
         present: Bool[Array, " K"],
-        offsets: Float[Array, " K"] | None = None,
+        offsets: Float[Array, " K"],
     ) -> "Discriminant":
         """Builds one from class directions in the space of `join`."""
         zeros = [jnp.zeros((len(centre), len(present)), centre.dtype) for centre in frame.centres]
@@ -267,8 +267,7 @@ class Discriminant(NamedTuple):
     def logits_of_placed(self, placed: Groups) -> Float[Array, "N K"]:
         """Classifies groups that the frame has already read."""
         scores = sum(x @ directions for x, directions in zip(placed, self.directions, strict=True))
-        scores = scores if self.offsets is None else scores + self.offsets
-        return jnp.where(self.present, LOGIT_SCALE * scores, EXCLUDED)
+        return jnp.where(self.present, LOGIT_SCALE * (scores + self.offsets), EXCLUDED)
 
 
 def compress(groups: Groups) -> Groups:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from ifr_jax import Classifier
 from ifr_jax.cli.main import main
-from tests.legacy.test_stored import MORE, STORED, V1, assert_same_logits, cases, unpacked
+from tests.legacy.archives import MORE, STORED, V1, assert_same_logits, cases, unpacked
 
 LATER = json.loads((STORED / "later.json").read_text())["classifiers"]
 LATER["6"] = json.loads((STORED / "classifier_6.json").read_text())
@@ -26,7 +26,7 @@ def v1(tmp_path_factory):
 def stored(tmp_path_factory):
     """The classifiers of version 1 and their images, with the later ones in `later/classifiers`."""
     folder = unpacked("v1_more.tar.xz", tmp_path_factory)
-    for archive in ("later.tar.xz", "classifier_6.tar.xz"):
+    for archive in ("later.tar.xz", "classifier_5.tar.xz", "classifier_6.tar.xz"):
         shutil.copytree(unpacked(archive, tmp_path_factory), folder, dirs_exist_ok=True)
     return folder
 
@@ -140,3 +140,9 @@ def test_the_first_stored_pickle_gives_its_probabilities(stored, probes):
 def test_the_outline_of_version_5_spares_tracing_the_fit(stored, monkeypatch):
     monkeypatch.setattr("ifr_jax.classifier.saving._shapes_by_tracing", None)
     assert Classifier.load(stored / "later/classifiers/5").classes_.tolist() == CLASSES
+
+
+def test_the_first_recipe_gives_its_probabilities_from_an_outline_without_offsets(stored, probe_paths):
+    classifier = Classifier.load(stored / "later/classifiers/5_first_recipe")
+    expected = json.loads((STORED / "classifier_5.json").read_text())["probabilities"]
+    np.testing.assert_allclose(classifier.predict_proba(probe_paths), expected, atol=2e-3)

@@ -13,7 +13,7 @@ from PIL import Image
 
 from ifr_jax import Classifier
 from ifr_jax.methods import IFRRelease, Pyramid
-from tests.legacy.test_stored import STORED, assert_same_logits, cases, unpacked
+from tests.legacy.archives import STORED, assert_same_logits, cases, unpacked
 
 EXPECTED = json.loads((STORED / "pickles.json").read_text())
 FITTED = [name for name, numbers in EXPECTED.items() if numbers]

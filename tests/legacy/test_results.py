@@ -15,7 +15,7 @@ from ifr_jax.evaluation.scoring import Program
 from ifr_jax.evaluation.workdir import read_runs
 from ifr_jax.reporting.report import as_markdown, compose
 from ifr_jax.reporting.sections import merge
-from tests.legacy.test_stored import STORED, accuracies
+from tests.legacy.archives import STORED, accuracies
 from tests.samples import slow_except
 
 V1, MORE, LATER, FIFTH = (

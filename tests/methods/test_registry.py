@@ -312,9 +312,6 @@ def test_a_method_finds_a_plain_modules_own_attributes(run):
         def for_backbone(self, backbone):
             return self.replace(gain=backbone.network.gain)
 
-        def fit(self, support, key=None):
-            return super().fit(support, key)
-
     module = OneLayer()
     module.gain = 3.0
     assert run({"x": Scaled()}, backbone=module).summary["config"]["methods"]["x"]["gain"] == 3

@@ -1,8 +1,7 @@
-"""Each format version since the first release's still opens, and gives the numbers of the commit that wrote it."""
+"""Every version of every format has a stored example, and a file of features gives the numbers that it gave."""
 
 import importlib
 import json
-import shutil
 import tarfile
 from pathlib import Path
 
@@ -11,23 +10,10 @@ import pytest
 
 from ifr_jax.cli.main import main
 from ifr_jax.storage.formats import Format
-from tests.legacy.test_stored import STORED, accuracies, unpacked
+from tests.legacy.archives import STORED, accuracies, unpacked
 from tests.samples import ROOT
 
 LATER = json.loads((STORED / "later.json").read_text())
-
-
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    """`later/`, beside the backbones and images that it was made from. Tests that write use `in_a_copy`."""
-    folder = unpacked("v1_more.tar.xz", tmp_path_factory)
-    shutil.move(unpacked("later.tar.xz", tmp_path_factory) / "later", folder)
-    return folder
-
-
-@pytest.fixture
-def in_a_copy(stored, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy", ignore=shutil.ignore_patterns("classifiers")))
 
 
 def all_formats():
@@ -62,8 +48,8 @@ def test_a_file_is_stored_of_every_version_of_every_format():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("in_a_copy")
-def test_a_feature_file_gives_its_accuracies():
+def test_a_feature_file_gives_its_accuracies(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(unpacked("later.tar.xz", tmp_path_factory))
     expected = LATER["features"]["1"]["evaluation"]
     assert main(expected["command"]) == 0
     assert accuracies("results/new") == expected["accuracies"]
