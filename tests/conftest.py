@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import gc
 import json
 import logging
 import os
@@ -28,6 +29,7 @@ def pytest_configure(config):
 
     An entry that another process is still writing fails to decompress, whereupon JAX warns and compiles.
     """
+    gc.set_threshold(100_000)  # Tracing makes many objects that live long, and the usual 700 would scan them often.
     if "PYTEST_CURRENT_TEST" in os.environ or hasattr(config, "workerinput"):  # The outer process has done it.
         return
     folder = tempfile.TemporaryDirectory(prefix="compiled", ignore_cleanup_errors=True)
@@ -36,7 +38,7 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
     for name, value in {
         "jax_disable_most_optimizations": True,
-        "jax_compilation_cache_dir": folder.name,
+        "jax_compilation_cache_dir": os.environ.get("IFR_JAX_TEST_PROGRAMS", folder.name),
         "jax_persistent_cache_min_compile_time_secs": 0,
     }.items():
         jax.config.update(name, value)

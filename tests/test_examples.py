@@ -53,7 +53,7 @@ def test_the_config_runs_all_of_them(mixer_folder, shapes, tmp_path):
     flags += ["--config.image_size=16", "--config.soft_k_means.num_steps=2", f"--workdir={tmp_path / 'out'}"]
     assert main(["evaluate", f"--config={EXAMPLES / 'compare.py'}", *flags]) == 0
     summary = json.loads((tmp_path / "out/summary.json").read_text())
-    assert summary["config"]["methods"]["peaks"] == {"method": "peaks", "peak_weight": 0.25}
+    assert summary["config"]["methods"]["peaks"] == {"method": "peaks", "revision": 1, "peak_weight": 0.25}
     assert summary["config"]["methods"]["soft_k_means"]["num_steps"] == 2
     assert list(summary["average"]["accuracy"]) == ["ncc", "peaks", "soft_k_means", "tune_biases"]
     assert str(EXAMPLES) not in sys.path

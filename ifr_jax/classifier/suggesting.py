@@ -23,6 +23,7 @@ from ifr_jax.methods.pyramid_features import STAGES
 from ifr_jax.runtime.kernels import runs_of
 from ifr_jax.runtime.progress import activity
 
+_TIE = 1e-4  # Two images that cover only each other gain alike. The first wins, so that rounding does not decide.
 _SHARPNESS = 2  # So that k = exp(-the squared distance).
 _ROUNDS = 2
 _KERNEL_ROWS_AT_ONCE = 32
@@ -119,7 +120,8 @@ def herd(kernel: np.ndarray, labelled: np.ndarray, count: int, rounds: int = _RO
             own = np.flatnonzero(columns[turn] >= coverage.levels)
             columns[turn] = 0
             coverage.change(own, np.maximum(labelled[own], columns[:, own].max(axis=0)))
-        picked[turn] = np.where(is_free, coverage.gains, -np.inf).argmax()
+        gains = np.where(is_free, coverage.gains, -np.inf)
+        picked[turn] = np.argmax(gains >= gains.max() - _TIE)
         is_free[picked[turn]], columns[turn] = False, kernel[:, picked[turn]]
         own = np.flatnonzero(columns[turn] > coverage.levels)
         coverage.change(own, columns[turn, own])

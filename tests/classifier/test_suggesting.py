@@ -45,3 +45,9 @@ def test_nothing_is_suggested_twice_or_once_labelled(classifier):
     ]
     assert classifier.suggest([labelled], 1) == []
     assert Path(classifier.suggest("pool", 1)[0]).is_file()
+
+
+@pytest.mark.parametrize("rounding", [-1e-6, 1e-6])
+def test_rounding_does_not_decide_between_two_images_that_cover_each_other(rounding):
+    kernel = np.array([[1, 0.5], [0.5, 1 + rounding]])
+    assert suggesting.herd(kernel, np.zeros(2), 1) == [0]

@@ -19,11 +19,11 @@ ALL = []
 TIMEOUT = "--xla_cpu_collective_timeout_seconds"
 LATE_HOST = """
 import sys, time
-from ifr_jax.runtime import hosts, joining
+from ifr_jax.runtime import hosts
 
 coordinator, process_id, seconds = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-joining.XLA_FLAGS = [flag.replace(str(joining._MEETING_SECONDS), seconds) for flag in joining.XLA_FLAGS]
-joining.connect(coordinator, 2, process_id, detect=False)
+hosts.XLA_FLAGS = [flag.replace(str(hosts._MEETING_SECONDS), seconds) for flag in hosts.XLA_FLAGS]
+hosts.connect(coordinator, 2, process_id, detect=False)
 time.sleep(8 * process_id)
 try:
     print("met", hosts.gather(process_id))
