@@ -35,11 +35,13 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="compiled", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     if jax.__version_info__ < (0, 11):  # The older code generator takes a third of the time. Later releases lack it.
-        os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
+        quicker = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{quicker} {os.environ.get('XLA_FLAGS', '')}"
     for name, value in {
         "jax_disable_most_optimizations": True,
         "jax_compilation_cache_dir": os.environ.get("IFR_JAX_TEST_PROGRAMS", folder.name),
         "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_traceback_in_locations_limit": 0,
     }.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)

@@ -22,9 +22,14 @@ def cases(names, quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
-def unpacked(name, tmp_path_factory):
+def unpack(name, folder):
     with tarfile.open(STORED / name) as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("stored"), filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python, 3.11.2, has no filters.
+        archive.extractall(folder)
+
+
+def unpacked(name, tmp_path_factory):
+    unpack(name, folder := tmp_path_factory.mktemp("stored"))
     return folder
 
 

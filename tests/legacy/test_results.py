@@ -3,7 +3,6 @@
 import gzip
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from ifr_jax.evaluation.scoring import Program
 from ifr_jax.evaluation.workdir import read_runs
 from ifr_jax.reporting.report import as_markdown, compose
 from ifr_jax.reporting.sections import merge
-from tests.legacy.archives import STORED, accuracies
+from tests.legacy.archives import STORED, accuracies, unpack
 from tests.samples import slow_except
 
 V1, MORE, LATER, FIFTH = (
@@ -42,8 +41,7 @@ def enter(tmp_path, monkeypatch):
 
     def enter(workdir):
         for name in ["v1.tar.gz"] if workdir == "results" else ["v1_more.tar.xz", "later.tar.xz", "results_5.tar.xz"]:
-            with tarfile.open(STORED / name) as archive:
-                archive.extractall(tmp_path, filter="data")
+            unpack(name, tmp_path)
         return Path(workdir)
 
     return enter

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import jax
@@ -14,7 +13,7 @@ from ifr_jax import legacy, load_backbone
 from ifr_jax.cli.main import main
 from ifr_jax.methods import IFRRelease, Pyramid
 from ifr_jax.methods.registry import describe_method
-from tests.legacy.archives import MORE, STORED, V1, accuracies, cases, some_maps, unpacked
+from tests.legacy.archives import MORE, STORED, V1, accuracies, cases, some_maps, unpack, unpacked
 
 RUNS = {
     "2": json.loads((STORED / "later.json").read_text())["training"]["2"],
@@ -107,8 +106,7 @@ def test_a_training_runs_config_gives_its_accuracies(name, more, in_a_copy_of):
 @pytest.mark.parametrize("version", RUNS)
 def test_a_run_and_its_config_load_and_the_run_goes_on(version, tmp_path, monkeypatch, capsys, caplog):
     for name in ("v1_more", "later", "training_3"):
-        with tarfile.open(STORED / f"{name}.tar.xz") as archive:
-            archive.extractall(tmp_path, filter="data")
+        unpack(f"{name}.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
     probes = [np.asarray(Image.open(path), np.float32) / 255 for path in sorted(Path("probes").iterdir())]
     folder, expected = Path("later/runs", version), RUNS[version]
