@@ -6,9 +6,9 @@ measure the *levels*, which are the values that count as black and white, and pr
 by the same straight line, so a dark one stays darker than a bright one. A classifier or a run stores its levels, and
 reads every later image by them.
 
-The levels are measured on up to 128 images, separately for integers and for floating-point values. They leave out the
-darkest and brightest 0.1% of each image's pixels, a few images that lie far outside the others, and fill values such as
--9999.
+The levels cover every image, so a rare bright or dark class keeps its values. They are measured separately for integers
+and for floating-point values. They leave out the darkest and brightest 0.1% of each image's pixels, fill values such as
+-9999, and frames that are all 0 or all 65,535.
 
 - An image that lies mostly outside the levels, or spans under an eighth of them, is named in a warning.
 - An image of a kind that no measured image had is read over its type's whole range if it spans more than a quarter of
@@ -30,11 +30,10 @@ INTEGER, FLOAT = "integer", "floating-point"
 
 _MAX_MEASURED = 2**18  # Of one image's pixels.
 _STRAY_PIXELS = 0.001  # The share at each end that may be dead or hot.
-_STRAY_IMAGES = 0.1  # The share at each end that may be blank or dazzled.
 _FILL_GAP = 16  # A fill value lies this many spans away from the picture's values.
 _NARROW_SPAN = 1 / 8  # An image that spans less of the levels than this has lost its detail.
 _WIDE_SPAN = 1 / 4  # One that spans more of its type's range was meant for all of it.
-_MARGIN = 0.1  # Clipping by less than this share of the span is not worth a warning.
+_MARGIN = 0.1  # Clipping by less than this share of the span loses little.
 _WHITE_TOLERANCE = 1.001  # Resizing can leave floats just above white.
 
 _log = logging.getLogger(__name__)
@@ -113,17 +112,25 @@ def levels_of(samples: np.ndarray) -> Levels:
 
 
 def shared_levels(own: Sequence[Levels]) -> tuple[Levels, ...]:
-    """Combines the levels of single images into one range for each kind of number, ignoring outlying images."""
+    """Returns for each kind of number the range that covers these images, apart from dead and dazzled frames."""
+    pictures = [levels for levels in own if levels.span or levels.white not in (0, WHITE_16_BIT)]
     shared = []
-    for kind in sorted({levels.kind for levels in own}):
-        blacks, whites = np.array([(levels.black, levels.white) for levels in own if levels.kind == kind], float).T
-        usual_black = np.quantile(blacks, _STRAY_IMAGES, method="higher")
-        usual_white = np.quantile(whites, 1 - _STRAY_IMAGES, method="lower")
-        reach = usual_white - usual_black if usual_white > usual_black else math.inf
-        black, white = blacks[blacks >= usual_black - reach].min(), whites[whites <= usual_white + reach].max()
+    for kind in sorted({levels.kind for levels in pictures}):
+        black = min(levels.black for levels in pictures if levels.kind == kind)
+        white = max(levels.white for levels in pictures if levels.kind == kind)
         if black < white:
             shared.append(Levels(kind, float(black), float(white)))
     return tuple(shared)
+
+
+def would_clip(chosen: Sequence[Levels], measured: Sequence[Levels]) -> bool:
+    """Tells whether images with the `measured` levels reach well beyond those `chosen` for their kind of number."""
+    return any(
+        own.black < levels.black - _MARGIN * levels.span or own.white > levels.white + _MARGIN * levels.span
+        for levels in chosen
+        for own in measured
+        if own.kind == levels.kind
+    )
 
 
 def to_8_bits(samples: np.ndarray, chosen: Sequence[Levels], location: str) -> np.ndarray:

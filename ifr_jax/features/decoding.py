@@ -26,7 +26,7 @@ Content = bytes | Pixels | Numbers
 
 _MIN_IMAGES_FOR_WORKERS = 4096  # Fewer do not repay their start.
 _WORKER_BYTES = 2 * 10**8
-_MAX_PROBED = 128
+_MAX_PROBED, _MAX_MEASURED = 128, 50_000
 
 _log = logging.getLogger(__name__)
 
@@ -138,10 +138,16 @@ def decoding_for(name: str, dataset: Dataset) -> Decoding:
 
 
 def measure_levels(name: str, source: Callable[[int], Source], num_images: int) -> tuple[Levels, ...]:
-    """Returns what black and white are in a collection's images of more than 8 bits, from an evenly spread sample."""
-    probed = np.linspace(0, num_images - 1, min(num_images, _MAX_PROBED)).round().astype(int).tolist()
+    """Returns what black and white are in a collection's images of more than 8 bits, if a sample shows any."""
+
+    def measure(count: int) -> list[Levels]:
+        spread = np.linspace(0, num_images - 1, min(num_images, count)).round().astype(int).tolist()
+        return list(filter(None, in_threads(_own_levels, map(source, spread), num_readers())))
+
     with activity(f"measuring the levels of {name}"):
-        own = list(filter(None, in_threads(_own_levels, map(source, probed), num_readers())))
+        own = measure(_MAX_PROBED)
+        if own and num_images > _MAX_PROBED:
+            own = measure(_MAX_MEASURED)
     shared = shared_levels(own)
     for levels in shared:
         _log.info("%s: reading %s.", name, levels)

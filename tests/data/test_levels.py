@@ -10,8 +10,9 @@ from PIL import Image
 
 from ifr_jax import Classifier
 from ifr_jax.data.images import decode, from_array
-from ifr_jax.data.levels import FLOAT, INTEGER, WHOLE_RANGE, Levels, levels_of, shared_levels
+from ifr_jax.data.levels import FLOAT, INTEGER, WHOLE_RANGE, Levels, levels_of, shared_levels, would_clip
 from ifr_jax.errors import InputError
+from ifr_jax.features.decoding import Source, measure_levels
 from tests.drawings import bar
 from tests.samples import encoded
 
@@ -92,9 +93,24 @@ def test_hot_pixels_and_a_dazzled_image_do_not_decide_the_levels():
     rng = np.random.default_rng(0)
     images = rng.integers(100, 4001, (20, 64, 64, 1)).astype(np.uint16)
     images[:, 0, :3] = 65535
-    images[7] = 60000
+    images[7] = 65535
     ((kind, black, white),) = shared_levels([levels_of(image) for image in images])
     assert (kind, black, white) == (INTEGER, pytest.approx(100, abs=5), pytest.approx(4000, abs=5))
+
+
+@pytest.mark.parametrize(
+    "blacks", [[1200] * 80 + [3200] * 4 + [5200] * 4, [5200, 1200] + [5200] * 500], ids=["bright", "one dark"]
+)
+def test_the_levels_cover_rare_images(blacks):
+    images = [in_band(np.tile(RAMP, (1, 2)), black, black + 255)[..., None] for black in blacks]
+    levels = measure_levels("", lambda number: Source("", lambda: images[number]), len(images))
+    assert levels == (Levels(INTEGER, 1200, 5455),)
+
+
+def test_levels_clip_only_images_of_their_kind_that_reach_well_beyond():
+    measured = [(INTEGER, 990, 2010), (FLOAT, 0, 9000), (INTEGER, 1500, 3000), (INTEGER, 0, 1500)]
+    clipped = [would_clip([Levels(INTEGER, 1000, 2000)], [Levels(*own)]) for own in measured]
+    assert clipped == [False, False, True, True]
 
 
 def test_values_that_are_not_finite_are_left_out():

@@ -47,6 +47,9 @@ from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage import files
 from ifr_jax.storage.files import Location, as_path, is_remote
 
+SORTED = ".ifr-sorted.json"
+"""Marks a folder that `--sort-into` wrote. Its "labels" give each subfolder's label, or null if it is unlabelled."""
+
 ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 
 _SYSTEM_NAMES = frozenset(
