@@ -20,14 +20,19 @@ from ifr_jax.features.decoding import HASH_BYTES, Source
 from ifr_jax.features.embedder import View, views_of
 from ifr_jax.runtime.compilation import cache_folder
 from ifr_jax.runtime.devices import chunks, in_threads, num_readers
+from ifr_jax.storage.cache_folder import FEATURES, evict, own_folder, size_limit
 
-VERSION = 3
-"""Part of every file's name. Raise it when decoding, augmentation or the table's layout changes."""
+VERSION = 4
+"""Part of every file's name. Raise it when decoding, augmentation or the table's layout changes. Older files go."""
 
 _REMEDY = "set cache_dir or IFR_JAX_CACHE"
 _LOCK_SECONDS = 600  # How long to wait for another process.
+_OWNER_ONLY = 0o600
 _KEYS_AT_ONCE = 4096  # The file is locked once for so many, and not for each.
 _STAMPS_AT_ONCE = 256
+_DELETE_OLDEST = """
+    WITH earlier AS (SELECT rowid AS id, sum(length(data)) OVER (ORDER BY rowid) - length(data) AS bytes FROM features)
+    DELETE FROM features WHERE rowid IN (SELECT id FROM earlier WHERE bytes < ?)"""
 _HASH = "hash"  # The kind of entry that leads from the hash of a file's stamp to that of its content.
 
 Result = TypeVar("Result")
@@ -69,7 +74,8 @@ class FeatureCache:
     """Bytes, by the kind of feature and the hash of an image's content. Threads and processes can share it."""
 
     def __init__(self, folder: Path, fingerprint: str) -> None:
-        self._path = folder / "features" / f"v{VERSION}-{fingerprint}.sqlite"
+        size_limit()  # A bad one is refused before the work, and not after it.
+        self._folder, self._path = folder, folder / FEATURES / f"v{VERSION}-{fingerprint}.sqlite"
         self._lock = threading.Lock()
         self.repairing(self._open)
 
@@ -85,7 +91,7 @@ class FeatureCache:
             self._database.close()  # Windows removes no file that is open.
             if not is_replaced:
                 self._path.unlink()
-        self.close()
+        self._database.close()
         self._open()
         return work()
 
@@ -112,8 +118,10 @@ class FeatureCache:
         return _DamageError(f"The feature cache {self._path} is damaged ({cause}); check the disk, or {_REMEDY}.")
 
     def close(self) -> None:
-        with self._lock:
-            self._database.close()
+        """Ends the work, and brings the cache within its limit. Other files go first, and then the oldest rows."""
+        with contextlib.suppress(CacheError), self._guarded(), contextlib.closing(self._database), self._database:
+            if excess := evict(self._folder, self._path):
+                self._database.execute(_DELETE_OLDEST, (excess,))
 
     def _select(self, columns: str, kind: str, keys: Sequence[bytes]) -> list[Any]:
         query, rows = f"SELECT {columns} FROM features WHERE kind = ? AND image = ?", []
@@ -125,9 +133,14 @@ class FeatureCache:
 
     def _open(self) -> None:
         with self._guarded():
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            for version in range(1, VERSION):
+                for outdated in own_folder(self._path.parent).glob(f"v{version}-{'?' * 32}.sqlite"):
+                    outdated.unlink(missing_ok=True)
+            self._path.touch(_OWNER_ONLY)
             self._database = sqlite3.connect(self._path, timeout=_LOCK_SECONDS, check_same_thread=False)
             self._inode = self._path.stat().st_ino
+            if not self._path.stat().st_size:
+                self._database.execute("PRAGMA auto_vacuum = FULL")  # So that deleting rows shrinks the file.
             self._database.execute(
                 "CREATE TABLE IF NOT EXISTS features "
                 "(kind TEXT, image BLOB, checksum INTEGER, data BLOB, PRIMARY KEY (kind, image))"
@@ -139,6 +152,8 @@ class FeatureCache:
             with self._lock:
                 yield
         except (OSError, sqlite3.OperationalError) as error:
+            if getattr(error, "sqlite_errorname", None) == "SQLITE_READONLY_DBMOVED":  # Another command evicted it.
+                raise self.damage(error) from error
             raise CacheError(
                 f"Cannot use the feature cache {self._path} ({error}); free some space, or {_REMEDY}."
             ) from error

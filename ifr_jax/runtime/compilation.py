@@ -1,5 +1,6 @@
 """Compiling programs, and the folder in which they and features are kept between commands."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -9,13 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-import platformdirs
 from flax import nnx
 
-from ifr_jax.errors import InputError
 from ifr_jax.runtime.devices import in_threads, num_cores
 from ifr_jax.runtime.progress import activity, end_work, name_work, progress_bar
-from ifr_jax.storage.files import Location, for_epath, is_remote, local_path
+from ifr_jax.storage.cache_folder import COMPILED, HOSTS, own_folder, user_cache
+from ifr_jax.storage.files import Location, for_epath
 
 Name = TypeVar("Name")
 Program = TypeVar("Program")
@@ -32,23 +32,18 @@ def cache_folder(chosen: Location | None = None) -> Path:
     In a run of several processes, each machine gets its own subfolder. The folder may be on a filesystem that they
     share, across which SQLite's locks can fail.
     """
-    folder = _top_folder(chosen)
-    return folder / "hosts" / socket.gethostname() if jax.distributed.is_initialized() else folder
+    folder = user_cache(chosen)
+    return folder / HOSTS / socket.gethostname() if jax.distributed.is_initialized() else folder
 
 
 def cache_programs(cache_dir: Location | None = None) -> None:
     """Turns on JAX's compilation cache, unless the user has set it up. It needs no locks, so machines may share it."""
     name_compilations()
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", for_epath(_top_folder(cache_dir) / "compiled"))
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    with contextlib.suppress(OSError):  # A program from a folder that another user can fill might do anything.
+        jax.config.update("jax_compilation_cache_dir", for_epath(own_folder(user_cache(cache_dir) / COMPILED)))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-def _top_folder(chosen: Location | None) -> Path:
-    folder = chosen or os.environ.get("IFR_JAX_CACHE") or platformdirs.user_cache_dir("ifr_jax")
-    if is_remote(folder):
-        raise InputError(f"The cache cannot be in a bucket ({folder}); set cache_dir to a folder on a local disk.")
-    return local_path(folder)
 
 
 def compile_all(title: str, jobs: Mapping[Name, Callable[[], Program]]) -> dict[Name, Program]:

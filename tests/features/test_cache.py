@@ -1,5 +1,6 @@
 """The cache of features, on a full disk and after damage."""
 
+import contextlib
 import os
 import shutil
 import sqlite3
@@ -78,3 +79,38 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_fit(vit, tmp_path, monke
         [bar("upright")]
     ).tolist() == [1]
     assert "Features are not kept for next time" in caplog.text + capsys.readouterr().err
+
+
+def fill(folder, fingerprint, keys):
+    with contextlib.closing(FeatureCache(folder, fingerprint * 32)) as cache:
+        cache.write(("kind", bytes([key]), bytes(100_000)) for key in keys)
+
+
+def test_the_oldest_goes_once_the_limit_is_passed(tmp_path, monkeypatch):
+    monkeypatch.setenv("IFR_JAX_CACHE_GB", "0.001")
+    (tmp_path / "features").mkdir()
+    (mine := tmp_path / "features/mine.sqlite").write_bytes(bytes(2_000_000))
+    fill(tmp_path, "a", range(4))
+    fill(tmp_path, "b", range(4))
+    assert len(list(tmp_path.glob("features/v*"))) == 2
+    fill(tmp_path, "b", range(4, 14))
+    (kept,) = tmp_path.glob("features/v*")
+    assert 800_000 < kept.stat().st_size <= 1_000_000 and mine.exists()
+    with contextlib.closing(FeatureCache(tmp_path, "b" * 32)) as cache:
+        assert cache.holds("kind", [bytes([key]) for key in range(14)]) == [False] * 5 + [True] * 9
+
+
+def test_a_command_goes_on_when_another_evicts_its_file(tmp_path, monkeypatch):
+    with contextlib.closing(FeatureCache(tmp_path, "a" * 32)) as cache:
+        monkeypatch.setenv("IFR_JAX_CACHE_GB", "0")
+        fill(tmp_path, "b", [0])
+        cache.repairing(lambda: cache.write([("kind", b"key", b"data")]))
+        assert cache.read("kind", [b"key"]) == [b"data"]
+
+
+def test_only_its_owner_can_read_it_and_files_with_thumbnails_go(tmp_path):
+    (tmp_path / "cache/features").mkdir(parents=True)
+    (tmp_path / f"cache/features/v3-{'a' * 32}.sqlite").write_text("thumbnails")
+    fill(tmp_path / "cache", "b", [0])
+    paths = [tmp_path / "cache", *tmp_path.glob("cache/**/*")]
+    assert [path.stat().st_mode & 0o777 for path in paths] == [0o700, 0o700, 0o600]

@@ -33,6 +33,7 @@ from ifr_jax.data.dataset import Dataset, Numbering, spans
 from ifr_jax.data.metadata import without_orientation
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage import files
+from ifr_jax.storage.cache_folder import INDEXES, own_folder
 from ifr_jax.storage.files import Location, as_path
 
 SPEC = "dataset_spec.json"
@@ -250,7 +251,7 @@ def cached_index(
     They are built again if a file has changed or the stored copy is damaged. `purpose` tells apart different indexes
     of the same files.
     """
-    path = cache_dir and cache_dir / "indexes" / f"{cache_key(purpose, [source.path for source in sources])}.npz"
+    path = cache_dir and cache_dir / INDEXES / f"{cache_key(purpose, [source.path for source in sources])}.npz"
     if path:
         # An archive checks its members' checksums, and a damaged one raises whatever its reader trips on.
         with contextlib.suppress(Exception), open(path, "rb") as file:
@@ -260,6 +261,7 @@ def cached_index(
     arrays = [compact(array) for array in build()]
     if path:
         try:
+            own_folder(path.parent)
             with files.replacing(path) as file:
                 np.savez(file, cache_key(sources), *arrays)
         except OSError as error:

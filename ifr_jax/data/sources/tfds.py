@@ -62,6 +62,7 @@ from ifr_jax.data.sources import records
 from ifr_jax.data.sources.presets import PRESETS, Classes, Preset, convert_image
 from ifr_jax.errors import InputError, check_choice, first_line
 from ifr_jax.storage import files
+from ifr_jax.storage.cache_folder import SHARDS, own_folder
 from ifr_jax.storage.files import AnyPath, Location, as_path, for_epath, is_remote
 
 INFO, FEATURES = "dataset_info.json", "features.json"
@@ -341,7 +342,7 @@ class _Shard:
             return self.file.path
         if self._cache_dir is None:
             raise InputError(f"{self.file.path} must be copied to a local disk to be read; set cache_dir.")
-        copy = self._cache_dir / "shards" / records.cache_key(self.file)
+        copy = own_folder(self._cache_dir / SHARDS) / records.cache_key(self.file)
         with self._lock:
             if not (copy.exists() and copy.stat().st_size == self.file.size):
                 with files.stream(self.file.path) as remote, files.replacing(copy) as local:
