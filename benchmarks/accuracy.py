@@ -19,7 +19,7 @@ from benchmarks.domains import NUM_EPISODES, NUM_QUERIES, TUNING, Domain, embed_
 from benchmarks.timing import run_ifr
 from ifr_jax import Queries, Support, load_backbone
 from ifr_jax.backbones.text import caption, text_vectors
-from ifr_jax.classifier.examples import MAX_UNLABELLED, choose_decoding, sources
+from ifr_jax.classifier.inputs import MAX_UNLABELLED, choose_decoding, sources
 from ifr_jax.classifier.similarity import Familiarity
 from ifr_jax.classifier.suggesting import pick
 from ifr_jax.core.class_names import TRUST, NameScores

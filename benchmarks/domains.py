@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ifr_jax.classifier.examples import read_labelled
+from ifr_jax.classifier.inputs import read_labelled
 from ifr_jax.core.outputs import POOLED
 from ifr_jax.evaluation.results import estimate, format_estimate
 from ifr_jax.features.cache import FeatureCache, Request, with_any_cache

@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
-from ifr_jax.classifier.examples import at_most, queries
+from ifr_jax.classifier.inputs import at_most, queries
 from ifr_jax.core.outputs import POOLED
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
 from ifr_jax.data.images import is_image_file

@@ -14,9 +14,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from ifr_jax.backbones.loading import as_backbone
 from ifr_jax.classifier import Settings, saving
-from ifr_jax.classifier.examples import queries, read_labelled, read_unlabelled, sources
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import fit_classifier
+from ifr_jax.classifier.inputs import queries, read_labelled, read_unlabelled, sources
 from ifr_jax.classifier.labels import as_classes, class_numbers
 from ifr_jax.classifier.predicting import Model, answer_all, softmax
 from ifr_jax.classifier.report import Report

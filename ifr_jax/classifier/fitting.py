@@ -13,7 +13,7 @@ from ifr_jax.backbones.loading import as_backbone
 from ifr_jax.backbones.text import text_vectors
 from ifr_jax.classifier import Settings
 from ifr_jax.classifier.calibration import assign_folds, calibrating_scale, cross_validate
-from ifr_jax.classifier.examples import Labelled, choose_decoding, labels_without_images, read_labelled, read_unlabelled
+from ifr_jax.classifier.inputs import Labelled, choose_decoding, labels_without_images, read_labelled, read_unlabelled
 from ifr_jax.classifier.labels import captions, checked_names, encode_labels, match_added_labels
 from ifr_jax.classifier.predicting import Gallery, Model, named_features
 from ifr_jax.classifier.report import Report, report_fit

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ifr_jax.classifier.examples import Labelled
+from ifr_jax.classifier.inputs import Labelled
 from ifr_jax.classifier.labels import UNKNOWN, class_numbers
 from ifr_jax.classifier.predicting import Model, answer_all, softmax
 from ifr_jax.classifier.similarity import held_out_distances, members_of, unit_rows

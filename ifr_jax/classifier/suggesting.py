@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ifr_jax.backbones.contract import Backbone
-from ifr_jax.classifier.examples import choose_decoding
+from ifr_jax.classifier.inputs import choose_decoding
 from ifr_jax.classifier.predicting import Model, with_features
 from ifr_jax.classifier.similarity import unit_rows
 from ifr_jax.core.outputs import POOLED, Features

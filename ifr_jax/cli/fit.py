@@ -9,9 +9,9 @@ from PIL import Image
 
 from ifr_jax.backbones.loading import as_backbone
 from ifr_jax.classifier import Settings, saving
-from ifr_jax.classifier.examples import MAX_UNLABELLED, at_most, file_source, files_at, read_labelled
 from ifr_jax.classifier.export import export_model
 from ifr_jax.classifier.fitting import fit_classifier
+from ifr_jax.classifier.inputs import MAX_UNLABELLED, at_most, file_source, files_at, read_labelled
 from ifr_jax.classifier.page import render_page
 from ifr_jax.classifier.predicting import Model
 from ifr_jax.classifier.report import CAVEAT, Report, held_out_outcomes, score_model

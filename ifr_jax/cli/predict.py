@@ -18,7 +18,7 @@ import numpy as np
 import ifr_jax
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.classifier import saving
-from ifr_jax.classifier.examples import file_source, files_at
+from ifr_jax.classifier.inputs import file_source, files_at
 from ifr_jax.classifier.labels import folder_names
 from ifr_jax.classifier.predicting import Answer, Model, label_and_cache, label_each, label_stream, softmax
 from ifr_jax.classifier.sorting import ImageCopier

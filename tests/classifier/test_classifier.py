@@ -17,7 +17,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
 
 from ifr_jax import Classifier, methods
-from ifr_jax.classifier.examples import sources
+from ifr_jax.classifier.inputs import sources
 from ifr_jax.classifier.predicting import label_stream
 from tests.drawings import bar, write_bars
 from tests.samples import OneLayer

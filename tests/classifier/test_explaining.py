@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from ifr_jax import Classifier
-from ifr_jax.classifier.examples import sources
 from ifr_jax.classifier.explaining import draw_explanation, evidence
+from ifr_jax.classifier.inputs import sources
 from ifr_jax.errors import InputError
 
 
