@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ifr_jax.backbones.text import caption
-from ifr_jax.data.dataset import comparable, compose_accents, is_continuous, may_be_missing
+from ifr_jax.data.dataset import compose_accents, is_continuous, loose_key, may_be_missing
 from ifr_jax.data.sources.folders import is_hidden
 from ifr_jax.errors import InputError, first_few
 
@@ -102,7 +102,7 @@ def class_numbers(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
         (classes, lambda label: label),
         (classes, str),
         (folder_names(classes), str),
-        (classes, comparable),
+        (classes, loose_key),
     ]
     for names, spelling in attempts:
         places = collections.defaultdict(list)

@@ -350,7 +350,8 @@ def _pooling(command: argparse.ArgumentParser) -> None:
 
 def _source_options(command: argparse.ArgumentParser, source: str) -> None:
     reading = command.add_argument_group(f"where {source} can be read in several ways")
-    reading.add_argument("--class-depth", type=int, metavar="N", help="the classes are the folders N levels down")
+    reading.add_argument("--class-depth", type=_not_empty, metavar="N", help="the classes' level of folders, or `last`")
+    reading.add_argument("--spelling", choices=("exact", "loose"), help="whether Box, box and NA are three classes")
     reading.add_argument("--path-column", type=_not_empty, metavar="NAME", help="the heading of a list's images")
     reading.add_argument("--label-column", type=_not_empty, metavar="NAME", help="the heading of its labels")
     reading.add_argument("--encoding", type=_not_empty, metavar="NAME", help="its encoding, such as shift_jis")

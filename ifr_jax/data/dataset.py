@@ -3,7 +3,6 @@
 import bisect
 import collections
 import dataclasses
-import decimal
 import itertools
 import logging
 import re
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ifr_jax.errors import first_few
-from ifr_jax.text import from_text
+from ifr_jax.text import label_key
 
 SPLIT_NAMES = {
     "test": ("test", "testing", "meta-test"),
@@ -21,9 +20,12 @@ SPLIT_NAMES = {
 }
 """The splits, and what a folder or TFDS may call each."""
 
-_NUMBER = re.compile(r"[+-]?[0-9]{1,30}([.,][0-9]{0,30})?(e[+-]?[0-9]{1,3})?")
-_INVISIBLE = "Cf"  # Unicode's category of zero-width spaces, soft hyphens and marks of direction.
-_MISSING_MARKS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "-"})
+_NUMBER = re.compile(r"[+-]?[0-9]{1,15}([.,][0-9]*)?")
+_LOOSE_MARKS = re.compile(r"(?<=[^\W\d])[ _-]+(?=\w)|(?<=\w)[.,;:]+$|^['\"]|['\"]$")
+_NO_LABEL = re.compile(r"|n/a|<na>|\\n|_?(no[ _-]?labels?|(un|not[ _-]?)(labell?ed|sorted)|to[ _-]?(label|sort))")
+_MAYBE_NO_LABEL = re.compile(
+    r"na|nan|null|tbd|\?+|[-\u2013\u2014]+|#n/[abd]|#nv|#[¡¿]?[^\W\d_]{3,}(/0)?[!?]|###+|err:.+"
+)
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class Dataset:
         stamp: From an image's number to a cheap fingerprint, such as its file's size and time; or to None.
         folder_sizes: If the classes are the innermost folders, the sizes of those, counting empty folders too.
             A trained classification head has an output for each.
+        empty_classes: The names of class folders that hold nothing.
     """
 
     layout: str
@@ -54,6 +57,7 @@ class Dataset:
     nodes: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     stamp: Callable[[int], str | None] = lambda image: None
     folder_sizes: Sequence[int] = ()
+    empty_classes: Sequence[str] = ()
 
     @property
     def num_images(self) -> int:
@@ -89,20 +93,35 @@ def compose_accents(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def comparable(label: Any) -> str:
-    """Returns the same key for labels that differ only in type, case, spacing, Unicode form, or as 1 and 1.0 do."""
-    text = label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
-    text = unicodedata.normalize("NFKC", from_text(text)).casefold()
-    text = "".join(character for character in text if unicodedata.category(character) != _INVISIBLE)
-    text = " ".join(text.split())
-    if _NUMBER.fullmatch(text):
-        return str(decimal.Decimal(text.replace(",", ".")).normalize(decimal.Context(decimal.MAX_PREC)))
-    return text
+def loose_key(label: Any) -> str:
+    """Returns the same key for labels that may be one class, such as `a` and `A`, `07` and `7`, or `box.` and `box`."""
+    text = label_key(label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)).lower()
+    return str(float(text.replace(",", "."))) if _NUMBER.fullmatch(text) else _LOOSE_MARKS.sub("", text)
+
+
+def is_no_label(label: str) -> bool:
+    """Tells whether a cell or a folder's name plainly says that its images have no label."""
+    return bool(_NO_LABEL.fullmatch(label_key(label)))
 
 
 def may_be_missing(label: Any) -> bool:
-    """Tells whether a label looks like a missing value, such as "NA" or "None". Lower-case "none" is often a class."""
-    return str(label) == "None" or str(label).strip().casefold() in _MISSING_MARKS
+    """Tells whether a label may be a missing value or a class, as "NA" and "None" may. "none" is a class."""
+    return str(label) == "None" or bool(_MAYBE_NO_LABEL.fullmatch(label_key(str(label))))
+
+
+def class_of_each(labels: Iterable[str], spelling: str | None) -> dict[str, str]:
+    """Maps each label to its class's commonest spelling, or to "" if it stands for no label.
+
+    With the spelling "exact" each label is a class, and with "loose" whatever may be one class, or none, is so.
+    """
+    counts = collections.Counter(labels)
+    if spelling == "exact":
+        return {label: label for label in counts}
+    key = loose_key if spelling else label_key
+    rarest_first = sorted(counts, key=lambda label: (counts[label], -len(label), label.isascii(), label))
+    names = {key(label): label for label in rarest_first}
+    missing = {label for label in counts if is_no_label(label) or (spelling and may_be_missing(label))}
+    return {label: "" if label in missing else names[key(label)] for label in counts}
 
 
 def is_continuous(counts: Mapping[float, int]) -> bool:
@@ -114,12 +133,17 @@ def is_continuous(counts: Mapping[float, int]) -> bool:
     return len(counts) > 2 and 2 * num_alone > len(counts) and any(number % 1 for number in counts)
 
 
-def alike_labels(labels: Iterable[Any]) -> list[str]:
-    """Returns text such as `'Box' and 'box'` for each group of distinct labels with the same `comparable` key."""
+def alike_groups(labels: Iterable[Any], key: Callable[[Any], str] = loose_key) -> list[list[Any]]:
+    """Returns each group of distinct labels that have the same key."""
     groups = collections.defaultdict(list)
-    for label in labels:
-        groups[comparable(label)].append(label)
-    return [" and ".join(map(ascii, group)) for group in groups.values() if len(group) > 1]
+    for label in dict.fromkeys(labels):
+        groups[key(label)].append(label)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def alike_labels(labels: Iterable[Any]) -> list[str]:
+    """Returns text such as `'Box' and 'box'` for each group of labels that may be one class."""
+    return [" and ".join(map(ascii, group)) for group in alike_groups(labels)]
 
 
 def warn_of_alike(labels: Iterable[Any], source: str) -> None:

@@ -46,6 +46,7 @@ _START_LENGTH = 16
 
 _MAX_PIXELS = 80_000_000
 _MIN_DRAFT_PIXELS = 2_000_000
+_MASK_COLOURS, _MASK_SHARE = 32, 0.9
 _BLANK_LEVEL = 224  # An image with no value darker than this looks blank on white.
 
 # For each EXIF orientation: whether rows and columns are swapped, and then the step along each.
@@ -183,6 +184,14 @@ def is_image_file(path: str) -> bool:
         return is_candidate and bool(re.match(_IMAGE_START, files.read(path, 0, _START_LENGTH), re.DOTALL))
     except OSError:
         return False
+
+
+def is_mask(path: str) -> bool:
+    """Tells whether an image is flat areas of a few colours, apart from their edges."""
+    with contextlib.suppress(InputError), open_image(files.read_or_refuse(path), path) as image:
+        counts = sorted(count for count, _ in image.getcolors() or [])
+        return 0 < len(counts) <= _MASK_COLOURS or sum(counts[-2:]) > _MASK_SHARE * image.width * image.height
+    return False
 
 
 @contextlib.contextmanager

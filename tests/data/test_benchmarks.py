@@ -55,9 +55,7 @@ def test_a_list_of_classes(write):
     assert contents(dataset) == ([("bed", 1), ("fox", 2)], ["data/bed/1.png", "data/fox/1.png", "data/fox/2.png"])
 
 
-@pytest.mark.parametrize(
-    "files", [("images/1.png", "data/1.png", "notes.csv", "test.txt"), ("test/a/1.png", "test.csv")]
-)
+@pytest.mark.parametrize("files", [("box/1.png", "data/1.png", "notes.csv", "test.txt"), ("test/a/1.png", "test.csv")])
 def test_other_folders_are_left_to_other_readers(write, files):
     assert "CLASS/IMAGE" in open_dataset(write({}, files), "test").layout
 
@@ -71,7 +69,6 @@ def test_other_folders_are_left_to_other_readers(write, files):
         ({"test.csv": CSV + "C:\\photos\\x.jpg,n2\n"}, "which is outside"),
         ({"test.csv": CSV + "x.jpg,../..\n", "../x.jpg": ""}, "which is not in"),
         ({"test.csv": CSV + "images/a1.jpg,n2\n"}, "lists images/a1.jpg again"),
-        ({"test.csv": CSV + "other.jpg\n"}, "Line 5 .* has no label"),
         ({"test.csv": CSV + "other.jpg,fox, red\n"}, "Line 5 .* has more cells"),
         ({"test.csv": "filename,label\n"}, "lists no images"),
         ({"test.csv": "a1.jpg,n1,7\n"}, "start it with the header path,label"),

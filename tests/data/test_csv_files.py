@@ -1,7 +1,6 @@
 """CSV and JSON Lines files of images and labels."""
 
 import locale
-import re
 
 import pytest
 
@@ -64,6 +63,10 @@ def test_a_csv_is_read_however_it_was_saved(read, form):
         ("filename,box,disc\na.png,1,0\nb.png,1.0,\nc.png,FALSE,TRUE\n", ""),
         (SPLIT, ""),
         (SPLIT.replace("split", "data set").replace("cone", ""), ""),
+        ("Datei;Art\n" + ROWS.replace(",", ";"), ""),
+        ("img,mask,label\na,d.png,box\nb,d.png,box\nc,d.png,disc", ""),
+        ("file,class_id,class_name\na,0,box\nb,0,box\nc,1,disc", ""),
+        (ROWS + "a.png,box\nd.png,\n-e.png,N/A\n", ""),
         ("Datei,Art\n" + ROWS, "@path_column=datei"),
         ("Bild,Art,label\n" + ROWS.replace(".png", "").replace("\n", ",x\n"), "@label_column=Art@path_column=Bild"),
         (("画像,種類\n" + ROWS).encode("shift_jis"), "@encoding=shift_jis@label_column=種類"),
@@ -106,23 +109,45 @@ def test_accents_are_one_label_however_they_are_stored(read):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "warning"),
+    ("usual", "other"), [("box", "Box"), ("box", "box;"), ("box", "bo\u200bx"), ("1", "1.0"), ("M 6", "M\xa06")]
+)
+def test_spellings_of_one_class_are_read_as_the_commonest(read, usual, other):
+    assert read(f"path,label\na.png,{other}\nb.png,{usual}\nc.png,{usual}\n") == {usual: "abc"}
+
+
+def test_the_layout_says_what_was_respelled_or_left_out(read):
+    read("a.png,box\nb.png,Box\nc.png,\n")
+    assert open_dataset("set/list.csv").layout.endswith("(rows without a label left out: 1; read: 'Box' as 'box')")
+
+
+@pytest.mark.parametrize(
+    ("usual", "other", "loosely"),
     [
-        ("1", "1.0", "'1' and '1.0'"),
-        ("M 6", "M\xa06", r"'M 6' and 'M\\xa06'"),
-        ("NA", "box", r"missing label on line 1 \('NA'\), which"),
-        ("nan", "null", r"line 1 \('nan'\), line 2 \('null'\)"),
+        *[("box", missing, "bc") for missing in ("NA", "?", "None", "null", "#N/A", "#DIV/0!")],
+        *[(*alike, "abc") for alike in [("a", "A"), ("aa", "Aa"), ("7", "007"), ("box", "box."), ("a b", "a_b")]],
     ],
 )
-def test_a_doubtful_label_is_kept_with_a_warning(read, caplog, first, second, warning):
-    assert read(f"a.png,{first}\nb.png,{second}\n") == {first: "a", second: "b"}
-    assert re.search(warning, caplog.text)
+def test_a_doubtful_label_is_a_question_that_the_spelling_answers(read, usual, other, loosely):
+    content = f"a.png,{other}\nb.png,{usual}\nc.png,{usual}\n"
+    with pytest.raises(ValueError, match=r"on line 1 .*@spelling=loose.*@spelling=exact"):
+        read(content)
+    assert read(content, "@spelling=exact") == {other: "a", usual: "bc"}
+    assert read(content, "@spelling=loose") == {usual: loosely}
+
+
+@pytest.mark.parametrize("labels", ["A+,A-,A", "1,-1,11", "none,other,#1", "C,C#,C++", "1-1,11,1-2"])
+def test_labels_that_differ_by_a_sign_are_classes(read, labels):
+    meant = dict(zip(labels.split(","), "abc", strict=True))
+    assert read("".join(f"{stem}.png,{label}\n" for label, stem in meant.items())) == meant
 
 
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("a.png,#N/A\nb.png,#1\nc.png,#DIV/0!\n", {}, r"error .* on line 1 \('#N/A'\), line 3 \('#DIV/0!'\);"),
+        ("a.png,x\nb.png,y\nc.png,x y", {}, r"several labels on line 3 \('x y'\)"),
+        ("a.png,0.1\nb.png,0.2\nc.png,3", {}, "may be measurements"),
+        ("path,class,category\na.png,x,p\nb.png,y,p\nc.png,y,p", {}, "which column .* has the labels"),
+        ('image,choice\na.png,"{""choices"": [""x"", ""y""]}"', {}, "Line 2 .* several lines or values"),
         ('path,label,note\na.png,box,"5 in\nb.png,box,\nc.png,disc,3"\n', {}, "Line 2 .* unclosed quote"),
         ('id,label,note\na,box,"5 in\nb,box,\n', {}, "Line 2 .* unclosed quote"),
         ("path,text\na.png,a box\nb.png,a disc\n", {}, "has the labels, among 'path', 'text'; .*--label-column"),
@@ -130,21 +155,20 @@ def test_a_doubtful_label_is_kept_with_a_warning(read, caplog, first, second, wa
         ("before,after,label\na.png,b.png,box\n", {}, "which column .* has the images"),
         ("path,label,label\na.png,box,disc\n", {}, "different columns named 'label'"),
         ("path,label\n" + ROWS, {"option": "@label_column=kind"}, "no column 'kind'; choose from: 'path', 'label'"),
-        (ROWS, {"option": "@label_column=kind"}, "no header with the column 'kind'"),
+        (ROWS, {"option": "@label_column=kind"}, "no column 'kind'"),
         ("path,box,disc\na.png,1,1\n", {}, "Line 2 .* several labels, 'box', 'disc'"),
         ("path,box,disc\na.png,0,0\n", {}, "Line 2 .* has no label"),
-        ("path,box,disc\na.png,1,2\n", {"name": "_classes.csv"}, "Line 2 .* more than 0 and 1"),
         (SPLIT + "e.png,box,tset\n", {}, r"no known split on line 6 \('tset'\)"),
         ("path,label,split\na.png,box,test\n", {}, "has no train split, only test"),
         (CSV + "gone.png,x", {}, "Line 5 of .* lists gone.png, which is not a file"),
         (CSV + "./a.png,x", {}, "Line 5 .* lists ./a.png again"),
-        (CSV + "d.png,", {}, "Line 5 .* has no label"),
+        (CSV + "d.png;x", {}, "Line 5 .* lists d.png;x, which is not a file"),
         (CSV.replace("007", '"007'), {}, "unclosed quote"),
         ("path,label,\na.png,bolt, M6", {}, "more cells"),
-        ("a,box\nb.png,disc", {}, "Line 1 .* may be a title or an image"),
+        ("a,box\nb.png,disc\nc.png,disc", {}, "starts with the image a;"),
         ('{"path": "a.png", "label": ["box"]}', {"name": "a.jsonl"}, "Line 1 .* several lines or values"),
-        ('{"path": "a.png", "label": null}', {"name": "a.jsonl"}, "Line 1 .* has no label"),
-        ('\n["a.png"]', {"name": "a.jsonl"}, "Line 2 .* is not a JSON object"),
+        ('{"path": "a.png", "label": null}', {"name": "a.jsonl"}, "gives no image a label"),
+        ('{}\n["a.png"]', {"name": "a.jsonl"}, "Line 2 .* is not a JSON object"),
     ],
 )
 def test_a_list_that_could_be_misread_is_refused(read, content, options, message):

@@ -1,22 +1,23 @@
 """Folders as people have them give the classes that were meant, or say why not."""
 
 import hashlib
+import json
 import os
-import re
 import unicodedata
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from ifr_jax import Preprocessing
 from ifr_jax.data.levels import FULL_RANGE
 from ifr_jax.data.sources import open_dataset
-from ifr_jax.data.sources.folders import Skipped, images_under
+from ifr_jax.data.sources.folders import SORTED, Skipped, images_under
 from ifr_jax.evaluation.experiment import describe_dataset
 from ifr_jax.storage import files
 from ifr_jax.training.data import Corpus
 from tests.records import Bucket, write_records
-from tests.samples import write_classes
+from tests.samples import encoded, write_classes
 from tests.trees import classes_in, write_tree
 
 MEANT = {"box": "ab", "disc": "cd"}
@@ -38,7 +39,48 @@ def listing(names, header="file_name,label\n", row="{},{}\n"):
 
 JSON_LINES = listing(BATCHES, "", '{{"file_name": "{}", "label": "{}", "tags": [1]}}\n')
 KAGGLE = under("train_images", LOOSE) + " test_images/a.png"
+STUDIO = "annotation_id,choice,id,image,lead_time\n"
 READ = {
+    "unlabelled images": (CLEAN + " no_label/e.png Unlabeled/day1/f.png box/unsorted/g.png", {}),
+    "unlabelled images beside a wrapper": (under("labelled", CLEAN) + " unlabelled/e.png", {}),
+    "a new folder": (["box/a.png", "box/b.png", "disc/New folder/c.png", "disc/New folder (2)/d.png"], {}),
+    "a camera's folders in a class": ("box/a.png box/b.png disc/DCIM/100CANON/c.png disc/DCIM/101CANON/d.png", {}),
+    "a class unpacked into itself": (CLEAN.replace("disc", "disc/disc"), {}),
+    "folders of masks": (CLEAN.replace("/", "/images/") + " box/masks/a.png disc/masks/c.png", {}),
+    "Label Studio": (
+        under("upload/3", LOOSE + " e.png"),
+        {"export.csv": listing(LOOSE, STUDIO, "1,{1},7,/data/upload/3/{0},2.5\n") + "1,,7,/data/upload/3/e.png,1\n"},
+    ),
+    "Label Studio, with the originals": (
+        under("photos", LOOSE),
+        {"export.csv": listing(LOOSE, STUDIO, "1,{1},7,/data/upload/3/0a1b2c3d-{0},2.5\n")},
+    ),
+    "Label Studio's JSON, of local files": (
+        [f"my photos/{name}" for name in LOOSE.split()],
+        {
+            "p.json": "["
+            + listing(LOOSE, "", '{{"image": "/data/local-files/?d=my%20photos/{}", "choice": "{}"}},')[:-1]
+            + "]"
+        },
+    ),
+    "paths from another machine": (BATCHES, {"labels.csv": listing(BATCHES, row="C:\\Users\\me\\{},{}\n")}),
+    "a spaced list": (
+        under("images", LOOSE),
+        {"train.txt": "images/a.png 1\nimages/b.png 1\nimages/c.png 0\nimages/d.png 0", "synsets.txt": "disc\nbox\n"},
+    ),
+    "a spaced list of words": (LOOSE, {"labels.txt": listing(LOOSE, "file label\n", "{}  {}\n")}),
+    "numbers for the class folders": (CLEAN, {"train.txt": "box/a.png 0\nbox/b.png 0\ndisc/c.png 1\n"}),
+    "a list that agrees": (CLEAN, {"labels.txt": listing(CLEAN, "", "{} {}\n")}),
+    "a list of some images": (BATCHES + " batch1/e.png", {"labels.csv": listing(BATCHES)}),
+    "a list that was saved twice": (LOOSE, {"labels.csv": listing(LOOSE, "path,label;;\n", "{},{};;\n")}),
+    "tables without labels": (
+        CLEAN,
+        {
+            "credits.csv": listing(CLEAN, "file,author,site\n"),
+            "metadata.jsonl": '{"file_name": "box/a.png", "text": "a box"}',
+            "out.csv": "path,label,probability\nbox/a.png,disc,0.6",
+        },
+    ),
     "metadata over batches": (BATCHES, {"metadata.csv": listing(BATCHES)}),
     "JSON Lines": (BATCHES, {"metadata.jsonl": JSON_LINES}),
     "any name": (BATCHES, {"mine.tsv": listing(BATCHES, "Photo\tSpecies\n", "{}\t{}\n")}),
@@ -94,69 +136,104 @@ def test_a_bucket_is_read_as_a_disk_is(tmp_path, monkeypatch, layout):
     assert classes_in("gs://bucket/set@encoding=utf-8" if READ[layout][1] else "gs://bucket/set") == MEANT
 
 
+STRAY = {"old.csv": listing(CLEAN).replace("b.png,box", "b.png,disc")}
+SWAPPED = {"labels.txt": "box/a.png disc\nbox/b.png disc\ndisc/c.png box\ndisc/d.png box"}
+
+
 @pytest.mark.parametrize(
-    ("names", "lists", "classes", "warning"),
+    ("names", "lists", "question", "answers"),
     [
-        (CLEAN.replace("disc", "round/disc"), {}, MEANT, "mixes depths, so each innermost folder is a class"),
-        (BY_DAY, {}, {"box/day0": "a", "box/day1": "b", "disc/day0": "c", "disc/day1": "d"}, "--class-depth 1"),
-        (BATCHES, {}, {"batch0": "ac", "batch1": "bd"}, "parts of a dataset: batch0, batch1"),
-        ("bus/a.png train/b.png", {}, {"bus": "a", "train": "b"}, "named like splits .*: train"),
-        (CLEAN + " scans/e.dcm", {}, MEANT, "files but no images are skipped: scans"),
-        (CLEAN, {"credits.csv": listing(CLEAN, "file,author,site\n")}, MEANT, "not from .*credits.csv"),
-        (CLEAN, {"labels.txt": listing(CLEAN, "", "{} {}\n")}, MEANT, "not from .*labels.txt"),
-        (CLEAN, {"labels.csv": "id,label\n7,box\n"}, MEANT, "No labels are taken from .*labels.csv"),
-        (BATCHES + " batch1/e.png", {"labels.csv": listing(BATCHES)}, MEANT, "leaves out 1 of .*e.png"),
+        (
+            CLEAN.replace("disc", "round/disc"),
+            {},
+            "may be box, round, with @class_depth=1 .* or box, round/disc, with @class_depth=last",
+            {"@class_depth=1": {"box": "ab", "round": "cd"}, "@class_depth=last": {"box": "ab", "round/disc": "cd"}},
+        ),
+        (
+            BY_DAY,
+            {},
+            "may be box, disc, with .* or box/day0, box/day1",
+            {"@class_depth=last": {"box/day0": "a", "box/day1": "b", "disc/day0": "c", "disc/day1": "d"}},
+        ),
+        (CLEAN + " disc/more/e.png", {}, "or box, disc, disc/more", {"@class_depth=1": {"box": "ab", "disc": "cde"}}),
+        (BATCHES, {}, "not labelled by batch0, batch1", {"@class_depth=1": {"batch0": "ac", "batch1": "bd"}}),
+        (
+            "DCIM/100CANON/a.png DCIM/101CANON/b.png",
+            {},
+            "not labelled by 100CANON, 101CANON",
+            {"@class_depth=1": {"100CANON": "a", "101CANON": "b"}},
+        ),
+        ("JPEGImages/a.png SegmentationClass/b.png", {}, "not labelled by JPEGImages, Segm", {}),
+        ("box/a.png test/b.png", {}, "test may be no class", {"@class_depth=1": {"box": "a", "test": "b"}}),
+        (CLEAN + " scans/e.dcm", {}, "e.dcm is in a format that is not read", {"@class_depth=1": MEANT}),
+        (CLEAN + " .org/e.png", {}, ".org is hidden, but holds images", {"@class_depth=1": MEANT}),
+        (under("train", CLEAN) + " car/e.png", {}, "may be a split, or a class like car", {"/train": MEANT}),
+        (
+            "Box/a.png box/b.png",
+            {},
+            "'Box' and 'box' may be one class",
+            {"@spelling=loose": {"box": "ab"}, "@spelling=exact": {"Box": "a", "box": "b"}},
+        ),
         (
             CLEAN,
-            {"labels.csv": listing(CLEAN).replace("b.png,box", "b.png,disc")},
-            {"box": "a", "disc": "bcd"},
-            "another label than their folders do: .*b.png",
+            STRAY,
+            "old.csv labels .*box/b.png as 'disc'.* give the list itself .* @class_depth=1",
+            {"@class_depth=1": MEANT, "/old.csv": {"box": "a", "disc": "bcd"}},
         ),
-        (CLEAN, {"metadata.csv": "file_name,licence\nbox/a.png,x\nbox/b.png,x"}, MEANT, "not from .*metadata.csv"),
-        (CLEAN, {"metadata.jsonl": '{"file_name": "box/a.png", "text": "a box"}'}, MEANT, "not from .*metadata.jsonl"),
-        (CLEAN, {"labels.xlsx": "PK\x03\x04"}, MEANT, "not from .*labels.xlsx"),
-        (CLEAN, {"out.csv": "path,label,probability\nbox/a.png,disc,0.6"}, MEANT, "not from .*out.csv"),
-        (CLEAN, {"project-1.json": '[{"image": "box/a.png", "choice": "x"}]'}, MEANT, "not from .*project-1.json"),
-        (
-            "x/a.png y/b.png x/c.png y/d.png",
-            {"meta.csv": listing("x/a.png y/b.png x/c.png y/d.png", "file,category\n")},
-            MEANT,
-            "taken from .*meta.csv, and not from the folders x, y",
-        ),
-        (
-            under("train", CLEAN) + " car/suv/e.png",
-            {},
-            MEANT,
-            "left out: car. If they are all classes, add @class_depth=1",
-        ),
-        ("JPEGImages/a.png SegmentationClass/b.png", {}, {"JPEGImages": "a", "SegmentationClass": "b"}, "parts of a"),
-        (LOOSE, {"labels.csv": listing(LOOSE, "path,label\n", "{},{};;\n")}, {"box;;": "ab", "disc;;": "cd"}, "stray"),
-        (
-            "a.png b.png c.png",
-            {"labels.csv": "a.png,0.1\nb.png,0.2\nc.png,3"},
-            {"0.1": "a", "0.2": "b", "3": "c"},
-            "look like measurements",
-        ),
-        ("a.png b.png", {"labels.csv": "a.png,N/a\nb.png,none"}, {"N/a": "a", "none": "b"}, r"line 1 \('N/a'\), which"),
-        (
-            "a.png b.png c.png",
-            {"labels.csv": "a.png,x\nb.png,y\nc.png,x y"},
-            {"x": "a", "y": "b", "x y": "c"},
-            "several",
-        ),
-        ("1/a.png 1.0/b.png", {}, {"1": "a", "1.0": "b"}, "spelled alike .* '1' and '1.0'"),
+        (CLEAN, SWAPPED, "labels .*box/a.png as 'disc'", {"/labels.txt": {"box": "cd", "disc": "ab"}}),
+        ("x/a.png y/b.png x/c.png y/d.png", {"x.csv": listing(LOOSE)}, "as 'box'", {"@label_column=label": MEANT}),
+        (CLEAN, {"labels.xlsx": "PK\x03\x04"}, "is a workbook.* Or else", {"@class_depth=1": MEANT}),
     ],
 )
-def test_a_doubtful_layout_is_read_with_a_warning(tmp_path, caplog, names, lists, classes, warning):
-    assert classes_in(write_tree(tmp_path, names, lists)) == classes
-    (message,) = caplog.messages
-    assert re.search(warning, message)
+def test_a_layout_with_two_readings_is_a_question_that_an_option_answers(tmp_path, names, lists, question, answers):
+    with pytest.raises(ValueError, match=question):
+        classes_in(write_tree(tmp_path, names, lists))
+    assert {option: classes_in(f"{tmp_path}{option}") for option in answers} == answers
 
 
-@pytest.mark.parametrize("names", ["test1 test2", "bullet_train test_tube", "greek/character01 latin/character01"])
-def test_ordinary_classes_draw_no_warning(tmp_path, caplog, names):
-    assert list(classes_in(write_tree(tmp_path, [f"{name}/a.png" for name in names.split()]))) == names.split()
-    assert not caplog.records
+@pytest.mark.parametrize(
+    "names",
+    [
+        "test1,test2",
+        "bullet_train,test_tube",
+        "bus,train",
+        "gloves,masks",
+        "A,a",
+        "-,NA",
+        ".22 LR,.NET,9mm",
+        "greek/character01,latin/character01",
+    ],
+)
+def test_unusual_names_are_classes(tmp_path, names):
+    assert list(classes_in(write_tree(tmp_path, [f"{name}/a.png" for name in names.split(",")]))) == names.split(",")
+
+
+def test_masks_that_are_named_after_a_photograph_are_left_out_and_counted(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
+    photo, mask = encoded(Image.fromarray(noise)), encoded(Image.fromarray(noise[..., 0] > 99))
+    contents = {"a.jpg": photo, "a.png": mask, "b.png": photo, "b_mask.png": mask, "c.jpg": photo, "c.png": photo}
+    dataset = open_dataset(
+        str(write_tree(tmp_path, "", {f"x/{n}": c for n, c in (contents | {"d.png": mask}).items()}))
+    )
+    kept = [os.path.basename(dataset.locate(image)) for image in range(dataset.num_images)]
+    assert (kept, dataset.layout) == (["a.jpg", "b.png", "c.jpg", "c.png", "d.png"], "CLASS/IMAGE (masks left out: 2)")
+
+
+def test_a_sorted_folder_has_the_labels_that_were_sorted(tmp_path):
+    labels = {"a%2Fb": "a/b", "train": "train", "test": "test", "no_label": "no_label", "refused": None, "gone": "x"}
+    names = "a%2Fb/a.png train/b.png test/more/c.png no_label/d.png refused/e.png DCIM/f.png"
+    write_tree(tmp_path, names, {SORTED: json.dumps({"labels": labels}), "labels.csv": "train/b.png,old"})
+    assert classes_in(tmp_path) == {"DCIM": "f", "a/b": "a", "no_label": "d", "test": "c", "train": "b"}
+    assert "unlabelled images left out: 1" in open_dataset(str(tmp_path)).layout
+    with pytest.raises(ValueError, match="is damaged; delete it"):
+        classes_in(write_tree(tmp_path, "", {SORTED: "{"}))
+
+
+def test_a_lists_images_may_be_in_the_folder_next_to_its_own(tmp_path):
+    truth = {"Training_GroundTruth/truth.csv": "image,box,disc\na,1.0,0.0\nb,1.0,0.0\nc,0.0,1.0\nd,0.0,1.0\n"}
+    path = write_tree(tmp_path, under("Training_Input", LOOSE), truth) / "Training_GroundTruth/truth.csv"
+    assert classes_in(path) == classes_in(tmp_path) == MEANT
+    assert "with images in Training_Input" in open_dataset(str(path)).layout
 
 
 @pytest.mark.parametrize(
@@ -165,16 +242,26 @@ def test_ordinary_classes_draw_no_warning(tmp_path, caplog, names):
         (KAGGLE, {}, "", "train_images has 0 class folders and 4 loose images"),
         ("train_a/x/a.png train_b/x/a.png test_a/x/a.png test_b/x/a.png", {}, "", "several named train"),
         ("photos.zip", {}, "", "photos.zip is an archive; unpack it"),
-        ("box/a.dcm disc/b.dcm", {}, "", r"0 class folders .*\(other files: 2 .dcm\)"),
+        ("box/a.pdf disc/b.pdf", {}, "", r"0 class folders .*\(other files: 2 .pdf\)"),
+        ("data/train-0.parquet", {}, "", "train-0.parquet is a Parquet .* to_csv"),
+        ("x.parquet", {}, "/x.parquet", "is a Parquet .* to_csv"),
+        (LOOSE, {"train.txt": "a.png 1\nb.png 2", "synsets.txt": "x\ny"}, "", r"no name of its own for line 2 \('2'\)"),
+        (LOOSE, {"train.txt": "a.png 0 7\nb.png 0 8"}, "", "may be several labels on line 1"),
+        (under("train", LOOSE), {"x.csv": listing(under("/old/test", LOOSE))}, "/x.csv", "a.png, which is not a file"),
         (BATCHES, {"metadata.csv": listing(BATCHES, "file_name,a,b\n")}, "", "column of .*metadata.csv has the labels"),
         (BATCHES, {"labels.xlsx": "PK\x03\x04"}, "", "labels.xlsx is a workbook"),
         (BATCHES, {"a.csv": listing(BATCHES), "b.csv": listing(BATCHES)}, "", "several lists .*a.csv, .*b.csv"),
         (BATCHES, {"batch0/x.csv": "path,label\na.png,box\nc.png,disc"}, "", "x.csv gives its own labels"),
-        (CLEAN + " cone/e.png", {"labels.csv": listing(CLEAN)}, "", "leaves out 1 .* look like classes"),
+        (CLEAN + " cone/e.png", {"labels.csv": listing(CLEAN)}, "", "leaves out 1 images of the folders"),
         (BATCHES + " batch1/a.png", {"labels.csv": listing(LOOSE)}, "", "Line 2 .* may be .*batch0/a.png or"),
         ("b.png c.png d.png old/a.png", {"labels.csv": listing(LOOSE)}, "", "Line 2 .* a.png, which is not a file"),
-        (LOOSE + " ../e.png", {"labels.csv": listing(LOOSE) + "../e.png,box"}, "", "which is outside"),
-        ("test/x/a.png y/b.png", {"labels.csv": "test/x/a.png,x\ny/b.png,y"}, "", "in the split test and outside any"),
+        (LOOSE + " ../e.png", {"labels.csv": listing(LOOSE) + "../e.png,box"}, "", "e.png, which is not a file in"),
+        (
+            "test/x/a.png y/b.png",
+            {"labels.csv": "test/x/a.png,x\ny/b.png,y"},
+            "",
+            "in a split's folder and outside any",
+        ),
         (LOOSE, {"test.csv": listing(LOOSE)}, "", "has no train split, only test"),
         (
             LOOSE,
@@ -221,16 +308,11 @@ def test_class_depth_names_the_level_of_the_classes_and_overrules_a_list(tmp_pat
     assert not caplog.records
 
 
-def test_the_only_labelled_split_stands_in_for_test_unless_that_has_class_folders(tmp_path, caplog):
+def test_the_only_labelled_split_stands_in_for_test_unless_that_has_class_folders(tmp_path):
     assert classes_in(write_tree(tmp_path, *READ["ids"]), "test") == MEANT
-    assert "labels only for the train split" in caplog.text
+    assert "train.csv" in open_dataset(str(tmp_path), "test").layout
     (tmp_path / "test_images/a.png").unlink()
     assert classes_in(write_tree(tmp_path, "test_images/box/e.png"), "test") == {"box": "e"}
-
-
-def test_the_layout_names_an_unusual_column_of_images(tmp_path):
-    write_tree(tmp_path, "a.png m.png", {"x.csv": "img,mask,label\na,m.png,box"})
-    assert open_dataset(str(tmp_path / "x.csv")).layout == "the files in x.csv, under mask"
 
 
 def test_a_pipe_is_no_image(tmp_path):
@@ -266,7 +348,7 @@ def test_a_wrapper_or_a_list_that_only_renames_keeps_the_released_episodes(tmp_p
     first, second = folders.split()
     labels = {f"{first}/{n}.png": "9" for n in range(3)} | {f"{second}/{n}.png": "10" for n in range(4)}
     lists = {"labels.csv": "".join(f"{path},{label}\n" for path, label in labels.items())} if listed else {}
-    dataset = open_dataset(str(write_tree(tmp_path, labels, lists)))
+    dataset = open_dataset(str(write_tree(tmp_path, labels, lists)) + "@label_column=label" * listed)
     assert list(dataset.class_sizes) == (["9", "10"] if listed else ["x", "y"])
     assert [dataset.locate(image) for image in range(7)] == [f"{tmp_path}/{path}" for path in labels]
     stored = describe_dataset(dataset, FULL_RANGE, saw_imagenet=False)["classes_sha256"]
@@ -321,7 +403,7 @@ def test_a_flat_folder_is_read_in_name_order(tmp_path):
 
 
 def test_two_levels_are_groups(tmp_path):
-    dataset = opened(tmp_path, {"greek/1": 1, "greek/2": 1, "latin/1": 3})
+    dataset = opened(tmp_path, {"greek/a": 1, "greek/b": 1, "latin/c": 3})
     assert dataset.groups == {"greek": range(2), "latin": range(2, 3)}
     assert dataset.description == "5 images of 3 classes in 2 groups, read as GROUP/CLASS/IMAGE"
 
@@ -332,9 +414,8 @@ def test_two_levels_are_groups(tmp_path):
         ({"train/a": 1, "val/b": 1, "test/c": 1}, ["c"], "test/CLASS/IMAGE"),
         ({"Train/a": 1, "Test/g/c": 1, "Test/h/d": 1, "annotations": 0}, ["g/c", "h/d"], "Test/GROUP/CLASS/IMAGE"),
         ({"test/c": 1}, ["c"], "test/CLASS/IMAGE"),
-        ({"test": 1, "train": 1, "tulip": 1}, ["test", "train", "tulip"], "CLASS/IMAGE"),
         ({"Training/a": 1, "Test/a": 1}, ["a"], "Test/CLASS/IMAGE"),
-        ({"extra/a": 1, "test/b": 1}, ["b"], "test/CLASS/IMAGE"),
+        ({"extra/a": 1, "test/b": 1, "val/b": 1}, ["b"], "test/CLASS/IMAGE (folders left out: extra)"),
     ],
 )
 def test_splits_are_told_from_groups_and_classes(tmp_path, sizes, classes, layout):
@@ -362,10 +443,7 @@ def test_decomposed_accents_sort_as_composed_ones(tmp_path):
     ("sizes", "message"),
     [
         ({}, "0 class folders and 0 loose images"),
-        ({"a": 1, "b": 1, "b/c": 1}, "mixes depths: .*0.png is an image, but .*c is a folder"),
         ({"train": 1, "test": 2}, "test has 0 class folders and 2 loose images"),
-        ({"car/van": 1, "train/steam": 1}, "rename it, if it is not a split"),
-        ({"a": 1, "b/a": 1}, "several folders named a. .*@class_depth=1"),
         ({"train/a": 1, "val/a": 1}, "none named test; give one, such as .*val"),
     ],
 )
@@ -386,7 +464,7 @@ def test_a_split_is_chosen_only_where_there_are_splits(tmp_path):
 
 
 def test_a_folder_in_a_bucket_is_read_as_on_disk_whatever_the_order_of_its_listing(tmp_path, monkeypatch):
-    local = opened(tmp_path / "set", {"test/greek/1": 2, "test/greek/2": 1, "test/latin/1": 3, "train/a/b": 1})
+    local = opened(tmp_path / "set", {"test/greek/a": 2, "test/greek/b": 1, "test/latin/c": 3, "train/a/b": 1})
     Bucket(tmp_path, monkeypatch)
     remote = open_dataset("gs://bucket/set")
     assert (remote.description, remote.class_sizes, remote.groups) == (
@@ -395,6 +473,6 @@ def test_a_folder_in_a_bucket_is_read_as_on_disk_whatever_the_order_of_its_listi
         local.groups,
     )
     assert [remote.read(image) for image in range(6)] == [local.read(image) for image in range(6)]
-    assert remote.locate(5) == "gs://bucket/set/test/latin/1/2.png"
+    assert remote.locate(5) == "gs://bucket/set/test/latin/c/2.png"
     with pytest.raises(ValueError, match="gs://bucket/other does not exist"):
         open_dataset("gs://bucket/other")

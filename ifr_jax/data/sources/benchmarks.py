@@ -57,7 +57,7 @@ def open_benchmark(folder: Folder, lists: list[str], split: str, options: Source
     path, images = found[0], _subfolders(folder, _IMAGE_FOLDERS)[0]
     name = "/".join((*folder.parts, names[path]))
     if path.lower().endswith(".txt"):
-        return listed_dataset(f"the classes in {name}", _listed_classes(folder, images, path, options), folder, path)
+        return listed_dataset(f"the classes in {name}", _listed_classes(folder, images, path, options), folder)
     listed = read_label_list(path, split, options)
 
     def find(row: LabelRow) -> list[str]:
@@ -65,7 +65,7 @@ def open_benchmark(folder: Folder, lists: list[str], split: str, options: Source
         return images.find_files(file) or images.find_files(f"{row.label}/{file}") or folder.find_files(file)
 
     labels = one_file_each(listed, find, f"which is not in {images}; add it, or remove the row")
-    return listed_dataset(f"the files in {name}{listed.note}", labels, folder, path)
+    return listed_dataset(f"the files in {name}{listed.note}", labels, folder)
 
 
 def open_digits() -> Dataset:

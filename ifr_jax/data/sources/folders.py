@@ -1,71 +1,80 @@
 """Folders of images, with a subfolder for each class.
 
-The first of these that fits decides how a folder is read.
-
-1. It is a TFDS or Meta-Dataset folder.
-2. It holds a list of labels, which is used.
-3. It holds splits. The folder of one split is read by these same rules, and giving its own path selects it too.
-4. It is a wrapper, with all its classes in one subfolder, as after unpacking a download. That subfolder is read.
-5. Its subfolders are classes, as below.
+A folder that holds a [list of labels](#lists) is read by that. Of splits one is read, and so is the only subfolder of a
+folder that just wraps the dataset. Then the subfolders are the classes.
 
 | Layout | Classes |
 |---|---|
 | `box/1.png`, `disc/2.png` | `box` and `disc` |
-| `greek/alpha/1.png`, `latin/a/2.png` | `greek/alpha` and `latin/a`, in the groups `greek` and `latin` |
-| `box/day0/1.png`, `disc/day0/2.png` | The same, with a warning; `@class_depth=1` gives `box` and `disc` |
-| `box/1.png`, `round/disc/2.png` | `box` and `disc`, with a warning |
+| `box/1.png`, `disc/New folder/2.png` | The same, as with `images`, `batch1` or a camera's folders in that place |
+| `box/1.png`, `no_label/2.png` | `box`. Images in `no_label`, `unlabelled` or `unsorted` are left out |
+| `box/1.jpg`, `box/1.png`, `box/1_mask.png` | `box`. A mask that is named after a photograph is left out |
 | `box/train/1.png`, `box/test/2.png` | `box`, with the images of one split |
+| `greek/alpha/1.png`, `latin/a/2.png` | `greek/alpha` and `latin/a`, in the groups `greek` and `latin` |
+| What `--sort-into` wrote | The labels that were sorted, one to each subfolder |
 
-Under Meta-Dataset's protocols an episode's classes come from one group. Where classes lie at different depths, it is an
-error if two have one name, or if a folder has both images and subfolders of images.
+Under Meta-Dataset's protocols an episode's classes come from one group. A layout that can be read in two ways is an
+error, which names the option that decides. That goes for `box/day0` beside `disc/day0`, for `box` beside `round/disc`,
+for `Box` beside `box`, and for classes with names such as `batch0`, `test` or `100CANON`.
 
 The splits are `train` or `training`; `val`, `valid` or `validation`; and `test` or `testing`, in any case. Names such
-as `meta-train`, `train_images` and `TestSet` count too, as do pairs such as `cars_train` and `cars_test`. A folder of
-images named `train` that lies among other classes is a class, with a warning.
+as `meta-train`, `train_images` and `TestSet` count too, as do pairs such as `cars_train` and `cars_test`.
 
-A file is an image if its extension or its first bytes say so. Hidden and system files are skipped. Other files, camera
-raw files, and images outside any class folder are ignored, and the output counts them. Symbolic links are followed,
-unless they loop. An archive must be unpacked first.
+A file is an image if its extension or its first bytes say so. Hidden and system files are skipped, but folders such as
+`.22 LR` and `.NET` are classes. The output counts what else is left out. Symbolic links are followed, unless they loop.
 """
 
 import collections
 import dataclasses
 import functools
-import itertools
-import logging
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ifr_jax.data.dataset import Dataset, Numbering, compose_accents, spans, warn_of_alike
-from ifr_jax.data.images import has_image_extension, is_image_file
-from ifr_jax.data.sources.options import SPLITS, choose_split, option_hint, splits_among
+from ifr_jax.data.dataset import Dataset, Numbering, alike_groups, class_of_each, compose_accents, is_no_label, spans
+from ifr_jax.data.images import has_image_extension, is_image_file, is_mask
+from ifr_jax.data.sources.options import INNERMOST, SPLITS, SourceOptions, choose_split, option_hint, splits_among
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage import files
 from ifr_jax.storage.files import Location, as_path, is_remote
+from ifr_jax.text import label_key
 
 SORTED = ".ifr-sorted.json"
 """Marks a folder that `--sort-into` wrote. Its "labels" give each subfolder's label, or null if it is unlabelled."""
 
-ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
-
+_UNREAD_FORMATS = {
+    (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"): "an archive; unpack it",
+    (".xlsx", ".xls", ".ods"): "a workbook; save it as CSV",
+    (".parquet", ".arrow"): "a Parquet or Arrow table; save its paths and labels with pandas' to_csv, or write the "
+    "images that it holds into a folder for each class",
+    (".dcm", ".nii", ".jp2", ".jxl", ".svg", ".psd", ".mp4", ".mov", ".arw", ".cr2", ".cr3", ".dng", ".nef"): (
+        "in a format that is not read; convert such files to PNG or JPEG"
+    ),
+}
 _SYSTEM_NAMES = frozenset(
     {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
 )
 _MAX_DEPTH = 100
 _MAX_EXTENSIONS = 5
 
+_DOTTED_CLASS = re.compile(r"\.([0-9].*|[A-Z]+)")
+_TOOLS_FOLDER = re.compile(
+    r"thumb|cache|trash|checkpoint|apple|te?mp|backup|hidden|original|^[^.]|^\.[_@]", re.IGNORECASE
+)
 _OMNIGLOT_CLASS = re.compile(r"character[0-9]+")
-_UNLIKELY_CLASS = re.compile(
-    r"(jpeg|raw[ _-]?)?(image|img)s?|masks|labels|annotations|thumbnails|segmentation\w*|ground[ _-]?truth"
-    r"|unlabell?ed|unsorted|(.*[ _-])?(batch|part|shard|fold)[ _-]?[0-9]+",
+_CONTAINER = re.compile(
+    r"(jpeg|raw[ _-]?)?(images|imgs?)|batch[ _-]?[0-9]+|dcim|(?-i:[1-9][0-9]{2}[A-Z_][A-Z0-9_]{4})|(new folder"
+    r"|untitled folder|neuer ordner|nouveau dossier|nueva carpeta|новая папка|新建文件夹|新しいフォルダー)[ (0-9)]*",
     re.IGNORECASE,
 )
-
-_log = logging.getLogger(__name__)
+"""The name of a folder that only holds images, and says nothing about them."""
+_PART = re.compile(r"(.*[ _-])?(batch|part|shard|fold)[ _-]?[0-9]+|ground[ _-]?truth|thumbnails", re.IGNORECASE)
+_COMPANION = re.compile(r"masks?|labels|annotations|thumbnails|segmentation\w*|ground[ _-]?truth", re.IGNORECASE)
+_MASK_ENDING = re.compile(r"[ _.-](mask|seg|segmentation|gt|label)([ _-]?[0-9]+)?(?=\.\w+$)", re.IGNORECASE)
 
 
 class Skipped(NamedTuple):
@@ -111,10 +120,23 @@ class Folder:
     def files(self) -> list[str]:
         return list(map(os.fsdecode, self._contents[1].tolist()))
 
+    @property
+    def hidden(self) -> list[str]:
+        return self._contents[2]
+
     @functools.cached_property
     def images(self) -> np.ndarray:
         """The names of the images directly in it, as an array of bytes, which keeps a million names small."""
         return _pack(name for name in self.files if is_image_file(self.prefix + name))
+
+    @functools.cached_property
+    def photographs(self) -> np.ndarray:
+        """`images` without the masks that are named after one: `1.png` or `1_mask.png` beside `1.jpg`."""
+        names, by_stem = list(map(os.fsdecode, self.images.tolist())), collections.defaultdict(list)
+        for name in sorted(names, key=lambda name: (bool(_MASK_ENDING.search(name)), ".jp" not in name.lower())):
+            by_stem[os.path.splitext(_MASK_ENDING.sub("", name))[0]].append(name)
+        masks = {name for _, *others in by_stem.values() for name in others if is_mask(self.prefix + name)}
+        return _pack(name for name in names if name not in masks) if masks else self.images
 
     @property
     def image_paths(self) -> list[str]:
@@ -173,14 +195,16 @@ class Folder:
         return {compose_accents(folder.name): folder for folder in self.folders}
 
     @functools.cached_property
-    def _contents(self) -> tuple[list["Folder"], np.ndarray]:
+    def _contents(self) -> tuple[list["Folder"], np.ndarray, list[str]]:
         is_folder = self._list()
-        names = [name for name in is_folder if not is_hidden(name)]
+        hidden = {
+            name for name in is_folder if is_hidden(name) and not (is_folder[name] and _DOTTED_CLASS.fullmatch(name))
+        }
         # macOS stores accents decomposed; without this, a copy made there would give other episodes.
-        names.sort(key=lambda name: (compose_accents(name), name))
+        names = sorted(is_folder.keys() - hidden, key=lambda name: (compose_accents(name), name))
         folders = (Folder(self.prefix + name, self) for name in names if is_folder[name])
         kept = {folder.name: folder for folder in folders if not folder._loops()}
-        return list(kept.values()), _pack(name for name in names if name not in kept)
+        return list(kept.values()), _pack(name for name in names if name not in kept), sorted(hidden)
 
     def _list(self) -> dict[str, bool]:
         if len(self.parts) > _MAX_DEPTH:
@@ -209,35 +233,41 @@ _Leaves = Mapping[Folder, tuple[str, ...]]
 """The folders that directly hold images, in order, each with the parts of its path from the folder of the classes."""
 
 
-def open_class_folders(trail: Sequence[Folder], split: str, class_depth: int | None) -> Dataset:
-    """Reads a folder of class folders.
-
-    Args:
-        trail: The folders from the source, through any wrappers and split, to the one that holds the classes.
-        split: The split to keep, where each class has a subfolder for each.
-        class_depth: The level of the class folders. By default each innermost folder is a class.
-    """
+def open_class_folders(trail: Sequence[Folder], split: str, options: SourceOptions) -> Dataset:
+    """Reads the class folders in the last of `trail`, which leads there from the source through wrappers and splits."""
     root = trail[-1]
-    _check_for_classes(root)
-    below = list(root.walk())[1:]
-    leaves, split_note = _leaves_of_split(root, {f: f.parts[len(root.parts) :] for f in below if len(f.images)}, split)
-    if class_depth is None:
-        labels, pattern = _labels_of_leaves(root, leaves)
-        _warn_of_unlikely_classes(root, leaves)
+    leaves, split_note = _leaves(root), ""
+    unlabelled = [
+        leaf for leaf, parts in leaves.items() if options.spelling != "exact" and any(map(is_no_label, parts))
+    ]
+    if SORTED in root.hidden:
+        names = _sorted_labels(root)
+        labels, pattern = {leaf: names.get(parts[0], parts[0]) for leaf, parts in leaves.items()}, "CLASS/IMAGE"
+        unlabelled = [leaf for leaf, label in labels.items() if label is None]
     else:
-        labels, pattern = _labels_at_depth(leaves, class_depth)
+        leaves = {leaf: parts for leaf, parts in leaves.items() if leaf not in unlabelled}
+        _check_for_classes(root, leaves, is_depth_given=options.class_depth is not None)
+        leaves, split_note = _leaves_of_split(root, leaves, split)
+        labels, pattern = _labels_of(root, leaves, options)
 
     classes = collections.defaultdict(list)
-    for leaf, label in zip(leaves, labels, strict=True):
-        classes[label].append(leaf)
-    warn_of_alike(classes, root.path)
-    groups = {} if class_depth or split_note else groups_of(list(leaves))
-    layout = "/".join((*root.parts, pattern)) + split_note + _describe_ignored(trail, below)
-    sizes = {label: sum(len(leaf.images) for leaf in own) for label, own in classes.items()}
-    dataset = dataset_of_files(layout, sizes, _locator([leaf for own in classes.values() for leaf in own]), groups)
-    folder_sizes = [len(folder.images) for folder in below if not folder.folders]
-    are_innermost = list(filter(None, folder_sizes)) == list(sizes.values())
-    return dataclasses.replace(dataset, folder_sizes=folder_sizes if are_innermost else ())
+    for leaf, label in labels.items():
+        if label is not None and len(leaf.photographs):
+            classes[str(label)].append(leaf)
+    used = [leaf for own in classes.values() for leaf in own]
+    _check_for_classes(root, used, is_depth_given=True)
+    sizes = {label: sum(len(leaf.photographs) for leaf in own) for label, own in classes.items()}
+    are_paths = list(classes) == ["/".join(leaf.parts[len(root.parts) :]) for leaf in used]
+    groups = groups_of(used) if are_paths and not isinstance(options.class_depth, int) else {}
+    masks = sum(len(leaf.images) for leaf in leaves if leaf not in unlabelled) - sum(sizes.values())
+    layout = "/".join((*root.parts, pattern)) + split_note + _describe_ignored(trail, unlabelled, masks)
+    folder_sizes = [len(folder.images) for folder in root.walk() if not folder.folders]
+    empty = [folder.name for folder in root.folders if not (folder.files or folder.folders)]
+    return dataclasses.replace(
+        dataset_of_files(layout, sizes, _locator(used), groups),
+        folder_sizes=folder_sizes if list(filter(None, folder_sizes)) == list(sizes.values()) else (),
+        empty_classes=[name for name in empty if _may_be_class(name)],
+    )
 
 
 def dataset_of_files(
@@ -267,11 +297,20 @@ def groups_of(classes: Sequence[Folder]) -> dict[str, range]:
 
 
 def may_have_classes(folder: Folder) -> bool:
-    """Tells whether images lie in several subfolders that are not named like splits or batches."""
-    leaves = [below for below in folder.walk() if below is not folder and len(below.images)]
-    splits = splits_among({name for leaf in leaves for name in leaf.parts})
-    paths = ([name for name in leaf.parts[len(folder.parts) :] if name not in splits] for leaf in leaves)
-    return len({tuple(itertools.filterfalse(_UNLIKELY_CLASS.fullmatch, path)) for path in paths}) > 1
+    """Tells whether images lie in several subfolders whose names may be those of classes."""
+    paths = _leaves(folder).values()
+    names = {name for parts in paths for name in parts}
+    names = set(filter(_may_be_class, names - set(filter(_COMPANION.fullmatch, names))))
+    if (splits := set(splits_among(names))) != {"train"} or any(len(parts) > 1 for parts in paths):
+        names -= splits
+    return len({tuple(name for name in parts if name in names) for parts in paths} - {()}) > 1
+
+
+def refuse_unread_format(path: str, otherwise: str = "") -> None:
+    """Says what to do with a file of images or labels that is in a format which is not read."""
+    for extensions, remedy in _UNREAD_FORMATS.items():
+        if path.lower().endswith(extensions):
+            raise InputError(f"{path} is {remedy}{otherwise}.")
 
 
 def images_under(location: Location) -> Iterator[str | Skipped | InputError]:
@@ -297,6 +336,12 @@ def count_by_extension(paths: Iterable[str]) -> str:
     return f"{named}, {num_more:,} more" if num_more else named
 
 
+def in_brackets(notes: Mapping[str, object]) -> str:
+    """Returns text such as ` (masks left out: 3)` to end a layout with, from those notes that have a value."""
+    text = "; ".join(f"{what}: {value}" for what, value in notes.items() if value)
+    return text and f" ({text})"
+
+
 def is_hidden(name: str) -> bool:
     """Tells whether a file or a folder is hidden or belongs to the system, and so is never read."""
     return name.startswith(".") or name.lower() in _SYSTEM_NAMES
@@ -306,19 +351,43 @@ def _pack(names: Iterable[str]) -> np.ndarray:
     return np.array([os.fsencode(name) for name in names], bytes)
 
 
-def _check_for_classes(root: Folder) -> None:
-    if root.image_folders:
+def _leaves(root: Folder) -> _Leaves:
+    return {below: below.parts[len(root.parts) :] for below in root.walk() if below is not root and len(below.images)}
+
+
+def _may_be_class(name: str) -> bool:
+    return not (_CONTAINER.fullmatch(name) or _PART.fullmatch(name) or is_no_label(name))
+
+
+def _sorted_labels(root: Folder) -> dict[str, Any]:
+    try:
+        return dict(json.loads(files.read_or_refuse(root.prefix + SORTED))["labels"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"{root.prefix}{SORTED} is damaged; delete it to name the classes by their folders."
+        ) from error
+
+
+def _check_for_classes(root: Folder, leaves: Collection[Folder], is_depth_given: bool) -> None:
+    """Refuses a folder without classes, or with a subfolder that may be a class and would not be read."""
+    if not leaves:
+        others = [path for folder in root.walk() for path in folder.other_paths]
+        for path in [] if root.has_images else others:
+            refuse_unread_format(path)
+        message = (
+            f"{root} has 0 class folders and {sum(len(folder.images) for folder in root.walk())} loose images"
+            + (f" (other files: {count_by_extension(others)})" if others else "")
+            + "; put the images of each class in a subfolder of their own, or list them in a labels.csv."
+        )
+        raise NoClassesError(message, root.path) if root.has_images else InputError(message)
+    if is_depth_given:
         return
-    others = [path for folder in root.walk() for path in folder.other_paths]
-    archives = [path for path in others if path.lower().endswith(ARCHIVES)]
-    if archives and not root.has_images:
-        raise InputError(f"{root} holds no images, but {archives[0]} is an archive; unpack it.")
-    message = (
-        f"{root} has 0 class folders and {len(root.images)} loose images"
-        + (f" (other files: {count_by_extension(others)})" if others else "")
-        + "; put the images of each class in a subfolder of their own, or list them in a labels.csv."
-    )
-    raise NoClassesError(message, root.path) if root.has_images else InputError(message)
+    leave_out = f", or leave that folder out with {option_hint('class_depth', 1)}"
+    for path in [path for below in root.folders if not below.has_images for path in below.other_paths]:
+        refuse_unread_format(path, leave_out)
+    for path in [root.prefix + name for name in root.hidden if not _TOOLS_FOLDER.search(name)]:
+        if files.is_folder(path) and any(map(has_image_extension, Folder(path).files)):
+            raise InputError(f"{path} is hidden, but holds images; rename it if it is a class{leave_out}.")
 
 
 def _leaves_of_split(root: Folder, leaves: _Leaves, split: str) -> tuple[_Leaves, str]:
@@ -334,73 +403,87 @@ def _leaves_of_split(root: Folder, leaves: _Leaves, split: str) -> tuple[_Leaves
     return leaves, ""
 
 
-def _labels_at_depth(leaves: _Leaves, depth: int) -> tuple[list[str], str]:
-    """Returns each leaf's label, which is its folder's name at this depth, and a pattern such as `CLASS/IMAGE`."""
-    for leaf, parts in leaves.items():
-        if len(parts) < depth:
-            raise InputError(f"{leaf} holds images at depth {len(parts)}, above class_depth {depth}; lower that.")
-    deeper = ["..."] if any(len(parts) > depth for parts in leaves.values()) else []
-    pattern = "/".join(["*"] * (depth - 1) + ["CLASS", *deeper, "IMAGE"])
-    return [parts[depth - 1] for parts in leaves.values()], pattern
+def _labels_of(root: Folder, leaves: _Leaves, options: SourceOptions) -> tuple[dict[Folder, Any], str]:
+    """Returns the label of each leaf that is used, and a pattern such as `GROUP/CLASS/IMAGE`."""
+    depth = options.class_depth
+    if depth != INNERMOST:
+        photographed = {parts[:-1] for parts in leaves.values() if _CONTAINER.fullmatch(parts[-1])} | {*leaves.values()}
+        masks = [
+            leaf for leaf, parts in leaves.items() if parts[:-1] in photographed and _COMPANION.fullmatch(parts[-1])
+        ]
+        leaves = {leaf: parts for leaf, parts in leaves.items() if leaf not in masks or len(parts) == (depth or 1)}
+    if isinstance(depth, int):
+        if shallow := [leaf for leaf, parts in leaves.items() if len(parts) < depth]:
+            raise InputError(f"{shallow[0]} holds images above class_depth {depth}; lower that.")
+        paths, above = {leaf: parts[depth - 1 : depth] for leaf, parts in leaves.items()}, "*/" * (depth - 1)
+    else:
+        paths = dict(leaves) if depth else {leaf: _telling_parts(parts) for leaf, parts in leaves.items()}
+        if not depth:
+            _refuse_doubtful_classes(root, list(dict.fromkeys(paths.values())))
+        above = "GROUP/" * (min(map(len, paths.values())) - 1)
+    is_deeper = any(parts[-1:] != leaves[leaf][-1:] for leaf, parts in paths.items())
+
+    labels = {leaf: "/".join(parts) for leaf, parts in paths.items()}
+    if not options.spelling and (alike := alike_groups(labels.values(), label_key)):
+        raise InputError(
+            f"In {root}, the folders {' and '.join(map(ascii, alike[0]))} may be one class; add "
+            f"{option_hint('spelling', 'loose')} if they are, or @spelling=exact if they are not."
+        )
+    names = class_of_each(labels.values(), options.spelling or "exact")
+    return {leaf: names[label] or None for leaf, label in labels.items()}, f"{above}CLASS/{'.../' * is_deeper}IMAGE"
 
 
-def _labels_of_leaves(root: Folder, leaves: _Leaves) -> tuple[list[str], str]:
-    """Returns a label of its own for each leaf, and a pattern such as `GROUP/CLASS/IMAGE`."""
-    depths = set(map(len, leaves.values()))
-    names = [parts[-1] for parts in leaves.values()]
-    repeated = [name for name, count in collections.Counter(map(compose_accents, names)).items() if count > 1]
-    pool = f"To make one class of all that is in each top folder, add {option_hint('class_depth', 1)}"
-    for leaf in leaves:
-        if leaf.image_folders:
-            raise InputError(
-                f"{root} mixes depths: {leaf.image_paths[0]} is an image, but {leaf.image_folders[0]} is a folder. "
-                f"{pool}."
-            )
-    if len(depths) > 1:
-        if repeated:
-            raise InputError(f"{root} mixes depths, and has several folders named {repeated[0]}. {pool}.")
-        _log.warning("%s mixes depths, so each innermost folder is a class: %s. %s.", root, first_few(names), pool)
-        return names, ".../CLASS/IMAGE"
-
-    (depth,) = depths
-    labels = ["/".join(parts) for parts in leaves.values()]
-    may_be_batches = repeated or all(re.search("[0-9]", name) for name in names)
-    if depth > 1 and may_be_batches and not all(map(_OMNIGLOT_CLASS.fullmatch, names)):
-        by_name = f"; to pool the innermost folders by name, @class_depth={depth}" if repeated else ""
-        _log.warning("In %s, each innermost folder is a class: %s. %s%s.", root, first_few(labels), pool, by_name)
-    return labels, "GROUP/" * (depth - 1) + "CLASS/IMAGE"
+def _telling_parts(parts: tuple[str, ...]) -> tuple[str, ...]:
+    """Drops the inner folders that add nothing, as in `dog/New folder`, or in `dog/dog` after unpacking an archive."""
+    return parts[:1] + tuple(name for name in parts[1:] if not _CONTAINER.fullmatch(name) and parts != (name, name))
 
 
-def _warn_of_unlikely_classes(root: Folder, leaves: _Leaves) -> None:
-    names = list(dict.fromkeys(parts[-1] for parts in leaves.values()))
-    if unlikely := [*splits_among(names), *filter(_UNLIKELY_CLASS.fullmatch, names)]:
-        _log.warning(
-            "In %s, these folders are read as classes, though they are named like splits or parts of a dataset: %s. "
-            "If they are not classes, move them away, or list the labels in a labels.csv.",
-            root,
-            first_few(unlikely),
+def _refuse_doubtful_classes(root: Folder, paths: Sequence[tuple[str, ...]]) -> None:
+    names, depths = [parts[-1] for parts in paths], set(map(len, paths))
+    splits = [name for name in splits_among(names) if name.lower() != "train"]  # That one is a vehicle too.
+    unlikely = [name for name in names if name in splits or not _may_be_class(name)]
+    top = option_hint("class_depth", 1)
+    if depths == {1} and unlikely:
+        remedy = f"put the images of each class in a folder named after it, or add {top} if these are classes"
+        if all(name in unlikely or _COMPANION.fullmatch(name) for name in names):
+            raise NoClassesError(f"The images in {root} are not labelled by {first_few(names)}; {remedy}.", root.path)
+        raise InputError(f"In {root}, {first_few(unlikely)} may be no class; {remedy}.")
+    may_be_batches = len(set(names)) < len(names) or all(re.search("[0-9]", name) for name in names)
+    if (
+        depths != {1}
+        and (len(depths) > 1 or unlikely or may_be_batches)
+        and not all(map(_OMNIGLOT_CLASS.fullmatch, names))
+    ):
+        by_name = f"; to pool those by name, add @class_depth={max(depths)}" if len(depths) == 1 else ""
+        raise InputError(
+            f"The classes in {root} may be {first_few(dict.fromkeys(parts[0] for parts in paths))}, with {top}; or "
+            f"{first_few(['/'.join(parts) for parts in paths])}, with @class_depth={INNERMOST}{by_name}."
         )
 
 
-def _describe_ignored(trail: Sequence[Folder], below: Sequence[Folder]) -> str:
-    """Returns a note on the files and folders that were not read. Warns of a folder with files but no images."""
+def _describe_ignored(trail: Sequence[Folder], unlabelled: Sequence[Folder], num_masks: int) -> str:
+    """Returns a note on the images, files and folders that were not read."""
+    root = trail[-1]
     ignored = [folder.prefix + name for folder in trail for name in folder.files]
-    ignored += [path for folder in below for path in folder.other_paths]
-    parents = (folder for folder in (trail[-1], *below) if folder.has_images)
-    skipped = [folder for parent in parents for folder in parent.folders if not folder.has_images]
-    if with_files := [folder.name for folder in skipped if any(inner.files for inner in folder.walk())]:
-        _log.warning("In %s, folders with files but no images are skipped: %s.", trail[-1], first_few(with_files))
-    notes = []
-    if ignored:
-        notes.append(f"other files ignored: {count_by_extension(ignored)}")
-    if skipped:
-        notes.append(f"folders without images skipped: {first_few([folder.name for folder in skipped])}")
-    return f" ({'; '.join(notes)})" if notes else ""
+    ignored += [path for top in root.folders for folder in top.walk() for path in folder.other_paths]
+    empty = [
+        below.name for folder in root.walk() if folder.has_images for below in folder.folders if not below.has_images
+    ]
+    aside = [below for folder in trail[:-1] for below in folder.image_folders if below.name not in folder.splits]
+    return in_brackets(
+        {
+            "unlabelled images left out": sum(len(leaf.images) for leaf in unlabelled),
+            "masks left out": num_masks,
+            "folders left out": first_few([folder.name for folder in aside if folder not in trail]),
+            "other files ignored": count_by_extension(ignored),
+            "folders without images skipped": first_few(empty),
+        }
+    )
 
 
 def _locator(leaves: Sequence[Folder]) -> Callable[[int], str]:
     """Returns a function from an image's number to its path, which keeps only the arrays of names in memory."""
-    prefixes, names = [leaf.prefix for leaf in leaves], [leaf.images for leaf in leaves]
+    prefixes, names = [leaf.prefix for leaf in leaves], [leaf.photographs for leaf in leaves]
     numbering = Numbering(map(len, names))
 
     def locate(image: int) -> str:

@@ -1,7 +1,6 @@
 """What the user asks of a source: the options after its path, as in `labels.csv@label_column=breed`, and the split."""
 
 import collections
-import logging
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -12,7 +11,8 @@ from ifr_jax.errors import InputError, check_choice, check_integer
 from ifr_jax.storage import files
 from ifr_jax.storage.files import Location, as_path
 
-LIST_OPTIONS = ("encoding", "path_column", "label_column")
+LIST_OPTIONS = ("encoding", "path_column", "label_column", "spelling")
+INNERMOST = "last"  # The class depth at which each innermost folder is a class.
 
 SPLITS = {name: split for split, names in SPLIT_NAMES.items() for name in names}
 """From each usual name to its split."""
@@ -22,8 +22,6 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 _FILLER = r"(?:meta|images?|imgs?|photos|pictures|files|data|set|split|labels?|list|v)*"
 _SPLIT_WORD = re.compile(f"{_FILLER}({'|'.join(SPLITS)}){_FILLER}")
 
-_log = logging.getLogger(__name__)
-
 
 class SourceOptions(NamedTuple):
     """How to read a source, where that is not plain from the source itself."""
@@ -31,7 +29,8 @@ class SourceOptions(NamedTuple):
     encoding: str | None = None
     path_column: str | None = None
     label_column: str | None = None
-    class_depth: int | None = None
+    class_depth: int | str | None = None
+    spelling: str | None = None
 
     @classmethod
     def among(cls, flags: object) -> "SourceOptions":
@@ -64,7 +63,8 @@ def split_options(source: Location) -> tuple[str, SourceOptions]:
         if not value:
             raise InputError(f"The option {name} of {location} has no value; give one after the =.")
         values.setdefault(name, value)
-    if depth := values.get("class_depth"):
+    check_choice("spelling", values.get("spelling", "exact"), ("exact", "loose"))
+    if (depth := values.get("class_depth", INNERMOST)) != INNERMOST:
         values["class_depth"] = int(depth) if re.fullmatch(r"-?[0-9]{1,9}", depth) else depth
         check_integer("class_depth", values["class_depth"], minimum=1)
     return location, SourceOptions(**values)
@@ -103,9 +103,7 @@ def choose_split(found: Collection[str], wanted: str, source: str, remedy: str) 
         return wanted
     if len(found) > 1 or wanted == "train":
         raise InputError(f"{source} has no {wanted} split, only {' and '.join(sorted(found))}; {remedy}.")
-    (only,) = found
-    _log.warning("%s has labels only for the %s split, which is read in place of %s.", source, only, wanted)
-    return only
+    return next(iter(found))
 
 
 def _exists(location: str) -> bool:
