@@ -47,8 +47,8 @@ FewTURE does for all others; timm's resizing is not reproduced. Nor is the maxim
   for updates. A gated model needs `hf auth login`.
 - **A model's folder** holds `model.safetensors` or `pytorch_model.bin`, whole or in shards.
 - **A safetensors file** has PyTorch's names and layout.
-- **A PyTorch checkpoint** needs the `torch` extra. It is read by the `weights_only` loader, which is allowed NumPy
-  scalars and `argparse.Namespace` and no other object.
+- **A PyTorch checkpoint** needs the `torch` extra. It is read by the `weights_only` loader, and no code from it
+  is run. Other objects beside the tensors, such as paths and configs, are passed over.
 - **A folder from `ifr convert`** needs neither PyTorch nor a connection. The work folder of `ifr train` loads as its
   best backbone.
 
@@ -62,7 +62,7 @@ their temperature and their dataset. Saved bare they load as DINO's do, so use `
 
 Prefixes such as `module.` and `backbone.` are dropped, and so are classifiers and mask tokens. A warning names any
 tensors that lie outside the network's prefix. A file with several networks is refused, and so is any tensor that is
-missing, unexpected, of the wrong shape or not finite.
+missing, unexpected, of the wrong shape or not finite. So is a LoRA adapter that has not been merged.
 
 ## Each family's preprocessing
 

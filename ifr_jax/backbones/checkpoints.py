@@ -1,11 +1,8 @@
 """Tensors with PyTorch's names and layout: reading them from weights files, and moving them in and out of modules."""
 
-import argparse
 import collections
 import functools
-import pickle
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +14,8 @@ from flax import nnx
 
 from ifr_jax.backbones.hub import shards_of
 from ifr_jax.errors import InputError, first_few, first_line
-from ifr_jax.storage.arrays import Tensors, check_torch_version, to_numpy
+from ifr_jax.storage.arrays import Tensors, to_numpy
+from ifr_jax.storage.torch_files import load_torch
 
 ReadTensor = Callable[[], np.ndarray]
 
@@ -88,22 +86,7 @@ def _read_torch(path: Path) -> tuple[dict[str, ReadTensor], dict[str, Any]]:
             "`ifr convert` then makes a copy that loads without it."
         ) from error
 
-    check_torch_version(path)
-
-    # URL and FewTURE store their scores as NumPy scalars. Nothing outside this list is ever unpickled.
-    scalar = np.float64().__reduce__()[0]
-    allowed: list[Any] = [argparse.Namespace, scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype]
-    allowed += [np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType]
-    try:
-        with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{path} is damaged, or holds Python objects that are not safe to load; save only its state_dict."
-        ) from error
-    except Exception as error:  # A damaged file raises whatever the reader trips on.
-        raise InputError(f"Cannot read {path} ({first_line(error)}); download it again.") from error
-
+    content = load_torch(path)
     content = dict(content) if isinstance(content, Mapping) else {}
     state = _state_dict(content, torch.is_tensor, path)
     return {str(name): value.detach().float().numpy for name, value in state.items() if torch.is_tensor(value)}, content

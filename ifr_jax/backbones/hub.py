@@ -31,7 +31,10 @@ WEIGHTS = tuple(name + suffix for name in ("model.safetensors", "pytorch_model.b
 
 CONFIG, _MODEL_CARD = "config.json", "README.md"
 PREPROCESSOR_CONFIG, _PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
-DESCRIPTIONS = (CONFIG, PREPROCESSOR_CONFIG, _PROCESSOR_CONFIG, _MODEL_CARD)
+_ADAPTER_CONFIG = "adapter_config.json"
+DESCRIPTIONS = (CONFIG, PREPROCESSOR_CONFIG, _PROCESSOR_CONFIG, _MODEL_CARD, _ADAPTER_CONFIG)
+
+MERGE_ADAPTER = "merge it into the base weights, as peft's merge_and_unload() does, and save those to a new folder"
 
 CheckConfig = Callable[[dict[str, Any]], None]
 
@@ -68,6 +71,13 @@ def download(name: str, check_config: CheckConfig, also: Sequence[str] = ()) -> 
 def weights_in(folder: Path) -> list[Path]:
     """Returns the weights that have one of the Hub's names, the preferred first."""
     return [folder / name for name in WEIGHTS if (folder / name).is_file()]
+
+
+def refuse_adapter(folder: Path) -> None:
+    """Refuses a model's folder that holds an adapter, without which its weights are not the model that was trained."""
+    for path in (*sorted(folder.glob("adapter_model.*")), folder / _ADAPTER_CONFIG):
+        if path.is_file():
+            raise InputError(f"{path} belongs to an adapter, such as LoRA, which would be ignored; {MERGE_ADAPTER}.")
 
 
 def shards_of(weights: Path) -> list[Path]:
@@ -120,6 +130,7 @@ class _HubModel:
         """Fetches the configs first, so that an unsupported model is refused before its weights are fetched."""
         folder = self._find_whole_snapshot() or self._fetch(DESCRIPTIONS, self.revision)
         commit = folder.name
+        refuse_adapter(folder)
         if not (folder / CONFIG).is_file():
             raise self._not_supplied(f"no {CONFIG}", "Download its weights file, and give the path of that.")
         check_config(read_json(folder / CONFIG))

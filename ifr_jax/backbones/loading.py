@@ -136,6 +136,7 @@ def _find_local_or_download(name: Location, also: Sequence[str]) -> Path:
         raise InputError(f"No backbone was given; use a path, {_EXAMPLES}.")
     path = local_path(name)
     if path.exists():
+        hub.refuse_adapter(path.parent if path.name in hub.WEIGHTS else path)
         return next(iter(weights_in(path)), path)
     if isinstance(name, str) and _HUB_ID.fullmatch(name) and not name.endswith(_WEIGHT_SUFFIXES):
         return hub.download(name, functools.partial(check_config, source=name), also)

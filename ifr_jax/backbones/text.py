@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 _TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 _CAPTION = "a photo of {}."
+_SIGN_WORDS = {"+": "plus", "-": "minus", "#": "sharp", "<": "under", ">": "over", "%": "percent", ".": "point"}
+_SIGN = re.compile(r"[+<>%]|(?<=\w)[#-](?!\S*\w)|(?<!\S)-(?=[0-9])|(?<=[0-9])\.(?=[0-9])")  # No hyphen or full stop.
 _TEXTS_AT_ONCE = 4
 _SHOWN_LETTERS = 40
 _REMEDY = "use the backbone 'best', or leave the names out"
@@ -108,14 +111,23 @@ class TextTower(NamedTuple):
             if len(encoding) > length:
                 start = text[:_SHOWN_LETTERS]
                 raise InputError(f"The text {start!r}... has {len(encoding)} tokens; shorten it to {length}.")
+        firsts: dict[tuple[int, ...], str] = {}
+        for text, encoding in zip(texts, encodings, strict=True):
+            if (first := firsts.setdefault(tuple(encoding.ids), text)) != text:
+                raise InputError(f"The backbone reads {first!r} and {text!r} alike; name those in plain English words.")
         numbers = np.array([encoding.ids for encoding in encodings])
         is_real = np.array([encoding.attention_mask for encoding in encodings], bool)
         return at_fixed_size(functools.partial(_encode, self.encoder), (numbers, is_real), _TEXTS_AT_ONCE)
 
 
 def caption(label: Any, words: str | None = None) -> str:
-    """Returns the sentence that is embedded for a class, such as "a photo of tabby cat.". `words` replace the label."""
-    return _CAPTION.format(words or str(label).replace("_", " "))
+    """Returns the sentence that is embedded for a class, such as "a photo of tabby cat.". `words` replace the label.
+
+    Signs are spelled out, as in "grade A plus", since SigLIP's tokenizer drops all punctuation.
+    """
+    name = words or str(label).replace("_", " ")
+    spelled = _SIGN.sub(lambda sign: f" {_SIGN_WORDS[sign[0]]} ", name)
+    return _CAPTION.format(" ".join(spelled.split()))
 
 
 def text_vectors(texts: Sequence[str], name: Any, backbone: Backbone) -> np.ndarray:

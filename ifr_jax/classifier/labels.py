@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ifr_jax.backbones.text import caption
-from ifr_jax.data.dataset import compose_accents, is_continuous, loose_key, may_be_missing
+from ifr_jax.data.dataset import compose_accents, is_continuous, loose_key
 from ifr_jax.data.sources.folders import is_hidden
 from ifr_jax.errors import InputError, first_few
 
@@ -24,6 +24,7 @@ _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\<>:"|?*]|[. ]\Z')  # On some system, at 
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com[0-9]|lpt[0-9])(\..*)?", re.IGNORECASE)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # As Python writes one that fits in 64 bits.
 _MISSING = "Some labels are missing or NaN; label those images, or leave them out."
+_MISSING_VALUES = frozenset({"", "nan", "NaN", "<NA>", "NaT", "N/A", "#N/A"})  # Also after `astype(str)`.
 _NOT_A_LIST = "Give the labels as a list or a one-dimensional array, with one for each image."
 _MAX_LISTED = 20
 
@@ -51,10 +52,8 @@ def as_list(labels: Any) -> list[Any]:
         hash(tuple(plain))
     except TypeError as error:
         raise InputError(f"Labels must be hashable ({error}); use text, numbers or tuples.") from error
-    if any(not isinstance(label, str) and str(label) in ("nan", "<NA>", "NaT") for label in plain):
+    if any(str(label).strip() in _MISSING_VALUES or label is None for label in plain):
         raise InputError(_MISSING)
-    if marked := [f"number {index} ({label!r})" for index, label in enumerate(plain) if may_be_missing(label)]:
-        _log.warning("These labels may stand for a missing one, but count as a class: %s.", first_few(marked))
     return plain
 
 

@@ -5,7 +5,6 @@ Nothing in such a file is run, as a pickle would be.
 
 import contextlib
 import hashlib
-import pickle
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ import safetensors
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage import files
 from ifr_jax.storage.files import is_remote
+from ifr_jax.storage.torch_files import Unread, load_torch
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -26,7 +26,6 @@ _SEPARATOR = ":"
 
 NPZ = ".npz"
 
-_OLDEST_TORCH = "2.6"  # In earlier ones, a file can run code in spite of `weights_only`.
 _SAVED_BFLOAT16 = np.dtype("V2")  # NumPy's format has no name for the type, and keeps only its size.
 
 
@@ -71,14 +70,6 @@ def _is_key(leaf: Any) -> bool:
 
 def _name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=_SEPARATOR)
-
-
-def check_torch_version(path: Path) -> None:
-    """Refuses to read a file with a PyTorch that is too old to be safe. PyTorch must be installed."""
-    import torch
-
-    if torch.__version__ < _OLDEST_TORCH:  # It compares as a version, not as text.
-        raise InputError(f"Reading {path} needs PyTorch {_OLDEST_TORCH} or later, not {torch.__version__}; upgrade it.")
 
 
 class Arrays(NamedTuple):
@@ -138,17 +129,14 @@ def _read_torch(path: Path, wanted: Collection[str]) -> Arrays:
     except ImportError as error:
         raise InputError(f"Reading {path} needs PyTorch; run `pip install torch`, or use np.savez.") from error
 
-    check_torch_version(path)
-
     def as_array(value: Any) -> np.ndarray:
+        if isinstance(value, Unread | Mapping):
+            raise InputError(f"{path} has more than tensors and lists under {' or '.join(wanted)}; use np.savez.")
         if not torch.is_tensor(value):
             return np.asarray(value)
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
 
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(f"{path} is damaged, or holds more than tensors and lists; use np.savez.") from error
+    content = load_torch(path)
     named = content if isinstance(content, Mapping) else {}
     return Arrays(list(map(str, named)), {name: as_array(named[name]) for name in wanted if name in named})
 

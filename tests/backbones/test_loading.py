@@ -1,6 +1,8 @@
 """Loading a backbone from a weights file or a converted folder."""
 
 import argparse
+import collections
+import dataclasses
 import json
 import sys
 
@@ -15,7 +17,7 @@ from flax import linen, nnx
 from PIL import Image
 
 from ifr_jax import load_backbone
-from ifr_jax.backbones.checkpoints import to_tensors
+from ifr_jax.backbones.checkpoints import read_weights, to_tensors
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.cli.main import main
@@ -92,10 +94,44 @@ def test_a_checkpoint_cannot_run_code(torch, tmp_path):
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
-    torch.save({"state_dict": {}, "args": Payload()}, tmp_path / "model.pth")
-    with pytest.raises(ValueError, match="not safe to load"):
-        load_backbone(tmp_path / "model.pth")
+    torch.save({"state_dict": {"weight": torch.ones(2)}, "args": Payload()}, tmp_path / "model.pth")
+    assert read_weights(tmp_path / "model.pth")[0]["weight"]().tolist() == [1, 1]
     assert not (tmp_path / "ran").exists()
+
+
+class Settings(dict):
+    pass
+
+
+@dataclasses.dataclass(slots=True)
+class Schedule:
+    steps: int = 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("is_zip", "more"),
+    [(False, []), (True, [Settings(a=1), collections.deque([1])]), (True, [Schedule(), np.random.default_rng(0)])],
+    ids=["old format", "containers", "objects"],
+)
+def test_tensors_are_read_whatever_lies_beside_them(torch, tmp_path, is_zip, more):
+    usual = [tmp_path, np.arange(3), np.uint8(7), np.str_("a"), collections.defaultdict(list, a=[1])]
+    content = {"state_dict": {"weight": torch.ones(2)}, "beside": usual + more, "temp_sim": np.float32(0.5)}
+    torch.save(content, tmp_path / "last.ckpt", _use_new_zipfile_serialization=is_zip)
+    readers, extras = read_weights(tmp_path / "last.ckpt")
+    assert (readers["weight"]().tolist(), extras["temp_sim"]) == ([1, 1], 0.5)
+
+
+def test_an_adapter_is_never_ignored(url_tensors, tmp_path):
+    safetensors.numpy.save_file(url_tensors, tmp_path / "model.safetensors")
+    (tmp_path / "adapter_model.safetensors").touch()
+    for name in (tmp_path, tmp_path / "model.safetensors"):
+        with pytest.raises(ValueError, match=r"adapter_model.safetensors belongs to an adapter.* merge_and_unload"):
+            load_backbone(name)
+    within = {f"net.{name}": tensor for name, tensor in url_tensors.items()} | {"lora_A.weight": np.ones(2)}
+    safetensors.numpy.save_file(within, tmp_path / "both.safetensors")
+    with pytest.raises(ValueError, match=r"LoRA adapter's tensors, such as lora_A\.weight"):
+        load_backbone(tmp_path / "both.safetensors")
 
 
 def test_a_checkpoint_without_pytorch_names_the_remedy(tmp_path, monkeypatch):

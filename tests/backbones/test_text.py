@@ -5,7 +5,7 @@ import pytest
 
 from ifr_jax import load_backbone
 from ifr_jax.backbones.saving import write_converted
-from ifr_jax.backbones.text import load_text_tower
+from ifr_jax.backbones.text import caption, load_text_tower
 from tests.backbones.comparing import relative_error
 from tests.their_models import TEXT, VISION, saved_model, saved_towers, torch, transformers
 
@@ -32,6 +32,24 @@ def test_siglips_weights_match_transformers_from_strings():
     theirs = transformers.AutoModel.from_pretrained(SIGLIP), transformers.AutoTokenizer.from_pretrained(SIGLIP)
     error = relative_error(load_text_tower("best")(texts), their_vectors(*theirs, texts))
     assert error < 1e-4
+
+
+def test_signs_are_spelled_out_and_hyphens_are_not():
+    words = {"A+": "A plus", "A-": "A minus", "C#": "C sharp", "-1.5": "minus 1 point 5", "<5%": "under 5 percent"}
+    words |= {name: name for name in ("T-shirt", "St. Bernard", "001.Albatross", "B-52", "red - ripe")}
+    assert list(map(caption, words)) == [f"a photo of {own}." for own in words.values()]
+
+
+@pytest.mark.slow
+def test_siglip_tells_grades_apart():
+    plus, minus = load_text_tower("best")([caption("grade A+"), caption("grade A-")])
+    assert relative_error(plus, minus) > 0.05
+
+
+def test_names_that_get_the_same_tokens_are_refused(tmp_path):
+    saved_towers(tmp_path, "CLIPModel")
+    with pytest.raises(ValueError, match="reads 'letter a' and 'letter A' alike"):
+        load_text_tower(tmp_path)(["letter a", "letter b", "letter A"])
 
 
 def test_a_long_text_is_refused_and_a_special_token_is_only_text(tmp_path):

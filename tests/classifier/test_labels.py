@@ -73,9 +73,11 @@ def test_only_fractions_that_do_not_recur_are_continuous():
         encode_labels(np.random.default_rng(0).random(12).tolist())
 
 
-def test_what_may_be_a_missing_label_is_named_or_refused(caplog):
-    assert as_list(["a", "", "#N/A", "none"]) == ["a", "", "#N/A", "none"]
-    assert "class: number 1 (''), number 2 ('#N/A')." in caplog.text
+@pytest.mark.parametrize("missing", [None, "", " ", "#N/A", "nan", np.nan])
+def test_a_missing_label_is_refused(missing):
+    assert as_list(["none", "NA"]) == ["none", "NA"]
+    with pytest.raises(ValueError, match="missing"):
+        as_list(["a", missing])
     with pytest.raises(ValueError, match="missing"):
         as_list(np.ma.array([0, 1], mask=[False, True]))
 

@@ -176,7 +176,7 @@ def test_pytorch_files(tmp_path):
     torch = pytest.importorskip("torch")
     features, path = torch.tensor(VECTORS, dtype=torch.bfloat16, requires_grad=True), tmp_path / "given.pt"
     for labels in (torch.tensor(LABELS), list(map(str, LABELS))):
-        torch.save({"features": features, "labels": labels}, path)
+        torch.save({"features": features, "labels": labels, "source": tmp_path}, path)
         assert contents(path) == EXPECTED
     torch.save({"features": features, "labels": tmp_path}, path)
     with pytest.raises(ValueError, match="more than tensors and lists"):

@@ -11,15 +11,15 @@ import numpy as np
 
 from ifr_jax.backbones.checkpoints import ReadTensor, read_weights
 from ifr_jax.backbones.contract import Checkpoint
-from ifr_jax.backbones.hub import CONFIG, WEIGHTS, read_json
+from ifr_jax.backbones.hub import CONFIG, MERGE_ADAPTER, WEIGHTS, read_json
 from ifr_jax.backbones.hub import shards_of as shards_of
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.errors import first_line as first_line
 from ifr_jax.storage.arrays import Tensors
-from ifr_jax.storage.arrays import check_torch_version as check_torch_version
 from ifr_jax.storage.arrays import to_numpy as to_numpy
 
 _HEADS = ("fc.", "cls_fn.", "head.", "classifier.", "pooler.")
+_LORA = re.compile(r"(^|[._])lora[._]", re.IGNORECASE)
 _USUAL_PREFIX = "backbone."
 
 _log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Weights(NamedTuple):
         tensors: They are float32, and each is read when it is looked up. Any classifier is left out, and so are the
             prefixes of wrappers, such as `module.` and `backbone.`.
         config: The content of the `config.json` beside it; empty if there is none.
-        extras: All that a PyTorch checkpoint holds; empty for safetensors.
+        extras: All that a PyTorch checkpoint holds, with stand-ins for objects of other classes; empty for safetensors.
         heads: The tensors that were taken for a classifier's, for a family that keeps a pooling layer there.
 
     Examples:
@@ -123,6 +123,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def open_weights(path: Path) -> Weights:
     """Opens a weights file with its config, drops any wrapper's prefix, and sets the classifier's tensors apart."""
     readers, extras = read_weights(path)
+    if adapters := [name for name in readers if _LORA.search(name)]:
+        raise InputError(f"{path} holds a LoRA adapter's tensors, such as {adapters[0]}; {MERGE_ADAPTER}.")
     config = _config_of(path, readers)
     if len(prefixes := _prefixes(readers, config)) == 1:
         readers = _strip_prefix(prefixes[0], readers, path)

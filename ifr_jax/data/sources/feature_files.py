@@ -39,7 +39,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ifr_jax.data.dataset import Dataset, may_be_missing, warn_of_alike
+from ifr_jax.data.dataset import Dataset, is_no_label, may_be_missing, warn_of_alike
 from ifr_jax.data.sources import is_path
 from ifr_jax.data.sources.options import split_options, without_options
 from ifr_jax.errors import InputError, first_few
@@ -189,7 +189,7 @@ def _rows_by_class(labels: np.ndarray, num_rows: int, source: str) -> dict[str, 
     for row, name in enumerate(_as_names(labels.ravel(), source)):
         classes.setdefault(name, []).append(row)
     warn_of_alike(classes, source)
-    if marked := [repr(name) for name in classes if may_be_missing(name) or name == _UNLABELLED]:
+    if marked := [repr(name) for name in classes if is_no_label(name) or may_be_missing(name) or name == _UNLABELLED]:
         _log.warning("In %s, these may stand for a missing label, but count as a class: %s.", source, first_few(marked))
     return classes
 
