@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 _FORMULA = re.compile(r"(?!-[0-9]+\Z)[=+@\t\r-]")
 _OTHER_SEPARATORS = re.compile(r"[\r\t;]")  # A spreadsheet may split at these too, and a formula start after one.
-_ZERO_FRACTION = re.compile(r"(-?[0-9]+)[.,](00?|0{4,})")  # Three zeros may be thousands.
+_ZERO_FRACTION = re.compile(r"(-?[0-9]+)([.,](00?|0{4,})|([.,]0+)?[eE]\+0+)")  # Three zeros may be thousands.
 _INVISIBLE = "Cf"  # Unicode's category of zero-width spaces, soft hyphens and marks of direction.
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # ASCII, as East Asian keyboards type it.
 

@@ -11,7 +11,7 @@ from ifr_jax.text import label_key
         ["box", "Box", " BOX ", "box\u200b", "\ufeffbox", "\uff42\uff4f\uff58"],
         ["caf\u00e9", "cafe\u0301", "CAF\u00c9"],
         ["a b", "a\u00a0b", "a  b"],
-        ["1", "1.0", "1,00", "1.000000"],
+        ["1", "1.0", "1,00", "1.000000", "1.000e+00"],
         ["+ve", "'+ve"],
     ],
 )

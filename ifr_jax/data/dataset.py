@@ -21,7 +21,7 @@ SPLIT_NAMES = {
 """The splits, and what a folder or TFDS may call each."""
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}([.,][0-9]*)?")
-_LOOSE_MARKS = re.compile(r"(?<=[^\W\d])[ _-]+(?=\w)|(?<=\w)[.,;:]+$|^['\"]|['\"]$")
+_LOOSE_MARKS = re.compile(r"(?<=[^\W\d])[ _-]+(?=\w)|(?<=\w)[.,;:]+$|^['\"]|['\"]$|\*\*|</?\w+>|&nbsp")
 _NO_LABEL = re.compile(r"|n/a|<na>|\\n|_?(no[ _-]?labels?|(un|not[ _-]?)(labell?ed|sorted)|to[ _-]?(label|sort))")
 _MAYBE_NO_LABEL = re.compile(
     r"na|nan|null|tbd|\?+|[-\u2013\u2014]+|#n/[abd]|#nv|#[¡¿]?[^\W\d_]{3,}(/0)?[!?]|###+|err:.+"

@@ -64,6 +64,8 @@ def test_a_csv_is_read_however_it_was_saved(read, form):
         (SPLIT, ""),
         (SPLIT.replace("split", "data set").replace("cone", ""), ""),
         ("Datei;Art\n" + ROWS.replace(",", ";"), ""),
+        ("path,label\nA.PNG,box\nb.png,box\nc.PNG,disc", ""),
+        ("image,box,disc,Remarks\na,1E+00,0E+00,torn\nb,1,0,\nc,0,1,", ""),
         ("img,mask,label\na,d.png,box\nb,d.png,box\nc,d.png,disc", ""),
         ("file,class_id,class_name\na,0,box\nb,0,box\nc,1,disc", ""),
         (ROWS + "a.png,box\nd.png,\n-e.png,N/A\n", ""),
@@ -84,6 +86,7 @@ def test_a_row_that_holds_headings_is_a_row(read):
 
 def test_one_of_roboflows_classes_may_be_called_label(read):
     assert read("filename,label,cap\na.png,1,0\nb.png,0,1\n", name="_classes.csv") == {"cap": "b", "label": "a"}
+    assert read("filename,coins,notes\na.png,1,0\nb.png,0,1\n") == {"coins": "a", "notes": "b"}
 
 
 def test_a_split_column_gives_each_split_its_rows(read):
@@ -168,6 +171,7 @@ def test_labels_that_differ_by_a_sign_are_classes(read, labels):
         ("a,box\nb.png,disc\nc.png,disc", {}, "starts with the image a;"),
         ('{"path": "a.png", "label": ["box"]}', {"name": "a.jsonl"}, "Line 1 .* several lines or values"),
         ('{"path": "a.png", "label": null}', {"name": "a.jsonl"}, "gives no image a label"),
+        ('[{"path": "a.png", "label": "x"},]', {"name": "a.json"}, "not valid JSON"),
         ('{}\n["a.png"]', {"name": "a.jsonl"}, "Line 2 .* is not a JSON object"),
     ],
 )

@@ -33,6 +33,7 @@ _LABEL_HEADINGS = (
     *("label", "class", "classname", "wnid", "category", "labels", "labelname", "classlabel", "classid"),
     *("categoryid", "target", "species", "breed", "diagnosis", "choice"),
 )
+_NOTE_HEADINGS = ("notes", "comment", "comments", "remark", "remarks")
 _SPLIT_HEADINGS = ("set", "subset", "dataset", "usage", "partition", "phase", "stage", "mode", "fold")
 _SPLIT_FLAGS = {  # For a column of 0 and 1, the split that each stands for.
     **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("test", "train")),
@@ -167,6 +168,7 @@ def parse_table(table: Table, path: str, options: SourceOptions) -> tuple[list[L
     file = _named_column(table, options.path_column, path) if options.path_column else _file_column(table, path)
     label = _named_column(table, options.label_column, path) if options.label_column else None
     others = [column for column, heading in enumerate(headings) if heading and column not in (file, label)]
+    others = [own for own in others if _normalise(headings[own]) not in _NOTE_HEADINGS or _is_binary(columns[own])]
     found = {column: own for column in others if (own := _as_splits(headings[column], columns[column]))}
     has_labels = label is not None or len(others) > 1  # Otherwise a column such as `is_valid` is the labels.
     split = next((column for column in found if has_labels or not _is_binary(columns[column])), None)
@@ -263,6 +265,8 @@ def _rows(lines: Sequence[str], start: int, delimiter: str, path: str) -> Iterat
 def _json_table(text: str, lines: dict[int, str], path: str) -> Table:
     """Reads an object on each line, or else one array of objects, which then count as the lines."""
     whole = _parse_json(text)
+    if whole is None and path.lower().endswith(".json") and not isinstance(_parse_json(text.partition("\n")[0]), dict):
+        raise InputError(f"{path} is not valid JSON; look for a comment, a last comma or a missing bracket.")
     records = dict(enumerate(whole, start=1)) if isinstance(whole, list) else {n: _parse_json(lines[n]) for n in lines}
     for number, record in records.items():
         if not isinstance(record, dict):

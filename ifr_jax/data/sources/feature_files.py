@@ -26,25 +26,25 @@ your own.
 No backbone is loaded, so its settings are refused unless they are the defaults or those that `ifr embed` was given.
 Files of different widths can run together, but files and images cannot. A work folder refuses a file that has changed.
 
-Values that are not finite, one-hot or fractional labels, integer features, and shapes that look like images or like
-maps with their channels first are all refused before anything runs.
+Values that are not finite, integer features, and shapes that look like images or like maps with their channels first
+are refused before anything runs. So are labels that are one-hot, fractional, missing, or two spellings of one class.
 """
 
 import itertools
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from ifr_jax.data.dataset import Dataset, is_no_label, may_be_missing, warn_of_alike
+from ifr_jax.data.dataset import Dataset, alike_groups, is_no_label
 from ifr_jax.data.sources import is_path
 from ifr_jax.data.sources.options import split_options, without_options
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage.arrays import is_array_file, read_arrays
 from ifr_jax.storage.formats import Format
+from ifr_jax.text import label_key
 
 FEATURES, LABELS, PATHS, NOTES = "features", "labels", "paths", "ifr_jax"
 
@@ -54,8 +54,6 @@ _MAX_COLOURS = 4
 _MAX_ASPECT_RATIO = 4  # Of a map. Beyond it, one of the sides is taken to be the channels.
 _MAX_VALUE = 1e15  # The sum of a row's squares must stay within float32.
 _UNLABELLED = "-1"  # As scikit-learn marks it.
-
-_log = logging.getLogger(__name__)
 
 
 class Notes(NamedTuple):
@@ -188,9 +186,11 @@ def _rows_by_class(labels: np.ndarray, num_rows: int, source: str) -> dict[str, 
     classes: dict[str, list[int]] = {}
     for row, name in enumerate(_as_names(labels.ravel(), source)):
         classes.setdefault(name, []).append(row)
-    warn_of_alike(classes, source)
-    if marked := [repr(name) for name in classes if is_no_label(name) or may_be_missing(name) or name == _UNLABELLED]:
-        _log.warning("In %s, these may stand for a missing label, but count as a class: %s.", source, first_few(marked))
+    if alike := alike_groups(classes, label_key):
+        raise InputError(f"In {source}, the labels {alike[0]} may be one class; spell them the same, or number them.")
+    is_marked = _UNLABELLED in classes and "0" in classes  # As scikit-learn marks rows without a label.
+    if missing := [name for name in classes if is_no_label(name) or name == "nan"] + [_UNLABELLED] * is_marked:
+        raise InputError(f"In {source}, the label {missing[0]!r} may mean none; remove those rows, or rename it.")
     return classes
 
 

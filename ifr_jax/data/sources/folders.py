@@ -172,23 +172,27 @@ class Folder:
         """Returns the folder at a relative path with slashes, if any. It never leads outside."""
         folder: Folder | None = self
         for name in filter(None, compose_accents(relative).split("/")):
-            folder = folder and folder._folders_by_name.get(name)
+            folder = folder and (folder._folders_by_name.get(name) or folder._folders_by_name.get(name.lower()))
         return folder
 
     def find_files(self, relative: str) -> list[str]:
         """Returns the path of that file, or else those of the images that have this name before their extension."""
         parent, _, name = compose_accents(relative).rpartition("/")
         folder = self.find_folder(parent)
-        return [folder.prefix + found for found in folder.files_by_name.get(name, ())] if folder else []
+        if folder is None:
+            return []
+        found = folder.files_by_name.get(name) or folder.files_by_name.get(name.lower(), ())
+        return [folder.prefix + own for own in found]
 
     @functools.cached_property
     def files_by_name(self) -> dict[str, tuple[str, ...]]:
-        """Maps each file's name, and each image's name without its extension, to the files that it may mean."""
-        names, by_stem = self.files, dict[str, tuple[str, ...]]()
+        """Maps each file's name, and each image's in lower case or without its extension, to what it may mean."""
+        names, meant = self.files, dict[str, tuple[str, ...]]()
         for name in filter(has_image_extension, names):
-            stem = compose_accents(name.rpartition(".")[0])
-            by_stem[stem] = (*by_stem.get(stem, ()), name)
-        return by_stem | {compose_accents(name): (name,) for name in names}
+            stem = name.rpartition(".")[0]
+            for spelling in map(compose_accents, {stem, name.lower()} - {name}):
+                meant[spelling] = (*meant.get(spelling, ()), name)
+        return meant | {compose_accents(name): (name,) for name in names}
 
     @functools.cached_property
     def _folders_by_name(self) -> dict[str, "Folder"]:

@@ -225,7 +225,7 @@ def _searchers(listed: LabelList, folder: Folder, depth: int) -> Iterator[_Finde
         if dropped not in ([], [folder.name]) and (splits_among(dropped) or not _ABSOLUTE.match("/".join(parts))):
             return ()
         name = "/".join(parts[start:])
-        return by_ending.get(f"{row.label}/{name}") or by_ending.get(name, ())
+        return by_ending.get(f"{row.label}/{name}") or by_ending.get(name) or by_ending.get(name.lower(), ())
 
     for start in range(_normalise(folder, listed.rows[0].file).count("/") + 1):
         ways = [functools.partial(find, start, is_decoded) for is_decoded in (False, True)]
