@@ -205,7 +205,7 @@ def with_value(value):
         ({"labels": LABELS[1:]}, "24 rows of features and 23 labels"),
         ({"labels": np.eye(11)[LABELS]}, "argmax"),
         ({"labels": LABELS / 2}, "0.5 in row 2"),
-        ({"labels": LABELS - 1}, "the label .-1. may mean none"),
+        ({"labels": LABELS - 2}, "the label .-1. may mean none"),
         ({"labels": np.where(LABELS == 2, "Box", "box")}, "may be one class"),
         ({"labels": np.where(LABELS == 2, np.nan, LABELS)}, "nan in row 0"),
         ({"labels": LABELS.astype(object)}, "`labels` holds Python objects"),
