@@ -1,5 +1,6 @@
 """`ifr_jax.embed` and `ifr embed`: the pooled features that the evaluator reads, as arrays or in a file."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -12,13 +13,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from flax import nnx
 
+from ifr_jax.backbones.joint import shareable_name
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.classifier.inputs import at_most, queries
 from ifr_jax.core.outputs import POOLED
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
 from ifr_jax.data.images import is_image_file
 from ifr_jax.data.levels import Decoding
-from ifr_jax.data.sources import locate, open_dataset
+from ifr_jax.data.sources import locate, open_dataset, source_folder
 from ifr_jax.data.sources.feature_files import FEATURES, LABELS, NOTES, PATHS, Notes
 from ifr_jax.data.sources.folders import NoClassesError
 from ifr_jax.errors import InputError, check_choice
@@ -26,11 +28,14 @@ from ifr_jax.features.cache import FeatureCache, Request, with_any_cache
 from ifr_jax.features.decoding import Source, decoding_for, measure_levels, source_in
 from ifr_jax.features.embedder import STORED_TYPE, Embedder
 from ifr_jax.features.store import FeatureStore
+from ifr_jax.legacy.outputs import is_features_file
 from ifr_jax.runtime.compilation import cache_folder
 from ifr_jax.runtime.progress import activity
 from ifr_jax.storage import files
 from ifr_jax.storage.arrays import NPZ, read_arrays
 from ifr_jax.storage.files import Location
+from ifr_jax.storage.outputs import Writer
+from ifr_jax.storage.privacy import relative_to_source
 
 _ROWS_AT_ONCE = 2048
 
@@ -105,15 +110,16 @@ def embed(
 
 
 def write_embeddings(
-    output: Path, images: Any, backbone: str, image_size: int | None, pooling: str | None, split: str
+    output: Path, images: Any, backbone: str, image_size: int | None, pooling: str | None, split: str, overwrite: bool
 ) -> dict[str, tuple[int, ...]]:
-    """Writes what `embed` returns, without holding all the features in memory. Returns the arrays' shapes."""
+    """Writes what `embed` returns, with paths from the source's folder. Returns the arrays' shapes.
+
+    The features are never all in memory.
+    """
 
     def write(vectors: Iterator[np.ndarray]) -> tuple[int, ...]:
-        _check_output(output)  # Again, since embedding may have taken hours.
         with (
-            files.explaining_failure(output),
-            files.replacing(output.resolve()) as file,
+            writer.open(output) as file,
             tempfile.TemporaryFile(dir=output.resolve().parent) as scratch,
         ):
             scratch.writelines(vector.tobytes() for vector in vectors)
@@ -122,12 +128,16 @@ def write_embeddings(
             np.savez(file, **{FEATURES: features, **names, NOTES: notes.as_array()})  # type: ignore[arg-type]
         return features.shape
 
-    _check_output(output)
+    writer = dataclasses.replace(Writer.of_single_files(overwrite), is_ours=_is_replaceable)
+    _check_output(output, writer)
     collection = _collect(images, split)
     embedder = Embedder(as_backbone(backbone, image_size, None, pooling))
     facts, size = embedder.backbone.facts, embedder.preprocessing.image_size
-    settings = {"backbone": backbone, "image_size": size, "pooling": facts.pooling, "split": split}
-    notes, names = Notes(settings, facts.saw_imagenet), {PATHS: collection.paths}
+    settings = {"backbone": shareable_name(backbone), "image_size": size, "pooling": facts.pooling, "split": split}
+    notes = Notes(settings | {"weights_sha256": embedder.weights_hash}, facts.saw_imagenet)
+    folder = source_folder(locate(images if isinstance(images, str) else images[0]))
+    paths = collection.paths.tolist() if collection.dataset else [str(files.as_path(path)) for path in collection.paths]
+    names = {PATHS: np.array([relative_to_source(path, folder) for path in paths])}
     if collection.dataset is not None:
         notes, names[LABELS] = notes.with_structure_of(collection.dataset), np.asarray(collection.labels)
     shape = _with_vectors(collection, embedder, write)
@@ -174,21 +184,21 @@ def _with_vectors(collection: _Collection, embedder: Embedder, use: Callable[[It
     return with_any_cache(embedder.fingerprint, work)
 
 
-def _check_output(output: Path) -> None:
+def _check_output(output: Path, writer: Writer) -> None:
     """Refuses a path that cannot be written, or at which there is something that `ifr embed` did not write."""
     if output.suffix.lower() != NPZ:
         raise InputError(f"The output {output} must end in {NPZ}.")
+    writer.check(output)
     with files.explaining_failure(output):
-        if output.exists() and not _is_replaceable(output):
-            raise InputError(f"{output} exists, and is not from `ifr embed`; choose another name, or remove it.")
         tempfile.TemporaryFile(dir=next(filter(Path.exists, output.resolve().parents))).close()
 
 
-def _is_replaceable(path: Path) -> bool:
-    """Tells whether the file is empty, as `mktemp` makes one, or has just the arrays that `ifr embed` writes."""
-    if not (path.is_file() and path.stat().st_size):
-        return path.is_file()
+def _is_replaceable(path: Location) -> bool:
+    """Tells whether a file that has no receipt is empty, as `mktemp` makes one, or is from before receipts."""
     try:
-        return set(read_arrays(str(path), ()).names) - {LABELS} == {FEATURES, PATHS, NOTES}
+        if not os.path.getsize(path):
+            return True
+        names, arrays = read_arrays(str(path), (NOTES,))
     except InputError:
         return False
+    return set(names) - {LABELS} == {FEATURES, PATHS, NOTES} and is_features_file(arrays[NOTES])

@@ -44,12 +44,14 @@ def test_the_file_has_each_images_vector_path_and_label(command, shapes, vit, tm
     assert command(shapes) == 0
     paths = sorted(shapes.glob("*/*.png"))
     with np.load(tmp_path / "out.npz") as file:
-        assert file["paths"].tolist() == list(map(str, paths))
+        assert file["paths"].tolist() == [path.relative_to(shapes).as_posix() for path in paths]
         assert file["labels"].tolist() == [path.parent.name for path in paths]
         assert file["features"].dtype == np.float32
         np.testing.assert_allclose(file["features"], direct(vit, paths), atol=1e-5)
-        for name, array in embed(shapes, vit)._asdict().items():
-            np.testing.assert_array_equal(array, file[name], strict=True)
+        returned = embed(shapes, vit)
+        assert returned.paths.tolist() == list(map(str, paths))
+        for name in ("features", "labels"):
+            np.testing.assert_array_equal(getattr(returned, name), file[name], strict=True)
     assert list(embedded.values()) == [1] * len(paths)
 
 

@@ -88,7 +88,7 @@ class Facts:
     Attributes:
         preprocessing: How an image becomes their input, and at what size.
         saw_imagenet: Whether they were trained on all of ImageNet's classes, so that results on those carry a warning.
-            It is false for URL's ResNet, ResNet-12, Conv-4 and FewTURE's checkpoints.
+            It is None if their files do not say, and false for URL's ResNet, ResNet-12, Conv-4 and FewTURE's.
         temperature: The tau that FewTURE's meta fine-tuning learned with them, or None.
         licence: What their config or their model card states, or None.
         pooling: What a method that pools reads: the network's own "embedding", or the "mean" of its maps.
@@ -100,7 +100,7 @@ class Facts:
     """
 
     preprocessing: Preprocessing
-    saw_imagenet: bool = False
+    saw_imagenet: bool | None = False
     temperature: float | None = None
     licence: str | None = None
     pooling: str = setting("embedding", choices=POOLINGS)
@@ -178,8 +178,8 @@ class Backbone(nnx.Module):
         return self.facts.preprocessing
 
     @property
-    def saw_imagenet(self) -> bool:
-        """Whether its weights were trained on all of ImageNet's classes."""
+    def saw_imagenet(self) -> bool | None:
+        """Whether its weights were trained on all of ImageNet's classes, or None if that is unknown."""
         return self.facts.saw_imagenet
 
     @property

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ _ADAPTER_CONFIG = "adapter_config.json"
 DESCRIPTIONS = (CONFIG, PREPROCESSOR_CONFIG, _PROCESSOR_CONFIG, _MODEL_CARD, _ADAPTER_CONFIG)
 
 MERGE_ADAPTER = "merge it into the base weights, as peft's merge_and_unload() does, and save those to a new folder"
+
+_IMAGENET = re.compile(r"\bimagenet-(1|21|22)k\b|_in(1|21|22)k|\btench, Tinca tinca\b")  # The last is its first class.
 
 CheckConfig = Callable[[dict[str, Any]], None]
 
@@ -107,16 +110,27 @@ def read_image_processor(folder: Path) -> dict[str, Any]:
 
 def read_licence(folder: Path) -> str | None:
     """Returns the licence in the front matter of the model card, if there is one that can be read."""
-    from huggingface_hub import metadata_load
-
-    try:
-        card = metadata_load(folder / _MODEL_CARD) or {}
-    except Exception:  # The system's, the decoder's or YAML's. A README never stops the weights from loading.
-        return None
+    card = _read_card(folder)
     licence = card.get("license_name") or card.get("license")  # The former is given where the latter is "other".
     if isinstance(licence, list):
         licence = ", ".join(map(str, licence))
     return str(licence) if licence else None
+
+
+def states_imagenet(folder: Path) -> bool | None:
+    """Returns True if the model card's datasets, timm's tag or the head's labels are ImageNet's; and else None."""
+    config = read_json(folder / CONFIG)
+    stated = _read_card(folder).get("datasets"), config.get("pretrained_cfg"), config.get("id2label")
+    return True if _IMAGENET.search(str(stated)) else None
+
+
+def _read_card(folder: Path) -> dict[str, Any]:
+    from huggingface_hub import metadata_load
+
+    try:
+        return metadata_load(folder / _MODEL_CARD) or {}
+    except Exception:  # The system's, the decoder's or YAML's. A README never stops the weights from loading.
+        return {}
 
 
 @dataclasses.dataclass(frozen=True)

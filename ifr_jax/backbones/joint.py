@@ -19,6 +19,7 @@ from ifr_jax.core.prototypes import MIN_SQUARED_LENGTH
 from ifr_jax.errors import InputError
 from ifr_jax.storage import files
 from ifr_jax.storage.files import Location, is_remote, local_path, scheme_of
+from ifr_jax.storage.privacy import shareable
 
 PLUS = "+"
 _UNKNOWN_LICENCE = "unknown"
@@ -59,7 +60,7 @@ class JointFacts(Facts):
         licences = " + ".join(member.licence or _UNKNOWN_LICENCE for member in members)
         return cls(
             preprocessing,
-            saw_imagenet=any(member.saw_imagenet for member in members),
+            saw_imagenet=max((member.saw_imagenet for member in members), key=[False, None, True].index),
             licence=licences if any(member.licence for member in members) else None,
             pooling="mean" if all(member.pooling == "mean" for member in members) else "embedding",
             members=tuple(members),
@@ -140,6 +141,11 @@ def split_name(name: Location, locate: Callable[[str], str] = str) -> Sequence[L
     if repeated := [part for part in parts if parts.count(part) > 1]:
         raise InputError(f"Backbone {name} names {repeated[0]} more than once; name each member once.")
     return parts
+
+
+def shareable_name(name: Location) -> str:
+    """Returns a backbone's name, joint or not, as results record it: with no folder of the user's."""
+    return PLUS.join(map(shareable, split_name(name)))
 
 
 def check_trainable(backbone: Backbone) -> None:

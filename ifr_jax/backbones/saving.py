@@ -23,7 +23,7 @@ from ifr_jax.backbones.joint import Joint, JointArchitecture, JointFacts, Member
 from ifr_jax.backbones.registry import NETWORKS, build
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.fields import setting_fields
-from ifr_jax.legacy.training import trained_backbone
+from ifr_jax.legacy.training import stored_backbone, trained_backbone
 from ifr_jax.storage.arrays import Tensors, digest, named_leaves, section
 from ifr_jax.storage.folders import METADATA, check_series, read_last, reserving, write_folder, write_next
 from ifr_jax.storage.formats import Format, complete, describe, restore
@@ -58,7 +58,7 @@ def read_converted(folder: Path) -> Checkpoint:
     tensors, description = read_last(FORMAT, folder)
     if not (folder / METADATA).exists():  # Only training writes a series.
         description = trained_backbone(description)
-    return restore_checkpoint(_without_head(tensors), description)
+    return restore_checkpoint(_without_head(tensors), stored_backbone(description))
 
 
 def write_trained(folder: Path, backbone: Backbone, head: Tensors) -> None:

@@ -38,7 +38,7 @@ _ONLY_IN_CONFIGS = ("data_dir", "weights_dir", "variants", "sweep", "runs")
 _PASSED_ON = {
     key: annotation
     for key, annotation in typing.get_type_hints(EvalConfig).items()
-    if key not in (*_READ_HERE, "workdir", "searches")
+    if key not in (*_READ_HERE, "workdir", "overwrite", "searches", "is_search")
 }
 """Every other argument of `evaluate` is a key, of the type that `EvalConfig` gives it."""
 
@@ -53,7 +53,9 @@ def evaluate(arguments: Namespace) -> None:
             sweep, workdir, runs = load_config(arguments.config, arguments.flags), as_path(arguments.workdir), {}
             for run, settings in sweep.items():
                 with naming_run(run):
-                    runs[run] = EvalConfig.of(**evaluation_arguments(settings), workdir=workdir / run)
+                    runs[run] = EvalConfig.of(
+                        **evaluation_arguments(settings), workdir=workdir / run, overwrite=arguments.overwrite
+                    )
                 stack.enter_context(hold_workdir(workdir / run))
             first, *later = runs
             cache_programs(runs[first].cache_dir)
@@ -70,7 +72,7 @@ def evaluate(arguments: Namespace) -> None:
 def report(arguments: Namespace) -> None:
     from ifr_jax.reporting.report import write_report  # The other commands need not wait for matplotlib.
 
-    print(write_report(arguments.folders, arguments.output, arguments.baseline))
+    print(write_report(arguments.folders, arguments.output, arguments.baseline, arguments.overwrite))
 
 
 def embed(arguments: Namespace) -> None:
@@ -87,6 +89,7 @@ def embed(arguments: Namespace) -> None:
         arguments.image_size,
         arguments.pooling,
         arguments.split or "test",
+        arguments.overwrite,
     )
     print(f"Wrote {arguments.output}: {', '.join(f'{name} {list(shape)}' for name, shape in shapes.items())}.")
 

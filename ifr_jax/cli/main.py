@@ -262,6 +262,7 @@ def _export(export: argparse.ArgumentParser) -> None:
 def _embed(embed: argparse.ArgumentParser) -> None:
     embed.add_argument("source", type=_not_empty, metavar="SOURCE", help="a dataset, or a folder of images")
     embed.add_argument("--output", type=_local, required=True, metavar="FILE.npz", help="new, or from `ifr embed`")
+    _overwrite(embed)
     embed.add_argument("--backbone", metavar="NAME", help="a name, Hub id or path; by default, that of `evaluate`")
     _image_size(embed)
     _pooling(embed)
@@ -297,6 +298,7 @@ def _configured(command: argparse.ArgumentParser, examples: str) -> None:
     command.add_argument("--config", default="default", metavar="NAME_OR_FILE", help=shipped)
     workdir = "where results go, and a run resumes from"
     command.add_argument("--workdir", type=_not_empty, required=True, metavar="DIR", help=workdir)
+    _overwrite(command)
     several = command.add_argument_group("several hosts", "Run the same command on each, with a shared workdir.")
     several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     several.add_argument("--num-processes", type=int, metavar="N")
@@ -308,6 +310,7 @@ def _report(report: argparse.ArgumentParser) -> None:
     report.add_argument("folders", nargs="+", type=_not_empty, metavar="DIR", help="a workdir, finished or not")
     report.add_argument("--output", type=_not_empty, metavar="DIR", help="by default, report/ inside the first DIR")
     report.add_argument("--baseline", metavar="NAME", help="the method to compare with; by default url, or the first")
+    _overwrite(report)
 
 
 def _convert(convert: argparse.ArgumentParser) -> None:
@@ -359,6 +362,10 @@ def _source_options(command: argparse.ArgumentParser, source: str) -> None:
 
 def _picture_output(command: argparse.ArgumentParser) -> None:
     command.add_argument("--output", type=_picture, required=True, metavar="FILE.png", help="or .jpg, .pdf or .svg")
+
+
+def _overwrite(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--overwrite", action="store_true", help="replace files that ifr did not write")
 
 
 def _not_empty(text: str) -> str:

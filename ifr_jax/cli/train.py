@@ -28,7 +28,7 @@ from ifr_jax.runtime.devices import if_exhausted_lower
 from ifr_jax.runtime.hosts import connect
 from ifr_jax.storage.files import local_path
 from ifr_jax.training import loop
-from ifr_jax.training.checkpoints import read_snapshot
+from ifr_jax.training.checkpoints import claim_evaluation_config, read_snapshot
 from ifr_jax.training.data import fingerprint
 from ifr_jax.training.distillation import Distillation
 from ifr_jax.training.meta import Meta
@@ -114,6 +114,7 @@ def train(arguments: Namespace) -> None:
             folders = {name: local_path(arguments.workdir) / name for name in config}
             for folder in folders.values():
                 stack.enter_context(hold_workdir(folder))
+                claim_evaluation_config(folder, arguments.overwrite)
             runs = {name: training_arguments(settings) for name, settings in config.items()}
             warn_of_unused(arguments.flags, config.values())
             for name in list(runs)[1:]:  # So that the last run's data is not found missing days from now.

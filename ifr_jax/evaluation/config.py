@@ -36,6 +36,7 @@ class EvalConfig:
         datasets: Each one's location, by the name that it is reported under.
         per_dataset: Only for the datasets of this run.
         searches: What a grid chose, by method, once it has run.
+        is_search: Whether the methods are a grid's points, of which some may diverge.
     """
 
     datasets: Mapping[str, str]
@@ -64,7 +65,9 @@ class EvalConfig:
     host_memory_gb: float | None
     cache_dir: Location | None
     workdir: AnyPath | None
+    overwrite: bool = False
     searches: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    is_search: bool = False
 
     @classmethod
     def of(cls, **given: Any) -> Self:

@@ -5,8 +5,9 @@
 With a `grid`, every combination, up to 1,000, runs on the validation data with the run's other settings, in the
 subfolder `validation`. The one with the best average is then tested, and the tables say what was chosen.
 
-Validation data is refused if over 1% of its images are also tested; up to 5,000 of each dataset are compared, by their
-bytes. A point that diverges stops the run. A method cannot have both a grid and `per_dataset` settings.
+Validation data is refused if over 1% of its images are also tested; up to 200,000 of each dataset are compared, by
+their bytes. A point that diverges on any episode is never chosen. A method cannot have both a grid and `per_dataset`
+settings.
 
 ## Adding a method later
 
@@ -43,7 +44,7 @@ from flax import nnx
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE, as_backbone
 from ifr_jax.core.method import Method
 from ifr_jax.data.sampler import BALANCED, Protocol, Sampler
-from ifr_jax.data.sources import open_dataset
+from ifr_jax.data.sources import open_dataset, source_folder
 from ifr_jax.evaluation.config import EvalConfig
 from ifr_jax.evaluation.experiment import describe_code, describe_environment, describe_experiment
 from ifr_jax.evaluation.features import DatasetFeatures, given_features, image_features
@@ -51,7 +52,7 @@ from ifr_jax.evaluation.grid import plan_search
 from ifr_jax.evaluation.results import EpisodeResult, Prediction, format_summary, list_predictions, summarise
 from ifr_jax.evaluation.resuming import Journal
 from ifr_jax.evaluation.runner import Runner
-from ifr_jax.evaluation.schedule import Schedule, name_episodes
+from ifr_jax.evaluation.schedule import NamedEpisode, Schedule, name_episodes
 from ifr_jax.evaluation.workdir import FORMAT, hold_workdir, write_results
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.embedder import Embedder
@@ -61,6 +62,7 @@ from ifr_jax.runtime.devices import Budget, if_exhausted_lower
 from ifr_jax.runtime.precision import PRECISION
 from ifr_jax.storage.files import Location
 from ifr_jax.storage.formats import describe
+from ifr_jax.storage.privacy import relative_to_source
 
 _log = logging.getLogger(__name__)
 
@@ -111,6 +113,7 @@ def evaluate(
     host_memory_gb: float | None = None,
     cache_dir: Location | None = None,
     workdir: Location | None = None,
+    overwrite: bool = False,
 ) -> Evaluation:
     """Runs every method on the same episodes of each dataset, on all local devices.
 
@@ -154,6 +157,7 @@ def evaluate(
         workdir: Where results are stored as they come, and a stopped run resumes from; by default nowhere. It cannot be
             inside a dataset, and one that another command is writing to is refused. The result also has any other
             methods that it held.
+        overwrite: Whether the tables and the summary may replace files that no run wrote, or that were edited since.
 
     Returns:
         An object with `episodes`, `summary` and `predictions`, which prints as the table of results.
@@ -199,6 +203,7 @@ def evaluate(
             host_memory_gb=host_memory_gb,
             cache_dir=cache_dir,
             workdir=workdir,
+            overwrite=overwrite,
         )
     return run_evaluation(config)
 
@@ -220,6 +225,9 @@ def run_evaluation(config: EvalConfig) -> Evaluation:
         with hosts.together():
             budget = Budget.of(config.device_memory_gb, config.host_memory_gb)
             journal, runners = _open(config, budget, stack)
+        with hosts.together():
+            for runner in runners:
+                runner.check_code()
         journal.begin()
         if not any(runner.missing for runner in runners):
             _log.warning("Nothing runs, since every result is stored already. To run again, choose another workdir.")
@@ -227,7 +235,7 @@ def run_evaluation(config: EvalConfig) -> Evaluation:
         # Embed every dataset first, so that a damaged image is found before the long part. Then run the episodes.
         remedies = budget.remedies(sets_batch_size=config.batch_size is not None)
         with hosts.together(), if_exhausted_lower(*remedies):
-            work = [runner.embed() for runner in runners]
+            work = [runner.embed(runner.missing) for runner in runners]
             try:
                 for runner, groups in zip(runners, work, strict=True):
                     runner.run(groups)
@@ -240,12 +248,12 @@ def run_evaluation(config: EvalConfig) -> Evaluation:
         summary |= describe_environment() | summarise(results)
         episodes, predictions = [result for result in results if result.steps is None], []
         if journal.predictions:
-            named = {runner.name: name_episodes(runner.features.dataset, runner.schedule) for runner in runners}
+            named = {runner.name: _named_episodes(runner, config.datasets[runner.name]) for runner in runners}
             predictions = list_predictions(episodes, journal.predictions, named)
 
         with hosts.together():
             if config.workdir is not None and jax.process_index() == 0:
-                write_results(config.workdir, episodes, summary, predictions)
+                write_results(config.workdir, config.overwrite, episodes, summary, predictions)
                 journal.merge()
     return Evaluation(episodes, describe(summary), predictions)
 
@@ -260,6 +268,13 @@ def check_ahead(config: EvalConfig) -> None:
         _, runners = _open(config, Budget.of(config.device_memory_gb, config.host_memory_gb), stack)
         for runner in runners:
             runner.check_images(even_those_to_embed=True)
+
+
+def _named_episodes(runner: Runner, location: str) -> list[NamedEpisode]:
+    """Returns a dataset's episodes, with the images named from its own folder."""
+    dataset, folder = runner.features.dataset, source_folder(location)
+    relative = dataclasses.replace(dataset, locate=lambda image: relative_to_source(dataset.locate(image), folder))
+    return name_episodes(relative, runner.schedule)
 
 
 def _open(config: EvalConfig, budget: Budget, stack: contextlib.ExitStack) -> tuple[Journal, list[Runner]]:

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 
 import ifr_jax
+from ifr_jax.backbones.joint import shareable_name
 from ifr_jax.backbones.preprocessing import complete_preprocessing
 from ifr_jax.backbones.saving import complete_network, describe_network, program_hash
 from ifr_jax.core.method import Method
@@ -32,6 +33,7 @@ from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods.registry import KIND, KINDS, REVISION, complete_method, describe_method
 from ifr_jax.runtime.devices import device_policy, num_cores
 from ifr_jax.storage import formats
+from ifr_jax.storage.privacy import shareable
 
 Experiment = dict[str, Any]
 
@@ -42,6 +44,10 @@ _COPIED_SETTINGS = (
     *("num_episodes", "seed", "num_seeds", "steps", "trained_on"),
 )
 _WORDNET_ID = re.compile(r"\bn[0-9]{8}(?![0-9])")
+_IMAGENET_WARNINGS = {
+    True: "The backbone was trained on all of ImageNet, so these classes are not new to it.",
+    None: "The backbone's training data is unknown, so these classes may not be new to it.",
+}
 _COMPILERS = ("jax", "jaxlib", "flax", "optax")
 _LIBRARY = Path(__file__).parents[1]
 _PACKAGES_IN_PROGRAMS = ("core", "methods", "runtime", "backbones")
@@ -57,7 +63,7 @@ def describe_experiment(
 
     everywhere = [config.methods, *map(config.methods_on, config.per_dataset)]
     settings = {
-        "datasets": list(config.datasets.values()),
+        "datasets": list(map(shareable, config.datasets.values())),
         "methods": describe_methods(config.methods),
         "per_dataset": {dataset: describe_methods(own) for dataset, own in config.per_dataset.items()},
         "transductive": [name for name in config.methods if any(own[name].needs.unlabelled for own in everywhere)],
@@ -74,7 +80,7 @@ def describe_experiment(
     experiment = dict.fromkeys(KEYS) | {"config": settings, "datasets": datasets}
     if embedder is not None:
         given, backbone = config.backbone, embedder.backbone
-        settings["backbone"] = str(given) if isinstance(given, str | os.PathLike) else type(given).__name__
+        settings["backbone"] = shareable_name(given) if isinstance(given, str | os.PathLike) else type(given).__name__
         settings["image_size"], settings["pooling"] = backbone.preprocessing.image_size, backbone.facts.pooling
         experiment["weights_sha256"], experiment["network"] = embedder.weights_hash, describe_network(backbone)
         # `pooled` is "mean" under either pooling, for a backbone with no embedding of its own.
@@ -82,10 +88,9 @@ def describe_experiment(
     return formats.describe(experiment)
 
 
-def describe_dataset(dataset: Dataset, decoding: Decoding, saw_imagenet: bool) -> dict[str, Any]:
+def describe_dataset(dataset: Dataset, decoding: Decoding, saw_imagenet: bool | None) -> dict[str, Any]:
     """Returns how the dataset was read, what identifies its classes, and any warning about results on it."""
-    is_leak = saw_imagenet and any(map(_WORDNET_ID.search, dataset.class_sizes))
-    warning = "The backbone was trained on all of ImageNet, so these classes are not new to it."
+    is_imagenet = any(map(_WORDNET_ID.search, dataset.class_sizes))
     sampled = [list(map(int, classes)) for classes in (*dataset.groups.values(), *dataset.nodes.values())]
     structure = ([int(n) for n in dataset.class_sizes.values()], sorted(sampled))
     return {
@@ -93,7 +98,7 @@ def describe_dataset(dataset: Dataset, decoding: Decoding, saw_imagenet: bool) -
         "classes_sha256": _sha256(structure),
         "meta_dataset": dataset.meta_dataset,
         "levels": None if decoding is FULL_RANGE else decoding.describe()["levels"],
-        "warning": warning if is_leak else None,
+        "warning": _IMAGENET_WARNINGS.get(saw_imagenet) if is_imagenet else None,
     }
 
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ifr_jax.backbones.joint import shareable_name
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.backbones.text import caption, text_vectors
 from ifr_jax.core.method import Method, can_specialize
@@ -45,7 +46,7 @@ class ImageFeatures(FeatureStore):
 
     Attributes:
         name_vectors: The text vector [K, E] of each class's name, or None if the run does not read the names.
-        saw_imagenet: Whether the backbone was trained on all of ImageNet.
+        saw_imagenet: Whether the backbone was trained on all of ImageNet, or None if that is unknown.
     """
 
     def __init__(
@@ -149,8 +150,10 @@ def _check_settings(name: str, config: EvalConfig, embedded_with: Mapping[str, A
         raise InputError(f"{name} was embedded with split={embedded}; for {config.split}, use `ifr embed --split`.")
     for key, default in _BACKBONE_DEFAULTS.items():
         chosen = getattr(config, key)
-        value = os.fspath(chosen) if isinstance(chosen, os.PathLike) else chosen
-        if value not in (default, {}, embedded_with.get(key, default)):
+        allowed = [default, {}, embedded_with.get(key, default)]
+        if key == "backbone" and isinstance(chosen, str | os.PathLike):  # The file has no folder in the name.
+            chosen, allowed = shareable_name(chosen), list(map(shareable_name, filter(None, allowed)))
+        if chosen not in allowed:
             own = f", embedded with {key}={embedded_with[key]}" if key in embedded_with else ""
             raise InputError(f"{name} holds features{own}, so {key} cannot apply; leave it out, or give the images.")
 

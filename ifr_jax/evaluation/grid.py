@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ifr_jax.backbones.joint import shareable_name
 from ifr_jax.core.method import Method
 from ifr_jax.data.sources.feature_files import is_feature_file, open_feature_file
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.evaluation.config import EvalConfig
-from ifr_jax.evaluation.results import format_values
+from ifr_jax.evaluation.results import DIVERGED, format_values
 from ifr_jax.evaluation.schedule import open_source
 from ifr_jax.features.decoding import content_hash
 from ifr_jax.fields import settings_of
@@ -21,7 +22,7 @@ from ifr_jax.methods.registry import named_methods
 from ifr_jax.runtime.devices import in_threads, num_readers
 
 _MAX_POINTS = 1000
-_MAX_COMPARED = 5000  # Of a dataset's images, evenly spaced.
+_MAX_COMPARED = 200_000  # Of a dataset's images, evenly spaced.
 _MAX_SHARED = 0.01  # Public datasets have a few duplicates between their splits.
 
 _log = logging.getLogger(__name__)
@@ -49,10 +50,14 @@ class Search(NamedTuple):
     def test_of_best(self, summary: Mapping[str, Any]) -> EvalConfig:
         """Returns the test of the best points, given the validation's summary. Of equally good ones, the first wins."""
         accuracy, methods, searches = summary["average"]["accuracy"], dict(self.test.methods), {}
+        results = [own["accuracy"] for own in summary["results"].values()]
+        diverged = {point for own in results for point in own if DIVERGED in own[point].get("paths", ())}
         for name, points in self.points.items():
-            best = max(points, key=lambda point: accuracy[point]["mean"])
+            if not (stable := [point for point in points if point not in diverged]):
+                raise InputError(f"Every point in the grid of {name} diverged; try lower learning rates or scales.")
+            best = max(stable, key=lambda point: accuracy[point]["mean"])
             methods[name] = self.validation.methods[best]
-            tried = [{"values": values, **accuracy[point]} for point, values in points.items()]
+            tried = [{"values": own, **accuracy[point], DIVERGED: point in diverged} for point, own in points.items()]
             searches[name] = {"chosen": points[best], "validation": list(summary["results"]), "points": tried}
         return dataclasses.replace(self.test, methods=methods, searches=searches)
 
@@ -77,6 +82,7 @@ def plan_search(config: EvalConfig) -> Search:
         per_dataset={},
         steps=(),
         keep_predictions=False,
+        is_search=True,
         workdir=config.workdir and config.workdir / "validation",
     )
     _check_same_features([*test.datasets.values(), *datasets.values()])
@@ -109,8 +115,11 @@ def _check_same_features(locations: Sequence[str]) -> None:
     if 0 < len(given) < len(locations):
         raise InputError("The datasets and the validation data must both be images, or both be files of features.")
     notes = {location: open_feature_file(location).notes.settings for location in given}
-    for key in ("backbone", "image_size", "pooling"):
-        values: dict[Any, str] = {own[key]: location for location, own in notes.items() if key in own}
+    backbone = "weights_sha256" if all("weights_sha256" in own for own in notes.values()) else "backbone"
+    for key in (backbone, "image_size", "pooling"):
+        values: dict[Any, str] = {
+            shareable_name(str(own[key])): location for location, own in notes.items() if key in own
+        }
         if len(values) > 1:
             raise InputError(f"{' and '.join(values.values())} differ in their {key}; embed them in the same way.")
 

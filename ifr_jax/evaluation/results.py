@@ -14,14 +14,15 @@ would run as a formula gets a leading apostrophe.
 ## summary.json
 
 - `format_version` is that of the whole folder.
-- `config` has every setting that decides the results. In it, each method has its `revision`, `transductive` lists the
-  methods that read the queries, and `searches` has each grid's points and choice.
+- `config` has every setting that decides the results, but of an absolute path only the last part. In it, each
+  method has its `revision`, `transductive` lists the methods that read the queries, and `searches` has each grid's
+  points and choice.
 - `weights_sha256`, `network`, `preprocessing` and `pooled` describe the backbone. The hash is the same in every file
   format. With given features all four are null, and each dataset has a `features_sha256`.
 - `precision`, `versions` and `hardware` describe how the run was finished.
 - `datasets` has each one's `description`, a hash of its class sizes and groups, its `meta_dataset` name if it is one of
   that benchmark's, and the `levels` of any images of more than 8 bits. It has a `warning` if the classes are ImageNet's
-  and the backbone was trained on them, since that result is not few-shot.
+  and the backbone was or may have been trained on them, since that result is not few-shot.
 - `results` has each dataset's `differences`, and its `accuracy` by method: `mean`, `ci95`, and any `paths` and
   `by_step`.
 - `average` has the same over all datasets.
@@ -29,8 +30,8 @@ would run as a formula gets a leading apostrophe.
 ## predictions.csv
 
 With `keep_predictions`, it has a line for each query of each episode and method, with the columns `dataset`, `method`,
-`episode`, `image`, `label` and `prediction`. Asking a finished work folder for it runs the named methods again. All the
-lines are held in memory as it is written.
+`episode`, `image`, `label` and `prediction`. An image is named from its dataset's folder. Asking a finished work folder
+for it runs the named methods again. All the lines are held in memory as it is written.
 
 ## parts/
 
@@ -57,6 +58,8 @@ from ifr_jax.evaluation.schedule import NamedEpisode
 _TRANSDUCTIVE_MARK = "*"
 TRANSDUCTIVE_NOTE = f"{_TRANSDUCTIVE_MARK} Transductive: it also reads the episode's queries, without their labels."
 NAMES_NOTE = "Every method is helped by the classes' names."
+DIVERGED = "diverged"
+"""The `path` of an episode on which a point of a grid gave logits that are not finite. Its accuracy counts as 0."""
 
 _ERRORS_IN_CI95 = 1.96  # Standard errors on each side of a mean.
 _MAX_METHODS_ACROSS = 4  # More methods than this go down the page, and each is compared only with the first.
@@ -223,7 +226,9 @@ def format_episodes(config: Mapping[str, Any]) -> str:
 def format_search(method: str, search: Mapping[str, Any]) -> str:
     """Says what a grid chose."""
     chosen, count = format_values(search["chosen"]), len(search["points"])
-    return f"{method}: {chosen} was the best of {count} on {', '.join(search['validation'])} (validation)."
+    diverged = sum(point.get(DIVERGED, False) for point in search["points"])
+    left_out = f", of which {diverged} diverged" if diverged else ""
+    return f"{method}: {chosen} was the best of {count} on {', '.join(search['validation'])} (validation){left_out}."
 
 
 def format_values(values: Mapping[str, Any]) -> str:

@@ -21,6 +21,7 @@ from ifr_jax.storage import files
 from ifr_jax.storage.files import AnyPath
 
 _MAX_SECONDS_UNSTORED, _MAX_SHARE_UNSTORED = 60, 0.05
+_MAX_RUN_AGAIN = 20  # Of a dataset's episodes, for a method whose code cannot be compared.
 
 _log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Journal:
         self._stored: list[Experiment] = []  # The summary's and the parts', oldest first.
         self._code: dict[str, Any] = {}  # What `describe_code` gave for the stored results and for this run.
         self._revised: set[str] = set()  # The methods whose stored results are of another revision.
+        self._doubtful: set[str] = set()  # The methods whose code cannot be compared with that of their results.
         self._summarised: list[str] = []  # The methods in the stored summary.
         self._parts_read: set[AnyPath] = set()
         self._unstored: list[EpisodeResult] = []
@@ -57,8 +59,7 @@ class Journal:
                 self._note(summarised)
                 self._summarised = list(summarised["config"]["methods"])
             self._read_parts(folder)
-            if not (summarised or self._parts_read) and workdir.has_final_files(folder):
-                raise self.refusal("that this version cannot read")
+        workdir.results_writer(folder, config.overwrite, config.keep_predictions or bool(self.predictions))
 
     def stored_pooling(self) -> str | None:
         """Returns the pooling of any stored results."""
@@ -110,6 +111,20 @@ class Journal:
             for number in numbers:
                 missing[number].append((name, steps))
         return dict(missing)
+
+    def doubtful(self, dataset: str, series: Collection[Series]) -> dict[int, list[Series]]:
+        """Returns, by episode number, the stored results to compute again, since their method may have been edited."""
+        doubtful = collections.defaultdict(list)
+        for name, steps in series:
+            if name in self._doubtful:
+                stored = [number for number in self._numbers if (dataset, name, steps, number) in self.results]
+                for number in stored[:_MAX_RUN_AGAIN]:
+                    doubtful[number].append((name, steps))
+        return dict(doubtful)
+
+    def check_same_results(self, results: Iterable[EpisodeResult]) -> None:
+        """Refuses stored results whose accuracies are not these."""
+        self._refuse_edited({one.method for one in results if one.accuracy != self.results[one.key].accuracy})
 
     def stored_digests(self, dataset: str, series: Collection[Series], numbers: range) -> dict[int, set[str | None]]:
         """Returns, for those of these episodes that have results, the hashes that the results give of its images."""
@@ -218,24 +233,21 @@ class Journal:
                 raise self.refusal(f"with different {', '.join(changed)}")
 
     def _check_same_code(self, code: Mapping[str, Any]) -> None:
-        """Refuses stored results of a user's method that has been edited, and warns where that cannot be told."""
-        edited, unknown = list[str](), list[str]()
+        """Refuses stored results of a user's method that has been edited, and notes where that cannot be told."""
+        edited = set[str]()
         for name, now in sorted(code.items()):
             then = self._code.get(name)
             if then is None or None in (*now["programs"].values(), *then["programs"].values()):
-                unknown.append(name)
+                self._doubtful.add(name)
             elif now["programs"] != then["programs"]:
-                (edited if now["context"] == then["context"] else unknown).append(name)
+                (edited if now["context"] == then["context"] else self._doubtful).add(name)
+        self._refuse_edited(edited)
+
+    def _refuse_edited(self, edited: Collection[str]) -> None:
         if edited:
             raise InputError(
-                f"Workdir {self._folder} holds results of different code for {', '.join(edited)}; "
+                f"Workdir {self._folder} holds results of different code for {', '.join(sorted(edited))}; "
                 "choose another workdir, remove this one, or undo the edit."
-            )
-        if unknown:
-            _log.warning(
-                "The code of %s cannot be compared with the code that gave the stored results, which are kept. "
-                "If you have edited it, choose another workdir.",
-                ", ".join(unknown),
             )
 
     def _check_same_as_first_process(self, folder: AnyPath) -> None:

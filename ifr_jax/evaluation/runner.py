@@ -17,7 +17,7 @@ from ifr_jax.data.sampler import Sizes
 from ifr_jax.errors import InputError
 from ifr_jax.evaluation.config import EvalConfig, Series
 from ifr_jax.evaluation.features import DatasetFeatures
-from ifr_jax.evaluation.results import EpisodeResult
+from ifr_jax.evaluation.results import DIVERGED, EpisodeResult
 from ifr_jax.evaluation.resuming import Journal
 from ifr_jax.evaluation.schedule import Schedule
 from ifr_jax.evaluation.scoring import Program, Slab, Table, slabs
@@ -60,7 +60,7 @@ class Group(NamedTuple):
 
 
 class Runner:
-    """The evaluation of one dataset. Every process calls `check_images`, `embed` and `run`, for its share of episodes.
+    """The evaluation of one dataset. Every process calls its public methods in order, for its share of episodes.
 
     Attributes:
         missing: By episode number, the series whose results the journal lacked at the start, for all processes.
@@ -94,14 +94,20 @@ class Runner:
         if any(digests != {self._digest(number)} for number, digests in stored.items()):
             raise self._journal.refusal(f"with different images of {self.name}")
 
-    def embed(self) -> list[Group]:
-        """Embeds all that the missing results need, and returns that work in groups.
+    def check_code(self) -> None:
+        """Runs some stored episodes again for each method whose code could not be compared, and refuses a change."""
+        if doubtful := self._journal.doubtful(self.name, self.methods):
+            for results, _ in self._results(self.embed(doubtful)):
+                self._journal.check_same_results(results)
+
+    def embed(self, wanted: Mapping[int, Sequence[Series]]) -> list[Group]:
+        """Embeds all that the wanted results need, and returns that work in groups.
 
         A method that specialises knows its needs only once it has seen a support's moments. So that an image passes
         through the backbone once, the first episode's needs are assumed for all. Only an episode that turns out to
         need more is embedded a second time.
         """
-        numbers, methods = [number for number in self._numbers if number in self.missing], self.methods.values()
+        numbers, methods = [number for number in self._numbers if number in wanted], self.methods.values()
         assumed = {method.needs for method in methods}
         supports: Iterable[tuple[int, Support | None]] = ((number, None) for number in numbers)
         if any(map(can_specialize, methods)):
@@ -112,13 +118,18 @@ class Runner:
             supports = self._support_moments(numbers)
         self.features.provide(self._requests(itertools.product(numbers, assumed)))
 
-        groups = self._group(supports)
+        groups = self._group(wanted, supports)
         unforeseen = ((n, g.method.needs) for g in groups if g.method.needs not in assumed for n in g.series)
         self.features.provide(self._requests(unforeseen))
         return groups
 
     def run(self, groups: Sequence[Group]) -> None:
-        """Adds the groups' results to the journal. One table of features is on the devices at a time."""
+        """Adds the groups' results to the journal."""
+        for results, predictions in self._results(groups):
+            self._journal.add(results, predictions)
+
+    def _results(self, groups: Sequence[Group]) -> Iterator[tuple[list[EpisodeResult], dict]]:
+        """Yields what `_score` returns for each batch. One table of features is on the devices at a time."""
         all_needs = dict.fromkeys(group.table_needs for group in groups)
         tables = {needs: Table.planned(needs, self.features, self.schedule, self._budget) for needs in all_needs}
         programs = self._compile(groups, tables)
@@ -127,7 +138,7 @@ class Runner:
                 work = [(g, program) for g, program in zip(groups, programs, strict=True) if g.table_needs == needs]
                 for seed, slab in self._slabs([group for group, _ in work], table):
                     for results, predictions in self._run_slab(work, table, seed, slab):
-                        self._journal.add(results, predictions)
+                        yield results, predictions
                         bar.update(len({result.episode for result in results}))
 
     def _requests(self, wanted: Iterable[tuple[int, Needs]]) -> Iterator[Request]:
@@ -148,12 +159,14 @@ class Runner:
                 moments = layout.unpack(rows[np.searchsorted(images, episode.support)])
                 yield number, Support(moments, episode.support_labels, episode.sizes.num_classes)
 
-    def _group(self, supports: Iterable[tuple[int, Support | None]]) -> list[Group]:
-        """Sorts the missing results by the method that computes them, once it is specialised, and by their bucket."""
+    def _group(
+        self, wanted: Mapping[int, Sequence[Series]], supports: Iterable[tuple[int, Support | None]]
+    ) -> list[Group]:
+        """Sorts the wanted results by the method that computes them, once it is specialised, and by their bucket."""
         identities = {series: _identity(method) for series, method in self.methods.items()}
         groups: dict[Hashable, Group] = {}
         for number, support in supports:
-            for series in self.missing[number]:
+            for series in wanted[number]:
                 method, (structure, leaves) = self.methods[series], identities[series]
                 if support is not None and can_specialize(method):
                     method = method.specialize(support)
@@ -226,12 +239,14 @@ class Runner:
         scores = program(on_devices, table, episodes, list(map(self.schedule.origin, numbers)))
         results, predictions = [], {}
         for number, episode, num_correct, is_finite, predicted in zip(numbers, episodes, *scores, strict=True):
-            if not is_finite:
+            if not (is_finite or self._config.is_search):
                 raise InputError(
                     f"Method {group.series[number][0][0]} gave logits that are not finite on episode {number} of "
                     f"{self.name}; lower its learning rate or scales."
                 )
             accuracy, path, digest = int(num_correct) / len(episode.query), group.method.path, self._digest(number)
+            if not is_finite:
+                accuracy, path = 0.0, DIVERGED
             for name, steps in group.series[number]:
                 results.append(EpisodeResult(self.name, name, number, *episode.sizes, accuracy, path, digest, steps))
                 predictions[results[-1].key] = predicted[: len(episode.query)]

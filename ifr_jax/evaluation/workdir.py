@@ -6,10 +6,12 @@ a file and hosts cannot share one. Gzip's checksum shows a part that was cut sho
 
 import contextlib
 import csv
+import dataclasses
 import gzip
 import io
 import json
 import logging
+import re
 import zlib
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -21,10 +23,12 @@ import numpy as np
 from ifr_jax.errors import InputError
 from ifr_jax.evaluation.experiment import KEYS, Experiment, complete_experiment, differences
 from ifr_jax.evaluation.results import EpisodeResult, Prediction
+from ifr_jax.legacy.outputs import is_run_file
 from ifr_jax.storage import files
 from ifr_jax.storage.files import AnyPath, Location, as_path, is_remote
 from ifr_jax.storage.folders import sole_writer
 from ifr_jax.storage.formats import Format, to_json
+from ifr_jax.storage.outputs import FOLDER_RECEIPTS, Writer
 from ifr_jax.text import as_text, csv_line
 
 FORMAT = Format("results", 5, "Give the --workdir of `ifr evaluate`.")
@@ -32,7 +36,9 @@ FORMAT = Format("results", 5, "Give the --workdir of `ifr evaluate`.")
 
 PARTS = "parts"
 
-_EPISODES, _SUMMARY, _PREDICTIONS, _PART_SUFFIX = "episodes.csv", "summary.json", "predictions.csv", ".json.gz"
+_EPISODES, _SUMMARY, _PREDICTIONS = "episodes.csv", "summary.json", "predictions.csv"
+_PART = re.compile(r"\d+-\d+-\d{6,}\.json\.gz")
+_UNFINISHED_PART = re.compile(rf"\.{_PART.pattern}\.\w+{re.escape(files.PARTIAL)}")
 _COLUMNS = EpisodeResult._fields[:7]  # Up to the accuracy.
 
 _log = logging.getLogger(__name__)
@@ -63,23 +69,47 @@ def hold_workdir(folder: AnyPath | None) -> contextlib.AbstractContextManager[No
     return sole_writer(Path(folder))
 
 
+def workdir_writer(folder: AnyPath, overwrite: bool = False) -> Writer:
+    """Returns the writer of a work folder's files. In one that has no receipts, it knows them by their content."""
+
+    def is_ours(path: AnyPath) -> bool:
+        return is_run_file(path.name, lambda name: files.read(folder / name).decode())
+
+    if files.is_file(folder / FOLDER_RECEIPTS):
+        return Writer.in_folder(folder, overwrite)
+    return Writer.in_folder(folder, overwrite, is_ours)
+
+
+def results_writer(folder: AnyPath, overwrite: bool, has_predictions: bool) -> Writer:
+    """Returns the writer of a run's final files, or refuses a folder in which they would replace a user's file."""
+    writer = workdir_writer(folder, overwrite)
+    writer.check(*(folder / name for name in (_SUMMARY, _EPISODES, *[_PREDICTIONS] * has_predictions)))
+    return writer
+
+
 def write_results(
-    folder: AnyPath, episodes: Sequence[EpisodeResult], summary: Mapping[str, Any], predictions: Sequence[Prediction]
+    folder: AnyPath,
+    overwrite: bool,
+    episodes: Sequence[EpisodeResult],
+    summary: Mapping[str, Any],
+    predictions: Sequence[Prediction],
 ) -> None:
     """Writes the final files of a run, each whole or not at all."""
 
     def as_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
         return "".join(map(csv_line, [header, *rows])).encode(errors="backslashreplace")
 
+    # The tables vouch for each other where there are no receipts, so all are checked before any is replaced.
+    writer = dataclasses.replace(results_writer(folder, overwrite, bool(predictions)), overwrite=True)
     if predictions:
-        write_whole(folder / _PREDICTIONS, as_csv(Prediction._fields, predictions))
-    write_whole(folder / _SUMMARY, to_json(summary, indent=2))
-    write_whole(folder / _EPISODES, as_csv(_COLUMNS, (episode[: len(_COLUMNS)] for episode in episodes)))
+        writer.write(folder / _PREDICTIONS, as_csv(Prediction._fields, predictions))
+    writer.write(folder / _SUMMARY, to_json(summary, indent=2))
+    writer.write(folder / _EPISODES, as_csv(_COLUMNS, (episode[: len(_COLUMNS)] for episode in episodes)))
 
 
 def part_path(folder: AnyPath, attempt: int, process: int, number: int) -> AnyPath:
     """Returns the path of a process's part of this number. `attempt` is the time at which the command began."""
-    return folder / PARTS / f"{attempt}-{process}-{number:06}{_PART_SUFFIX}"
+    return folder / PARTS / f"{attempt}-{process}-{number:06}.json.gz"
 
 
 def write_part(path: AnyPath, part: Part) -> None:
@@ -93,29 +123,16 @@ def write_part(path: AnyPath, part: Part) -> None:
         "results": part.results,
         "predictions": [[row, part.predictions[key]] for row, key in enumerate(keys) if key in part.predictions],
     }
-    write_whole(path, gzip.compress(to_json(content), compresslevel=6))
-
-
-def write_whole(path: AnyPath, content: bytes) -> None:
-    """Writes a file that appears whole or not at all, and makes its folder."""
-    try:
-        files.write(path, content)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path} ({files.cause(error)}). Results stored so far are kept; "
-            "free some space or check the permissions, and run the same command again."
-        ) from error
+    Writer().write(path, gzip.compress(to_json(content), compresslevel=6))
 
 
 def remove_leftovers(folder: AnyPath, merged_parts: Iterable[AnyPath]) -> None:
-    """Removes the parts that have been merged, and the files that a killed command was writing."""
+    """Removes the parts that have been merged, and those that a killed command was writing."""
     with files.explaining_failure(folder):
         for path in merged_parts:
             files.remove(path)
-        for place in (folder, folder / PARTS):
-            for name in files.list_names(place):
-                if name.startswith(".") and name.endswith(files.PARTIAL):
-                    files.remove(place / name)
+        for name in filter(_UNFINISHED_PART.fullmatch, files.list_names(folder / PARTS)):
+            files.remove(folder / PARTS / name)
 
 
 def read_runs(location: Location) -> list[Run]:
@@ -137,7 +154,7 @@ def read_parts(folder: AnyPath, known: Container[AnyPath] = ()) -> dict[AnyPath,
 
     def list_parts() -> list[AnyPath]:
         names = files.list_names(folder / PARTS) if files.kind(folder / PARTS) == "directory" else {}
-        return [folder / PARTS / name for name in sorted(names) if name.endswith(_PART_SUFFIX) and name[0] != "."]
+        return [folder / PARTS / name for name in sorted(names) if _PART.fullmatch(name)]
 
     paths = list_parts()
     try:
@@ -154,6 +171,8 @@ def read_part(path: AnyPath) -> Part | None:
         content = json.loads(gzip.decompress(files.read(path)))
         experiment = FORMAT.upgrade(content.get("experiment"), content["format_version"], path)
         rows = [EpisodeResult(**dict(zip(content["columns"], row, strict=True))) for row in content["results"]]
+        names = dict(zip(content["experiment"]["datasets"], experiment["datasets"], strict=True))  # As upgraded.
+        rows = [row._replace(dataset=names[row.dataset]) for row in rows]
         predictions = {rows[row].key: np.array(labels, np.int32) for row, labels in content.get("predictions", ())}
         return Part({key: experiment[key] for key in KEYS}, content.get("code", {}), rows, predictions)
     except (EOFError, gzip.BadGzipFile, zlib.error, json.JSONDecodeError, AttributeError, KeyError, TypeError):
@@ -169,11 +188,6 @@ def read_summary(folder: AnyPath) -> Experiment | None:
         return {key: summary[key] for key in KEYS}
     except (FileNotFoundError, NotADirectoryError, UnicodeError, json.JSONDecodeError, KeyError, TypeError):
         return None
-
-
-def has_final_files(folder: AnyPath) -> bool:
-    """Tells whether a run would replace something, readable or not, by its summary or its table of episodes."""
-    return any(files.kind(folder / name) for name in (_SUMMARY, _EPISODES))
 
 
 def _read_run(folder: AnyPath) -> Run | None:
@@ -200,9 +214,10 @@ def _read_episodes(path: AnyPath, experiment: Experiment) -> list[EpisodeResult]
         header, *rows = filter(None, csv.reader(io.StringIO(text, newline="")))
         if tuple(header) != _COLUMNS or len(rows) != expected or not text.endswith("\n"):
             raise ValueError
+        names = dict(zip(dict.fromkeys(row[0] for row in rows), experiment["datasets"], strict=True)) | names
         return [
             EpisodeResult(names[dataset], names[method], int(e), int(k), int(n), int(q), float(accuracy))
             for dataset, method, e, k, n, q, accuracy in rows
         ]
     except (ValueError, KeyError, csv.Error) as error:
-        raise InputError(f"{path} was cut short or edited; restore it, or run the same evaluation again.") from error
+        raise InputError(f"{path} was cut short or edited; restore it, or evaluate again with --overwrite.") from error

@@ -1,9 +1,12 @@
 """The earlier versions of the experiment that a work folder records, and of a method's description."""
 
+import re
 from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 _IMMOVABLE = 1e30  # A `prior_strength` that keeps Pyramid's guess, as no steps did.
+_OF_IMAGENET = re.compile(r"(^|\+)(fast|timm/[^+]*_in(1|21|22)k[^+]*)($|\+)")
 
 
 def with_revision(method: Mapping[str, Any]) -> dict[str, Any]:
@@ -19,6 +22,15 @@ def with_revision(method: Mapping[str, Any]) -> dict[str, Any]:
 def with_attention(method: Mapping[str, Any]) -> dict[str, Any]:
     """Like `with_revision`, for a method that will run again: the first `ifr_release` is today's dense one."""
     return with_revision({"attention": "dense", **method} if method["method"] == "ifr_release" else method)
+
+
+def embedded_features(notes: dict[str, Any]) -> dict[str, Any]:
+    """A file of `ifr embed` with no hash of the weights took any backbone to have seen ImageNet."""
+    settings = notes.get("settings", {})
+    if "weights_sha256" in settings or "backbone" not in settings:
+        return notes
+    is_doubtful = notes.get("saw_imagenet") and not _OF_IMAGENET.search(settings["backbone"])
+    return notes | {"saw_imagenet": None} if is_doubtful else notes
 
 
 def _record_pooling(experiment: dict[str, Any]) -> dict[str, Any]:
@@ -58,4 +70,46 @@ def _as_reported(method: Mapping[str, Any]) -> dict[str, Any]:
     return revised | {name: value for name, value in method.items() if name != "recipe"}
 
 
-STEPS = (_record_pooling, _record_queries, _record_names, _record_revisions)
+def _forget_paths(experiment: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 recorded absolute paths, and named a dataset such as ~/test after the user."""
+    config, home = experiment["config"], Path.home()
+    homely = {
+        name: "~" + name.removeprefix(home.name)
+        for name, location in zip(experiment["datasets"], config["datasets"], strict=True)
+        if Path(location).is_relative_to(home.parent / name) and Path(name).parts[0] == home.name
+    }
+
+    def renamed(by_dataset: Mapping[str, Any]) -> dict[str, Any]:
+        return {homely.get(name, name): value for name, value in by_dataset.items()}
+
+    def last_part(location: str) -> str:
+        path = PurePosixPath(location.replace("\\", "/"))
+        is_private = re.match(r"[/~]|\w+:/", str(path)) or ".." in path.parts
+        return "~" if Path(location) == home else path.name if is_private else location
+
+    def searched(search: Mapping[str, Any]) -> dict[str, Any]:
+        return {**search, "validation": [re.sub(f"^{re.escape(home.name)}/", "~/", n) for n in search["validation"]]}
+
+    config = config | {
+        "datasets": list(map(last_part, config["datasets"])),
+        "backbone": "+".join(map(last_part, config["backbone"].split("+"))),
+        "per_dataset": renamed(config["per_dataset"]),
+        "searches": {method: searched(search) for method, search in config["searches"].items()},
+    }
+    return experiment | {"config": config, "datasets": renamed(experiment["datasets"])}
+
+
+def _doubt_imagenet(experiment: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 took any backbone to have seen ImageNet."""
+    if _OF_IMAGENET.search(experiment["config"]["backbone"]):
+        return experiment
+    warning = "The backbone's training data is unknown, so these classes may not be new to it."
+    datasets = {name: own | {"warning": own["warning"] and warning} for name, own in experiment["datasets"].items()}
+    return experiment | {"datasets": datasets}
+
+
+def _from_fourth(experiment: dict[str, Any]) -> dict[str, Any]:
+    return _forget_paths(_doubt_imagenet(_record_revisions(experiment)))
+
+
+STEPS = (_record_pooling, _record_queries, _record_names, _from_fourth)

@@ -21,6 +21,15 @@ def trained_backbone(description: dict[str, Any]) -> dict[str, Any]:
     return {"pooling": "mean"} | description
 
 
+def stored_backbone(description: dict[str, Any]) -> dict[str, Any]:
+    """CLIP, which has a first norm, and SigLIP, which has no class token, were said to have seen ImageNet."""
+    members = description["architecture"].get("members", [description])
+    is_doubtful = any(
+        m["architecture"].get("pre_norm") or not m["architecture"].get("class_token", True) for m in members
+    )
+    return description | {"saw_imagenet": None} if is_doubtful and description.get("saw_imagenet") else description
+
+
 def _record_pooling(metadata: dict[str, Any]) -> dict[str, Any]:
     """Version 1 always pooled by the mean. It gave no method's kind, and listed its empty field for weights."""
     experiment = metadata["experiment"] | {"pooling": "mean"}

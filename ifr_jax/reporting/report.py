@@ -4,8 +4,10 @@ import base64
 import collections
 import io
 import logging
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
@@ -20,7 +22,8 @@ from ifr_jax.evaluation.results import (
     format_grid,
     format_method,
 )
-from ifr_jax.evaluation.workdir import read_runs, write_whole
+from ifr_jax.evaluation.workdir import read_runs
+from ifr_jax.legacy.outputs import is_report_file
 from ifr_jax.reporting.plots import Curves, Plot, difference_plots, draw, step_curves, step_plot
 from ifr_jax.reporting.sections import Section, list_settings, merge
 from ifr_jax.reporting.tables import (
@@ -34,7 +37,8 @@ from ifr_jax.reporting.tables import (
     published_table,
 )
 from ifr_jax.storage import files
-from ifr_jax.storage.files import Location, as_path
+from ifr_jax.storage.files import AnyPath, Location, as_path
+from ifr_jax.storage.outputs import FOLDER_RECEIPTS, Writer
 from ifr_jax.text import csv_line, spelled_out
 
 _LATEX_ESCAPES = {
@@ -62,6 +66,7 @@ _FIGURE_COLUMNS = (
     *("queries", "transductive"),
 )
 _WIDE_COLUMNS = 4
+_TEXT_FILES = ("report.md", "report.tex", "methods.tex", "report.html", "report.csv", "settings.csv")
 _PLOT_FILE = re.compile(r"(differences|steps)-\d+\.(png|pdf)")
 
 _log = logging.getLogger(__name__)
@@ -78,13 +83,16 @@ class Chapter(NamedTuple):
     settings: Sequence[tuple[str, str]]
 
 
-def write_report(folders: Sequence[Location], output: Location | None = None, baseline: str | None = None) -> str:
+def write_report(
+    folders: Sequence[Location], output: Location | None = None, baseline: str | None = None, overwrite: bool = False
+) -> str:
     """Writes the tables, the plots and the page, and returns the Markdown.
 
     Args:
         folders: Work folders, finished or not.
         output: By default, `report` inside the first folder.
         baseline: The method that the others are compared with; by default `url`, or else the first.
+        overwrite: Whether it may replace files that no report wrote, or that were edited since.
     """
     sections = merge([run for folder in folders for run in read_runs(folder)])
     if baseline is not None:
@@ -94,6 +102,9 @@ def write_report(folders: Sequence[Location], output: Location | None = None, ba
         if files.kind(destination) == "file":
             raise InputError(f"{destination} is a file, and the report needs a folder; choose another --output.")
     chapters = compose(sections, baseline)
+    plot_files = [f"{plot.name}.{form}" for chapter in chapters for plot in chapter.plots for form in ("png", "pdf")]
+    writer = _report_writer(destination, overwrite)
+    writer.check(*(destination / name for name in (*_TEXT_FILES, *plot_files)))
 
     plots: dict[str, bytes] = {}
     wide, narrow = {}, {}
@@ -103,22 +114,31 @@ def write_report(folders: Sequence[Location], output: Location | None = None, ba
         if len(plot.panels) > 1:
             (narrow[plot.name],) = draw(plot, max_columns=1, formats=["png"])
     markdown = as_markdown(chapters)
-    texts = {
-        "report.md": markdown + "\n",
-        "report.tex": as_latex(chapters),
-        "methods.tex": methods_latex(chapters),
-        "report.html": as_html(chapters, wide, narrow),
-        "report.csv": figures_csv(chapters),
-        "settings.csv": settings_csv(chapters),
-    }
-    for name, content in (plots | {name: text.encode() for name, text in texts.items()}).items():
-        write_whole(destination / name, content)
+    page = as_html(chapters, wide, narrow)
+    texts = (
+        markdown + "\n",
+        as_latex(chapters),
+        methods_latex(chapters),
+        page,
+        figures_csv(chapters),
+        settings_csv(chapters),
+    )
+    for name, content in (plots | dict(zip(_TEXT_FILES, map(str.encode, texts), strict=True))).items():
+        writer.write(destination / name, content)
     with files.explaining_failure(destination):
         for name in files.list_names(destination):  # An earlier report's other plots would pass for this one's.
             if _PLOT_FILE.fullmatch(name) and name not in plots:
-                files.remove(destination / name)
-    _log.info("Wrote the tables, the plots and report.html to %s", destination)
+                writer.remove(destination / name)
+    _log.info("Wrote the tables, the plots and report.html to %s", output or os.path.join(folders[0], "report"))
     return markdown
+
+
+def _report_writer(folder: AnyPath, overwrite: bool) -> Writer:
+    """Returns the folder's writer. A report with no receipts is recognised now, as its files vouch for each other."""
+    has_no_receipts = isinstance(folder, Path) and folder.is_dir() and not (folder / FOLDER_RECEIPTS).exists()
+    with files.explaining_failure(folder):
+        earlier = set(filter(is_report_file, Path(folder).iterdir())) if has_no_receipts else set()
+    return Writer.in_folder(folder, overwrite, earlier.__contains__)
 
 
 def compose(sections: Sequence[Section], baseline: str | None) -> list[Chapter]:

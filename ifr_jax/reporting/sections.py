@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ifr_jax.data.sources import name_sources
 from ifr_jax.evaluation.config import Series
 from ifr_jax.evaluation.experiment import given_hashes, method_on
 from ifr_jax.evaluation.results import NAMES_NOTE, format_search, format_values
@@ -99,16 +100,9 @@ class Section:
         self.transductive |= {methods[name] for name in config["transductive"]}
         self.searches |= {methods[name]: format_search(methods[name], own) for name, own in config["searches"].items()}
 
-        disagreements = 0
         for result in run.results:
             known = datasets[result.dataset].accuracies.setdefault((methods[result.method], result.steps), {})
-            first = known.setdefault(divmod(result.episode, config["num_episodes"]), result.accuracy)
-            disagreements += first != result.accuracy
-        if disagreements:
-            self.notes.append(
-                f"Run {run.folder} gives another accuracy for {disagreements} of an earlier run's results; "
-                "the earlier ones are used."
-            )
+            known[divmod(result.episode, config["num_episodes"])] = result.accuracy
         if len(self.runs) > 1 and any(result.images is None for result in run.results):
             self.notes.append(f"Run {run.folder} has no record of its images; its episodes are paired by number alone.")
         if _is_unfinished(run):
@@ -133,19 +127,20 @@ class Section:
         return dataset
 
     def _method(self, run: Run, name: str, datasets: Sequence[DatasetResults]) -> str:
-        """Returns the name to show a run's method under. A namesake with other settings or revision gets a new one."""
+        """Returns the name to show a run's method under. A namesake that differs at all gets a new one."""
         general = run.experiment["config"]["methods"][name]
         own = [(dataset, method_on(run.experiment, name, dataset.given_name)) for dataset in datasets]
         namesakes = [shown for shown, given in self._given_names.items() if given == name]
-        for shown in namesakes:
-            if self.methods[shown] == general and all(d.settings.get(shown, s) == s for d, s in own):
+        alike = [n for n in namesakes if self.methods[n] == general and all(d.settings.get(n, s) == s for d, s in own)]
+        for shown in alike:
+            if _agrees(run, name, shown, datasets):
                 break
         else:
             shown = _free_name(name, run, self.methods)
             self.methods[shown], self._given_names[shown] = general, name
             if namesakes:
                 is_revised = all(self.methods[other][REVISION] != general[REVISION] for other in namesakes)
-                difference = "another revision" if is_revised else "other settings"
+                difference = "other results" if alike else "another revision" if is_revised else "other settings"
                 self.notes.append(f"Method {name} has {difference} in {run.folder}; it is shown as {shown}.")
         for dataset, settings in own:
             dataset.settings[shown] = settings
@@ -153,11 +148,24 @@ class Section:
 
 
 def merge(runs: Sequence[Run]) -> list[Section]:
-    """Returns a section for each set of runs that may be compared, in the order given."""
+    """Returns a section for each set of runs that may be compared, in the order given. Their folders become names."""
     groups = collections.defaultdict(list)
-    for run in {run.folder: run for run in runs}.values():
+    by_folder = {run.folder: run for run in runs}
+    for name, folder in name_sources(list(by_folder)).items():
+        run = by_folder[folder]._replace(folder=name, name=name.rpartition("/")[2])
         groups[run.experiment["config"]["protocol"], _conditions(run)].append(run)
     return [Section(number, group) for number, group in enumerate(groups.values(), start=1)]
+
+
+def _agrees(run: Run, name: str, shown: str, datasets: Sequence[DatasetResults]) -> bool:
+    """Tells whether a run's method has the accuracies of the one that is shown so, on every episode that both have."""
+    known = {dataset.given_name: dataset.accuracies for dataset in datasets}
+    for result in run.results:
+        episode = divmod(result.episode, run.experiment["config"]["num_episodes"])
+        earlier = known[result.dataset].get((shown, result.steps), {}).get(episode, result.accuracy)
+        if result.method == name and earlier != result.accuracy:
+            return False
+    return True
 
 
 def _conditions(run: Run) -> Hashable:

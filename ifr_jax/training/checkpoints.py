@@ -23,12 +23,11 @@ from ifr_jax.backbones.saving import weights_hash, write_trained
 from ifr_jax.core.method import Method
 from ifr_jax.errors import InputError
 from ifr_jax.evaluation.evaluate import evaluate
-from ifr_jax.evaluation.workdir import write_whole
+from ifr_jax.evaluation.workdir import workdir_writer
 from ifr_jax.features.decoding import decoding_for
 from ifr_jax.methods.registry import kind_of
 from ifr_jax.runtime import hosts
 from ifr_jax.storage.arrays import Tensors, named_leaves
-from ifr_jax.storage.files import as_path
 from ifr_jax.storage.folders import check_series, is_incidental, read_last, write_next
 from ifr_jax.storage.formats import Format, complete, describe, differences, to_json
 from ifr_jax.training.data import Corpus, fingerprint
@@ -113,7 +112,16 @@ def write_evaluation_config(folder: Path, method: Method, pooling: str) -> None:
         "methods": kind,
         kind: method,
     }
-    write_whole(as_path(folder / EVALUATION_FORMAT.kind), to_json(config, indent=2))
+    workdir_writer(folder).write(folder / EVALUATION_FORMAT.kind, to_json(config, indent=2))
+
+
+def claim_evaluation_config(folder: Path, overwrite: bool) -> None:
+    """Refuses now a run whose config was edited, and would be replaced. With `overwrite`, it gets a receipt instead."""
+    if (path := folder / EVALUATION_FORMAT.kind).is_file() and (folder / _SERIES).is_dir():
+        writer = workdir_writer(folder, overwrite)
+        writer.check(path)
+        if overwrite and jax.process_index() == 0:
+            writer.write(path, path.read_bytes())
 
 
 def read_evaluation_config(path: Path) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def _take_steps(start: Start, folder: Path) -> Position:
     def checkpoint(state: State, position: Position) -> Position:
         """Validates and saves. The best backbone goes first, so repeating the steps repairs a kill in between."""
         outcome = freeze(objective.outcome(stepper.model(state)))
-        accuracy = validation_accuracy(outcome, plan, folder / ".validation") if plan.validation_datasets else None
+        accuracy = validation_accuracy(outcome, plan, folder / ".ifr-validation") if plan.validation_datasets else None
         is_best = accuracy is None or position.best_accuracy is None or accuracy > position.best_accuracy
         position = Position(position.step, position.step, accuracy) if is_best else position
         with hosts.together(), activity("saving a checkpoint"):

@@ -119,3 +119,19 @@ def test_a_gated_model_names_the_remedy(remote, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", gated)
     with pytest.raises(ValueError, match=r"it is gated.*hf auth login"):
         load_backbone(MODEL)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("config.json", '{"model_type": "clip"}', None),
+        ("config.json", '{"pretrained_cfg": {"tag": "a1_in1k"}}', True),
+        ("config.json", '{"pretrained_cfg": {"tag": "laion2b"}}', None),
+        ("config.json", '{"id2label": {"0": "tench, Tinca tinca"}}', True),
+        ("README.md", "---\ndatasets:\n- imagenet-21k\n---\n", True),
+        ("README.md", "---\ndatasets:\n- mini-imagenet\n---\nIt was tested on imagenet-1k.", None),
+    ],
+)
+def test_weights_saw_imagenet_only_if_their_files_say_so(name, content, expected, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert hub.states_imagenet(tmp_path) is expected

@@ -89,7 +89,7 @@ def test_swin_pads_partial_windows_as_fewture_does(weights):
     [
         ({"dataset": "miniimagenet"}, "backbone.", FEWTURE, False),
         ({"dataset": "cifar_fs"}, "module.backbone.", CIFAR_FS, False),
-        ({"data_path": "imagenet/train"}, "backbone.", DINO, True),
+        ({"data_path": "imagenet/train"}, "backbone.", DINO, None),
     ],
     ids=["fewture", "fewture_cifar_fs", "ibot"],
 )
@@ -161,7 +161,7 @@ def test_a_timm_folder_supplies_a_vits_preprocessing(weights, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": settings}))
     backbone = load_backbone(tmp_path)
     assert backbone.preprocessing == Preprocessing(384, (0.5,) * 3, (0.5,) * 3, "bicubic", 0.9, True)
-    assert backbone.saw_imagenet
+    assert backbone.saw_imagenet is None
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def run_theirs(model, images, **options):
 @pytest.mark.slow
 def test_the_hubs_weights_match_transformers(name, other_size):
     backbone, theirs = load_backbone(name), transformers.AutoModel.from_pretrained(name).double()
-    assert (backbone.preprocessing.image_size, backbone.saw_imagenet, backbone.temperature) == (224, True, None)
+    assert (backbone.preprocessing.image_size, backbone.saw_imagenet, backbone.temperature) == (224, None, None)
     for size in (224, other_size):
         images = backbone.preprocessing.normalise(np.asarray(photo(size, size), np.float32)[None] / 255)
         assert relative_error(tokens_of(backbone, images), run_theirs(theirs, images).last_hidden_state.numpy()) < 1e-5
@@ -186,7 +186,7 @@ def test_every_block_of_a_converted_model_matches(small, tmp_path):
     (theirs, folder), size = small, 56
     assert main(["convert", str(folder), "--output", str(tmp_path / "out"), f"--image-size={size}"]) == 0
     backbone = load_backbone(tmp_path / "out")
-    assert backbone.saw_imagenet and digest(to_tensors(backbone)) == digest(to_tensors(load_backbone(folder)))
+    assert backbone.saw_imagenet is None and digest(to_tensors(backbone)) == digest(to_tensors(load_backbone(folder)))
     images = 10 * synthetic_tensor("images", (3, size, size, 3))
     maps, outputs = jax.jit(lambda model: (model(images), model.block_outputs(images)))(backbone)
     expected = run_theirs(theirs, images, output_hidden_states=True)

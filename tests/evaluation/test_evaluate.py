@@ -1,5 +1,6 @@
 """The evaluator, from folders to results, with a one-layer backbone on tiny images."""
 
+import dataclasses
 import json
 
 import jax
@@ -10,6 +11,7 @@ from flax import nnx
 from PIL import Image
 
 from ifr_jax import Classifier, Support, load_backbone
+from ifr_jax.backbones.contract import wrap
 from ifr_jax.backbones.saving import write_converted
 from ifr_jax.cli.main import main
 from ifr_jax.data.sampler import Protocol, Sampler
@@ -139,6 +141,10 @@ def test_imagenet_results_of_a_backbone_that_saw_imagenet_are_flagged(run, shape
     evaluation = run(datasets=[shapes, imagenet], backbone=backbone)
     assert [bool(dataset["warning"]) for dataset in evaluation.summary["datasets"].values()] == [False, True]
     assert "Warning: The backbone was trained on all of ImageNet" in str(evaluation)
+    unknown = wrap(OneLayer())
+    unknown.facts = dataclasses.replace(unknown.facts, saw_imagenet=None)
+    printed = str(run(datasets=imagenet, backbone=unknown))
+    assert "training data is unknown" in printed and "ImageNet" not in printed
 
 
 def test_every_dataset_is_checked_before_any_is_adapted_to(run, shapes, tmp_path, monkeypatch):

@@ -1,14 +1,17 @@
 """Choosing hyperparameters on validation data."""
 
+import itertools
 import json
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from ifr_jax import evaluate
 from ifr_jax.data.sources.feature_files import NOTES, Notes
-from ifr_jax.methods import URL
+from ifr_jax.evaluation.scoring import Program
+from ifr_jax.methods import NCC, URL
 from ifr_jax.methods.registry import METHODS
 from ifr_jax.reporting.report import write_report
 from tests.samples import write_classes
@@ -35,6 +38,37 @@ def test_a_grid_is_chosen_on_validation_data_and_then_tested(run, others, tmp_pa
     assert not calls
     assert "was the best of 6 on others" in str(run("simpleshot", workdir=tmp_path / "out"))
     assert "was the best of 6 on others" in write_report([tmp_path / "out"])
+
+
+def test_a_point_that_diverges_is_never_chosen(run, others, tmp_path):
+    class Fragile(NCC):
+        scale: float = 1.0
+
+        def _predict(self, learned, features):
+            return jnp.sqrt(self.scale - 1) * super()._predict(learned, features)
+
+    options = {"methods": {"mine": Fragile()}, "validation": others}
+    for _ in range(2):  # The second time, the points' results are the stored ones.
+        evaluation = run(grid={"mine": {"scale": [0.5, 2.0]}}, workdir=tmp_path / "out", **options)
+        search = evaluation.summary["config"]["searches"]["mine"]
+        assert search["chosen"] == {"scale": 2.0} and [point["diverged"] for point in search["points"]] == [True, False]
+        assert "of which 1 diverged" in str(evaluation)
+    with pytest.raises(ValueError, match="Every point in the grid of mine diverged"):
+        run(grid={"mine": {"scale": [0.25, 0.5]}}, **options)
+
+
+def test_a_point_that_diverges_on_one_episode_loses_to_a_worse_one(run, others, monkeypatch):
+    def fragile(self, method, *rest):
+        scores = original(self, method, *rest)
+        if method.learning_rate != 1:
+            return scores._replace(num_correct=0 * scores.num_correct)
+        return scores._replace(is_finite=scores.is_finite & (next(count) > 0))
+
+    original, count = Program.run, itertools.count()
+    monkeypatch.setattr(Program, "run", fragile)
+    evaluation = run("url", grid={"url": {"learning_rate": [1.0, 2.0]}}, validation=others)
+    search = evaluation.summary["config"]["searches"]["url"]
+    assert search["points"][0]["mean"] > search["points"][1]["mean"] and search["chosen"] == {"learning_rate": 2.0}
 
 
 def test_a_grid_takes_the_valid_split_by_default(run, tmp_path):

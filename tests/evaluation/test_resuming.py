@@ -66,7 +66,7 @@ def test_only_what_is_missing_runs_again(run, adapted, out):
     assert adapted.count == 1
     assert run(workdir=out, trained_on="shapes").episodes == unbroken.episodes
     assert adapted.count == 1
-    assert len(files(out)) == 3
+    assert len(files(out)) == 4
     assert read_runs(out)[0].experiment["config"]["trained_on"] == ["shapes"]
 
 
@@ -76,7 +76,7 @@ def test_truncated_files_of_a_finished_run_are_restored(run, out, pattern):
     whole = {name: (out / name).read_bytes() for name in ("episodes.csv", "summary.json")}
     for path in out.glob(pattern):
         os.truncate(path, path.stat().st_size // 2)
-    run(workdir=out)
+    run(workdir=out, overwrite=pattern != "parts/*")
     assert {name: (out / name).read_bytes() for name in whole} == whole
 
 
@@ -116,10 +116,10 @@ def test_a_folder_with_no_result_yet_takes_another_experiment(run, adapted, out)
 def test_files_of_another_program_or_release_are_left_alone(run, out):
     out.mkdir()
     (out / "episodes.csv").write_text("mine")
-    with pytest.raises(ValueError, match="results that this version cannot read"):
+    with pytest.raises(ValueError, match="which ifr did not write"):
         run(workdir=out)
     (out / "parts").mkdir()
-    (out / "parts" / "1.json.gz").write_bytes(gzip.compress(json.dumps({"format_version": 6}).encode()))
+    (out / "parts" / "1-0-000000.json.gz").write_bytes(gzip.compress(json.dumps({"format_version": 6}).encode()))
     with pytest.raises(ValueError, match="format version 6, not 5; upgrade"):
         run(workdir=out)
     assert (out / "episodes.csv").read_text() == "mine"
@@ -134,9 +134,9 @@ def test_a_folder_copied_without_its_parts_is_read_from_its_table(run, shapes, o
         read_runs(out)
 
 
-@pytest.mark.parametrize("writes", [0, 3, 6, 7, 8])
+@pytest.mark.parametrize("writes", [0, 3, 6, 7, 9, 10])
 def test_a_full_disk_loses_nothing_stored(run, adapted, out, monkeypatch, writes):
-    """The writes are an empty part, a part for each episode, another empty one, both files, and the merged part."""
+    """The writes are an empty part, one for each episode, an empty one, two files with receipts, and the merge."""
     unbroken, allowed = run(), iter(range(writes))
 
     def fsync(descriptor):
@@ -145,7 +145,7 @@ def test_a_full_disk_loses_nothing_stored(run, adapted, out, monkeypatch, writes
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
-        with pytest.raises(ValueError, match=r"No space left on device\). Results stored so far are kept"):
+        with pytest.raises(ValueError, match=r"No space left on device"):
             run(workdir=out)
     adapted.count = 0
     assert run(workdir=out) == unbroken
@@ -296,11 +296,12 @@ def test_an_edit_of_one_datasets_method_is_refused(run, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "value"), [("_library_hash", lambda: "edited"), ("_COMPILERS", ("jax",))])
-def test_results_are_kept_with_a_warning_if_code_cannot_be_compared(run, out, monkeypatch, caplog, name, value):
-    first = run(mine(abs) | {"ncc": NCC()}, workdir=out)
+def test_code_that_cannot_be_compared_must_give_the_stored_results(run, out, monkeypatch, name, value):
+    first = run(mine(lambda logits: 2 * logits) | {"ncc": NCC()}, workdir=out)
     monkeypatch.setattr(experiment, name, value)
+    with pytest.raises(ValueError, match="different code for mine"):
+        run(mine(lambda logits: -logits) | {"ncc": NCC()}, workdir=out)
     assert run(mine(lambda logits: logits) | {"ncc": NCC()}, workdir=out).episodes == first.episodes
-    assert warnings_in(caplog)[0].startswith("The code of mine cannot be compared")
 
 
 def test_an_edit_is_noticed_after_a_run_that_left_the_method_out(run, out):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from ifr_jax.cli.main import main
+from ifr_jax.data.sources import name_sources
 from ifr_jax.evaluation import features
 from ifr_jax.evaluation.scoring import Program
 from ifr_jax.evaluation.workdir import read_runs
@@ -106,3 +108,43 @@ def test_a_new_folder_gives_the_stored_accuracies_of_methods_that_have_the_same_
     assert evaluate(FINISHED[name]) == 0
     revised = dict.fromkeys(REVISED.get(name, ()))
     assert accuracies(workdir) | revised == FINISHED[name]["accuracies"] | revised
+
+
+def test_a_new_report_of_an_old_run_names_no_folder(enter, tmp_path):
+    workdir = enter("later/results/3").resolve()
+    assert main(["report", str(workdir)]) == 0
+    for file in (workdir / "report").iterdir():
+        assert b"/data/example" not in file.read_bytes() and bytes(tmp_path) not in file.read_bytes()
+    assert evaluate(FINISHED["later/results/3"]) == 0
+    assert "/data/example" not in (workdir / "summary.json").read_text()
+
+
+@pytest.mark.parametrize("name", ["predictions.csv", "episodes.csv"])
+def test_an_old_runs_table_that_the_user_has_added_to_is_kept(name, enter, capsys):
+    table = enter("later/results/5") / name
+    table.write_text(text := table.read_text() + table.read_text().splitlines()[-1] + "\n")
+    assert evaluate(FIFTH) == 2
+    assert "--overwrite" in capsys.readouterr().err and table.read_text() == text
+
+
+def test_a_report_with_no_receipts_is_replaced_unless_it_was_edited(enter):
+    command, report = ["report", str(workdir := enter("results"))], workdir / "report"
+    for _ in range(2):
+        assert main(command) == 0
+        (report / ".ifr-written").unlink()
+    (report / "methods.tex").write_text(text := (report / "methods.tex").read_text().replace("Method", "Approach"))
+    os.utime(report / "methods.tex", (later := (report / "settings.csv").stat().st_mtime + 1, later))
+    assert main(command) == 2
+    assert (report / "methods.tex").read_text() == text
+
+
+def test_an_old_run_drops_the_users_name_and_its_claim_about_imagenet(enter, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/alice")
+    (part,) = (enter("results") / "parts").iterdir()
+    content = json.loads(gzip.decompress(part.read_bytes()).replace(b'"bars"', b'"alice/test"'))
+    content["experiment"]["config"] |= {"datasets": ["/home/alice/test"], "backbone": "/home/alice/clip+best"}
+    content["experiment"]["datasets"]["alice/test"]["warning"] = "The backbone was trained on all of ImageNet"
+    part.write_bytes(gzip.compress(json.dumps(content).encode()))
+    markdown = as_markdown(compose(merge(runs := read_runs("results")), None))
+    assert "alice" not in markdown and "ImageNet" not in markdown and "clip+best" in markdown
+    assert {result.dataset for result in runs[0].results} == set(name_sources(["/home/alice/test"])) == {"~/test"}

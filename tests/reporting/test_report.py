@@ -187,14 +187,13 @@ def test_datasets_and_methods_run_separately_make_one_table():
     assert figures_csv(chapters(*parts)) == figures_csv(chapters(make_run(whole)))
 
 
-def test_an_episode_counts_once_and_a_disagreement_is_reported():
+def test_an_episode_counts_once_and_a_run_that_disagrees_gets_its_own_column():
     short, long = make_run({"a": {"url": [0.2]}}, "short"), make_run({"a": {"url": [0.2, 0.8]}}, "long")
-    ((row,), (disputed,)) = (
-        lines("accuracy", short, long, long),
-        lines("accuracy", long, make_run({"a": {"url": [0.9]}}, "gpu")),
-    )
+    (row,) = lines("accuracy", short, long, long)
     assert (row["episodes"], row["mean"], row["warning"]) == ("2", "0.5", "")
-    assert disputed["mean"] == "0.5" and "results/gpu gives another accuracy for 1 " in disputed["warning"]
+    disputed = lines("accuracy", long, make_run({"a": {"url": [0.2, 1.0]}}, "edited"))
+    assert [(row["method"], row["mean"]) for row in disputed] == [("url", "0.5"), ("url (edited)", "0.6")]
+    assert "Method url has other results in edited" in disputed[0]["warning"]
 
 
 def test_episodes_are_matched_by_seed_and_index_when_runs_differ_in_length():
@@ -208,7 +207,7 @@ def test_episodes_are_matched_by_seed_and_index_when_runs_differ_in_length():
 def test_one_name_with_other_settings_gets_its_own_column(change):
     runs = make_run({"a": {"m": [0.2]}}), make_run({"a": {"m": [0.8]}}, "other", **change)
     assert means("accuracy", *runs) == {("a", "m"): 0.2, ("a", "m (other)"): 0.8}
-    assert "Method m has other settings in results/other" in as_markdown(chapters(*runs))
+    assert "Method m has other settings in other" in as_markdown(chapters(*runs))
 
 
 def test_two_revisions_of_a_method_are_not_merged(monkeypatch):
@@ -216,7 +215,7 @@ def test_two_revisions_of_a_method_are_not_merged(monkeypatch):
     monkeypatch.setattr(URL, "revision", 2)
     runs = earlier, make_run({"a": {"url": [0.8]}}, "later")
     assert means("accuracy", *runs) == {("a", "url"): 0.2, ("a", "url (later)"): 0.8}
-    assert "Method url has another revision in results/later" in as_markdown(chapters(*runs))
+    assert "Method url has another revision in later" in as_markdown(chapters(*runs))
 
 
 @pytest.mark.parametrize("change", [{"images": "y"}, {"records": {"a": {"classes_sha256": "d"}}}])
@@ -230,7 +229,7 @@ def test_a_run_without_digests_is_paired_with_a_note_and_keeps_its_warning():
     copied = make_run({"a": {"ifr": [0.8]}}, "copied", records={"a": {"warning": "Seen."}})
     copied.results[0] = copied.results[0]._replace(images=None)
     (row,) = lines("difference", make_run({"a": {"url": [0.2]}}), copied)
-    assert row["warning"].startswith("a: Seen. Run results/copied has no record of its images")
+    assert row["warning"].startswith("a: Seen. Run copied has no record of its images")
 
 
 @pytest.mark.parametrize(("other", "seen"), [([], ["True", "False"]), (["b"], ["", ""])])
@@ -254,7 +253,7 @@ def test_an_unfinished_run_says_so_and_compares_only_shared_episodes():
         ["unstarted", "0 of 3", "n/a", "n/a"],
         ["Average (1 dataset)", "", "40.00 ± 0.00", "**50.00 ± 0.00**"],
     ]
-    assert all("results/run is unfinished" in write(report) for write in (as_markdown, as_latex, page, figures_csv))
+    assert all("Run run is unfinished" in write(report) for write in (as_markdown, as_latex, page, figures_csv))
     assert "unfinished" in as_markdown(chapters(make_run({"a": {"url": []}}, methods={"url": URL()}, num_episodes=1)))
 
 

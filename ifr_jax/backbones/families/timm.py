@@ -15,7 +15,7 @@ from typing import Any
 from ifr_jax.backbones.checkpoints import rename
 from ifr_jax.backbones.contract import Checkpoint, Facts
 from ifr_jax.backbones.families import Weights, register_family, unknown_architecture
-from ifr_jax.backbones.hub import CONFIG, read_licence
+from ifr_jax.backbones.hub import CONFIG, read_licence, states_imagenet
 from ifr_jax.backbones.models.few_shot import NUM_BLOCKS, Conv4Architecture, ResNet12Architecture
 from ifr_jax.backbones.models.resnet import NUM_STAGES, STEMS, ResNetArchitecture
 from ifr_jax.backbones.models.swin import SwinArchitecture
@@ -87,7 +87,7 @@ _log = logging.getLogger(__name__)
     tensor=_STEM_TENSOR,
 )
 def read_resnet(weights: Weights) -> Checkpoint:
-    """Reads a ResNet. URL's was trained on a benchmark's classes, and every other is taken to have seen ImageNet."""
+    """Reads a ResNet. URL's was trained on a benchmark's training classes alone."""
     arguments = _model_args(weights, _RESNET_FREE_ARGUMENTS, _RESNET_USUAL_ARGUMENTS)
     tensors = rename(weights.tensors, _SEQUENTIAL_NAMES)
     try:
@@ -100,7 +100,8 @@ def read_resnet(weights: Weights) -> Checkpoint:
 
     is_urls = architecture.stem == "url"
     has_own_resizing = is_urls or architecture == ResNetArchitecture("imagenet")
-    facts = Facts(architecture.default_preprocessing() if has_own_resizing else _TORCHVISION, saw_imagenet=not is_urls)
+    saw_imagenet = False if is_urls else states_imagenet(weights.path.parent)
+    facts = Facts(architecture.default_preprocessing() if has_own_resizing else _TORCHVISION, saw_imagenet)
     facts = _with_timm_config(facts, weights, with_resizing=not has_own_resizing)
     return Checkpoint(tensors, architecture, facts)
 
@@ -214,7 +215,7 @@ def _transformer_facts(weights: Weights) -> Facts:
         )
         facts = Facts(FEWTURE)
     else:
-        facts = Facts(DINO, saw_imagenet=True)
+        facts = Facts(DINO, states_imagenet(weights.path.parent))
     return _with_timm_config(facts, weights, with_resizing=True)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from ifr_jax.backbones.checkpoints import join, rename
 from ifr_jax.backbones.contract import Checkpoint, Facts
 from ifr_jax.backbones.families import Weights, check_config, register_family
-from ifr_jax.backbones.hub import CONFIG, PREPROCESSOR_CONFIG, read_image_processor, read_licence
+from ifr_jax.backbones.hub import CONFIG, PREPROCESSOR_CONFIG, read_image_processor, read_licence, states_imagenet
 from ifr_jax.backbones.models.convnext import ConvNeXtArchitecture
 from ifr_jax.backbones.models.layers import BlockDesign
 from ifr_jax.backbones.models.resnet import NUM_STAGES, ResNetArchitecture
@@ -375,7 +375,7 @@ def _facts(weights: Weights, usual_processor: str) -> Facts:
     )
     if not stated:
         _log.warning("%s has no %s, so %s is assumed.", folder, PREPROCESSOR_CONFIG, preprocessing)
-    return Facts(preprocessing, saw_imagenet=True, licence=read_licence(folder))
+    return Facts(preprocessing, saw_imagenet=states_imagenet(folder), licence=read_licence(folder))
 
 
 def _resizing(processor: Config, defaults: Config) -> tuple[int, int, bool]:

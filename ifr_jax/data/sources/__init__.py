@@ -76,8 +76,9 @@ from ifr_jax.errors import InputError, check_choice, first_few
 from ifr_jax.storage import files
 from ifr_jax.storage.arrays import is_array_file
 from ifr_jax.storage.files import Location, as_path
+from ifr_jax.storage.privacy import from_home
 
-__all__ = ["is_path", "locate", "name_sources", "open_dataset", "without_options"]
+__all__ = ["is_path", "locate", "name_sources", "open_dataset", "source_folder", "without_options"]
 
 _TFDS_PREFIX = "tfds:"
 _TFDS_SPLITS = re.compile(r"(.+)@([\w+-]+)")
@@ -124,6 +125,14 @@ def locate(source: Location) -> str:
     return str(as_path(path)) + options.suffix
 
 
+def source_folder(location: str) -> str | None:
+    """Returns a located source's own folder, or the one that holds its file. A name such as `tfds:mnist` has none."""
+    if not is_path(location):
+        return None
+    path = without_options(location)
+    return path if files.is_folder(path) else os.path.dirname(path)
+
+
 def is_path(location: str) -> bool:
     """Tells a path or a URI from a name such as `tfds:mnist`."""
     return location != DIGITS and not location.startswith(_TFDS_PREFIX)
@@ -136,12 +145,12 @@ def name_sources(locations: Sequence[str]) -> dict[str, str]:
     # Options are part of a name only where nothing else differs.
     stems = [without_options(location) for location in locations]
     spellings = [stem if stems.count(stem) == 1 else location for stem, location in zip(stems, locations, strict=True)]
-    paths = [Path(spelling).parts for spelling in spellings if is_path(spelling)]
+    paths = [Path(from_home(spelling)).parts for spelling in spellings if is_path(spelling)]
     names = []
     for location, spelling in zip(locations, spellings, strict=True):
         if locations.count(location) > 1:
             raise InputError(f"Dataset {location} is listed twice; list it once.")
-        names.append(_path_name(Path(spelling).parts, paths) if is_path(location) else _short_name(location))
+        names.append(_path_name(Path(from_home(spelling)).parts, paths) if is_path(location) else _short_name(location))
     counts = collections.Counter(names)
     return {n if counts[n] == 1 or is_path(place) else place: place for n, place in zip(names, locations, strict=True)}
 

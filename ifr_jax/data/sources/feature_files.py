@@ -3,12 +3,12 @@
 ## The file of `ifr embed`
 
 It is a `.npz` file that `np.load` reads without pickle. It appears whole or not at all, and replaces only an empty file
-or another from `ifr embed`.
+or an unchanged one from `ifr embed`, unless `--overwrite` is given.
 
 | Array | Contents |
 |---|---|
 | `features` | The pooled vectors [N, D], in float32 |
-| `paths` | Text [N]: each image's path, or its place in a file of records |
+| `paths` | Text [N]: each image's path from the source's folder, or its place in a file of records |
 | `labels` | Text [N], if the source has labels. The rows then go class after class |
 | `ifr_jax` | One JSON text with the settings, and any groups or graph from which episodes are drawn |
 
@@ -42,6 +42,7 @@ from ifr_jax.data.dataset import Dataset, alike_groups, is_no_label
 from ifr_jax.data.sources import is_path
 from ifr_jax.data.sources.options import split_options, without_options
 from ifr_jax.errors import InputError, first_few
+from ifr_jax.legacy.results import embedded_features
 from ifr_jax.storage.arrays import is_array_file, read_arrays
 from ifr_jax.storage.formats import Format
 from ifr_jax.text import label_key
@@ -60,14 +61,15 @@ class Notes(NamedTuple):
     """What `ifr embed` keeps beside the arrays, as JSON.
 
     Attributes:
-        settings: The backbone's name, image_size and pooling, and the split, by the keys of `evaluate`.
-        saw_imagenet: Whether the backbone was trained on all of ImageNet.
+        settings: The backbone's name, image_size and pooling, and the split, by the keys of `evaluate`; and the
+            `weights_sha256`.
+        saw_imagenet: Whether the backbone was trained on all of ImageNet, or None if that is unknown.
         classes: The class names, in the order in which `groups` and `nodes` number them; empty without those.
         groups, nodes: As in `Dataset`, but a group is the (start, stop) of its range.
     """
 
     settings: Mapping[str, Any] = {}
-    saw_imagenet: bool = False
+    saw_imagenet: bool | None = False
     classes: Sequence[str] = ()
     groups: Mapping[str, Sequence[int]] = {}
     nodes: Mapping[str, Sequence[int]] = {}
@@ -138,7 +140,7 @@ def open_feature_file(location: str) -> FeatureFile:
 def _read_notes(array: np.ndarray, path: str) -> Notes:
     try:
         content = json.loads(array.item())
-        return Notes(**_FORMAT.upgrade(content, content.pop("format_version"), path))
+        return Notes(**embedded_features(_FORMAT.upgrade(content, content.pop("format_version"), path)))
     except InputError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError) as error:
