@@ -27,7 +27,7 @@ from ifr_jax.core.outputs import POOLED
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.decoding import content_hash
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.features.store import THUMBNAIL
+from ifr_jax.features.store import SIGNATURE
 from ifr_jax.methods import Method, Pyramid, PyramidPool
 from ifr_jax.methods.pyramid_features import STAGES, Stages
 from ifr_jax.runtime.devices import chunks
@@ -245,7 +245,7 @@ def measure_large_pool(embedder: Embedder, domain: Domain) -> None:
             rows = rng.choice(real, len(some)) + noise * rng.standard_normal((len(some), layout.width), np.float32)
             keys = [content_hash(image.read(), decoding) for image in some]
             cache.write((layout.kind, key, row.tobytes()) for key, row in zip(keys, rows, strict=True))
-            cache.write((unread, key, b"") for key in keys for unread in (THUMBNAIL, embedder.layout(POOLED).kind))
+            cache.write((unread, key, b"") for key in keys for unread in (SIGNATURE, embedder.layout(POOLED).kind))
         cache.close()
         os.environ["IFR_JAX_CACHE"] = scratch
         seconds, _, megabytes = run_ifr("suggest", str(folder), f"--count={_NUM_PICKED}")

@@ -21,11 +21,14 @@ _QUIET_SECONDS = 3
 _fit_names = jax.jit(NameScores.fit)
 
 
-def assign_folds(labels: np.ndarray, copies: np.ndarray, vectors: np.ndarray, seed: int) -> np.ndarray:
+def assign_folds(
+    labels: np.ndarray, copies: np.ndarray, vectors: np.ndarray, is_guess: np.ndarray, seed: int
+) -> np.ndarray:
     """Returns each image's fold, given its class, its first copy and its pooled features. Copies share a fold.
 
     A class's images are dealt to the folds in their order along a random direction, so neither their names nor the
-    order they came in matters. A class's only image gets -1 and is never held out, nor is any image of an only class.
+    order they came in matters. A class's only image gets -1 and is never held out, nor is any image of an only class,
+    or one whose label is a classifier's guess.
     """
     folds, dealt = np.full(len(labels), -1), 0
     if not labels.any():
@@ -33,6 +36,7 @@ def assign_folds(labels: np.ndarray, copies: np.ndarray, vectors: np.ndarray, se
     positions = vectors @ np.random.default_rng(seed).normal(size=vectors.shape[1])
     for members in members_of(labels):
         in_order = members[np.argsort(positions[members], kind="stable")]
+        in_order = in_order[~is_guess[in_order]]
         _, firsts, which = np.unique(copies[in_order], return_index=True, return_inverse=True)
         if len(firsts) > 1:
             folds[in_order] = (dealt + firsts.argsort().argsort()[which]) % _NUM_FOLDS

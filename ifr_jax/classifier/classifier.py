@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 from flax import nnx
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from ifr_jax.backbones.joint import PLUS
 from ifr_jax.backbones.loading import as_backbone
-from ifr_jax.classifier import Settings, saving
+from ifr_jax.classifier import Settings, editing, saving
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import fit_classifier
 from ifr_jax.classifier.inputs import queries, read_labelled, read_unlabelled, sources
-from ifr_jax.classifier.labels import as_classes, class_numbers
+from ifr_jax.classifier.labels import as_classes, as_list, class_numbers
 from ifr_jax.classifier.predicting import Model, answer_all, softmax
 from ifr_jax.classifier.report import Report
 from ifr_jax.classifier.suggesting import suggest_images
@@ -32,12 +33,13 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-class Classifier(ClassifierMixin, BaseEstimator):
+class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
     """Labels images, after seeing a few of each class. It follows scikit-learn's conventions.
 
-    Images are a folder; or a sequence or an iterator of paths, PIL images and arrays. An iterator may reuse one object,
-    as a camera's buffer does. An array is [H, W] or [H, W, 1, 3 or 4] in RGB order, and holds booleans, integers to
-    255, `uint16`, or floats from 0 to 1. One array [N, H, W] is N grey images, unless W is 1, 3 or 4.
+    Images are a folder; or a sequence or an iterator of paths, files' bytes, open files, PIL images and arrays. An
+    iterator may reuse one object, as a camera's buffer does. An array is [H, W] or [H, W, 1, 3 or 4] in RGB order, and
+    holds booleans, integers to 255, `uint16`, or floats from 0 to 1. One array [N, H, W] is N grey images, unless W is
+    1, 3 or 4. A labelled image is known by the pixels that the backbone sees: it counts once, and has one label.
 
     Labels are any hashable values, and come back as given. Missing ones are refused, and so are fractions that mostly
     occur once, as in a regression. Bad input, an unreadable image included, raises `ValueError`.
@@ -54,7 +56,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         seed: Decides the folds of the cross-validation, any augmented views and any random start.
 
     Attributes:
-        classes_: The labels, in the order of `predict_proba`'s columns.
+        classes_: The labels, in the order of `predict_proba`'s columns. Assigning it renames them.
         report_: The cross-validated accuracy, each class's recall, and mistaken and duplicated images.
 
     Examples:
@@ -100,9 +102,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def partial_fit(self, X: Any, y: Any = None, classes: Any = None, unlabelled: Any = None) -> Self:
         """Adds images or classes. The result is that of one `fit` to everything, though the old images are not read.
 
-        A method that tunes the backbone or reads augmented views cannot do this, nor can a classifier that was saved
-        without its images' features. Images of more than 8 bits keep the levels of the first fit. If the method has
-        been revised since, all is fitted by the new revision, with a warning.
+        An image that it has already takes the new label. A method that tunes the backbone or reads augmented views
+        cannot do this, nor can a classifier that was saved without its images' features. Images of more than 8 bits
+        keep the levels of the first fit, and are refused if those would clip them. If the method has been revised
+        since, all is fitted by the new revision, with a warning.
 
         Args:
             X: As for `fit`, which this is if there has been none.
@@ -111,6 +114,46 @@ class Classifier(ClassifierMixin, BaseEstimator):
             unlabelled: As for `fit`. Those of an earlier fit are not kept, and must be given again.
         """
         return self._keep(*fit_classifier(Settings.of(self), X, y, unlabelled, getattr(self, "model_", None)))
+
+    def edit(
+        self,
+        *,
+        rename: Mapping[Any, Any] | None = None,
+        remove_classes: Iterable[Any] = (),
+        remove: Any = (),
+        unlabelled: Any = None,
+    ) -> Self:
+        """Corrects the labelled images, which need not exist any more. The result is that of one `fit` to what is left.
+
+        Any classifier can rename its classes. The rest needs what `partial_fit` does.
+
+        Args:
+            rename: The new label of some classes. Classes that get the same label are merged.
+            remove_classes: The labels of classes to remove, with their images.
+            remove: Images or folders of them to remove. The path that an image was fitted at will do for it.
+            unlabelled: As for `partial_fit`.
+        """
+        classes = [remove_classes] if isinstance(remove_classes, str) else remove_classes
+        return self._adopt(editing.edit(self._saved(), (rename or {}).items(), classes, remove, unlabelled))
+
+    def info(self) -> dict[str, Any]:
+        """Returns what `ifr info --json` prints.
+
+        Returns:
+            `classes`, with the number of images of each; `images`; `backbone`; `method`; `estimate`, which is None or
+            has `accuracy`, `low`, `high` and `images`; and `holds`, which counts `features`, `thumbnails` and `names`.
+        """
+        return editing.describe(self._saved())
+
+    @property
+    def classes_(self) -> np.ndarray:
+        classes = as_classes(list(self.model_.labels))
+        classes.flags.writeable = False  # A change to one item would be lost.
+        return classes
+
+    @classes_.setter
+    def classes_(self, labels: Any) -> None:
+        self._adopt(editing.renamed(self._saved(), as_list(labels)))
 
     def predict(self, X: Any) -> np.ndarray:
         """Returns each image's likeliest label. A folder's images, at any depth, come in name order."""
@@ -133,14 +176,17 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """
         check_is_fitted(self)
         self.model_.check_familiarity()
-        pooled = self.transform(X)
+        pooled = self._pooled(X)
         return self.model_.familiarity_of(pooled) if len(pooled) else np.zeros(0)
 
     def transform(self, X: Any) -> np.ndarray:
         """Returns each image's pooled features [images, channels], which fitting does not change."""
+        return self._pooled(X)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Returns a name for each column of `transform`, as `set_output` uses them. Images have no `input_features`."""
         check_is_fitted(self)
-        pooled = [answer.pooled for answer in answer_all(self.model_, queries(X), with_pooled=True)]
-        return np.array(pooled, np.float32).reshape(-1, self.model_.gallery.vectors.shape[1])
+        return np.array([f"classifier{channel}" for channel in range(self.model_.vectors.shape[1])], object)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Returns the accuracy on labelled images, given as for `fit`. Of a source with splits, it reads `test`.
@@ -206,16 +252,21 @@ class Classifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         _log.info("%s", export_model(self.model_, local_path(path), int8))
 
-    def save(self, folder: Location, *, private: bool = False) -> None:
-        """Writes a folder that loads offline and without the images.
+    def save(
+        self, folder: Location, *, keep_images: bool = False, private: bool = False, overwrite: bool = False
+    ) -> None:
+        """Writes a folder that loads offline and without the images. It holds their features, but no picture or name.
 
         Args:
             folder: New, empty or a classifier to replace.
-            private: Whether to leave out the images' thumbnails and paths. Their features stay. A classifier that
-                was loaded from such a folder is always saved so.
+            keep_images: Whether to save a thumbnail and the name of each image too. A classifier that is loaded from
+                such a folder goes on keeping them.
+            private: Whether to leave them out even then.
+            overwrite: Whether to replace a classifier that has a class which this one lacks.
         """
-        check_is_fitted(self)
-        saving.save(local_path(folder), saving.Saved(self.model_, self.report_, Settings.of(self)), private)
+        if keep_images and private:
+            raise InputError("keep_images and private contradict each other; give one.")
+        saving.save(local_path(folder), self._saved(), False if private else keep_images or None, overwrite)
 
     @classmethod
     def load(cls, folder: Location) -> Self:
@@ -234,12 +285,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
         state = dict(vars(self))
         if not hasattr(self, "model_"):
             return state
-        packed = saving.pack_for_pickle(saving.Saved(self.model_, self.report_, Settings.of(self)))
+        shared = saving.for_sharing(self._saved())
+        packed = saving.pack_for_pickle(shared)
         if packed is None:
-            return state
+            return state | {"model_": shared.model, "report_": shared.report}
         del state["model_"], state["report_"], state["method"]
         if _share_weights(self.backbone, self.model_.backbone):
             del state["backbone"]
+        elif isinstance(self.backbone, str | os.PathLike) and any(map(os.path.isabs, str(self.backbone).split(PLUS))):
+            del state["backbone"], state["image_size"]  # The model's own backbone stands in, as after `load`.
         return state | {"saved": packed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -260,8 +314,21 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return twin
 
     def _keep(self, model: Model, report: Report) -> Self:
-        self.model_, self.report_, self.classes_ = model, report, as_classes(list(model.labels))
+        self.model_, self.report_ = model, report
         return self
+
+    def _adopt(self, edited: saving.Saved) -> Self:
+        self.names = edited.settings.names
+        return self._keep(edited.model, edited.report)
+
+    def _saved(self) -> saving.Saved:
+        check_is_fitted(self)
+        return saving.Saved(self.model_, self.report_, Settings.of(self))
+
+    def _pooled(self, images: Any) -> np.ndarray:
+        check_is_fitted(self)
+        pooled = [answer.pooled for answer in answer_all(self.model_, queries(images), with_pooled=True)]
+        return np.array(pooled, np.float32).reshape(-1, self.model_.vectors.shape[1])
 
     def _logits(self, images: Iterable[Source]) -> np.ndarray:
         check_is_fitted(self)

@@ -11,6 +11,7 @@ from PIL import Image
 
 from ifr_jax.backbones.preprocessing import Inputs, Preprocessing, per_input, shown_input
 from ifr_jax.classifier.labels import as_list, class_numbers
+from ifr_jax.classifier.places import picture_of, with_thumbnails
 from ifr_jax.classifier.predicting import Model, softmax
 from ifr_jax.classifier.similarity import unit_rows
 from ifr_jax.errors import InputError
@@ -38,7 +39,7 @@ def draw_explanation(image: Source, models: Sequence[Model], label: Any) -> "Fig
             "add a second class, or judge the image by its familiarity."
         )
     wanted = [None if label is None else class_numbers(as_list([label]), model.labels).item() for model in models]
-    columns = 2 + min(_NUM_NEAREST, max(0 if model.is_private else model.num_images for model in models))
+    columns = 2 + min(_NUM_NEAREST, max(model.num_images for model in models))
     row_height = TITLE_INCHES + PANEL_INCHES + KEY_INCHES
     figure = Figure(figsize=(PANEL_INCHES * columns, row_height * len(models)), layout="constrained")
     for row, model, number in zip(figure.subplots(len(models), columns, squeeze=False), models, wanted, strict=True):
@@ -102,12 +103,14 @@ def _distances(size: int, span: float = 1) -> np.ndarray:
 
 def _draw_nearest(panels: Sequence["Axes"], model: Model, pooled: np.ndarray | None) -> None:
     """Shows the labelled images nearest to a pooled vector, each with its class, and its folder and file if known."""
-    thumbnails, vectors, labels = model.gallery
-    if thumbnails is None:
-        return
-    nearest = np.argsort(-unit_rows(vectors) @ pooled)
-    for rank, (axes, index) in enumerate(zip(panels, nearest, strict=False), start=1):
-        axes.imshow(thumbnails[index], interpolation="bilinear")
-        title(axes, f"nearest {rank}", str(model.labels[labels[index]]))
-        if model.paths is not None:
-            caption(axes, "/".join(PurePath(model.paths[index]).parts[-2:]))
+    rows = np.argsort(-unit_rows(model.vectors) @ pooled)[: len(panels)]
+    nearest = with_thumbnails(model, rows.tolist())
+    for rank, (axes, example) in enumerate(zip(panels, nearest, strict=False), start=1):
+        if picture := picture_of(example):
+            axes.imshow(picture, interpolation="bilinear")
+        else:
+            axes.set_aspect("equal")
+            axes.text(0.5, 0.5, "not on this\nmachine", ha="center", va="center", color="grey")
+        title(axes, f"nearest {rank}", str(example.label))
+        if picture and example.path:
+            caption(axes, "/".join(PurePath(example.path).parts[-2:]))

@@ -1,8 +1,9 @@
-"""Fits a classifier to labelled images, or again to those of an earlier one together with more."""
+"""Fits a classifier to its table of examples: new images, the rows of an earlier classifier, or both."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,15 +12,16 @@ from flax import nnx
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.loading import as_backbone
 from ifr_jax.backbones.text import text_vectors
-from ifr_jax.classifier import Settings
+from ifr_jax.classifier import Settings, places
 from ifr_jax.classifier.calibration import assign_folds, calibrating_scale, cross_validate
+from ifr_jax.classifier.examples import Example, Rows, copies_among, identified, merge
 from ifr_jax.classifier.inputs import Labelled, choose_decoding, labels_without_images, read_labelled, read_unlabelled
 from ifr_jax.classifier.labels import captions, checked_names, encode_labels, match_added_labels
-from ifr_jax.classifier.predicting import Gallery, Model, named_features
+from ifr_jax.classifier.predicting import Model, named_features
 from ifr_jax.classifier.report import Report, report_fit
-from ifr_jax.classifier.similarity import first_copies, link_copies
+from ifr_jax.classifier.sorting import unchecked_guesses
 from ifr_jax.core.method import Method, Needs, can_specialize
-from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, POOLED
+from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, POOLED, Features, Readout
 from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.data.dataset import warn_of_alike
@@ -27,10 +29,12 @@ from ifr_jax.data.levels import FULL_RANGE
 from ifr_jax.errors import InputError, check_integer, first_few
 from ifr_jax.features.cache import FeatureCache, Request, requests_for, with_any_cache
 from ifr_jax.features.decoding import Source
-from ifr_jax.features.embedder import Embedder
+from ifr_jax.features.embedder import Embedder, views_of
+from ifr_jax.features.signatures import thumbnail_of
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import NCC
 from ifr_jax.methods.registry import kind_of, named_methods
+from ifr_jax.runtime.devices import in_threads, num_readers
 from ifr_jax.runtime.progress import activity
 
 _MAX_IMAGES = 50_000
@@ -41,55 +45,107 @@ _PADDING_BITS = 3  # Past those steps, each doubling has four sizes, so padding 
 _log = logging.getLogger(__name__)
 
 
+class _Embedded(NamedTuple):
+    """A table of examples in the order in which it is fitted, and all that a method reads of it.
+
+    Attributes:
+        method: Specialised for this support.
+        support, pool: The labelled and any unlabelled images, both padded.
+        vectors: The examples' pooled features.
+        repeats: The new images that are in the table under another name.
+    """
+
+    examples: tuple[Example, ...]
+    classes: tuple[Any, ...]
+    method: Method
+    support: Support
+    pool: Queries | None
+    vectors: np.ndarray
+    repeats: list[Example]
+
+
 def fit_classifier(
     settings: Settings, images: Any, labels: Any, unlabelled: Any, earlier: Model | None = None
 ) -> tuple[Model, Report]:
-    """Fits to images that are given as for `Classifier.fit`, and to the stored features of any earlier model's."""
+    """Fits to images that are given as for `Classifier.fit`, and to any earlier model's examples."""
     check_integer("seed", settings.seed, minimum=0, maximum=2**32 - 1)
-    settings = settings._replace(names=checked_names(settings.names))
-    if earlier is not None:
-        _check_extensible(earlier, has_pool=unlabelled is not None)
-    method = _choose_method(settings.method, earlier, has_pool=unlabelled is not None)
-
-    # List the images. The labels are those of the earlier model's images, and then of the new ones.
+    settings, has_pool = settings._replace(names=checked_names(settings.names)), unlabelled is not None
+    method = _choose_method(settings.method, earlier, has_pool)
     if earlier is None:
-        labelled = _read_first(images, labels, settings, has_pool=unlabelled is not None)
-    else:
-        labelled = _read_added(images, labels, earlier)
-    classes, numbers = encode_labels(labelled.labels)
-    if labelled.layout is None:  # A dataset's reader has warned already.
-        warn_of_alike(classes, "the labels")
+        return _fit(settings, method, _read_first(images, labels, settings, has_pool), unlabelled, None, {})
+    added = _read_added(images, labels, earlier)
+    model, report = _fit(settings, method, added, unlabelled, earlier, dict(enumerate(places.located(earlier))))
+    if new := [label for label in model.labels if label not in earlier.labels]:
+        _log.info("New classes: %s.", first_few(new))
+    if gone := [label for label in earlier.labels if label not in model.labels]:
+        _log.info("These classes have no image left, and are removed: %s.", first_few(gone))
+    return model.following(earlier), report
+
+
+def fit_again(settings: Settings, earlier: Model, kept: Rows, unlabelled: Any) -> tuple[Model, Report]:
+    """Fits to some of a model's examples, which may have new labels."""
+    if not kept:
+        raise InputError("That would leave the classifier no image; keep some, or fit a new one.")
+    method = _choose_method(settings.method, earlier, has_pool=unlabelled is not None)
+    return _fit(settings, method, Labelled([], []), unlabelled, earlier, kept)
+
+
+def why_not_fitted_again(model: Model, has_pool: bool) -> str | None:
+    """Says what a model has not kept that one fit to its examples would read, if anything."""
+    needs = model.method.needs
+    remedy = "It still predicts. To change it, fit again to all the images that it should have."
+    if needs.representation == IMAGES or needs.num_views:
+        return f"Method {kind_of(model.method)} needs the old images themselves, which are not kept. {remedy}"
+    if model.support is None and model.num_images:
+        return f"This classifier did not keep its images' features. {remedy}"
+    if model.num_unlabelled and not has_pool:
+        return "This classifier learned from unlabelled images too, which are not kept; give them again."
+    return None
+
+
+def _fit(
+    settings: Settings, method: Method, added: Labelled, unlabelled: Any, earlier: Model | None, kept: Rows
+) -> tuple[Model, Report]:
+    """Fits to new images, and to the rows that are kept of an earlier model."""
+    all_classes, _ = encode_labels([*(example.label for example in kept.values()), *added.labels])
+    if earlier is None and added.layout is None:  # A dataset's reader has warned already.
+        warn_of_alike(all_classes, "the labels")
     pool_images = [] if unlabelled is None else read_unlabelled(unlabelled)
-    texts = None if settings.names is False else captions(classes, settings.names)
+    texts = None if settings.names is False else captions(all_classes, _names_among(all_classes, settings, earlier))
 
     # Load the backbone, and embed the classes' names. With no images, that is all there is to learn.
     if earlier is None:
         embedder = Embedder(as_backbone(settings.backbone, settings.image_size, None, settings.pooling))
     else:
         embedder = earlier.embedder
-    name_vectors = _embed_names(texts, classes, settings, embedder.backbone, earlier)
-    if name_vectors is not None and not labelled.images:
-        return model_from_names(name_vectors, classes, embedder.backbone), Report(dict.fromkeys(classes, 0))
+    name_vectors = _embed_names(texts, all_classes, settings, embedder, earlier)
+    if name_vectors is not None and not (added.images or kept):
+        return model_from_names(name_vectors, all_classes, embedder.backbone), Report(dict.fromkeys(all_classes, 0))
     if earlier is not None and not earlier.num_images:
         earlier = None
 
-    # Embed the images, and find those that are copies of others.
-    decoding = choose_decoding(labelled.images, embedder.preprocessing, None if earlier is None else earlier.decoding)
-    sources = [source.decoded_by(decoding) for source in (*labelled.images, *pool_images)]
+    # Embed the new images, merge them into the table, and find the examples that are copies of others.
+    decoding = choose_decoding(added.images, embedder.preprocessing, None if earlier is None else earlier.decoding)
+    sources = [source.decoded_by(decoding) for source in (*added.images, *pool_images)]
     method = method.for_backbone(embedder.backbone)
-    method, support, pool, gallery = _embed_images(sources, numbers, method, embedder, settings.seed, earlier)
-    copies = _find_copies(gallery, earlier)
+    embedded = _embed(sources, added, method, embedder, settings.seed, earlier, kept)
+    examples, classes, method, support, pool, vectors, repeats = embedded
+    with activity("looking for duplicates"):
+        copies = copies_among(examples)
     if len(classes) == 1 and not copies.any():
         raise InputError("One class needs 2 images or more that differ, to learn how alike they are; add some.")
+    if name_vectors is not None:
+        name_vectors = name_vectors[[all_classes.index(label) for label in classes]]
 
     # Fit to all the images, and again without each fold. The held-out logits calibrate the model and assess it.
-    folds = assign_folds(numbers, copies, gallery.vectors, settings.seed)
-    state, names, held_out = cross_validate(method, support, pool, name_vectors, gallery.vectors, folds, settings.seed)
+    numbers, is_guess = support.labels[: len(examples)], np.array([example.is_guess for example in examples])
+    folds = assign_folds(numbers, copies, vectors, is_guess, settings.seed)
+    state, names, held_out = cross_validate(method, support, pool, name_vectors, vectors, folds, settings.seed)
     if names is not None and not names.weight:
         _log.warning("These images do not bear out the classes' names, so the names are given no weight.")
     scale = calibrating_scale(held_out[folds >= 0], numbers[folds >= 0])
 
-    features = jax.tree.map(lambda padded: padded[: len(numbers)], support.features)
+    features = jax.tree.map(lambda padded: padded[: len(examples)], support.features)
     model = Model(
         backbone=embedder.backbone,
         method=method,
@@ -99,15 +155,15 @@ def fit_classifier(
         scale=scale,
         labels=classes,
         decoding=decoding,
-        gallery=gallery._replace(thumbnails=None) if earlier is not None and earlier.is_private else gallery,
+        examples=examples,
+        vectors=vectors,
         support=None if method.needs.representation == IMAGES else named_features(features),
         held_out=held_out.astype(np.float32),
         copies=copies,
-        paths=(*_earlier_paths(earlier), *(image.name for image in labelled.images)),
         num_support=len(support.mask),
         num_unlabelled=0 if pool is None else len(pool.mask),
     )
-    return model, report_fit(model, labelled.layout if earlier is None else None)
+    return model, report_fit(model, repeats, added.layout if earlier is None else None)
 
 
 def model_from_names(vectors: np.ndarray, classes: tuple[Any, ...], backbone: Backbone) -> Model:
@@ -121,32 +177,22 @@ def model_from_names(vectors: np.ndarray, classes: tuple[Any, ...], backbone: Ba
         scale=_COSINE_SCALE / LOGIT_SCALE,
         labels=classes,
         decoding=FULL_RANGE,
-        gallery=Gallery.empty(vectors.shape[1]),
+        examples=(),
+        vectors=vectors[:0],
+        copies=np.zeros(0, int),
         num_support=len(classes),
     )
-
-
-def _check_extensible(model: Model, has_pool: bool) -> None:
-    """Refuses to add to a model that has not kept all that one fit to everything would read."""
-    needs = model.method.needs
-    remedy = "It still predicts. To extend it, fit again to the old and the new images together."
-    if needs.representation == IMAGES or needs.num_views:
-        raise InputError(
-            f"Method {kind_of(model.method)} needs the old images themselves, which are not kept. {remedy}"
-        )
-    if model.support is None and model.num_images:
-        raise InputError(f"This classifier did not keep its images' features. {remedy}")
-    if model.num_unlabelled and not has_pool:
-        raise InputError("This classifier learned from unlabelled images too, which are not kept; give them again.")
 
 
 def _choose_method(given: str | Method, earlier: Model | None, has_pool: bool) -> Method:
     """Returns the method to fit, in the form that reads unlabelled images if there are any."""
     (method,) = named_methods([given] if isinstance(given, str) else {"given": given}).values()
+    if earlier is not None and (reason := why_not_fitted_again(earlier, has_pool)):
+        raise InputError(reason)
     if earlier is not None and earlier.num_images:
         # An addition keeps the settings that were fitted, unless the method chooses them on seeing the support.
         method = method if can_specialize(method) else earlier.method
-        if earlier.revision != earlier.method.revision:
+        if earlier.is_outdated:
             message = "This classifier was fitted by revision %d of %s. It is fitted again by revision %d, so its "
             message += "answers may change for the old classes too."
             _log.warning(message, earlier.revision, kind_of(earlier.method), earlier.method.revision)
@@ -169,88 +215,122 @@ def _read_first(images: Any, labels: Any, settings: Settings, has_pool: bool) ->
 
 
 def _read_added(images: Any, labels: Any, earlier: Model) -> Labelled:
-    """Lists the images to add. The labels that are returned begin with those of the earlier model's images."""
+    """Lists the images to add, with each label spelled as the earlier model's class is."""
     added = read_labelled(images, labels, "train", _MAX_IMAGES)
     if not added.images:
         raise InputError("There are no images to add; give some.")
-    are_from_files = added.layout is not None
-    all_labels = [earlier.labels[number] for number in earlier.gallery.labels]
-    all_labels += match_added_labels(added.labels, earlier.labels, are_from_files)
-    if lacking := set(earlier.labels) - set(all_labels):
+    matched = match_added_labels(added.labels, earlier.labels, are_from_files=added.layout is not None)
+    if not earlier.num_images and (lacking := set(earlier.labels) - set(matched)):
         raise InputError(f"Once one class has an image, every class needs one; add some of {first_few(lacking)}.")
-    if len(all_labels) > _MAX_IMAGES:
-        raise InputError(f"That would make more than {_MAX_IMAGES:,} labelled images, which is the limit.")
-    if are_from_files:
-        warn_of_alike(dict.fromkeys(all_labels), "the old and the new labels")
-    return added._replace(labels=all_labels)
+    return added._replace(labels=matched)
+
+
+def _names_among(classes: tuple[Any, ...], settings: Settings, earlier: Model | None) -> bool | Mapping[Any, str]:
+    """Returns the setting `names`, without the words for any class that an earlier model has lost its images of."""
+    if earlier is None or not isinstance(settings.names, Mapping):
+        return settings.names
+    return {label: words for label, words in settings.names.items() if label in classes}
 
 
 def _embed_names(
-    texts: list[str] | None, classes: tuple[Any, ...], settings: Settings, backbone: Backbone, earlier: Model | None
+    texts: list[str] | None, classes: tuple[Any, ...], settings: Settings, embedder: Embedder, earlier: Model | None
 ) -> np.ndarray | None:
     """Returns a text vector for each class [K, E], if names count. An earlier model's serve while no class is new."""
-    if earlier is not None and earlier.names is not None and earlier.labels == classes:
-        return np.asarray(earlier.names.vectors)
+    if earlier is not None and earlier.names is not None and set(classes) <= set(earlier.labels):
+        return np.asarray(earlier.names.vectors)[[earlier.labels.index(label) for label in classes]]
     if texts is None:
         return None
-    if earlier is not None and isinstance(settings.backbone, nnx.Module):
-        raise InputError("A private classifier does not record the folder that can read a new name; fit it again.")
-    return text_vectors(texts, settings.backbone, backbone)
+    source: Any = settings.backbone
+    if earlier is not None and isinstance(source, nnx.Module):  # A saved classifier holds no path.
+        (source,) = places.recall(embedder, [places.BACKBONE])
+        if source is None:
+            raise InputError("The folder that can read a new name is not known on this machine; fit again.")
+    vectors = text_vectors(texts, source, embedder.backbone)
+    with_any_cache(embedder.fingerprint, lambda cache: places.remember(cache, {places.BACKBONE: str(source)}))
+    return vectors
 
 
-def _embed_images(
-    sources: Sequence[Source], numbers: np.ndarray, method: Method, embedder: Embedder, seed: int, earlier: Model | None
-) -> tuple[Method, Support, Queries | None, Gallery]:
-    """Computes what the method reads of each image, or takes it from the feature cache.
+def _embed(
+    sources: Sequence[Source],
+    added: Labelled,
+    method: Method,
+    embedder: Embedder,
+    seed: int,
+    earlier: Model | None,
+    kept: Rows,
+) -> _Embedded:
+    """Computes what the method reads of each new image, or takes it from the feature cache.
 
-    Args:
-        sources: The new labelled images, and then any unlabelled ones.
-        numbers: The class of each of the earlier model's images, and then of each new labelled one.
-
-    Returns:
-        The method, specialised for this support; the support and any unlabelled pool, both padded; and the gallery,
-        which lacks the earlier images' thumbnails if the earlier model is private.
+    `sources` are the added images, and then any unlabelled ones. Rows are numbered from the earlier model's on.
     """
-    new_numbers = numbers[0 if earlier is None else earlier.num_images :]
-    labelled = np.arange(len(new_numbers))
+    labelled, first_new = np.arange(len(added.images)), 0 if earlier is None else earlier.num_images
     # The pool is shuffled, since folders group their images by class.
     unlabelled = len(labelled) + np.random.default_rng(seed).permutation(len(sources) - len(labelled))
 
-    def read_support(store: FeatureStore, needs: Needs) -> Support:
-        new = store.read_support(labelled, new_numbers, needs, seed)
-        features = new.features
+    def embed(cache: FeatureCache) -> _Embedded:
+        store = FeatureStore("images", sources.__getitem__, len(sources), embedder, cache, keeps_signatures=True)
+
+        def read_all(readout: Readout) -> Features:
+            parts = [store.read(labelled, readout)] if len(labelled) else []
+            if earlier is not None:
+                parts.insert(0, readout.of(earlier.support_features()))
+            return _concatenate(*parts)
+
+        def read_support(needs: Needs) -> Support:
+            features = jax.tree.map(lambda x: x[rows], read_all(needs.representation))
+            views = [store.read(rows, MAPS, view) for view in views_of(needs, seed)]
+            return Support(features, numbers, len(classes), np.stack(views) if views else None)
+
+        first_needs = Needs(method.needs.representation) if can_specialize(method) else method.needs
+        store.embed([Request(POOLED, labelled), *requests_for(first_needs, seed, labelled, unlabelled[:0])])
+        new = dict(enumerate(_new_examples(store, added), start=first_new))
+        vectors = store.read(labelled, POOLED)
         if earlier is not None:
-            features = _concatenate(needs.representation.of(earlier.support_features()), features)
-        return Support(features, numbers, int(numbers.max()) + 1, new.views)
+            old = identified(kept, earlier.vectors, [example.digest for example in new.values()], vectors)
+            table, vectors = merge(old, new), _concatenate(earlier.vectors, vectors)
+        else:
+            table = merge({}, new)
+        if len(table) > _MAX_IMAGES:
+            raise InputError(f"That would make more than {_MAX_IMAGES:,} labelled images, which is the limit.")
 
-    def embed(cache: FeatureCache) -> tuple[Method, Support, Queries | None, Gallery]:
-        store = FeatureStore("images", sources.__getitem__, len(sources), embedder, cache, keeps_thumbnails=True)
-        specialised = method
-        if can_specialize(method):
-            store.embed([Request(POOLED, labelled), Request(method.needs.representation, labelled)])
-            specialised = method.specialize(read_support(store, Needs(MOMENTS)))
+        # In order of class and content, so that the fit does not depend on how the table came about.
+        classes, numbers = encode_labels([example.label for example in table.values()])
+        order = sorted(zip(numbers.tolist(), (example.digest for example in table.values()), table, strict=True))
+        rows, numbers = np.array([row for *_, row in order]), np.sort(numbers)
+
+        specialised = method.specialize(read_support(Needs(MOMENTS))) if can_specialize(method) else method
         needs = specialised.needs
-        if earlier is not None and needs.representation != earlier.method.needs.representation:
-            raise InputError(
-                "With these images the method needs more than was kept of the earlier ones; fit to them all."
-            )
-        store.embed([Request(POOLED, labelled), *requests_for(needs, seed, labelled, unlabelled)])
-
+        if earlier is not None and (needs.num_views or needs.representation != earlier.method.needs.representation):
+            raise InputError("With these images the method needs more than was kept of them; fit to them all again.")
+        store.embed(requests_for(needs, seed, labelled, unlabelled))
         pool = None
         if len(unlabelled):
-            rows, mask = _pad(len(unlabelled), needs)
-            pool = Queries(store.read(unlabelled[rows], needs.representation), mask)
-        thumbnails, vectors = store.thumbnails(labelled), store.read(labelled, POOLED)
-        if earlier is not None:
-            vectors = _concatenate(earlier.gallery.vectors, vectors)
-            thumbnails = thumbnails if earlier.is_private else _concatenate(earlier.gallery.thumbnails, thumbnails)
-        return specialised, _pad_support(read_support(store, needs), needs), pool, Gallery(thumbnails, vectors, numbers)
+            pool_rows, mask = _pad(len(unlabelled), needs)
+            pool = Queries(store.read(unlabelled[pool_rows], needs.representation), mask)
+
+        examples, support = tuple(table[row] for row in rows), _pad_support(read_support(needs), needs)
+        places.remember(cache, {own.digest: own.name for row, own in new.items() if row in table})
+        new_digests = {own.digest for row, own in new.items() if row in table}
+        repeats = [own for row, own in new.items() if row not in table and own.digest in new_digests]
+        return _Embedded(examples, classes, specialised, support, pool, vectors[rows], repeats)
 
     return with_any_cache(embedder.fingerprint, embed)
 
 
-def _concatenate(first: Any, second: Any) -> Any:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), first, second)
+def _new_examples(store: FeatureStore, added: Labelled) -> list[Example]:
+    """Returns a row for each embedded image. One that is no local file could not be read again, so has a thumbnail."""
+    signatures, are_guesses = store.signatures(np.arange(len(added.images))), unchecked_guesses(added)
+
+    def example(image: int) -> Example:
+        name = added.images[image].name
+        thumbnail = None if os.path.isfile(name) else thumbnail_of(store.pixels(image)).tobytes()
+        return Example(added.labels[image], *signatures[image], are_guesses[image], name, thumbnail)
+
+    return list(in_threads(example, range(len(signatures)), num_readers()))
+
+
+def _concatenate(*trees: Any) -> Any:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
 
 
 def padded_size(count: int, needs: Needs) -> int:
@@ -271,20 +351,3 @@ def _pad_support(support: Support, needs: Needs) -> Support:
     features, labels = jax.tree.map(lambda x: x[rows], (support.features, support.labels))
     views = None if support.views is None else support.views[:, rows]
     return Support(features, labels, support.num_classes, views, mask)
-
-
-def _find_copies(gallery: Gallery, earlier: Model | None) -> np.ndarray:
-    """Returns for each image the number of the first that looks the same."""
-    thumbnails, vectors, labels = gallery
-    assert thumbnails is not None
-    with activity("looking for duplicates"):
-        if earlier is None or not earlier.is_private:
-            return first_copies(thumbnails, labels)
-        return link_copies(earlier.first_copies(), first_copies(thumbnails, labels[earlier.num_images :]), vectors)
-
-
-def _earlier_paths(earlier: Model | None) -> Sequence[str]:
-    """Returns what a report calls each of an earlier model's images."""
-    if earlier is None:
-        return ()
-    return earlier.paths or [f"earlier image {number}" for number in range(earlier.num_images)]

@@ -16,7 +16,7 @@ from ifr_jax.backbones.preprocessing import AnyPreprocessing, per_input
 from ifr_jax.classifier.labels import as_list
 from ifr_jax.data.dataset import warn_of_alike
 from ifr_jax.data.images import from_array, from_pil, has_image_extension
-from ifr_jax.data.levels import Decoding
+from ifr_jax.data.levels import Decoding, would_clip
 from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.data.sources.folders import Folder, Skipped, count_by_extension, images_under
 from ifr_jax.errors import InputError
@@ -27,6 +27,8 @@ from ifr_jax.storage import files
 from ifr_jax.storage.files import Location, standard_spelling
 
 MAX_UNLABELLED = 100_000
+
+_Encoded = bytes | bytearray | memoryview
 
 _COLOURS = 3
 _DRAFT_MARGIN = 4  # A reduced JPEG stays so many times as large as the resized one. At 2, probabilities moved by 0.02.
@@ -43,8 +45,8 @@ class Labelled(NamedTuple):
 
 
 def sources(images: Any) -> Iterator[Source]:
-    """Yields the images of one path or PIL image, or of any sequence of paths, PIL images and arrays."""
-    if isinstance(images, str | os.PathLike | Image.Image):
+    """Yields the images of one path or PIL image, or of any sequence of paths, files' bytes, PIL images and arrays."""
+    if isinstance(images, str | os.PathLike | Image.Image | _Encoded) or hasattr(images, "read"):
         images = [images]
     elif getattr(images, "ndim", 0) == 3 and images.shape[2] in (1, 3, 4):
         raise InputError(f"An array of shape {images.shape} looks like one image; give [image], a list of one.")
@@ -58,10 +60,23 @@ def sources(images: Any) -> Iterator[Source]:
             yield from map(file_source, files_at(image))
             continue
         name = f"number {index}"
+        if isinstance(image, _Encoded) or hasattr(image, "read"):
+            yield Source(name, functools.partial(_given, _file_bytes(image, name)))
+            continue
         if is_lasting and index and image is images[index - 1] and getattr(image, "is_animated", False):
             _log.warning("Image %s is the same object as the one before. Give a film's frames as an iterator.", name)
         read = functools.partial(from_pil if isinstance(image, Image.Image) else from_array, image, name)
         yield Source(name, read if is_lasting else functools.partial(_given, read()))
+
+
+def _file_bytes(image: Any, name: str) -> bytes:
+    """Returns the bytes of an image's file, given those or the open file, as a web framework gives an upload."""
+    if hasattr(image, "seekable") and image.seekable():
+        image.seek(0)  # It may have been read before, or only just written.
+    content = image.read() if hasattr(image, "read") else image
+    if not isinstance(content, _Encoded):
+        raise InputError(f"Image {name} does not read as bytes; open it with mode 'rb', or give its bytes.")
+    return bytes(content)
 
 
 def queries(images: Any) -> Iterator[Source]:
@@ -122,6 +137,8 @@ def _read_dataset(source: Location, split: str, limit: int | None) -> Labelled:
     _log.info("%s: %s.", source, dataset.description)
 
     found = at_most((source_in(dataset, number) for number in range(dataset.num_images)), limit, "labelled")
+    if not os.path.isabs(os.path.expanduser(source)):  # Images are named as their source was.
+        found = [own._replace(name=os.path.relpath(own.name)) if os.path.isabs(own.name) else own for own in found]
     labels = [name for name, size in dataset.class_sizes.items() for _ in range(size)]
     return Labelled(found, labels, dataset.layout)
 
@@ -179,6 +196,11 @@ def choose_decoding(
     """
     levels = measure_levels("images", images.__getitem__, len(images))
     if earlier is not None:
+        if would_clip(earlier.levels, levels):
+            raise InputError(
+                f"These images need {levels[0]}, but the classifier reads {earlier.levels[0]}, and would clip them; "
+                "fit again to the old and the new images together."
+            )
         by_kind = {own.kind: own for own in (*levels, *earlier.levels)}
         return earlier._replace(levels=tuple(sorted(by_kind.values())))
     is_smoothed = all(own.interpolation != "aligned" for own in jax.tree.leaves(per_input(preprocessing)))

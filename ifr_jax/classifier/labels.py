@@ -16,6 +16,7 @@ from ifr_jax.backbones.text import caption
 from ifr_jax.data.dataset import compose_accents, is_continuous, loose_key
 from ifr_jax.data.sources.folders import is_hidden
 from ifr_jax.errors import InputError, first_few
+from ifr_jax.text import label_key
 
 UNKNOWN = -1
 MAX_NAME_BYTES = 200  # Most filesystems allow 255, and a number may follow.
@@ -91,11 +92,8 @@ def as_classes(labels: list[Any]) -> np.ndarray:
     return np.fromiter(labels, object, len(labels))
 
 
-def class_numbers(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
-    """Returns each label's place in `classes`: as it is, as text, as a folder's name, or as the only one like it.
-
-    A label that is not found gets `UNKNOWN`, with a warning. If none is found, that is an error.
-    """
+def find_classes(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
+    """Returns each label's place in `classes`: as it is, as text, as a folder's name, or as the only one like it."""
     found = np.full(len(labels), UNKNOWN)
     attempts: list[tuple[Sequence[Any], Callable[[Any], Any]]] = [
         (classes, lambda label: label),
@@ -110,7 +108,12 @@ def class_numbers(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
         for index in np.flatnonzero(found == UNKNOWN).tolist():
             if len(matches := places[spelling(labels[index])]) == 1:
                 found[index] = matches[0]
+    return found
 
+
+def class_numbers(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
+    """Like `find_classes`. A label that is not found gets `UNKNOWN`, with a warning. If none is, that is an error."""
+    found = find_classes(labels, classes)
     unknown = [labels[index] for index in np.flatnonzero(found == UNKNOWN).tolist()]
     problem = f"The classifier has no label {_listed(unknown)}. Its labels are {_listed(classes)}"
     if unknown and len(unknown) == len(labels):
@@ -121,18 +124,27 @@ def class_numbers(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
 
 
 def match_added_labels(added: Sequence[Any], classes: Sequence[Any], are_from_files: bool) -> list[Any]:
-    """Replaces each added label by the class that it equals, or that a folder or a CSV file would spell so.
+    """Replaces each added label by the class that it equals, or is another spelling or the folder's name of.
 
     Files hold only text, so if the classes are integers, a new label that spells an integer is taken for that.
     """
-    if are_from_files and all(type(label) is int for label in classes):
+    if are_from_files and classes and all(type(label) is int for label in classes):
         added = [int(label) if _INTEGER.fullmatch(label) else label for label in added]
     spellings = dict(zip(folder_names(classes), classes, strict=True))
     spellings |= {str(label): label for label in classes} | {label: label for label in classes}
-    labels = [spellings.get(label, spellings.get(str(label), label)) for label in added]
-    if new := dict.fromkeys(label for label in labels if label not in spellings):
-        _log.info("New classes: %s.", first_few(new))
-    return labels
+    by_key = collections.defaultdict(list)
+    for label in classes:
+        by_key[label_key(str(label))].append(label)
+
+    def match(label: Any) -> Any:
+        if label in spellings or str(label) in spellings:
+            return spellings.get(label, spellings.get(str(label)))
+        alike = by_key[label_key(str(label))]
+        if len(alike) > 1:
+            raise InputError(f"The label {label!r} could be any of the classes {_listed(alike)}; spell it as one is.")
+        return alike[0] if alike else label
+
+    return list(map(match, added))
 
 
 def _listed(labels: Iterable[Any]) -> str:

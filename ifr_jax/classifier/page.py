@@ -3,14 +3,14 @@
 import base64
 import collections
 import io
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 from PIL import Image
 
+from ifr_jax.classifier.examples import shareable_names
 from ifr_jax.classifier.report import SUSPECT_PROBABILITY, Outcomes, wilson_interval
 from ifr_jax.data.images import in_rgb
 from ifr_jax.text import spelled_out
@@ -43,14 +43,15 @@ class _Point(NamedTuple):
     accuracy: float
 
 
-def render_page(outcomes: Outcomes, title: str, caveat: str, thumbnail: Thumbnail) -> str:
+def render_page(outcomes: Outcomes, title: str, notes: Sequence[str], thumbnail: Thumbnail | None) -> str:
     """Returns HTML that has no script and refers to no other file.
 
     Args:
         outcomes: What to show.
         title: The heading.
-        caveat: What the figures cannot know.
+        notes: What the figures leave out, and what they cannot know.
         thumbnail: Returns the picture of a row, of any size, or None. It is asked only for the rows that are shown.
+            Without it, the page neither shows nor names any image.
     """
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -62,7 +63,8 @@ def render_page(outcomes: Outcomes, title: str, caveat: str, thumbnail: Thumbnai
     environment.filters |= {"percent": _percent, "number": "{:,}".format, "counted": _counted, "text": spelled_out}
     total = len(outcomes.given)
     findings = _summary(outcomes) | _galleries(outcomes, thumbnail) | _refusals(outcomes) if total else {}
-    return environment.get_template("page.html.jinja").render(findings, title=title, caveat=caveat, total=total)
+    findings = {"suspects": [], "others": []} | findings
+    return environment.get_template("page.html.jinja").render(findings, title=title, notes=notes, total=total)
 
 
 def _summary(outcomes: Outcomes) -> dict[str, Any]:
@@ -112,30 +114,25 @@ def _matrix(outcomes: Outcomes, confusions: list[tuple[int, int, int]]) -> _Matr
     return _Matrix(rows, columns, [[counts[row, column] for column in columns] for row in rows])
 
 
-def _galleries(outcomes: Outcomes, thumbnail: Thumbnail) -> dict[str, Any]:
+def _galleries(outcomes: Outcomes, thumbnail: Thumbnail | None) -> dict[str, Any]:
     mistakes, suspects = outcomes.mistakes, outcomes.suspects
     others = mistakes[~np.isin(mistakes, suspects)]
+    if thumbnail is None:
+        return {}
+    names = shareable_names(outcomes.images)
     return {
-        "folder": _common_folder([str(image) for image in outcomes.images]),
         "suspect_probability": SUSPECT_PROBABILITY,
         "num_suspects": len(suspects),
-        "suspects": [_card(outcomes, row, thumbnail) for row in suspects[:_MAX_CARDS].tolist()],
+        "suspects": [_card(outcomes, row, names, thumbnail) for row in suspects[:_MAX_CARDS].tolist()],
         "num_others": len(others),
-        "others": [_card(outcomes, row, thumbnail) for row in others[:_MAX_CARDS].tolist()],
+        "others": [_card(outcomes, row, names, thumbnail) for row in others[:_MAX_CARDS].tolist()],
     }
 
 
-def _common_folder(paths: list[str]) -> str:
-    """Returns the start that all paths share, up to and with its last separator."""
-    first, last = min(paths), max(paths)
-    folders = [first[:end] for end, character in enumerate(first, 1) if character in ("/", os.sep)]
-    return max(filter(last.startswith, folders), default="")
-
-
-def _card(outcomes: Outcomes, row: int, thumbnail: Thumbnail) -> dict[str, Any]:
+def _card(outcomes: Outcomes, row: int, names: Mapping[str | None, str], thumbnail: Thumbnail) -> dict[str, Any]:
     picture, probabilities = thumbnail(row), outcomes.probabilities[row]
     return {
-        "path": str(outcomes.images[row]),
+        "path": names[outcomes.images[row]],
         "picture": None if picture is None else _data_uri(picture),
         "given": int(outcomes.given[row]),
         "predicted": int(probabilities.argmax()),

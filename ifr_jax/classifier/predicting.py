@@ -14,7 +14,8 @@ from flax import struct
 
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Inputs
-from ifr_jax.classifier.similarity import Familiarity, first_copies
+from ifr_jax.classifier.examples import Example
+from ifr_jax.classifier.similarity import Familiarity
 from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted, Method
 from ifr_jax.core.outputs import POOLED, Features, Readout
@@ -23,7 +24,8 @@ from ifr_jax.errors import InputError
 from ifr_jax.features.cache import FeatureCache, Request, with_any_cache
 from ifr_jax.features.decoding import Source
 from ifr_jax.features.embedder import Embedder, features_of
-from ifr_jax.features.store import THUMBNAIL_SIZE, FeatureStore
+from ifr_jax.features.signatures import Signature
+from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.devices import chunks, num_readers, pipeline
 from ifr_jax.runtime.kernels import at_fixed_size, runs_of
 from ifr_jax.runtime.precision import callers_precision, full_precision
@@ -35,22 +37,6 @@ _FEW = 4  # So many images go through the backbone one by one, since most of a b
 Result = TypeVar("Result")
 
 
-class Gallery(NamedTuple):
-    """For each labelled image, a thumbnail [N, T, T, 3] in bytes, its pooled features [N, C] and its class [N].
-
-    A private classifier has no thumbnails.
-    """
-
-    thumbnails: np.ndarray | None
-    vectors: np.ndarray
-    labels: np.ndarray
-
-    @classmethod
-    def empty(cls, num_channels: int) -> "Gallery":
-        thumbnails = np.zeros((0, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3), np.uint8)
-        return cls(thumbnails, np.zeros((0, num_channels), np.float32), np.zeros(0, int))
-
-
 class ModelOutputs(NamedTuple):
     """Probabilities [Q, K], and familiarity [Q] or NaN. An exported graph has these outputs, under these names."""
 
@@ -59,10 +45,11 @@ class ModelOutputs(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """One image's calibrated logits [K], and its pooled features [C] if they were computed."""
+    """One image's calibrated logits [K], and its pooled features [C] and signature if they were computed."""
 
     logits: np.ndarray
     pooled: np.ndarray | None
+    signature: Signature | None = None
 
 
 Reply = tuple[str, Answer | InputError]
@@ -78,12 +65,14 @@ class Model(struct.PyTreeNode):
         scale: Multiplies the logits, so that their softmax is calibrated.
         labels: Of the classes, in the order of the logits.
         decoding: How the labelled images' files were read, and so how every other must be.
+        examples, vectors: The table of labelled images, and their pooled features [N, C].
         num_support, num_unlabelled: How many images of each kind the method was given, padding included.
         names: What the classes' names add to the method's logits, if they count.
         support: What the method read of each image, as `named_features` gives it. Without it, none can be added.
         held_out: The logits [N, K] that each image got when its fold was left out, before `scale`; or NaN.
-        copies: For each image, the first that looks the same. Without it, `first_copies` compares the thumbnails.
-        paths: The images' paths or other names, unless they were not kept.
+        copies: For each image, the first that looks the same.
+        keeps_images: Whether the user has asked for thumbnails and names to be saved with it.
+        dropped: The classes that it had until a person renamed or removed them. This is not saved.
     """
 
     backbone: Backbone
@@ -93,14 +82,16 @@ class Model(struct.PyTreeNode):
     scale: float
     labels: tuple[Any, ...] = struct.field(pytree_node=False)
     decoding: Decoding = struct.field(pytree_node=False)
-    gallery: Gallery
+    examples: tuple[Example, ...] = struct.field(pytree_node=False)
+    vectors: np.ndarray
+    copies: np.ndarray
     num_support: int = struct.field(pytree_node=False)
     num_unlabelled: int = struct.field(pytree_node=False, default=0)
     names: NameScores | None = None
     support: Tensors | None = None
     held_out: np.ndarray | None = None
-    copies: np.ndarray | None = None
-    paths: tuple[str, ...] | None = struct.field(pytree_node=False, default=None)
+    keeps_images: bool = struct.field(pytree_node=False, default=False)
+    dropped: tuple[Any, ...] = struct.field(pytree_node=False, default=())
 
     @callers_precision()
     def __call__(self, pixels: Inputs) -> jax.Array:
@@ -108,7 +99,7 @@ class Model(struct.PyTreeNode):
         return self._traced_logits(*features_of(self.backbone, pixels, self.readouts))
 
     def outputs(self, pixels: Inputs) -> ModelOutputs:
-        """Returns every output for such pixels, from one pass. The pixels may be traced, but not the gallery."""
+        """Returns every output for such pixels, from one pass. The pixels may be traced, but not the vectors."""
         with jax.ensure_compile_time_eval():
             familiarity_of = self.familiarity
         with callers_precision():
@@ -152,25 +143,26 @@ class Model(struct.PyTreeNode):
         shapes = self.embedder.layout(self.method.needs.representation).for_images(self.num_images)
         return fill_leaves({"features": shapes}, self.support)["features"]
 
-    def first_copies(self) -> np.ndarray:
-        """Returns for each labelled image the number of the first that looks the same."""
-        thumbnails, _, labels = self.gallery
-        if self.copies is not None:
-            return self.copies
-        return first_copies(thumbnails, labels) if thumbnails is not None and len(labels) else labels
-
-    def made_private(self) -> "Model":
-        """Returns the model without its thumbnails and paths."""
-        return self.replace(gallery=self.gallery._replace(thumbnails=None), copies=self.first_copies(), paths=None)
+    def following(self, earlier: "Model") -> "Model":
+        """Returns the model as the successor of one that a person has added to or edited."""
+        dropped = tuple(label for label in (*earlier.dropped, *earlier.labels) if label not in self.labels)
+        return self.replace(keeps_images=earlier.keeps_images, dropped=dropped)
 
     @property
-    def is_private(self) -> bool:
-        return self.gallery.thumbnails is None
+    def is_outdated(self) -> bool:
+        """Whether its method has been revised since the fit."""
+        return self.revision != self.method.revision
+
+    @property
+    def numbers(self) -> np.ndarray:
+        """Each example's place in `labels`."""
+        places = {label: place for place, label in enumerate(self.labels)}
+        return np.array([places[example.label] for example in self.examples], np.int32)
 
     @property
     def num_images(self) -> int:
         """N, which is 0 for a classifier that knows only its classes' names."""
-        return len(self.gallery.labels)
+        return len(self.examples)
 
     @property
     def readouts(self) -> tuple[Readout, Readout]:
@@ -180,7 +172,7 @@ class Model(struct.PyTreeNode):
     @functools.cached_property
     def familiarity(self) -> Familiarity | None:
         """None without two labelled images that differ."""
-        return Familiarity.fit(self.gallery.vectors, self.first_copies())
+        return Familiarity.fit(self.vectors, self.copies)
 
     @functools.cached_property
     def embedder(self) -> Embedder:
@@ -216,7 +208,16 @@ def _apply(scores: NameScores | Familiarity, pooled: jax.Array) -> jax.Array:
 
 def answer_all(model: Model, sources: Iterable[Source], with_pooled: bool = False) -> Iterator[Answer]:
     """Yields each image's answer in order, and raises at the first that cannot be read."""
-    for _, answer in label_stream(model, sources, with_pooled):
+    return _or_raise(label_stream(model, sources, with_pooled))
+
+
+def answers_by_cache(model: Model, sources: Sequence[Source]) -> list[Answer]:
+    """Returns the same by way of the feature cache, with each image's pooled features and signature."""
+    return list(_or_raise(label_and_cache(model, sources)))
+
+
+def _or_raise(replies: Iterable[Reply]) -> Iterator[Answer]:
+    for _, answer in replies:
         if isinstance(answer, InputError):
             raise answer
         yield answer
@@ -265,7 +266,8 @@ def label_and_cache(model: Model, sources: Sequence[Source]) -> list[Reply]:
         answers: dict[int, Answer | InputError] = dict(store.unreadable)
         for images in runs_of(readable, _READ_AT_ONCE) if len(readable) else ():
             features, pooled = (store.read(images, readout) for readout in model.readouts)
-            answers |= zip(images.tolist(), model.answer_features(features, pooled), strict=True)
+            found = zip(images.tolist(), model.answer_features(features, pooled), store.signatures(images), strict=True)
+            answers |= {image: answer._replace(signature=signature) for image, answer, signature in found}
         return [(source.name, answers[image]) for image, source in enumerate(sources)]
 
     return with_features(sources, model.embedder, model.decoding, model.readouts, label)
@@ -284,7 +286,7 @@ def with_features(
         return sources[image].decoded_by(decoding)
 
     def embed(cache: FeatureCache) -> Result:
-        store = FeatureStore("images", source, len(sources), embedder, cache, keeps_thumbnails=True, is_lenient=True)
+        store = FeatureStore("images", source, len(sources), embedder, cache, keeps_signatures=True, is_lenient=True)
         everything = np.arange(len(sources))
         store.embed([Request(readout, everything) for readout in readouts])
         return work(store, np.delete(everything, list(store.unreadable)))

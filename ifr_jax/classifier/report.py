@@ -2,23 +2,22 @@
 
 import collections
 import dataclasses
-import logging
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ifr_jax.classifier.examples import Example, copies_among, identified
 from ifr_jax.classifier.inputs import Labelled
 from ifr_jax.classifier.labels import UNKNOWN, class_numbers
-from ifr_jax.classifier.predicting import Model, answer_all, softmax
-from ifr_jax.classifier.similarity import held_out_distances, members_of, unit_rows
+from ifr_jax.classifier.predicting import Answer, Model, answers_by_cache, softmax
+from ifr_jax.classifier.similarity import held_out_distances, unit_rows
+from ifr_jax.classifier.sorting import unchecked_guesses
 from ifr_jax.data.dataset import alike_labels
 from ifr_jax.data.levels import Levels
-from ifr_jax.errors import InputError, first_few
-from ifr_jax.runtime.kernels import runs_of
-from ifr_jax.runtime.progress import progress_bar
+from ifr_jax.errors import InputError
 from ifr_jax.text import spelled_out
 
 SUSPECT_PROBABILITY = 0.8
@@ -31,13 +30,8 @@ CAVEAT = (
 _DEVIATIONS = statistics.NormalDist().inv_cdf(0.975)
 _MAX_LINES, _MAX_CLASSES = 10, 50
 _RECALL = "Recall by class"
-_QUIET_SECONDS = 2
-_SAME_COSINE = 1 - 1e-9  # Rounding alone parts two such vectors.
-_COMPARED_AT_ONCE = 1000
 
 Mistake = tuple[str, Any, Any, float]
-
-_log = logging.getLogger(__name__)
 
 
 class Recall(NamedTuple):
@@ -128,12 +122,13 @@ class Report:
             if no class has two distinct images.
         confusions: (given label, predicted label, count), the commonest first.
         suspects: (image, given label, predicted label, its probability) where that is 0.8 or more, the surest first.
-        duplicates: Groups of images that look the same.
+        duplicates: Groups of images that look the same. Those with the very same pixels count as one.
         layout: How a folder or CSV was read.
         levels: (kind of number, black, white) for the images of more than 8 bits, if there are any.
         recalls: For each class that was tested, the share of its images that were labelled as given.
         mistakes: Every image that was not, in the form of `suspects`.
         never_predicted: The tested classes that no image was given.
+        num_guesses: How many images were not tested, since their labels are a classifier's unchecked guesses.
     """
 
     class_sizes: dict[Any, int]
@@ -147,6 +142,7 @@ class Report:
     recalls: dict[Any, float] | None = None
     mistakes: Sequence[Mistake] = ()
     never_predicted: Sequence[Any] = ()
+    num_guesses: int = 0
 
     @property
     def balanced_accuracy(self) -> float | None:
@@ -173,8 +169,25 @@ class Report:
         """Returns the report with nothing that names a file."""
         return dataclasses.replace(self, suspects=[], duplicates=[], layout=None, mistakes=())
 
+    def renamed(self, new: Mapping[Any, Any]) -> Self:
+        """Returns the report with a new label for each class."""
+
+        def relabel(mistakes: Sequence[Mistake]) -> list[Mistake]:
+            return [(image, new[given], new[other], probability) for image, given, other, probability in mistakes]
+
+        return dataclasses.replace(
+            self,
+            class_sizes={new[label]: size for label, size in self.class_sizes.items()},
+            confusions=[(new[given], new[other], count) for given, other, count in self.confusions],
+            suspects=relabel(self.suspects),
+            recalls=self.recalls and {new[label]: recall for label, recall in self.recalls.items()},
+            mistakes=relabel(self.mistakes),
+            never_predicted=[new[label] for label in self.never_predicted],
+        )
+
     def __repr__(self) -> str:
         lines = [self._classes(), *(f"It reads {Levels(*levels)}." for levels in self.levels)]
+        lines += left_out_notes(self.num_guesses)
         if self.accuracy is None:
             lines.append(self._why_untested())
         else:
@@ -191,11 +204,13 @@ class Report:
         }
         return _text(lines, shortened)
 
-    def as_score(self) -> str:
-        """Returns the text for images that were not fitted to, with every mistake."""
+    def as_score(self, notes: list[str]) -> str:
+        """Returns the text for images that were not fitted to, with every mistake, below the notes on any others."""
+        if self.accuracy is None:
+            return _text([*notes, "No image is left to test, so the accuracy is unknown."], {})
         findings = self._findings()
         findings["Most often confused"] = _first(findings["Most often confused"], _MAX_LINES)
-        return _text([self._classes(), *self._accuracy("Accuracy")], findings)
+        return _text([self._classes(), *notes, *self._accuracy("Accuracy")], findings)
 
     def _classes(self) -> str:
         sizes = self.class_sizes
@@ -211,6 +226,8 @@ class Report:
             return "Only the classes' names are used: accuracy is unknown, and probabilities are not calibrated."
         if len(self.class_sizes) == 1:
             return "With one class, every image gets its label. `ifr predict --reject` finds those that are unlike it."
+        if self.num_guesses:
+            return "Too few labels are a person's: accuracy is unknown, and probabilities are not calibrated."
         return "No class has two distinct images: accuracy is unknown, and probabilities are not calibrated."
 
     def _accuracy(self, name: str) -> list[str]:
@@ -234,6 +251,16 @@ class Report:
         }
 
 
+def left_out_notes(num_guesses: int, num_fitted: int = 0) -> list[str]:
+    """Returns a sentence on each kind of image that cannot test a classifier, if there are any."""
+    notes = {
+        f"{num_fitted:,} of the images do not count, since the classifier was fitted to them or to copies.": num_fitted,
+        f"{num_guesses:,} of the images do not count in the accuracy, since a classifier sorted them and nobody has "
+        "corrected any.": num_guesses,
+    }
+    return [note for note, count in notes.items() if count]
+
+
 def _text(lines: list[str], sections: dict[str, list[str]]) -> str:
     for title, items in sections.items():
         if items:
@@ -255,32 +282,44 @@ def _copies_line(group: list[str]) -> str:
     return " = ".join([*group[:_MAX_LINES], *more])
 
 
-def report_fit(model: Model, layout: str | None) -> Report:
-    """Returns the report on a model that has just been fitted to images, which were read in this layout."""
-    assert model.paths is not None
-    sizes = dict(zip(model.labels, np.bincount(model.gallery.labels).tolist(), strict=True))
-    groups = (group for group in members_of(model.first_copies()) if len(group) > 1)
-    duplicates = [[model.paths[image] for image in group] for group in groups]
-    report = Report(sizes, duplicates=duplicates, layout=layout, levels=tuple(map(tuple, model.decoding.levels)))
+def report_fit(model: Model, repeats: Sequence[Example], layout: str | None) -> Report:
+    """Returns the report on a model that has just been fitted. `repeats` were given too, and are among its examples."""
+    groups = collections.defaultdict(list)
+    for example, first in zip(model.examples, model.copies.tolist(), strict=True):
+        groups[first].append(example.name)
+    firsts = dict(zip((example.digest for example in model.examples), model.copies.tolist(), strict=True))
+    for repeat in repeats:
+        groups[firsts[repeat.digest]].append(repeat.name)
+    report = Report(
+        class_sizes=dict(zip(model.labels, np.bincount(model.numbers).tolist(), strict=True)),
+        duplicates=sorted(sorted(group) for group in groups.values() if len(group) > 1),
+        layout=layout,
+        levels=tuple(map(tuple, model.decoding.levels)),
+        num_guesses=sum(example.is_guess for example in model.examples),
+    )
     held, outcomes = held_out_outcomes(model)
     return report.with_outcomes(outcomes) if len(held) else report
 
 
 def held_out_outcomes(model: Model, with_familiarity: bool = False) -> tuple[np.ndarray, Outcomes]:
     """Returns the numbers of the images that a fit has just held out, and how each fared without its fold."""
-    assert model.held_out is not None and model.paths is not None
+    assert model.held_out is not None
     held = np.flatnonzero(~np.isnan(model.held_out[:, 0]))
     probabilities = softmax(model.scale * model.held_out[held].astype(float))
     familiarity = None
     if with_familiarity and len(held) and model.familiarity is not None:
-        distances = held_out_distances(unit_rows(model.gallery.vectors), model.first_copies(), held)
+        distances = held_out_distances(unit_rows(model.vectors), model.copies, held)
         familiarity = np.asarray(model.familiarity.at(distances))
-    paths = [model.paths[image] for image in held]
-    return held, Outcomes(model.labels, paths, model.gallery.labels[held], probabilities, familiarity)
+    paths = [model.examples[image].name for image in held]
+    return held, Outcomes(model.labels, paths, model.numbers[held], probabilities, familiarity)
 
 
-def score_model(model: Model, labelled: Labelled) -> Outcomes:
-    """Labels each image, and stops at one that cannot be read. It warns of those that the model was fitted to."""
+def score_model(model: Model, labelled: Labelled) -> tuple[np.ndarray, Outcomes, list[str]]:
+    """Labels each image, and stops at one that cannot be read.
+
+    Returns:
+        The numbers of the images that count; how they fared; and the notes on the others.
+    """
     if not labelled.images:
         raise InputError("There are no images to score; give some.")
     given = class_numbers(labelled.labels, model.labels)
@@ -288,23 +327,23 @@ def score_model(model: Model, labelled: Labelled) -> Outcomes:
     for image in np.flatnonzero(given == UNKNOWN):
         given[image] = len(model.labels) + unknown.setdefault(labelled.labels[image], len(unknown))
 
-    answers = []
-    with progress_bar("labelling", len(given), "image", delay=_QUIET_SECONDS) as bar:
-        for answer in answer_all(model, labelled.images, with_pooled=True):
-            answers.append(answer)
-            bar.update()
+    answers = answers_by_cache(model, labelled.images)
+    is_fitted = _were_fitted(model, answers, labelled.labels)
+    is_guess = np.array(unchecked_guesses(labelled)) & ~is_fitted
+    counted = np.flatnonzero(~(is_fitted | is_guess))
 
-    paths, pooled = [image.name for image in labelled.images], np.array([answer.pooled for answer in answers])
-    if seen := [paths[image] for image in np.flatnonzero(_is_among(pooled, model.gallery.vectors))]:
-        message = "The classifier was fitted to %d of these %d images, so its score is too high: %s."
-        _log.warning(message, len(seen), len(paths), first_few(seen))
-    familiarity = None if model.familiarity is None else model.familiarity_of(pooled)
-    probabilities = softmax(np.array([answer.logits for answer in answers]))
-    return Outcomes((*model.labels, *unknown), paths, given, probabilities, familiarity)
+    paths = [labelled.images[image].name for image in counted]
+    pooled = np.array([answer.pooled for answer in answers])
+    familiarity = None if model.familiarity is None else model.familiarity_of(pooled)[counted]
+    probabilities = softmax(np.array([answer.logits for answer in answers]))[counted]
+    outcomes = Outcomes((*model.labels, *unknown), paths, given[counted], probabilities, familiarity)
+    return counted, outcomes, left_out_notes(int(is_guess.sum()), int(is_fitted.sum()))
 
 
-def _is_among(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Tells for each vector whether one of the others has the same direction."""
-    directions = unit_rows(others.astype(float))
-    runs = runs_of(unit_rows(vectors.astype(float)), _COMPARED_AT_ONCE)
-    return np.concatenate([(run @ directions.T > _SAME_COSINE).any(axis=1) for run in runs])
+def _were_fitted(model: Model, answers: Sequence[Answer], labels: Sequence[Any]) -> np.ndarray:
+    """Tells for each image whether it is one of the model's examples, or a resized or compressed copy of one."""
+    new = [Example(label, *answer.signature) for label, answer in zip(labels, answers, strict=True) if answer.signature]
+    digests, pooled = [example.digest for example in new], np.array([answer.pooled for answer in answers])
+    known = {own.digest for own in identified(dict(enumerate(model.examples)), model.vectors, digests, pooled).values()}
+    is_copy = copies_among([*model.examples, *new])[model.num_images :] < model.num_images
+    return is_copy | np.array([digest in known for digest in digests])

@@ -1,14 +1,16 @@
 """A classifier's folder.
 
-It holds the backbone, so it works offline and without the images. Saving to an existing classifier replaces it, and a
-kill at any point leaves the old or the new: the folder holds numbered Orbax checkpoints, of which the highest counts,
-and a save adds the next by one rename before it removes the others. Any other folder that is not empty is refused.
+It holds the backbone, so it works offline and without the images. Unless they were asked for, it holds no picture and
+no file name. Saving to an existing classifier replaces it, and a kill at any point leaves the old or the new: the
+folder holds an Orbax checkpoint and `CURRENT.ifr`, which names it, and a save changes that name by one rename before it
+removes the old checkpoint. Any other folder that is not empty is refused.
 
 | Arrays | Contents |
 |---|---|
 | `backbone:*` | The weights, as in a converted backbone |
 | `state:*` | What the method learned |
-| `gallery:*` | Each labelled image's class, pooled features and, unless the classifier is private, 64 px thumbnail |
+| `gallery:*` | Each labelled image's class, pooled features, digest and sketch, and whether its label is a guess |
+| `gallery:thumbnails` | A 64 px copy of each, if images are kept |
 | `support:*` | What the method read of each, unless that was the image itself |
 | `held_out` | The logits that each got when it was left out, or NaN |
 | `copies` | For each, the number of the first that looks the same |
@@ -23,7 +25,8 @@ and a save adds the next by one rename before it removes the others. Any other f
 | `decoding` | The levels of deep images, and the least size of a reduced JPEG |
 | `num_support`, `num_unlabelled` | How many images the method was given, with padding |
 | `outline` | The containers and shapes of `state`, if they are plain ones |
-| `classes`, `paths`, `report` | Python literals. A private classifier has no path in any |
+| `classes`, `paths`, `report` | Python literals. They name images only if those are kept, and then by no whole path |
+| `keeps_images` | Whether that was asked for |
 
 A pickle of a fitted classifier holds these same arrays and metadata, if its method and its backbone are built in and
 its labels can be saved. Any other pickle holds the library's own objects, and is meant for the same release.
@@ -47,21 +50,24 @@ from ifr_jax.backbones.joint import PLUS
 from ifr_jax.backbones.registry import build
 from ifr_jax.backbones.saving import describe_backbone, restore_checkpoint, storable_tensors
 from ifr_jax.classifier import Settings
+from ifr_jax.classifier.examples import as_arrays, copies_among, from_arrays, shareable_names
 from ifr_jax.classifier.labels import checked_names
-from ifr_jax.classifier.predicting import Gallery, Model
+from ifr_jax.classifier.places import with_thumbnails
+from ifr_jax.classifier.predicting import Model
 from ifr_jax.classifier.report import Report
 from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted
 from ifr_jax.core.outputs import MAPS
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.data.levels import Decoding
-from ifr_jax.errors import InputError, first_line
+from ifr_jax.errors import InputError, first_few, first_line
 from ifr_jax.fields import settings_of
 from ifr_jax.legacy.classifiers import complete_arrays
 from ifr_jax.methods.registry import REVISION, check_method_storable, describe_method, restore_method
 from ifr_jax.storage.arrays import Tensors, fill_leaves, named_leaves, section
-from ifr_jax.storage.folders import read_last, write_next
+from ifr_jax.storage.folders import last_metadata, read_last, write_next
 from ifr_jax.storage.formats import Format, to_json
+from ifr_jax.text import label_key
 
 FORMAT = Format("classifier", 6, "Give a folder written by `ifr fit` or `Classifier.save`.")
 
@@ -77,13 +83,40 @@ class Saved(NamedTuple):
     settings: Settings
 
 
-def save(folder: Path, saved: Saved, private: bool = False) -> None:
-    """Writes a classifier's folder. A private one has no thumbnail, and no path of an image or of the backbone."""
+def save(folder: Path, saved: Saved, keep_images: bool | None = None, overwrite: bool = False) -> None:
+    """Writes a classifier's folder. `keep_images` is by default what was last asked for, and at first false."""
+    if not overwrite:
+        _check_no_class_is_lost(folder, saved.model)
+    write_next(FORMAT, folder, *_pack(for_sharing(saved, keep_images)))
+
+
+def for_sharing(saved: Saved, keep_images: bool | None = None) -> Saved:
+    """Returns the classifier with no path of this machine, and with both its thumbnails and names or neither."""
     model, report, settings = saved
-    if private or model.is_private:
-        backbone = settings.backbone if _is_public_name(settings.backbone) else model.backbone
-        saved = Saved(model.made_private(), report.without_paths(), settings._replace(backbone=backbone))
-    write_next(FORMAT, folder, *_pack(saved))
+    if model.keeps_images if keep_images is None else keep_images:
+        examples = with_thumbnails(model, range(model.num_images))
+        names = shareable_names([example.path for example in examples])
+        model = model.replace(
+            examples=tuple(own._replace(path=names.get(own.path)) for own in examples), keeps_images=True
+        )
+    else:
+        examples = [example._replace(path=None, thumbnail=None) for example in model.examples]
+        model = model.replace(examples=tuple(examples), keeps_images=False)
+    backbone = settings.backbone if _is_public_name(settings.backbone) else model.backbone
+    return Saved(model, report.without_paths(), settings._replace(backbone=backbone))
+
+
+def _check_no_class_is_lost(folder: Path, model: Model) -> None:
+    """Refuses to replace a classifier that has a class which this one lacks, unless a person has removed it since."""
+    stored, classes = last_metadata(FORMAT, folder) or {}, []
+    with contextlib.suppress(KeyError, SyntaxError, ValueError):  # There is none, or it is damaged.
+        classes = ast.literal_eval(stored["classes"])
+    kept = {label_key(str(label)) for label in (*model.labels, *model.dropped)}
+    if lost := [label for label in classes if label_key(str(label)) not in kept]:
+        raise InputError(
+            f"{folder} has classes that the new classifier lacks: {first_few(lost)}. "
+            "Use `ifr add` to keep them, choose another folder, or give --overwrite."
+        )
 
 
 def load(folder: Path) -> Saved:
@@ -119,7 +152,8 @@ def _pack(saved: Saved) -> tuple[Tensors, dict[str, Any]]:
         "method": describe_method(model.method) | {REVISION: model.revision},
         "settings": _describe_settings(settings),
         "classes": _literal(list(model.labels)),
-        "paths": _literal(model.paths),
+        "paths": _literal([example.path for example in model.examples] if model.keeps_images else None),
+        "keeps_images": model.keeps_images,
         "outline": _outline_state(model.state),
         "scale": model.scale,
         "num_support": model.num_support,
@@ -131,12 +165,16 @@ def _pack(saved: Saved) -> tuple[Tensors, dict[str, Any]]:
         "backbone": weights,
         "state": model.state.learned,
         "names": model.names,
-        "gallery": model.gallery if model.num_images else None,  # Orbax stores no empty array.
+        "gallery": _gallery(model) if model.num_images else None,  # Orbax stores no empty array.
         "support": model.support,
         "copies": model.copies if model.num_images else None,
         "held_out": model.held_out,
     }
     return named_leaves(trees), metadata
+
+
+def _gallery(model: Model) -> Tensors:
+    return {"labels": model.numbers, "vectors": model.vectors, **as_arrays(model.examples)}
 
 
 def _unpack(arrays: Tensors, metadata: dict[str, Any], source: object) -> Saved:
@@ -157,23 +195,25 @@ def _restore_model(arrays: Tensors, metadata: dict[str, Any]) -> Model:
     backbone = build(restore_checkpoint(section(arrays, "backbone"), metadata["backbone"]))
     method = restore_method(metadata["method"])
     gallery, names = section(arrays, "gallery"), section(arrays, "names")
-    thumbnails = gallery.pop("thumbnails", None)
+    classes = tuple(ast.literal_eval(metadata["classes"]))
+    examples = from_arrays(gallery, classes, ast.literal_eval(metadata["paths"])) if gallery else ()
     model = Model(
         backbone=backbone,
         method=method.for_backbone(backbone).replace(**settings_of(method)),  # Only its weights are the backbone's.
         revision=metadata["method"][REVISION],
         state=Fitted(None, 0),
         scale=metadata["scale"],
-        labels=tuple(ast.literal_eval(metadata["classes"])),
+        labels=classes,
         decoding=Decoding.restore(metadata["decoding"]),
-        gallery=Gallery(thumbnails, **gallery) if gallery else Gallery.empty(backbone.pooled_width()),
-        num_support=metadata["num_support"] or len(gallery["labels"]),
+        examples=examples,
+        vectors=gallery["vectors"] if gallery else np.zeros((0, backbone.pooled_width()), np.float32),
+        num_support=metadata["num_support"] or len(examples),
         num_unlabelled=metadata["num_unlabelled"],
         names=NameScores(**jax.device_put(names)) if names else None,
         support=section(arrays, "support") or None,
         held_out=arrays.get("held_out"),
-        copies=arrays.get("copies"),
-        paths=ast.literal_eval(metadata["paths"]),
+        copies=arrays["copies"] if "copies" in arrays else copies_among(examples),
+        keeps_images=metadata.get("keeps_images", False),
     )
     shapes = _shapes_from_outline(metadata["outline"]) or _shapes_by_tracing(model)
     learned = fill_leaves({"state": shapes.learned}, arrays)["state"]
@@ -231,7 +271,7 @@ def _shapes_by_tracing(model: Model) -> Fitted:
     needs, size = model.method.needs, model.num_support
     layout = model.embedder.layout(needs.representation)
     views = model.embedder.layout(MAPS).for_images(needs.num_views, size) if needs.num_views else None
-    support = Support(layout.for_images(size), np.resize(model.gallery.labels, size), len(model.labels), views)
+    support = Support(layout.for_images(size), np.resize(model.numbers, size), len(model.labels), views)
     pool = Queries(layout.for_images(model.num_unlabelled)) if model.num_unlabelled else None
     return jax.eval_shape(model.method.fit, support, unlabelled=pool)
 

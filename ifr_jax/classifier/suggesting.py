@@ -46,7 +46,7 @@ def suggest_images(images: Sequence[Source], count: int, known: Model | Backbone
     if isinstance(known, Model):
         embedder, decoding = known.embedder, known.decoding
         has_groups = known.support is not None and known.method.needs.representation == STAGES
-        readout, labelled = (STAGES, known.support_features()) if has_groups else (POOLED, known.gallery.vectors)
+        readout, labelled = (STAGES, known.support_features()) if has_groups else (POOLED, known.vectors)
     else:
         embedder, decoding, readout = Embedder(known), choose_decoding(images, known.preprocessing), STAGES
 

@@ -1,33 +1,34 @@
-"""The commands that make and check a classifier: `ifr suggest`, `fit`, `add`, `score` and `export`."""
+"""The commands that make, check and correct a classifier: `ifr suggest`, `fit`, `add`, `edit`, `info` and others."""
 
 import contextlib
+import json
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 from PIL import Image
 
 from ifr_jax.backbones.loading import as_backbone
-from ifr_jax.classifier import Settings, saving
+from ifr_jax.classifier import Settings, editing, saving
 from ifr_jax.classifier.export import export_model
 from ifr_jax.classifier.fitting import fit_classifier
 from ifr_jax.classifier.inputs import MAX_UNLABELLED, at_most, file_source, files_at, read_labelled
-from ifr_jax.classifier.page import render_page
-from ifr_jax.classifier.predicting import Model
-from ifr_jax.classifier.report import CAVEAT, Report, held_out_outcomes, score_model
-from ifr_jax.classifier.sorting import ImageCopier
+from ifr_jax.classifier.page import Thumbnail, render_page
+from ifr_jax.classifier.places import located, picture_of, with_thumbnail
+from ifr_jax.classifier.report import CAVEAT, Outcomes, Report, held_out_outcomes, left_out_notes, score_model
+from ifr_jax.classifier.sorting import Sorter
 from ifr_jax.classifier.suggesting import suggest_images
 from ifr_jax.cli.messages import print_in_utf8, say
 from ifr_jax.data.sources.options import SourceOptions, without_options
 from ifr_jax.errors import InputError, check_integer
 from ifr_jax.runtime.compilation import cache_programs
-from ifr_jax.storage import files
 from ifr_jax.storage.files import standard_spelling
 from ifr_jax.storage.folders import check_series, sole_writer
-from ifr_jax.text import csv_line
+from ifr_jax.storage.outputs import Writer
+from ifr_jax.text import csv_line, spelled_out
 
-_PAGE_MARK, _MARK_WITHIN = b'<meta name="generator" content="ifr_jax">', 300
-_SCORE_CAVEAT = "Later images will fare alike only if they resemble these, and if none of these was used for fitting."
+_SCORE_CAVEAT = "Later images will fare alike only if they resemble these."
 
 
 def fit(arguments: Namespace) -> None:
@@ -36,41 +37,91 @@ def fit(arguments: Namespace) -> None:
     for folder in map(without_options, arguments.sources):
         if output.resolve().is_relative_to(Path(standard_spelling(folder)).expanduser().resolve()):
             raise InputError(f"{output} is inside {folder} and would count as a class; choose another.")
-    check_series(saving.FORMAT, output)
-    _check_page(arguments.report)
-    cache_programs()
+    _check_page(arguments)
     sources = _sources(arguments)
-    with sole_writer(output):  # From before MODEL is read, or one of two additions at once would be lost.
-        if arguments.command == "add":
-            earlier, _, settings = saving.load(arguments.model)
-        else:
-            earlier, settings = None, Settings.of(arguments)
+
+    def fitted() -> saving.Saved:
+        earlier, _, settings = (
+            saving.load(arguments.model) if arguments.command == "add" else (None, None, Settings.of(arguments))
+        )
         images = sources[0] if len(sources) == 1 else sources
-        model, report = fit_classifier(settings, images, None, arguments.unlabelled, earlier)
-        saving.save(output, saving.Saved(model, report, settings), arguments.private)
-    print(f"{report}\n\nWrote {output}.")
-    if arguments.report and report.num_held_out:
-        _write_page(arguments.report, _held_out_page(model))
-    elif arguments.report:
-        say(f"no image could be held out, so there is nothing to show in {arguments.report}.")
+        return saving.Saved(*fit_classifier(settings, images, None, arguments.unlabelled, earlier), settings)
+
+    model, report, _ = _replace_classifier(output, fitted, arguments)
+    if arguments.report:  # Before anything is printed, since the reader of the output may stop the command.
+        held, outcomes = held_out_outcomes(model, with_familiarity=True)
+        examples = located(model)
+        notes = [*left_out_notes(report.num_guesses), CAVEAT]
+        _write_page(
+            arguments,
+            outcomes,
+            "The labelled images, each held out",
+            notes,
+            lambda row: picture_of(with_thumbnail(model, examples[held[row]])),
+        )
+    print(f"{report}\n\nWrote {' and '.join(map(str, filter(None, [output, arguments.report])))}.")
+
+
+def edit(arguments: Namespace) -> None:
+    output, changes = arguments.output or arguments.model, (arguments.rename, arguments.remove_class, arguments.remove)
+    if not (any(changes) or arguments.private or arguments.keep_images):
+        raise InputError("There is nothing to change; give --rename, --remove-class, --remove or --private.")
+
+    def edited() -> saving.Saved:
+        saved = saving.load(arguments.model)
+        return editing.edit(saved, *changes, arguments.unlabelled, is_text=True) if any(changes) else saved
+
+    print(f"{_replace_classifier(output, edited, arguments).report}\n\nWrote {output}.")
+
+
+def _replace_classifier(output: Path, make: Callable[[], saving.Saved], arguments: Namespace) -> saving.Saved:
+    check_series(saving.FORMAT, output)
+    cache_programs()
+    with sole_writer(output):  # From before MODEL is read, or one of two changes at once would be lost.
+        saved = make()
+        saving.save(output, saved, False if arguments.private else arguments.keep_images or None, arguments.overwrite)
+    return saved
+
+
+def info(arguments: Namespace) -> None:
+    facts = editing.describe(saving.load(arguments.model))
+    if arguments.json:
+        print(json.dumps(facts | {"classes": {str(label): size for label, size in facts["classes"].items()}}, indent=2))
+        return
+    estimate, holds = facts["estimate"], facts["holds"]
+    accuracy = "{accuracy:.1%} of {images:,} held-out images (95% interval {low:.0%} to {high:.0%})"
+    lines = [
+        f"Backbone: {facts['backbone']}",
+        f"Method: {facts['method']}",
+        f"Estimated accuracy: {accuracy.format(**estimate) if estimate else 'unknown'}",
+        f"Of its {facts['images']:,} images it holds the features, {holds['thumbnails'] or 'no'} thumbnails and "
+        f"{holds['names'] or 'no'} file names.",
+        "",
+        "Classes, and their images:",
+        *(f"  {label}: {size:,}" for label, size in facts["classes"].items()),
+    ]
+    print(*map(spelled_out, lines), sep="\n")
 
 
 def score(arguments: Namespace) -> None:
-    _check_page(arguments.report)
+    _check_page(arguments)
     cache_programs()
     model = saving.load(arguments.model).model
     labelled = read_labelled(_sources(arguments), None, "test")
-    outcomes = score_model(model, labelled)
-    sizes = {outcomes.labels[recall.place]: recall.size for recall in outcomes.recalls}
-    print(Report(sizes, layout=labelled.layout).with_outcomes(outcomes).as_score())
+    counted, outcomes, notes = score_model(model, labelled)
 
     def thumbnail(row: int) -> Image.Image | None:
         with contextlib.suppress(InputError):  # It may have gone since it was labelled.
-            return labelled.images[row].decoded_by(model.decoding).load()
+            return labelled.images[counted[row]].decoded_by(model.decoding).load()
         return None
 
     if arguments.report:
-        _write_page(arguments.report, render_page(outcomes, "The classifier on other images", _SCORE_CAVEAT, thumbnail))
+        _write_page(arguments, outcomes, "The classifier on other images", [*notes, _SCORE_CAVEAT], thumbnail)
+    sizes = {outcomes.labels[recall.place]: recall.size for recall in outcomes.recalls}
+    report = Report(sizes, layout=labelled.layout)
+    print((report.with_outcomes(outcomes) if len(counted) else report).as_score(notes))
+    if arguments.report:
+        print(f"Wrote {arguments.report}.")
 
 
 def export(arguments: Namespace) -> None:
@@ -81,19 +132,21 @@ def export(arguments: Namespace) -> None:
 
 def suggest(arguments: Namespace) -> int:
     check_integer("--count", arguments.count, minimum=1)
-    images = at_most(map(file_source, files_at(arguments.folder)), MAX_UNLABELLED, "unlabelled")
+    sorter = None if arguments.copy_to is None else Sorter(arguments.copy_to, {}, [arguments.folder], arguments.model)
+    found = files_at(arguments.folder) if sorter is None else sorter.originals(files_at(arguments.folder))
+    images = at_most(map(file_source, found), MAX_UNLABELLED, "unlabelled")
     if len(images) == 1:
         images[0].original()  # A folder that is missing or empty is refused before the backbone loads.
-    copier = None if arguments.copy_to is None else ImageCopier(arguments.copy_to, [arguments.folder], arguments.model)
     cache_programs()
     known = as_backbone(arguments.backbone) if arguments.model is None else saving.load(arguments.model).model
     picked, unreadable = suggest_images(images, arguments.count, known)
 
     paths = [images[place].name for place in picked]
-    if copier is not None:
-        for path in paths:
-            copier.copy(path)
-        say(f"{copier} Move each into a subfolder there that is named for its class.")
+    if sorter is not None:
+        with sorter.working():
+            for path in paths:
+                sorter.copy(path)
+        say(f"{sorter} Move each into a subfolder there that is named for its class.")
     print_in_utf8()
     sys.stdout.writelines(csv_line([cell]) for cell in ["path", *paths])
     for error in unreadable:
@@ -108,26 +161,11 @@ def _sources(arguments: Namespace) -> list[str]:
     return [source + SourceOptions.among(arguments).suffix for source in arguments.sources]
 
 
-def _held_out_page(model: Model) -> str:
-    held, outcomes = held_out_outcomes(model, with_familiarity=True)
-    thumbnails = model.gallery.thumbnails
-
-    def thumbnail(row: int) -> Image.Image | None:
-        return None if thumbnails is None else Image.fromarray(thumbnails[held[row]])
-
-    return render_page(outcomes, "The labelled images, each held out", CAVEAT, thumbnail)
+def _check_page(arguments: Namespace) -> None:
+    if arguments.report:
+        Writer.of_single_files(arguments.overwrite).check(arguments.report)
 
 
-def _check_page(path: Path | None) -> None:
-    """Refuses to let `--report` replace anything but an earlier page."""
-    if path is None or not path.exists():
-        return
-    if not (path.is_file() and _PAGE_MARK in files.read(path, size=_MARK_WITHIN)):
-        raise InputError(f"{path} exists and is not a page from --report; choose another.")
-
-
-def _write_page(path: Path, page: str) -> None:
-    _check_page(path)
-    with files.explaining_failure(path):
-        files.write(path, page.encode())
-    print(f"Wrote {path}.")
+def _write_page(arguments: Namespace, outcomes: Outcomes, title: str, notes: list[str], thumbnail: Thumbnail) -> None:
+    page = render_page(outcomes, title, notes, None if arguments.private else thumbnail)
+    Writer.of_single_files(arguments.overwrite).write(arguments.report, page.encode())

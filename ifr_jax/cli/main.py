@@ -179,6 +179,8 @@ def parser() -> argparse.ArgumentParser:
     _score(command("score", "fit:score", "check a classifier on other labelled images"))
     _predict(command("predict", "predict:predict", "label images, as CSV", epilog=unreadable))
     _add(command("add", "fit:fit", "add images or classes to a classifier, without its old images"))
+    _info(command("info", "fit:info", "say what a classifier holds"))
+    _edit(command("edit", "fit:edit", "rename, merge or remove classes, or remove images, without the old images"))
     _export(command("export", "fit:export", "write a classifier as one ONNX file"))
     _explain(command("explain", "predict:explain", "draw where the evidence for a label lies in an image"))
     embed = "write each image's features to a file, for `evaluate` or other programs"
@@ -220,27 +222,55 @@ def _fit(fit: argparse.ArgumentParser) -> None:
     fit.add_argument("--names", action="store_true", help="let the labels' words count too; needs --backbone best")
     fit.add_argument("--seed", type=int, default=0, metavar="N", help="decides folds and augmented views (0)")
     _fitting_options(fit)
+    _page(fit)
+    _source_options(fit, "SOURCE")
 
 
 def _add(add: argparse.ArgumentParser) -> None:
     _model(add)
     _labelled_sources(add)
-    add.add_argument("--output", type=_local, metavar="MODEL", help="where the result goes; by default, MODEL itself")
+    _changed_output(add)
     _fitting_options(add)
+    _page(add)
+    _source_options(add, "SOURCE")
+
+
+def _info(info: argparse.ArgumentParser) -> None:
+    _model(info)
+    info.add_argument("--json", action="store_true", help="print JSON, for a program")
+
+
+def _edit(edit: argparse.ArgumentParser) -> None:
+    _model(edit)
+    rename = "onto another class, this merges the two; may be repeated"
+    edit.add_argument("--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"), help=rename)
+    edit.add_argument("--remove-class", action="append", default=[], metavar="NAME", help="may be repeated")
+    images = "images or folders, or the paths that they had"
+    edit.add_argument("--remove", nargs="+", action="extend", default=[], type=_not_empty, metavar="PATH", help=images)
+    _changed_output(edit)
+    _fitting_options(edit)
+
+
+def _changed_output(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--output", type=_local, metavar="MODEL", help="where the result goes; by default, MODEL")
 
 
 def _fitting_options(command: argparse.ArgumentParser) -> None:
     pool = "more images, from which pyramid learns too"
     command.add_argument("--unlabelled", type=_not_empty, metavar="FOLDER", help=pool)
-    command.add_argument("--private", action="store_true", help="save no thumbnail and no path of any image")
-    _page(command)
-    _source_options(command, "SOURCE")
+    either = command.add_mutually_exclusive_group()
+    either.add_argument("--keep-images", action="store_true", help="save a thumbnail and the name of each image too")
+    either.add_argument("--private", action="store_true", help="drop any that were kept, and put none on the page")
+    lost = "replace a classifier that has other classes, or a page that ifr did not write"
+    command.add_argument("--overwrite", action="store_true", help=lost)
 
 
 def _score(score: argparse.ArgumentParser) -> None:
     _model(score)
     _labelled_sources(score)
     _page(score)
+    score.add_argument("--private", action="store_true", help="put no image and no file name on the page")
+    _overwrite(score)
     _source_options(score, "SOURCE")
 
 
@@ -362,6 +392,11 @@ def _source_options(command: argparse.ArgumentParser, source: str) -> None:
 
 def _picture_output(command: argparse.ArgumentParser) -> None:
     command.add_argument("--output", type=_picture, required=True, metavar="FILE.png", help="or .jpg, .pdf or .svg")
+    _overwrite(command)
+
+
+def _overwrite(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--overwrite", action="store_true", help="replace files that ifr did not write")
 
 
 def _overwrite(command: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,13 +20,14 @@ from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.classifier import saving
 from ifr_jax.classifier.inputs import file_source, files_at
 from ifr_jax.classifier.labels import folder_names
-from ifr_jax.classifier.predicting import Answer, Model, label_and_cache, label_each, label_stream, softmax
-from ifr_jax.classifier.sorting import ImageCopier
+from ifr_jax.classifier.predicting import Answer, Model, Reply, label_and_cache, label_each, label_stream, softmax
+from ifr_jax.classifier.sorting import LOOSE, Sorter
 from ifr_jax.cli.messages import WAITING, print_in_utf8, say
-from ifr_jax.errors import InputError, check_integer, first_few
+from ifr_jax.errors import InputError, check_integer
 from ifr_jax.features.decoding import Source
 from ifr_jax.runtime.compilation import cache_programs
 from ifr_jax.runtime.progress import activity, progress_bar
+from ifr_jax.storage.outputs import Writer
 from ifr_jax.text import csv_line
 
 if TYPE_CHECKING:
@@ -59,39 +60,52 @@ def predict(arguments: Namespace) -> int:
         model.check_familiarity()
     elif len(model.labels) == 1:
         say("this classifier has one class, which every image gets; add --reject 0.05 to find those unlike it.")
-    copier = None if arguments.sort_into is None else ImageCopier(arguments.sort_into, arguments.paths, arguments.model)
-    subfolders = [] if copier is None else _subfolders(model, copier)
+    subfolders = folder_names(model.labels)
+    sorter = None
+    if arguments.sort_into is not None:
+        labels = dict(zip(subfolders, map(str, model.labels), strict=True))
+        sorter = Sorter(arguments.sort_into, labels, arguments.paths, arguments.model)
 
-    with activity("listing the images"):  # Once, so that a file that then vanishes is still counted.
-        listed = [] if reads_input else [found for path in arguments.paths for found in files_at(path)]
-    images = list(map(file_source, listed))
+    def sorting(replies: Iterable[Reply], sorter: Sorter) -> Iterator[Reply]:
+        with sorter.working():
+            for path, answer in replies:
+                if not isinstance(answer, InputError):
+                    is_refused = _prediction(model, path, answer, 1, arguments.reject).is_refused
+                    sorter.copy(path, LOOSE if is_refused else subfolders[answer.logits.argmax()])
+                yield path, answer
+        say(str(sorter))
+
     if reads_input:
         replies = label_each(model, _sources_from_input(), rejects)
-    else:
-        replies = label_stream(model, images, rejects) if copier is None else iter(label_and_cache(model, images))
+        return _print_replies(model, replies if sorter is None else sorting(replies, sorter), 0, arguments)
+    with activity("listing the images"):  # Once, so that a file that then vanishes is still counted.
+        listed = [found for path in arguments.paths for found in files_at(path)]
+        images = list(map(file_source, listed if sorter is None else sorter.originals(listed)))
+    if sorter is None:
+        return _print_replies(model, label_stream(model, images, rejects), len(images), arguments)
+    # All are sorted before any is printed, since the reader of the output may stop the command.
+    return _print_replies(model, list(sorting(label_and_cache(model, images), sorter)), len(images), arguments)
 
+
+def _print_replies(model: Model, replies: Iterable[Reply], count: int, arguments: Namespace) -> int:
+    """Prints a row for each image, and returns the exit status."""
     print_in_utf8()
-    top_k = min(arguments.top_k, len(model.labels))
+    top_k, rejects = min(arguments.top_k, len(model.labels)), arguments.reject is not None
     write = _start_csv(top_k, rejects, arguments.bom) if arguments.format == "csv" else _print_json
     total = failures = 0
-    with progress_bar("labelling", len(listed), "image", delay=_QUIET_SECONDS) as bar:
+    with progress_bar("labelling", count, "image", delay=_QUIET_SECONDS) as bar:
         for path, answer in replies:
             if sys.stdout.isatty():
                 bar.clear()
             if isinstance(answer, InputError):
                 say(str(answer))
                 failures += 1
-                if reads_input:  # So that a program which waits for each answer gets one.
+                if _STANDARD_INPUT in arguments.paths:  # So that a program which waits for each answer gets one.
                     write(_Prediction(path, [(None, None)] * (top_k if arguments.format == "csv" else 1)))
             else:
-                prediction = _prediction(model, path, answer, top_k, arguments.reject)
-                if copier is not None:  # A refused image stays loose, since `fit` would take any folder for a class.
-                    copier.copy(path, "" if prediction.is_refused else subfolders[answer.logits.argmax()])
-                write(prediction)
+                write(_prediction(model, path, answer, top_k, arguments.reject))
             total += 1
             bar.update()
-    if copier is not None:
-        say(str(copier))
     if failures:
         say(f"{failures:,} of {total:,} could not be read; the rest are labelled.")
     return 1 if failures else 0
@@ -132,17 +146,6 @@ def _print_json(prediction: _Prediction) -> None:
     print(json.dumps(line, default=repr), flush=True)
 
 
-def _subfolders(model: Model, copier: ImageCopier) -> list[str]:
-    """Returns each class's folder for `--sort-into`, or refuses one that cannot be used."""
-    names = folder_names(model.labels)
-    for name in names:
-        copier.check_subfolder(name)
-    changed = [f"{label!r} as {name}" for label, name in zip(model.labels, names, strict=True) if name != str(label)]
-    if changed:
-        say(f"some labels cannot name a folder, and are spelled otherwise: {first_few(changed)}.")
-    return names
-
-
 def _sources_from_input() -> Iterator[Source]:
     """Reads a path from each line, as soon as it is whole."""
     while True:
@@ -157,23 +160,22 @@ def _sources_from_input() -> Iterator[Source]:
 def explain(arguments: Namespace) -> None:
     if arguments.output.exists() and Path(arguments.image).exists() and arguments.output.samefile(arguments.image):
         raise InputError(f"{arguments.output} is the image itself; choose another --output.")
+    Writer.of_single_files(arguments.overwrite).check(arguments.output)
     cache_programs()
     first, *others = map(ifr_jax.Classifier.load, [arguments.model, *arguments.compare])
-    _write_figure(first.explain(arguments.image, *others, label=arguments.label), arguments.output)
+    _write_figure(first.explain(arguments.image, *others, label=arguments.label), arguments)
 
 
 def tokens(arguments: Namespace) -> None:
+    Writer.of_single_files(arguments.overwrite).check(arguments.output)
     cache_programs()
     name = DEFAULT_BACKBONE if arguments.backbone is None else arguments.backbone
     backbone = ifr_jax.load_backbone(name, image_size=arguments.image_size)
     choice = {"ways": arguments.ways, "shots": arguments.shots, "seed": arguments.seed}
-    _write_figure(ifr_jax.draw_token_weights(arguments.folder, backbone=backbone, **choice), arguments.output)
+    _write_figure(ifr_jax.draw_token_weights(arguments.folder, backbone=backbone, **choice), arguments)
 
 
-def _write_figure(figure: "Figure", output: Path) -> None:
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(output)
-    except OSError as error:
-        raise InputError(f"Cannot write {output} ({error.strerror}); choose another --output.") from error
-    print(f"Wrote {output}.")
+def _write_figure(figure: "Figure", arguments: Namespace) -> None:
+    with Writer.of_single_files(arguments.overwrite).open(arguments.output) as file:
+        figure.savefig(file, format=arguments.output.suffix[1:].lower())
+    print(f"Wrote {arguments.output}.")

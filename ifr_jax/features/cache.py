@@ -111,7 +111,7 @@ class FeatureCache:
         """Stores (kind, image, data) entries: all of them or, if interrupted, none."""
         rows = [(kind, image, zlib.crc32(data), data) for kind, image, data in entries]
         with self._guarded(), self._database:
-            self._database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?, ?, ?)", rows)
+            self._database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?, ?, ?)", rows)
 
     def damage(self, cause: object) -> CacheError:
         """Returns the error on which `repairing` empties the cache."""

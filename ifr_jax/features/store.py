@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from PIL import Image
 
-from ifr_jax.backbones.preprocessing import Inputs, as_fractions, shown_input
+from ifr_jax.backbones.preprocessing import Inputs
 from ifr_jax.core.method import Needs
 from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, POOLED, Features, Readout
 from ifr_jax.core.support import Support
@@ -24,11 +23,12 @@ from ifr_jax.errors import InputError
 from ifr_jax.features.cache import CacheError, Column, FeatureCache, Hashes, Request
 from ifr_jax.features.decoding import Decoder, Source, content_hash, decoder
 from ifr_jax.features.embedder import STORED_TYPE, Embedder, View, views_of
+from ifr_jax.features.signatures import DIGEST_BYTES, Signature
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.devices import chunks, in_threads, num_readers, pipeline
 from ifr_jax.runtime.progress import progress_bar
 
-THUMBNAIL, THUMBNAIL_SIZE = "thumbnail", 64
+SIGNATURE = "signature"
 
 Masks = Mapping[Column, np.ndarray]
 """For each column, a boolean for every image of the collection."""
@@ -75,13 +75,13 @@ class FeatureStore:
         embedder: Embedder,
         cache: FeatureCache,
         *,
-        keeps_thumbnails: bool = False,
+        keeps_signatures: bool = False,
         is_lenient: bool = False,
     ) -> None:
         self.name, self.num_images, self.embedder, self.cache = name, num_images, embedder, cache
         self.hashes = Hashes(source, num_images, cache)
         self.unreadable: dict[int, InputError] = {}
-        self._source, self._keeps_thumbnails, self._is_lenient = source, keeps_thumbnails, is_lenient
+        self._source, self._keeps_signatures, self._is_lenient = source, keeps_signatures, is_lenient
 
     def embed(self, requests: Iterable[Request]) -> None:
         """Fills the cache for the requests, with one pass of the backbone for each image and view."""
@@ -112,7 +112,8 @@ class FeatureStore:
         if column.readout == IMAGES:
             pixels = np.stack(list(in_threads(self.pixels, images.tolist(), num_readers())))
             return layout.pack(self.embedder.preprocessing.normalise(pixels))
-        return np.frombuffer(self._entries(images, column, self._kind(column)), STORED_TYPE).reshape(-1, layout.width)
+        joined = b"".join(self._entries(images, column, self._kind(column)))
+        return np.frombuffer(joined, STORED_TYPE).reshape(-1, layout.width)
 
     def read_support(self, images: np.ndarray, labels: np.ndarray, needs: Needs, seed: int = 0) -> Support:
         """Returns embedded images as the support of a method with these needs. Every class must have an image."""
@@ -120,10 +121,10 @@ class FeatureStore:
         features = self.read(images, needs.representation)
         return Support(features, labels, int(labels.max()) + 1, np.stack(views) if views else None)
 
-    def thumbnails(self, images: np.ndarray) -> np.ndarray:
-        """Returns small RGB copies of what the backbone saw of embedded images, if the store `keeps_thumbnails`."""
-        joined = self._entries(images, Column(POOLED), THUMBNAIL)
-        return np.frombuffer(joined, np.uint8).reshape(-1, THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3)
+    def signatures(self, images: np.ndarray) -> list[Signature]:
+        """Returns the signatures of embedded images, if the store `keeps_signatures`."""
+        entries = self._entries(images, Column(POOLED), SIGNATURE)
+        return [Signature(entry[:DIGEST_BYTES], entry[DIGEST_BYTES:]) for entry in entries]
 
     def pixels(self, image: int) -> Inputs:
         """Decodes and resizes an image."""
@@ -134,17 +135,17 @@ class FeatureStore:
         kind = self.embedder.layout(column.readout).kind
         return kind if column.view is None else f"{kind} of {column.view}"
 
-    def _entries(self, images: np.ndarray, column: Column, kind: str) -> bytes:
-        """Returns the images' entries of one kind, end to end. If any has gone, it embeds the column again."""
+    def _entries(self, images: np.ndarray, column: Column, kind: str) -> list[bytes]:
+        """Returns the images' entries of one kind. If any has gone, it embeds the column again."""
 
-        def read() -> bytes:
+        def read() -> list[bytes]:
             entries = self.cache.read(kind, self.hashes.of(images))
             if None in entries:
                 self.embed([Request(column.readout, images, column.view)])
                 entries = self.cache.read(kind, self.hashes.of(images))
             if None in entries:
                 raise self.cache.damage("an entry has gone")
-            return b"".join(filter(None, entries))
+            return [entry for entry in entries if entry is not None]
 
         return self.cache.repairing(read)
 
@@ -182,8 +183,8 @@ class FeatureStore:
         is_held = self.hashes.is_known[images]
         if column.readout != IMAGES:
             is_held[is_held] = self.cache.holds(self._kind(column), self.hashes.of(images[is_held]))
-        if self._keeps_thumbnails and column == Column(POOLED):
-            is_held[is_held] = self.cache.holds(THUMBNAIL, self.hashes.of(images[is_held]))
+        if self._keeps_signatures and column == Column(POOLED):
+            is_held[is_held] = self.cache.holds(SIGNATURE, self.hashes.of(images[is_held]))
         return is_held
 
     def _load(self, numbers: list[int], wanted: Masks, decode: Decoder) -> list[_Loaded]:
@@ -228,8 +229,8 @@ class FeatureStore:
             outputs = self.embedder(pixels, batch.readouts, batch.view, hashes)
             for readout, features in zip(batch.readouts, outputs, strict=True):
                 computed[self._kind(Column(readout, batch.view))] = self.embedder.layout(readout).pack(features)
-            if self._keeps_thumbnails and batch.view is None:
-                computed[THUMBNAIL] = map(_thumbnail, pixels)
+            if self._keeps_signatures and batch.view is None:
+                computed[SIGNATURE] = (np.frombuffer(b"".join(Signature.of(own)), np.uint8) for own in pixels)
         entries = self.hashes.entries(batch.new)
         for kind, rows in computed.items():
             entries += [(kind, key, row.tobytes()) for key, row in zip(hashes, rows, strict=True)]
@@ -295,8 +296,3 @@ def _passes(columns: list[Column]) -> list[tuple[View | None, tuple[Readout, ...
     for readout, view in columns:
         by_view.setdefault(view, list(_ALWAYS_STORED) if view is None else []).append(readout)
     return [(view, tuple(dict.fromkeys(readouts))) for view, readouts in by_view.items()] or [(None, ())]
-
-
-def _thumbnail(pixels: Inputs) -> np.ndarray:
-    image = Image.fromarray(np.rint(255 * as_fractions(shown_input(pixels))).astype(np.uint8))
-    return np.asarray(image.resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE), Image.Resampling.BILINEAR))

@@ -1,6 +1,7 @@
 """The earlier versions of a saved classifier."""
 
 import json
+import pkgutil
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -52,10 +53,28 @@ def _record_revision(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def complete_arrays(arrays: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Adds those that today's state has: Pyramid's first recipe added nothing to its scores, so stored no offsets."""
-    if "state:directions:0" not in arrays or "state:present" not in arrays:
-        return arrays
-    return {"state:offsets": 0 * arrays["state:directions:0"][0], **arrays}
+    """Adds those that are stored today: the examples' signatures, and offsets for Pyramid's first recipe."""
+    added = {}
+    if "state:directions:0" in arrays and "state:present" in arrays:
+        added["state:offsets"] = 0 * arrays["state:directions:0"][0]
+    if "gallery:labels" in arrays and "gallery:digests" not in arrays:
+        columns = signature_columns(arrays.get("gallery:thumbnails"), arrays.get("copies"))
+        added |= {f"gallery:{name}": column for name, column in columns.items()}
+    return {**added, **arrays}
+
+
+def signature_columns(thumbnails: Any, copies: Any) -> dict[str, Any]:
+    """Up to version 5 no image had a digest or a sketch. A digest of zeros means that it is unknown.
+
+    A private classifier had no thumbnails to make sketches from, so each group of its copies gets one of noise.
+    """
+    import numpy as np
+
+    if thumbnails is None:
+        thumbnails = (np.random.default_rng(first).integers(0, 256, (64, 64, 3), np.uint8) for first in copies)
+    sketches = np.array(list(map(pkgutil.resolve_name("ifr_jax.features.signatures:sketch_of"), thumbnails)))
+    count = len(sketches)
+    return {"digests": np.zeros((count, 16), np.uint8), "sketches": sketches, "is_guess": np.zeros(count, bool)}
 
 
 STEPS = (_record_pooling, _record_decoding, _record_names, _record_paths, _record_revision)

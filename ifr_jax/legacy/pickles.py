@@ -11,9 +11,9 @@ import importlib.machinery
 import pkgutil
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from ifr_jax.legacy.classifiers import WHOLE_RANGE_DECODING
+from ifr_jax.legacy.classifiers import WHOLE_RANGE_DECODING, signature_columns
 from ifr_jax.legacy.results import with_attention
 
 State = dict[str, Any]
@@ -46,6 +46,7 @@ MOVED = {
     # Single classes and functions, whether or not their module is gone.
     "backbones.vit:_Block": "backbones.models.layers:Block",
     "backbones.vit:_LayerScale": "backbones.models.layers:LayerScale",
+    "classifier.model:Gallery": "legacy.pickles:Gallery",
     "core.representations:Representation": "methods:Representation",
     "data.images:Decoding": "legacy.pickles:ThreeFieldDecoding",
     "methods.fewture:_Learned": "methods.fewture:FewTUREState",
@@ -103,9 +104,22 @@ class ThreeFieldDecoding:
         return _find("data.levels:Decoding")(levels, min_side)
 
 
+class Gallery(NamedTuple):
+    """What a model held of its labelled images. A private one had no thumbnails."""
+
+    thumbnails: Any
+    vectors: Any
+    labels: Any
+
+
 def _classifier(state: State) -> State:
-    """Release 0.1.0 pooled by the mean, and read no class names."""
+    """Release 0.1.0 pooled by the mean, and read no class names. Both kept `classes_`, which a user could assign."""
     method, _ = _method(state["method"])
+    if "classes_" in state and (labels := state.pop("classes_").tolist()) != list(state["model_"].labels):
+        saved = _find("classifier.saving:Saved")(
+            state["model_"], state["report_"], _find("classifier:Settings")(*[None] * 6)
+        )
+        state["model_"], state["report_"], _ = _find("classifier.editing:renamed")(saved, labels)
     return {"pooling": "mean", "names": False} | state | {"method": method}
 
 
@@ -122,7 +136,17 @@ def _model(state: State) -> State:
     if revision == 1 and isinstance(learned := state["state"].learned, _find("methods.pyramid_features:Discriminant")):
         offsets = 0 * learned.directions[0][0]  # Pyramid's first recipe added nothing to its scores.
         state["state"] = state["state"].replace(learned=learned._replace(offsets=offsets))
-    return state | {"method": method, "revision": revision}
+    return _with_examples(state) | {"method": method, "revision": revision}
+
+
+def _with_examples(state: State) -> State:
+    """Both releases had a gallery in place of the table of examples."""
+    gallery, paths, copies = state.pop("gallery"), state.pop("paths", None), state.get("copies")
+    columns = {name: column for name, column in gallery._asdict().items() if column is not None}
+    columns |= signature_columns(gallery.thumbnails, copies)
+    examples = _find("classifier.examples:from_arrays")(columns, state["labels"], paths)
+    copies = _find("classifier.examples:copies_among")(examples) if copies is None else copies
+    return state | {"examples": examples, "vectors": gallery.vectors, "copies": copies}
 
 
 def _method(method: Any) -> tuple[Any, int]:

@@ -11,6 +11,7 @@ import stat
 import tempfile
 import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeAlias
@@ -239,7 +240,7 @@ def local_copy(uri: Location) -> Iterator[Path]:
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Opens a local file that appears under this name only once it is whole, and makes its folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+    partial = path.with_name(f"{partial_prefix(path)}{uuid.uuid4().hex}{PARTIAL}")
     try:
         with open(partial, "wb") as file:
             yield file
@@ -250,6 +251,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def partial_prefix(path: Path) -> str:
+    """Returns how the file's name starts while it is being written. Its own name may be too long to add to."""
+    return f".ifr-{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 
 def write(path: AnyPath, content: bytes) -> None:

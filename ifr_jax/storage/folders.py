@@ -4,8 +4,9 @@ Arrays are stored as an Orbax folder: a flat dictionary, and metadata that has `
 `sha256` is of the arrays' names and values. `metadata_sha256` is of the rest of the metadata, and of the arrays' shapes
 and types.
 
-What must be replaced at one stroke is a series: a folder of numbered Orbax folders, of which the highest counts. One
-rename adds the next, whereas no portable call swaps two folders.
+What must be replaced at one stroke is a series: a folder of numbered Orbax folders, and the file `CURRENT.ifr`, which
+names the one that counts. One rename replaces that file, whereas no portable call swaps two folders. No two members
+ever have one number, so a series that is copied over another takes its place. Without that file, the newest counts.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ import re
 import shutil
 import tempfile
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
@@ -32,6 +34,7 @@ from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage.arrays import Tensors, digest
 from ifr_jax.storage.files import cause, looks_like_a_bucket
 from ifr_jax.storage.formats import Format, describe
+from ifr_jax.storage.outputs import Writer
 
 LOCK = ".ifr-lock"
 """The file that is locked. One that a killed writer left behind holds no lock, and the next writer removes it."""
@@ -46,10 +49,11 @@ _FILE_MANAGERS_NAMES = (".ds_store", ".localized", ".directory", "thumbs.db", "d
 _APPLE_DOUBLE = "._"  # Starts the name under which macOS keeps another file's attributes.
 
 
-METADATA = "_CHECKPOINT_METADATA"
+METADATA, CURRENT = "_CHECKPOINT_METADATA", "CURRENT.ifr"
 
 _FINISHED = "commit_success.txt"  # Orbax asks only whether it exists, but writes the folder's whole path in it.
 _METADATA_CHECKSUM = "metadata_sha256"
+_MEMBER = "member"  # The name that a member was written under. Under any other it is a copy, which a user has made.
 _MAX_CAUSE_LENGTH = 200
 
 
@@ -70,17 +74,17 @@ _held = _Held()
 def write_next(form: Format, series: Path, arrays: Tensors, metadata: Mapping[str, Any]) -> None:
     """Replaces what a series holds. While this runs, and if it is killed, `read_last` gives the old or the new.
 
-    Nothing is deleted but earlier members and leftovers of this function. A second writer is refused.
+    Nothing is deleted but what this function wrote, under the name that it gave. A second writer is refused.
     """
     check_series(form, series)  # So that not even a lock is put in a folder of something else.
     with sole_writer(series):
-        earlier = check_series(form, series)
-        number = int(earlier[-1].name) + 1 if earlier else 1
-        write_folder(form, series / str(number), arrays, metadata)
-        for member in earlier:
+        current, name = check_series(form, series), str(time.time_ns())
+        write_folder(form, series / name, arrays, {**metadata, _MEMBER: name})
+        Writer(overwrite=True).write(series / CURRENT, name.encode())
+        for member in set(_numbered(series)) - {series / name}:
             with contextlib.suppress(InputError, OSError):  # Windows keeps one that is being read, until next time.
-                read_metadata(form, member)
-                member.rename(series / f"{STAGING}{member.name}")
+                if member == current or read_metadata(form, member).get(_MEMBER) == member.name:
+                    member.rename(series / f"{STAGING}{member.name}")
         for leftover in series.glob(f"{STAGING}*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -89,37 +93,57 @@ def read_last(form: Format, series: Path) -> tuple[dict[str, np.ndarray], dict[s
     """Returns what `write_next` was last given. A single Orbax folder reads as a series of one."""
     if not series.exists():
         raise InputError(f"{series} does not exist. {form.remedy}")
-    return _despite_writers(series, lambda members: read_folder(form, members[-1] if members else series))
+    arrays, metadata = _despite_writers(series, lambda current: read_folder(form, current or series))
+    return arrays, {key: value for key, value in metadata.items() if key != _MEMBER}
 
 
-def check_series(form: Format, series: Path) -> list[Path]:
-    """Returns the members, oldest first, or refuses a folder that is neither new, empty nor a series of these."""
+def last_metadata(form: Format, series: Path) -> dict[str, Any] | None:
+    """Returns the metadata that `write_next` would replace, as it was stored; or None for a new or empty folder."""
+    if check_series(form, series) is None:
+        return None
+    return _despite_writers(series, lambda current: read_metadata(form, current or series))
+
+
+def check_series(form: Format, series: Path) -> Path | None:
+    """Returns the member that counts, or None for a new or empty folder. It refuses all but a series of these."""
     if not series.exists():
         parent = next(path for path in series.absolute().parents if path.exists())
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise InputError(f"Cannot write {series}, because {parent} is not a folder that you may write in.")
     if is_vacant(series):
-        return []
+        return None
 
-    def check(members: list[Path]) -> list[Path]:
-        try:
-            read_metadata(form, members[-1])
-        except (IndexError, InputError):
-            raise InputError(f"{series} exists and is not a {form.kind}, or is damaged; choose another.") from None
-        return members
+    def check(current: Path | None) -> Path:
+        with contextlib.suppress(InputError):
+            if current is not None:
+                read_metadata(form, current)
+                return current
+        raise InputError(f"{series} exists and is not a {form.kind}, or is damaged; choose another.")
 
     return _despite_writers(series, check)
 
 
-def _despite_writers(series: Path, read: Callable[[list[Path]], Result]) -> Result:
-    """Reads the members, and starts again if that failed while a writer replaced them. A reader takes no lock."""
+def _despite_writers(series: Path, read: Callable[[Path | None], Result]) -> Result:
+    """Reads the member that counts, and starts again if a writer replaced it meanwhile. A reader takes no lock."""
     while True:
-        numbered = _numbered(series)
+        current = _current(series)
         try:
-            return read([path for path in numbered if (path / METADATA).exists()])
+            return read(current)
         except (InputError, OSError):
-            if _numbered(series) == numbered:
+            if _current(series) == current:
                 raise
+
+
+def _current(series: Path) -> Path | None:
+    def written_at(member: Path) -> int:
+        with contextlib.suppress(OSError, KeyError, TypeError, ValueError):  # Reading the member will name the damage.
+            return int(json.loads((member / METADATA).read_bytes())["init_timestamp_nsecs"])
+        return 0
+
+    with contextlib.suppress(OSError, ValueError):
+        return series / str(int((series / CURRENT).read_bytes()))
+    members = [path for path in _numbered(series) if (path / METADATA).exists()]
+    return max(members, key=written_at, default=None)  # Of a member and its backup, this is the lower number.
 
 
 def _numbered(series: Path) -> list[Path]:

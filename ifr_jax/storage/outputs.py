@@ -10,7 +10,6 @@ names its maker, needs none.
 
 import contextlib
 import dataclasses
-import glob
 import hashlib
 import os
 from collections.abc import Callable, Iterator
@@ -47,6 +46,7 @@ class Writer:
     overwrite: bool = False
     is_ours: Recogniser = _never
     receipts: AnyPath | None = None
+    _partials: dict[Path, list[Path]] = dataclasses.field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
     def in_folder(cls, folder: AnyPath, overwrite: bool = False, is_ours: Recogniser = _never) -> Self:
@@ -93,8 +93,7 @@ class Writer:
         self.check(path)
         real = Path(os.path.realpath(path))
         with _explaining_failure(path):
-            for leftover in real.parent.glob(f".{glob.escape(real.name)}.{'?' * 32}{files.PARTIAL}"):
-                leftover.unlink(missing_ok=True)  # A killed command left it.
+            self._remove_leftovers(real)
             with files.replacing(real) as file:
                 yield file
                 file.flush()
@@ -107,6 +106,14 @@ class Writer:
         with _explaining_failure(path):
             if files.kind(path) == "file" and self._wrote(path):
                 files.remove(path)
+
+    def _remove_leftovers(self, path: Path) -> None:
+        """Removes what a killed command left of this file. Each folder is listed once, however many files go there."""
+        if path.parent not in self._partials:
+            self._partials[path.parent] = list(path.parent.glob(f".*{files.PARTIAL}"))
+        for partial in self._partials[path.parent]:
+            if partial.name.startswith(files.partial_prefix(path)):
+                partial.unlink(missing_ok=True)
 
     def _wrote(self, path: AnyPath) -> bool:
         return self.is_ours(path) or (self.receipts is not None and _digest(path) in self._read_receipts())

@@ -23,6 +23,7 @@ from ifr_jax.backbones.saving import (
     write_converted,
 )
 from ifr_jax.classifier.explaining import covered_copies
+from ifr_jax.classifier.places import some_thumbnails
 from ifr_jax.cli.evaluate import resolve_backbone
 from ifr_jax.cli.main import main
 from ifr_jax.core.method import AUGMENTATIONS
@@ -74,20 +75,20 @@ def fitted(name, bars):
     return Classifier(backbone=name).fit(bars)
 
 
-def test_each_members_part_is_what_it_gives_alone(fitted, alone, bars):
+def test_each_members_part_is_what_it_gives_alone(fitted, alone):
     model, first, start = fitted.model_, 0, 0
-    with Image.open(bars / "flat/0.png") as file:
+    with Image.open(model.examples[0].path) as file:
         image = file.convert("RGB")
     assert image.width != image.height and model.support_features().family == "tokens+four stages"
     for member in alone:
         pooled, stages = Embedder(member)([member.preprocessing.resize(image)], [POOLED, STAGES])
-        np.testing.assert_allclose(model.gallery.vectors[:1, start : start + pooled.shape[1]], unit(pooled), atol=1e-5)
+        np.testing.assert_allclose(model.vectors[:1, start : start + pooled.shape[1]], unit(pooled), atol=1e-5)
         for found, expected in zip(model.support_features().groups[first:], stages.groups, strict=False):
             np.testing.assert_allclose(found[:1], expected, atol=1e-5 * np.abs(expected).max())
         first, start = first + len(stages.groups), start + pooled.shape[1]
-    assert (first, start) == (len(model.support_features().groups), model.gallery.vectors.shape[1])
+    assert (first, start) == (len(model.support_features().groups), model.vectors.shape[1])
     seen = Image.fromarray(CROPPED.resize_compactly(image)).resize((64, 64), Image.Resampling.BILINEAR)
-    np.testing.assert_array_equal(model.gallery.thumbnails[0], seen)
+    np.testing.assert_array_equal(some_thumbnails(model, 1)[0], seen)
 
 
 def test_the_maps_share_the_coarsest_grid_and_count_alike():
@@ -208,12 +209,12 @@ def test_a_cover_hides_the_same_part_of_the_image_from_each_member():
             np.testing.assert_allclose([hidden.min(axis=0), hidden.max(axis=0)], [corner, corner + 90 / 4], atol=3)
 
 
-def test_a_classifier_is_saved_and_pickled_whole(fitted, name, bars, tmp_path):
+def test_a_classifier_is_saved_and_pickled_whole(fitted, bars, tmp_path):
     expected = fitted.predict_proba(bars)
     assert expected.argmax(axis=1).tolist() == [0] * 5 + [1] * 5
     fitted.save(tmp_path / "model")
     for copy in (Classifier.load(tmp_path / "model"), pickle.loads(pickle.dumps(fitted))):
-        assert (copy.backbone, copy.model_.backbone.facts) == (name, fitted.model_.backbone.facts)
+        assert copy.backbone.facts == fitted.model_.backbone.facts
         np.testing.assert_array_equal(copy.predict_proba(bars), expected)
 
 

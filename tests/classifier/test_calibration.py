@@ -10,7 +10,7 @@ from ifr_jax.classifier.calibration import assign_folds, calibrating_scale
 
 def test_folds_keep_copies_together_and_never_empty_a_class():
     labels, copies = np.array([0, 0, 0, 1, 1, 2, 3, 3]), np.array([0, 0, 2, 3, 3, 5, 6, 7])
-    folds = assign_folds(labels, copies, np.eye(8), 0)
+    folds = assign_folds(labels, copies, np.eye(8), np.zeros(8, bool), 0)
     assert folds[0] == folds[1] != folds[2] and folds[6] != folds[7]
     assert folds[3:6].tolist() == [-1, -1, -1]
 

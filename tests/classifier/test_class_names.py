@@ -102,7 +102,7 @@ def test_a_joint_backbone_uses_the_member_with_a_tower(towers, tmp_path):
 @pytest.mark.slow
 def test_a_saved_classifier_keeps_the_vectors_and_needs_no_tower(towers, bars, tmp_path, monkeypatch, caplog):
     plain = Classifier("ncc", towers).fit(bars)
-    _, embeddings, labels = plain.model_.gallery
+    embeddings, labels = plain.model_.vectors, plain.model_.numbers
     means = np.stack([embeddings[labels == k].mean(axis=0) for k in range(2)])
     vectors = means / np.linalg.norm(means, axis=1, keepdims=True)  # A random tower's would get no weight.
     monkeypatch.setattr(fitting, "text_vectors", lambda *_: vectors[::-1])
@@ -139,7 +139,7 @@ def test_siglip_classifies_by_names_alone_and_images_bear_them_out(tmp_path, cap
     assert classifier.predict(images).tolist() == colours
 
     model = classifier.set_params(method="ncc").partial_fit(images, colours).model_
-    assert model.names.weight > 0 and model.names(model.gallery.vectors).argmax(axis=1).tolist() == [0, 1, 2, 3]
+    assert model.names.weight > 0 and model.names(model.vectors).argmax(axis=1).tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.slow
@@ -169,7 +169,7 @@ def test_the_evaluator_adds_the_names_of_each_episodes_classes(towers, tmp_path,
             pixels = colour + rng.normal(0, 12, 3) + rng.normal(0, 8, (32, 32, 3))
             Image.fromarray(np.uint8(pixels)).save(data / f"class_{label}" / f"{number}.png")
     plain = Classifier("ncc", towers).fit(data)
-    _, embeddings, labels = plain.model_.gallery
+    embeddings, labels = plain.model_.vectors, plain.model_.numbers
     means = np.stack([embeddings[labels == k].mean(axis=0) for k in range(6)])
     vectors = means / np.linalg.norm(means, axis=1, keepdims=True)  # Names that say what one image cannot.
 

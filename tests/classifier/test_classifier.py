@@ -32,9 +32,7 @@ def test_two_classes_of_five_and_one_loose_file_give_a_class_name(classifier, tm
     assert classifier.classes_.tolist() == ["flat", "upright"]
 
 
-@pytest.mark.parametrize(
-    "pair", [(7, 42), ("b", "a"), (1, "1"), ((0, 1), None), (True, False), (0.5, -1.0), (b"a", "a")]
-)
+@pytest.mark.parametrize("pair", [(7, 42), ("b", "a"), (1, "1"), ((0, 1), 2), (True, False), (0.5, -1.0), (b"a", "a")])
 def test_labels_come_back_as_given(vit, pair, tmp_path):
     fitted = Classifier("ncc", vit).fit(FOUR, [*pair, *pair])
     assert repr(fitted.predict([FLAT, UPRIGHT]).tolist()) == repr(list(pair))
@@ -102,8 +100,8 @@ def test_the_other_answers_agree_with_the_probabilities(classifier):
     images = [bar("flat", 77), bar("upright", 78)] * 3
     probabilities = classifier.predict_proba(images)
     np.testing.assert_allclose(scipy.special.expit(classifier.decision_function(images)), probabilities[:, 1])
-    first = classifier.model_.paths[0]
-    np.testing.assert_allclose(classifier.transform([first])[0], classifier.model_.gallery.vectors[0], atol=1e-5)
+    first = classifier.model_.examples[0].path
+    np.testing.assert_allclose(classifier.transform([first])[0], classifier.model_.vectors[0], atol=1e-5)
     assert classifier.score_samples([first]).item() == pytest.approx(1, abs=0.01)
     assert (classifier.score_samples([]).shape, classifier.transform([]).shape[0]) == ((0,), 0)
 
@@ -138,7 +136,7 @@ def test_a_copy_has_the_same_answers_and_attributes(classifier, duplicate):
     twin = duplicate(original)
     np.testing.assert_array_equal(twin.predict_proba([FLAT]), classifier.predict_proba([FLAT]))
     assert vars(twin).keys() == vars(original).keys()
-    assert (twin.report_, twin.seed, twin.note) == (original.report_, 7, "mine")
+    assert (twin.report_.without_paths(), twin.seed, twin.note) == (original.report_.without_paths(), 7, "mine")
     assert twin.backbone is twin.model_.backbone and classifier.seed == 0
 
 
@@ -163,3 +161,19 @@ def test_what_the_saved_format_cannot_hold_is_pickled_as_it_is(own, vit, backbon
     fitted.fit(FOUR, labels * 2)
     assert len(library_names(fitted)) > 1
     np.testing.assert_array_equal(through_pickle(fitted).predict_proba([FLAT]), fitted.predict_proba([FLAT]))
+
+
+def test_an_uploaded_files_bytes_are_an_image(classifier, bars):
+    path, upload = bars / "upright/0.png", io.BytesIO()
+    Image.open(path).save(upload, "PNG")
+    found = classifier.predict_proba([path.read_bytes(), upload, path])
+    np.testing.assert_array_equal(found[:2], [found[2]] * 2)
+    assert classifier.predict(path.read_bytes()).tolist() == ["upright"]
+
+
+def test_its_features_can_be_a_data_frame(classifier, bars):
+    framed = copy.copy(classifier).set_output(transform="pandas")
+    frame = framed.transform(bars)
+    assert list(frame) == list(framed.get_feature_names_out()) == [f"classifier{channel}" for channel in range(16)]
+    np.testing.assert_array_equal(frame, classifier.transform(bars))
+    np.testing.assert_array_equal(framed.score_samples(bars), classifier.score_samples(bars))

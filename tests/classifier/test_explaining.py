@@ -34,14 +34,13 @@ def test_the_evidence_lies_on_what_tells_the_classes_apart(vit):
 
 
 @pytest.mark.slow
-def test_a_neighbour_is_named_if_its_name_was_kept_and_shown_if_its_thumbnail_was(model, image):
-    unnamed = model.replace(paths=None)
-    private = unnamed.replace(gallery=model.gallery._replace(thumbnails=None))
-    nearest = draw_explanation(image, [model, unnamed, private], None).axes[2::6]
-    assert [[text.get_text() for text in axes.texts] for axes in nearest] == [["flat/2.png"], [], []]
-    assert [len(axes.images) for axes in nearest] == [1, 1, 0]
+def test_a_neighbour_is_named_and_shown_if_its_file_is_known(model, image):
+    elsewhere = model.replace(examples=tuple(own._replace(path=None, digest=b"") for own in model.examples))
+    nearest = draw_explanation(image, [model, elsewhere], None).axes[2::6]
+    assert [[text.get_text() for text in axes.texts] for axes in nearest] == [["flat/2.png"], ["not on this\nmachine"]]
+    assert [len(axes.images) for axes in nearest] == [1, 0]
 
-    _, evidence = draw_explanation(image, [private], None).axes
+    evidence = draw_explanation(image, [elsewhere], None).axes[1]
     assert evidence.child_axes[0].get_xticklabels()[-1].get_text().endswith("\nfor")
 
 

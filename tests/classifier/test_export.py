@@ -142,7 +142,7 @@ def test_the_file_answers_as_the_classifier_does_and_holds_nothing_of_its_images
 @pytest.mark.slow
 def test_a_joint_backbone_with_names_resizes_for_each_member(bars, tmp_path):
     classifier = Classifier("ncc", small("Joint")).fit(bars)
-    vectors = np.random.default_rng(0).normal(size=(2, classifier.model_.gallery.vectors.shape[1]))
+    vectors = np.random.default_rng(0).normal(size=(2, classifier.model_.vectors.shape[1]))
     names = NameScores(jnp.asarray(vectors), jnp.array([0.1, -0.1]), jnp.array(0.5))
     classifier.model_ = classifier.model_.replace(names=names, scale=1.0)
     export_model(classifier.model_, tmp_path / "joint.onnx")
@@ -167,11 +167,11 @@ def test_int8_is_smaller_and_no_image_affects_another(bars, tmp_path, caplog):
 def test_it_says_what_the_file_cannot_carry(model, tmp_path, caplog):
     export_model(model, path := tmp_path / "model.onnx")
     assert not caplog.text
-    gallery, decoding = model.gallery._replace(thumbnails=None), Decoding((Levels(INTEGER, 100, 4095),))
-    export_model(model.replace(gallery=gallery, decoding=decoding), path)
+    decoding = Decoding((Levels(INTEGER, 100, 4095),))
+    export_model(model.replace(decoding=decoding), path)
     assert "100 as black and 4095 as white" in caplog.text and "no familiarity" not in caplog.text
 
-    from_names = model_from_names(model.gallery.vectors[[0, -1]], ('é"\n', (1, None)), model.backbone)
+    from_names = model_from_names(model.vectors[[0, -1]], ('é"\n', (1, None)), model.backbone)
     export_model(from_names, path)
     assert "no familiarity" in caplog.text
     familiarity = run(path, noise(2, 9, 9))[1]

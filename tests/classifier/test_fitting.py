@@ -8,7 +8,6 @@ from PIL import Image
 
 from benchmarks.timing import Compilations
 from ifr_jax import Classifier
-from ifr_jax.classifier import saving
 from ifr_jax.classifier.fitting import padded_size
 from ifr_jax.cli.main import main
 from ifr_jax.core.method import Needs
@@ -65,15 +64,13 @@ def tints(kinds, seeds):
     return [tint(kind, seed) for kind in kinds for seed in seeds], [kind for kind in kinds for _ in seeds]
 
 
-@pytest.mark.parametrize("private", [False, True])
-def test_adding_equals_one_fit_to_everything(vit, parts, tmp_path, private):
+def test_adding_equals_one_fit_to_everything(vit, parts, tmp_path):
     old, new, everything = parts
-    Classifier(backbone=vit).fit(old).save(tmp_path / "model", private=private)
+    Classifier(backbone=vit).fit(old).save(tmp_path / "model")
     shutil.rmtree(old)
     assert main(["add", str(tmp_path / "model"), str(new)]) == 0
     added = Classifier.load(tmp_path / "model")
     assert_same_answers(added, Classifier(backbone=vit).fit(everything), QUERIES)
-    assert added.model_.is_private == private
 
 
 @pytest.mark.slow
@@ -91,27 +88,6 @@ def test_several_sources_are_one(vit, parts):
     old, new, everything = parts
     several, whole = Classifier(backbone=vit).fit([old, new]), Classifier(backbone=vit).fit(everything)
     assert_same_answers(several, whole, QUERIES)
-
-
-def test_a_private_classifier_holds_no_picture_and_no_path(vit, parts, tmp_path):
-    old, new, _ = parts
-    fitted = Classifier(backbone=vit).fit(old)
-    fitted.save(tmp_path / "model")
-
-    def stored():
-        arrays, metadata = saving.read_last(saving.FORMAT, tmp_path / "model")
-        return "gallery:thumbnails" in arrays, "secret" in str(metadata)
-
-    assert stored() == (True, True)
-    fitted.save(tmp_path / "model", private=True)
-    assert stored() == (False, False)
-    assert not any(
-        tmp_path.name.encode() in path.read_bytes() for path in tmp_path.glob("model/**/*") if path.is_file()
-    )
-    added = Classifier.load(tmp_path / "model").partial_fit([new, old])
-    assert ["earlier image 0", str(old / "1/secret4.png")] in added.report_.duplicates
-    added.save(tmp_path / "model")
-    assert stored() == (False, False)
 
 
 def test_a_folder_named_for_a_number_joins_that_class(vit, parts):
@@ -149,9 +125,9 @@ def test_a_failed_addition_changes_nothing(vit, parts):
     np.testing.assert_array_equal(fitted.predict_proba(QUERIES), before)
 
 
-def test_near_copies_of_a_private_classifiers_images_do_not_narrow_what_is_familiar(vit, tmp_path):
+def test_near_copies_of_a_saved_classifiers_images_do_not_narrow_what_is_familiar(vit, tmp_path):
     images, labels = [blot(kind, seed) for kind in range(2) for seed in range(4)], [0] * 4 + [1] * 4
-    Classifier(backbone=vit).fit(images, labels).save(tmp_path / "model", private=True)
+    Classifier(backbone=vit).fit(images, labels).save(tmp_path / "model")
     brighter = [image + 1 for image in images]
     added = Classifier.load(tmp_path / "model").partial_fit(brighter, labels)
     whole = Classifier(backbone=vit).fit(images + brighter, labels * 2)

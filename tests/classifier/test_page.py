@@ -64,7 +64,7 @@ def grey(row):
 
 
 def page_of(outcomes, thumbnail=grey):
-    return bs4.BeautifulSoup(render_page(outcomes, "Pets", "Other cameras may differ.", thumbnail), "html.parser")
+    return bs4.BeautifulSoup(render_page(outcomes, "Pets", ["Other cameras may differ."], thumbnail), "html.parser")
 
 
 def words(element):
@@ -92,7 +92,7 @@ def curve(page, score):
 
 
 def test_the_page_says_early_what_wrote_it():
-    html = render_page(pets(), "long " * 100, "", grey)
+    html = render_page(pets(), "long " * 100, [], grey)
     assert html.startswith("<!doctype html>")
     assert b'<meta name="generator" content="ifr_jax">' in html.encode()[:300]
 
@@ -129,7 +129,7 @@ def test_each_mistake_is_shown_once_with_its_own_picture():
         "dog/5.jpg Given: dog Predicted: cat Probability: 85.0% Familiarity: 0.300",
     ]
     assert [words(file) for file in page.select("#others .file")] == ["eel/7.jpg", "cat/3.jpg"]
-    assert "The files are in photos/." in words(page)
+    assert "photos/" not in words(page)
     pictures = [picture_in(element) for element in page.select("img")]
     assert [picture.getpixel((0, 0))[0] for picture in pictures] == pytest.approx([180, 150, 210, 90], abs=2)
     assert {picture.size for picture in pictures} == {(192, 144)}
@@ -232,7 +232,7 @@ def test_awkward_labels_stay_text_in_a_browser(tab, tmp_path):
     outcomes = outcomes_of(labels, given, predicted, sureness, familiarity, num_classes=len(labels) - 1)
     title, caveat = "</title><script>alert(3)</script>", "<img src=y onerror=alert(4)> {{7*7}}"
     file = tmp_path / "page.html"
-    file.write_text(render_page(outcomes, title + "\udc80", caveat, grey), encoding="utf-8")
+    file.write_text(render_page(outcomes, title + "\udc80", [caveat], grey), encoding="utf-8")
 
     complaints, requests = [], []
     tab.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))

@@ -1,6 +1,7 @@
 """A saved classifier is whole, self-contained and careful with other folders."""
 
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -43,16 +44,16 @@ def watch(event, arguments):
 
 kill = False
 sys.addaudithook(watch)
-classifier.save("model")
+classifier.save("model", overwrite=True)
 kill = True
-classifier.save("killed")
+classifier.save("killed", overwrite=True)
 """
 KILLED_ADD = """
 import os, signal, sys
 from ifr_jax.cli.main import main
 
 def watch(event, arguments):
-    if event == "os.rename" and os.path.basename(arguments[1]) == "2":
+    if event == "os.rename" and os.path.basename(arguments[1]) == "CURRENT.ifr":
         os.kill(os.getpid(), signal.SIGKILL)
 
 sys.addaudithook(watch)
@@ -83,7 +84,7 @@ def test_every_method_is_the_same_after_saving(case, vit, tmp_path):
     fitted.save(tmp_path / "model")
     loaded = Classifier.load(tmp_path / "model")
     np.testing.assert_allclose(loaded.predict_proba(QUERIES), fitted.predict_proba(QUERIES), rtol=1e-4)
-    assert (loaded.method, loaded.report_) == (fitted.method, fitted.report_)
+    assert (loaded.method, loaded.report_) == (fitted.method, fitted.report_.without_paths())
 
 
 @pytest.mark.slow
@@ -101,8 +102,8 @@ def test_a_save_killed_at_any_point_leaves_the_old_or_the_new(saved, vit, tmp_pa
     assert found == sorted(found, reverse=True) and found.count("pyramid") > 3 < found.count("ncc")
 
     assert Classifier.load(tmp_path / "killed").method == "pyramid"
-    Classifier.load(tmp_path / "new").save(tmp_path / "killed")
-    assert os.listdir(tmp_path / "killed") == os.listdir(tmp_path / "model") == ["2"]
+    Classifier.load(tmp_path / "new").save(tmp_path / "killed", overwrite=True)
+    assert len(os.listdir(tmp_path / "killed")) == len(os.listdir(tmp_path / "model")) == 2
 
 
 @pytest.mark.parametrize("name", ["photo.jpg", "1/photo.jpg", ".hidden"])
@@ -115,11 +116,37 @@ def test_a_folder_that_is_not_a_classifier_is_left_alone(classifier, tmp_path, n
     assert file.read_text() == "precious"
 
 
-def test_a_users_files_inside_a_classifier_survive_its_replacement(classifier, saved, tmp_path):
-    (shutil.copytree(saved, tmp_path / "model") / "0").mkdir()
-    (tmp_path / "model/0/notes.txt").write_text("precious")
-    classifier.save(tmp_path / "model")
-    assert sorted(os.listdir(tmp_path / "model")) == ["0", "2"]
+def test_a_users_files_and_backups_inside_a_classifier_survive_and_do_not_answer(saved, tmp_path):
+    model = shutil.copytree(saved, tmp_path / "model")
+    (member,) = model.glob("[0-9]*")
+    for backup in ("20240101", "9" * 20):
+        shutil.copytree(member, model / backup)
+    (model / "0").mkdir()
+    (model / "0/notes.txt").write_text("precious")
+    Classifier.load(model).set_params(seed=7).save(model)
+    assert Classifier.load(model).seed == 7 and not member.exists()
+    assert [Classifier.load(model / backup).seed for backup in ("20240101", "9" * 20)] == [0, 0]
+    assert (model / "0/notes.txt").read_text() == "precious"
+
+
+@pytest.mark.parametrize("order", [("fresh", "deployed", "deployed"), ("deployed", "deployed", "fresh")])
+def test_a_classifier_that_is_copied_over_another_answers(saved, tmp_path, order):
+    for name in order:
+        Classifier.load(saved).set_params(seed=int(name == "fresh")).save(tmp_path / name)
+    shutil.copytree(tmp_path / "fresh", tmp_path / "deployed", dirs_exist_ok=True)
+    assert Classifier.load(tmp_path / "deployed").seed == 1
+
+
+def test_assigned_classes_are_kept(saved, tmp_path):
+    loaded = Classifier.load(saved)
+    loaded.classes_ = np.array(["wide", "tall"])
+    loaded.save(tmp_path / "model")
+    for again in (Classifier.load(tmp_path / "model"), pickle.loads(pickle.dumps(loaded))):
+        assert again.predict(QUERIES).tolist() == ["wide", "tall"] and again.report_.recalls == {"wide": 1, "tall": 1}
+    with pytest.raises(ValueError, match="read-only"):
+        loaded.classes_[0] = "other"
+    with pytest.raises(ValueError, match="2 different labels"):
+        loaded.classes_ = ["same", "same"]
 
 
 @pytest.mark.parametrize("name", ["Photos [2024]", "a\\b", os.fsdecode(b"caf\xe9")])
@@ -131,7 +158,7 @@ def test_any_folder_name_will_do(classifier, tmp_path, name):
 
 
 def test_damage_and_later_versions_are_named(saved, tmp_path):
-    metadata = shutil.copytree(saved, tmp_path / "later") / "1/_CHECKPOINT_METADATA"
+    (metadata,) = shutil.copytree(saved, tmp_path / "later").glob("*/_CHECKPOINT_METADATA")
     metadata.write_text(metadata.read_text().replace('"version": 6', '"version": 7'))
     largest = max(shutil.copytree(saved, tmp_path / "cut").rglob("d/*"), key=lambda path: path.stat().st_size)
     os.truncate(largest, 100)
@@ -151,7 +178,7 @@ def test_what_cannot_be_saved_is_refused_before_writing(vit, tmp_path):
 @pytest.mark.slow
 def test_a_killed_addition_leaves_the_old(saved, tmp_path):
     shutil.copytree(saved, tmp_path / "model")
-    write_bars(tmp_path / "more", 1)
+    write_bars(tmp_path / "more", 6)
     command = [sys.executable, "-c", KILLED_ADD]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert done.returncode == -signal.SIGKILL

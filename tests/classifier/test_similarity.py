@@ -7,16 +7,16 @@ import pytest
 from benchmarks.classifier_speed import fixed_camera, varied
 from ifr_jax.classifier import similarity
 from ifr_jax.classifier.similarity import Familiarity, first_copies
-from ifr_jax.features.store import _thumbnail
+from ifr_jax.features.signatures import sketch_of, thumbnail_of
 
 
-def thumbnails_of(drawing, count):
+def sketches_of(drawing, count):
     """A fifth are noisy copies of others."""
     rng = np.random.default_rng(0)
-    thumbnails = np.stack([_thumbnail(drawing(index % 10, rng)) for index in range(count)])
+    thumbnails = np.stack([thumbnail_of(drawing(index % 10, rng)) for index in range(count)])
     copied = thumbnails[rng.integers(count, size=count // 5)]
     thumbnails[rng.permutation(count)[: len(copied)]] = (copied + rng.integers(-1, 2, copied.shape)).clip(0, 255)
-    return thumbnails
+    return np.array(list(map(sketch_of, thumbnails)))
 
 
 def test_parts_under_a_fixed_camera_are_not_copies():
@@ -24,25 +24,18 @@ def test_parts_under_a_fixed_camera_are_not_copies():
     parts = 100 * (np.hypot(*np.ogrid[-32:32, -32:32]) < 25)[..., None] + rng.integers(50, 53, (8, 64, 64, 3))
     for image in range(4, 8):
         parts[image, 4 * image, 28:36] -= 30
-    parts[3], parts[7] = parts[1], parts[6] + 1
-    assert first_copies(parts.astype(np.uint8), labels).tolist() == [0, 1, 2, 1, 4, 5, 6, 6]
+    parts[3], parts[7] = parts[1] + 1, parts[6] + 1
+    assert first_copies(np.array(list(map(sketch_of, parts))), labels).tolist() == [0, 1, 2, 3, 4, 5, 6, 6]
 
 
 @pytest.mark.parametrize("drawing", [varied, fixed_camera])
 def test_it_finds_the_copies_that_comparing_every_pair_would(drawing):
-    thumbnails, expected = thumbnails_of(drawing, 120), []
-    for image, thumbnail in enumerate(thumbnails):
-        alike = (other for other in sorted(set(expected)) if similarity._look_alike(thumbnail, thumbnails[other]))
+    sketches, expected = sketches_of(drawing, 300), []
+    for image, sketch in enumerate(sketches):
+        alike = (other for other in sorted(set(expected)) if similarity._look_alike(sketch, sketches[other]))
         expected.append(next(alike, image))
-    assert 90 < len(set(expected)) < 110
-    assert similarity.first_copies(thumbnails, np.arange(120) % 10).tolist() == expected
-
-
-def test_under_a_fixed_camera_few_pairs_are_compared(monkeypatch):
-    calls, look_alike = [], similarity._look_alike
-    monkeypatch.setattr(similarity, "_look_alike", lambda *pair: calls.append(1) or look_alike(*pair))
-    similarity.first_copies(thumbnails_of(fixed_camera, 400), np.arange(400) % 10)
-    assert 0 < len(calls) < 2 * 400
+    assert 225 < len(set(expected)) < 275
+    assert first_copies(sketches, np.arange(300) % 10).tolist() == expected
 
 
 @pytest.mark.parametrize("size", [8, 40])

@@ -12,6 +12,7 @@ from PIL import Image
 from ifr_jax import Classifier
 from ifr_jax.backbones.saving import write_converted
 from ifr_jax.cli.main import main
+from ifr_jax.data.sources.folders import SORTED
 from ifr_jax.features.embedder import Embedder
 from tests.drawings import bar
 
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("pool")
 
 
 def contents(folder):
-    return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != SORTED}
 
 
 def test_suggest_lists_and_copies_and_passes_over_broken_files(vit, tmp_path, capsys):
@@ -76,8 +77,93 @@ def test_no_label_or_link_leads_out_of_the_folder(vit, capsys):
     assert main(["predict", "model", "pool", "--sort-into=out/sorted"]) == 0
     assert os.listdir("out") == ["sorted"] and len(contents("out/sorted")) == 8
     assert fitted.score("out/sorted") == 1
-    assert fitted.partial_fit("out/sorted").report_.class_sizes == {"../up": 8, "/": 8}
+    assert fitted.partial_fit("out/sorted").report_.class_sizes == {"../up": 4, "/": 4}
     os.mkdir("linked")
     os.symlink("../pool", "linked/%2F")
     assert main(["predict", "model", "pool", "--sort-into=linked"]) == 2
     assert "leads out of" in capsys.readouterr().err and len(contents("pool")) == 8
+
+
+def sort(model, *arguments):
+    assert main(["predict", str(model), *arguments]) == 0
+
+
+def test_what_a_person_deleted_or_took_out_stays_away(saved):
+    sort(saved, "pool", "--sort-into=sorted")
+    os.remove("sorted/flat/0.png")
+    shutil.move("sorted/upright/1.png", "elsewhere.png")
+    before = contents("sorted")
+    sort(saved, "pool", "--sort-into=sorted")
+    assert contents("sorted") == before and len(before) == 6
+
+
+def test_a_suggestion_that_was_deleted_stays_away(saved):
+    for _ in range(2):
+        assert main(["suggest", "pool", "--count=2", f"--model={saved}", "--copy-to=picked"]) == 0
+        os.remove(min(contents("picked")))
+    assert not contents("picked")
+
+
+@pytest.mark.parametrize("backup", ["sorted/backup", "sorted/flat/old"])
+def test_a_backup_in_the_folder_keeps_nothing_from_being_sorted(saved, backup):
+    shutil.copytree("pool", backup)
+    sort(saved, "pool", "--sort-into=sorted")
+    assert [len(list(Path("sorted", label).glob("*.png"))) for label in ("flat", "upright")] == [4, 4]
+
+
+@pytest.mark.parametrize("target", ["inbox", "inbox/sorted"])
+def test_sorting_into_the_input_sorts_each_image_once(saved, target, capsys):
+    os.mkdir("inbox")
+    for number, path in enumerate(contents("pool")):
+        shutil.copy(path, f"inbox/{number}.png")
+    for _ in range(2):
+        sort(saved, "inbox", "--sort-into", target)
+        assert len(capsys.readouterr().out.splitlines()) == 9 and len(contents("inbox")) == 16
+
+
+def test_a_path_that_is_given_twice_is_copied_once(saved, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"pool/flat/0.png\n" * 2)))
+    sort(saved, "-", "--sort-into=sorted")
+    assert list(contents("sorted")) == ["sorted/flat/0.png"]
+
+
+@pytest.mark.parametrize("labels", [["a/b", "no_label"], ["train", "test"]])
+def test_a_sorted_folder_is_read_with_the_labels_that_were_sorted(saved, vit, labels):
+    renamed = Classifier.load(saved)
+    renamed.classes_ = labels
+    renamed.save("model")
+    sort("model", "pool", "--sort-into=sorted")
+    assert Classifier(backbone=vit).fit("sorted").report_.class_sizes == dict.fromkeys(labels, 4)
+
+
+def test_guesses_count_in_no_accuracy_until_a_person_has_corrected_one(saved, vit, tmp_path, capsys):
+    write_converted(vit, tmp_path / "vit")
+    sort(saved, "pool", "--sort-into=sorted")
+    for command in (["fit", "sorted", "--output=model", "--backbone=vit"], ["score", str(saved), "sorted"]):
+        assert main([*command, "--report=page.html"]) == 0
+        for text in (capsys.readouterr().out, Path("page.html").read_text()):
+            assert "8 of the images do not count" in text and "accuracy is unknown" in text
+    assert Classifier.load(saved).partial_fit("sorted").report_.num_held_out == 10
+    shutil.move("sorted/flat/0.png", "sorted/upright/moved.png")
+    assert Classifier(backbone=vit).fit("sorted").report_.num_held_out == 8
+
+
+def test_a_guess_does_not_overrule_a_person(saved):
+    corrected = Classifier.load(saved).partial_fit(["pool/flat/0.png"], ["upright"])
+    sort(saved, "pool", "--sort-into=sorted")
+    assert corrected.partial_fit("sorted").report_.class_sizes == {"flat": 8, "upright": 10}
+
+
+def test_a_kill_leaves_no_cut_image_and_the_next_run_finishes(saved, monkeypatch):
+    def kill_at_an_image(partial, path, replace=os.replace):
+        if Path(path).name == "2.png":
+            monkeypatch.setattr(Path, "unlink", lambda *_, **__: None)  # A killed process tidies nothing.
+            raise SystemExit
+        replace(partial, path)
+
+    with monkeypatch.context() as monkeypatch, pytest.raises(SystemExit):
+        monkeypatch.setattr(os, "replace", kill_at_an_image)
+        sort(saved, "pool", "--sort-into=sorted")
+    assert sorted(Path(path).suffix for path in contents("sorted")) == ["", ".partial", ".png", ".png"]
+    sort(saved, "pool", "--sort-into=sorted")
+    assert contents("sorted") == {path.replace("pool", "sorted"): data for path, data in contents("pool").items()}

@@ -38,7 +38,7 @@ def test_every_cluster_is_picked_unless_it_is_labelled(monkeypatch, max_covered)
 
 @pytest.mark.usefixtures("pool")
 def test_nothing_is_suggested_twice_or_once_labelled(classifier):
-    labelled = classifier.model_.paths[0]
+    labelled = classifier.model_.examples[0].path
     assert sorted(classifier.suggest([labelled, "pool/flat/0.png", "pool/flat/0.png", "pool/upright/1.png"], 9)) == [
         1,
         3,

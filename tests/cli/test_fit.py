@@ -23,7 +23,7 @@ def test_flags_say_how_to_read_the_folder(vit, tmp_path):
     (tmp_path / "list.csv").write_text("\n".join(["写真,label,向き", *rows]), encoding="shift_jis")
     listed = ["list.csv@encoding=shift_jis", "--path-column=写真", "--label-column=向き"]
     for source, classes in ((["days", "--class-depth=1"], ["box", "disc"]), (listed, ["平", "縦"])):
-        assert main(["fit", *source, "--output=model", "--backbone=vit", "--method=ncc"]) == 0
+        assert main(["fit", *source, "--output=model", "--backbone=vit", "--method=ncc", "--overwrite"]) == 0
         assert Classifier.load("model").classes_.tolist() == classes
 
 
@@ -40,12 +40,14 @@ def test_score_names_what_went_wrong(saved, tmp_path, capsys):
     assert "has no label 'odd'" in err and "61.png" in (tmp_path / "page.html").read_text()
 
 
-def test_score_warns_of_images_that_were_fitted_to_and_keeps_a_users_file(saved, bars, tmp_path, capsys):
+def test_score_leaves_out_the_images_that_were_fitted_to_and_their_copies(saved, bars, tmp_path, capsys):
+    command = ["score", str(saved), str(write_bars(tmp_path / "more", 7)), f"--report={tmp_path}/page.html"]
+    Image.open(bars / "flat/0.png").resize((192, 128), Image.Resampling.NEAREST).save(tmp_path / "more/flat/large.png")
+    assert main(command) == 0
+    for text in (capsys.readouterr().out, (tmp_path / "page.html").read_text()):
+        assert "11 of the images do not count" in text and " of 4 images" in text
     assert main(["score", str(saved), str(bars)]) == 0
-    assert "fitted to 10 of these 10 images" in capsys.readouterr().err
-    (tmp_path / "mine.html").write_text("mine")
-    assert main(["score", str(saved), str(bars), "--report", str(tmp_path / "mine.html")]) == 2
-    assert (tmp_path / "mine.html").read_text() == "mine"
+    assert "%" not in capsys.readouterr().out
 
 
 def test_add_writes_a_page_and_says_what_its_estimate_cannot_know(saved, tmp_path, capsys):

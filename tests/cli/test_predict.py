@@ -82,7 +82,7 @@ def test_explain_draws_a_row_for_each_classifier(saved, vit, tmp_path):
         "evidence for\nupright",
         "nearest 1\nflat",
     ]
-    np.testing.assert_allclose(figure.axes[2].images[0].get_array(), other.model_.gallery.thumbnails[2])
+    assert figure.axes[2].texts[0].get_text() == "flat/2.png" and len(figure.axes[2].images) == 1
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import tifffile
 from PIL import Image
 
 from ifr_jax import Classifier
+from ifr_jax.classifier.places import some_thumbnails
 from ifr_jax.data.images import decode, from_array
 from ifr_jax.data.levels import FLOAT, INTEGER, WHOLE_RANGE, Levels, levels_of, shared_levels, would_clip
 from ifr_jax.errors import InputError
@@ -183,7 +184,7 @@ def test_the_cache_does_not_mix_two_mappings_of_one_file(vit, tmp_path):
     dim = [in_band(bar(kind, seed), 0, 2000) for seed, kind in enumerate(KINDS)]
     paths = write_all(tmp_path / "images", write, [*dim[:4], 2 * dim[4], 2 * dim[5]])
     alone, together = (Classifier("ncc", vit).fit(paths[:count], KINDS[:count]).model_ for count in (4, 6))
-    assert (alone.gallery.thumbnails[0].max(), together.gallery.thumbnails[0].max()) == (255, 128)
+    assert [some_thumbnails(model, 6).max(axis=(1, 2, 3)).min() for model in (alone, together)] == [255, 128]
 
 
 def test_a_query_outside_the_stored_levels_is_named(vit, caplog):

@@ -167,7 +167,7 @@ def test_a_model_is_a_pytree_with_a_pure_function_and_keeps_its_support(classifi
     np.testing.assert_allclose(jax.jit(type(model).__call__)(model, pixels), model.logits(pixels), atol=1e-3)
     np.testing.assert_equal(jax.tree.leaves(loaded.support), jax.tree.leaves(model.support))
     assert len(loaded.support_features().groups[0]) == 10
-    assert np.mean(loaded.held_out.argmax(axis=1) == loaded.gallery.labels) == classifier.report_.accuracy
+    assert np.mean(loaded.held_out.argmax(axis=1) == loaded.numbers) == classifier.report_.accuracy
 
 
 def test_unlabelled_images_are_refused_by_a_method_that_would_ignore_them(vit):

@@ -107,7 +107,8 @@ def test_a_classifier_gives_its_probabilities_and_again_once_saved(name, stored,
     classifier.save(tmp_path / "again")
     again = Classifier.load(tmp_path / "again")
     assert_same_classifier(again, expected, probe_paths, probes)
-    assert again.model_.is_private == (name == "5_private")
+    assert classifier.info()["holds"]["thumbnails"] == (0 if name == "5_private" else classifier.info()["images"])
+    assert again.info()["holds"]["thumbnails"] == 0
 
 
 @pytest.mark.slow
@@ -125,6 +126,25 @@ def test_adding_to_a_classifier_fits_by_todays_method(name, stored, probe_paths,
     if not is_revised:
         method_alone = classifier.model_.replace(scale=1.0, names=None)
         assert_same_logits(method_alone.logits(probes), expected["method_logits_with_probes"])
+
+
+def test_stored_thumbnails_can_be_kept_and_stored_images_can_be_corrected(stored, tmp_path):
+    classifier = Classifier.load(stored / "later/classifiers/5")
+    classifier.save(tmp_path / "kept", keep_images=True)
+    thumbnails = [example.thumbnail for example in Classifier.load(tmp_path / "kept").model_.examples]
+    assert all(thumbnails) and thumbnails == [example.thumbnail for example in classifier.model_.examples]
+
+    first, second, *_ = sorted((stored / "photos/ant").iterdir())
+    classifier = Classifier.load(stored / "later/classifiers/5_private").partial_fit([first], ["bee"])
+    assert classifier.report_.class_sizes == {"ant": 1, "bee": 3, "cat": 2}
+    assert classifier.edit(remove=[second]).report_.class_sizes == {"bee": 3, "cat": 2}
+
+
+def test_a_backup_inside_a_classifier_of_version_5_outlives_it(stored, tmp_path):
+    model = shutil.copytree(stored / "later/classifiers/5", tmp_path / "model")
+    shutil.copytree(model / "1", model / "20240101")
+    Classifier.load(model).save(model)
+    assert (model / "20240101").exists() and not (model / "1").exists()
 
 
 def test_a_pickle_of_the_saved_format_gives_its_probabilities(stored, probe_paths, probes):

@@ -77,7 +77,7 @@ def test_settings_are_translated(load):
     assert load("19b2ac5/ifr_release").method == IFRRelease(num_steps=2, attention="dense")
     pyramids = ("19b2ac5/pyramid", "aa23025/pyramid_first_recipe", "aa23025/pyramid")
     assert [load(name).model_.revision for name in pyramids] == [1, 1, 2]
-    assert load("aa23025/private").model_.is_private
+    assert [load(f"aa23025/{name}").info()["holds"]["thumbnails"] for name in ("private", "pyramid")] == [0, 6]
 
 
 @pytest.mark.slow

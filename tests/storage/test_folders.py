@@ -146,7 +146,7 @@ def test_a_filesystem_without_locks_is_used_with_a_warning(tmp_path, monkeypatch
 
     monkeypatch.setattr(fcntl, "flock", flock)
     write_next(FORMAT, tmp_path, {"a": np.ones(1)}, {})
-    assert "has no locks" in caplog.text and os.listdir(tmp_path) == ["1"]
+    assert "has no locks" in caplog.text and read_last(FORMAT, tmp_path)[0]["a"] == 1
 
 
 def test_a_reader_whose_member_is_replaced_gets_the_new_one(tmp_path, monkeypatch):
@@ -171,7 +171,7 @@ def test_saves_and_loads_at_once_are_whole_or_refused(tmp_path):
     saves = "".join(saves).splitlines()
     assert errors == ("", "", "") and loads.splitlines() == ["done"] * 40
     assert len(saves) == 30 and all(line == "done" or line.startswith(REFUSAL) for line in saves)
-    assert os.listdir(tmp_path) == [str(1 + saves.count("done"))] != ["1"]
+    assert len(os.listdir(tmp_path)) == 2 and "done" in saves
 
 
 @pytest.mark.parametrize("command", ["save", "evaluate", "convert"])
@@ -304,12 +304,12 @@ def test_nothing_is_renamed_onto_a_folder(classifier, vit, tmp_path, monkeypatch
     assert load_backbone(tmp_path / "converted").architecture == vit.architecture
     for _ in range(2):
         classifier.save(tmp_path / "model")
-    assert os.listdir(tmp_path / "model") == ["2"] and Classifier.load(tmp_path / "model")
+    assert len(os.listdir(tmp_path / "model")) == 2 and Classifier.load(tmp_path / "model")
 
 
 def test_a_member_that_a_reader_has_open_is_retired_by_a_later_save(classifier, tmp_path, monkeypatch):
     def rename(source, target, original=os.rename):
-        if Path(source) == tmp_path / "model/1":
+        if Path(source).parent == tmp_path / "model" and Path(source).name.isdigit():
             raise PermissionError("Access is denied")
         original(source, target)
 
@@ -317,9 +317,9 @@ def test_a_member_that_a_reader_has_open_is_retired_by_a_later_save(classifier, 
     with monkeypatch.context() as patch:
         patch.setattr(os, "rename", rename)
         classifier.save(tmp_path / "model")
-    assert sorted(os.listdir(tmp_path / "model")) == ["1", "2"]
+    assert len(list(tmp_path.glob("model/[0-9]*"))) == 2
     classifier.save(tmp_path / "model")
-    assert os.listdir(tmp_path / "model") == ["3"]
+    assert len(list(tmp_path.glob("model/[0-9]*"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from ifr_jax.storage.files import partial_prefix
 from ifr_jax.storage.outputs import Writer
 
 
@@ -56,9 +57,9 @@ def test_a_folders_receipts_move_with_it(tmp_path):
 
 
 def test_the_next_write_clears_what_a_kill_left_and_keeps_the_permissions(tmp_path):
-    writer, path = Writer(is_ours=lambda path: True), tmp_path / "model[1].onnx"
+    writer, path = Writer(is_ours=lambda path: True), tmp_path / f"{250 * 'm'}.onnx"
     writer.write(path, b"first")
     path.chmod(0o600)
-    (tmp_path / f".{path.name}.{'0' * 32}.partial").write_text("cut")
-    writer.write(path, b"second")
+    (tmp_path / f"{partial_prefix(path)}0.partial").write_text("cut")
+    Writer(is_ours=lambda path: True).write(path, b"second")
     assert os.listdir(tmp_path) == [path.name] and path.stat().st_mode & 0o777 == 0o600

@@ -17,6 +17,7 @@ from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Inputs, input_shapes, per_input, stack_inputs
 from ifr_jax.classifier.export.graph import IMAGES, Graph, add_resizing, quantise, trace
 from ifr_jax.classifier.export.primitives import NoTranslation, translate
+from ifr_jax.classifier.places import some_thumbnails
 from ifr_jax.classifier.predicting import Model, ModelOutputs
 from ifr_jax.data.levels import FULL_RANGE
 from ifr_jax.errors import InputError
@@ -162,7 +163,7 @@ class Trial(NamedTuple):
             return model.replace(backbone=backbone).outputs(pixels)
 
         preprocessing = model.backbone.preprocessing
-        batches = _trial_batches(model.gallery.thumbnails, preprocessing.resized_side)
+        batches = _trial_batches(some_thumbnails(model, len(_SIZES) * _BATCH_SIZE), preprocessing.resized_side)
         resized = [[preprocessing.resize_compactly(Image.fromarray(image)) for image in batch] for batch in batches]
         return cls(batches, _joined([answer_with(model.backbone, stack_inputs(pixels)) for pixels in resized]))
 
@@ -183,10 +184,10 @@ class Trial(NamedTuple):
         )
 
 
-def _trial_batches(thumbnails: np.ndarray | None, side: int) -> list[np.ndarray]:
-    """Returns a batch of each size, made of thumbnails from all over the gallery, or else of random patterns."""
+def _trial_batches(thumbnails: np.ndarray, side: int) -> list[np.ndarray]:
+    """Returns a batch of each size, made of thumbnails of labelled images, or else of random patterns."""
     rng, count = np.random.default_rng(0), len(_SIZES) * _BATCH_SIZE
-    if thumbnails is None or not len(thumbnails):
+    if not len(thumbnails):
         thumbnails = rng.integers(0, 256, (count, _PATTERN_SIDE, _PATTERN_SIDE, 3), np.uint8)
     chosen = np.linspace(0, len(thumbnails) - 1, count).round().astype(int).reshape(len(_SIZES), _BATCH_SIZE)
 

@@ -1,0 +1,148 @@
+"""Says what a classifier holds, and corrects it without its images: renames, merges and removes."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ifr_jax.classifier import places
+from ifr_jax.classifier.examples import Rows, identified
+from ifr_jax.classifier.fitting import fit_again, fit_classifier, why_not_fitted_again
+from ifr_jax.classifier.inputs import sources
+from ifr_jax.classifier.labels import UNKNOWN, as_list, find_classes, match_added_labels
+from ifr_jax.classifier.predicting import Model, answers_by_cache
+from ifr_jax.classifier.report import wilson_interval
+from ifr_jax.classifier.saving import Saved
+from ifr_jax.errors import InputError, first_few
+from ifr_jax.methods.registry import kind_of
+
+_log = logging.getLogger(__name__)
+
+
+def describe(saved: Saved) -> dict[str, Any]:
+    """Returns what `Classifier.info` does."""
+    model, report, settings = saved
+    estimate = None
+    if report.accuracy is not None:
+        low, high = wilson_interval(report.accuracy, report.num_held_out)
+        estimate = {"accuracy": report.accuracy, "low": low, "high": high, "images": report.num_held_out}
+    is_named = isinstance(settings.backbone, str | os.PathLike)
+    return {
+        "classes": {label: report.class_sizes[label] for label in model.labels},
+        "images": model.num_images,
+        "backbone": str(settings.backbone if is_named else model.backbone.architecture),
+        "method": kind_of(model.method),
+        "estimate": estimate,
+        "holds": {
+            "features": model.num_images,
+            "thumbnails": sum(example.thumbnail is not None for example in model.examples),
+            "names": sum(example.path is not None for example in model.examples),
+        },
+    }
+
+
+def edit(
+    saved: Saved,
+    renames: Iterable[tuple[Any, Any]],
+    classes_to_remove: Iterable[Any],
+    images_to_remove: Any,
+    unlabelled: Any,
+    is_text: bool = False,
+) -> Saved:
+    """Returns the classifier that one fit to the edited examples gives. Every class is named as it was before the edit.
+
+    `is_text` says that the labels were typed, so that "7" stands for 7 among integers.
+    """
+    model, _, settings = saved
+    new_labels = _new_labels(model.labels, list(renames), list(classes_to_remove), is_text)
+    removed = _rows_of(model, images_to_remove)
+    is_only_renamed = not removed and len(set(new_labels.values())) == len(model.labels)
+    if is_only_renamed and unlabelled is None and (why_not_fitted_again(model, False) or model.is_outdated):
+        return renamed(saved, [new_labels[label] for label in model.labels])
+
+    settings = settings._replace(names=_renamed_names(settings.names, new_labels))
+    kept = {
+        row: example._replace(label=new_labels[example.label])
+        for row, example in enumerate(places.located(model))
+        if example.label in new_labels and row not in removed
+    }
+    if model.num_images:
+        edited, report = fit_again(settings, model, kept, unlabelled)
+        _log.info("Removed %d of %d images.", model.num_images - len(kept), model.num_images)
+    else:
+        edited, report = fit_classifier(settings, [], list(new_labels.values()), unlabelled)
+    return Saved(edited.following(model), report, settings)
+
+
+def renamed(saved: Saved, labels: list[Any]) -> Saved:
+    """Returns the classifier with the same answers, under these labels in place of its own."""
+    model, report, settings = saved
+    if not len(labels) == len(set(labels)) == len(model.labels):
+        raise InputError(f"Give {len(model.labels)} different labels; to merge or remove classes, use `edit`.")
+    new_labels = dict(zip(model.labels, labels, strict=True))
+    examples = tuple(example._replace(label=new_labels[example.label]) for example in model.examples)
+    return Saved(
+        model.replace(labels=tuple(labels), examples=examples).following(model),
+        report.renamed(new_labels),
+        settings._replace(names=_renamed_names(settings.names, new_labels)),
+    )
+
+
+def _new_labels(
+    classes: tuple[Any, ...], renames: list[tuple[Any, Any]], removed: list[Any], is_text: bool
+) -> dict[Any, Any]:
+    """Returns the new label of each class that is not removed."""
+    named = as_list([*(old for old, _ in renames), *removed])
+    numbers = find_classes(named, classes).tolist()
+    if unknown := [repr(label) for label, number in zip(named, numbers, strict=True) if number == UNKNOWN]:
+        raise InputError(
+            f"The classifier has no class {first_few(unknown)}; it has {first_few(list(map(repr, classes)))}."
+        )
+    if twice := {repr(classes[number]) for number in numbers if numbers.count(number) > 1}:
+        raise InputError(f"Class {first_few(twice)} is renamed or removed twice; name it once.")
+    unchanged = [label for number, label in enumerate(classes) if number not in numbers]
+    wanted = match_added_labels(as_list([new for _, new in renames]), unchanged, is_text)
+    return dict(zip([*unchanged, *(classes[number] for number in numbers)], [*unchanged, *wanted], strict=False))
+
+
+def _renamed_names(names: bool | Mapping[Any, str], new_labels: Mapping[Any, Any]) -> bool | Mapping[Any, str]:
+    """Returns a classifier's `names`, in which the words for a class follow it to its new label."""
+    if not isinstance(names, Mapping):
+        return names
+    moved = {new_labels[label]: words for label, words in names.items() if label in new_labels}
+    return moved | {label: words for label, words in names.items() if label in moved and new_labels.get(label) == label}
+
+
+def _rows_of(model: Model, images: Any) -> set[int]:
+    """Returns the rows of these images and folders. A file that has gone is known by the path that it had."""
+    rows, examples = set(), dict(enumerate(places.located(model)))
+    for given in [images] if isinstance(images, str | bytes | os.PathLike) else images:
+        found = _rows_at(examples, given) if _has_gone(given) else _rows_like(model, examples, given)
+        if not found:
+            name = given if isinstance(given, str | os.PathLike) else "one of those given"
+            raise InputError(f"The classifier has no image like {name}; give an image that it was fitted to.")
+        rows |= found
+    return rows
+
+
+def _has_gone(image: Any) -> bool:
+    return isinstance(image, str | os.PathLike) and "://" not in str(image) and not os.path.exists(_absolute(image))
+
+
+def _rows_at(examples: Rows, path: str) -> set[int]:
+    """Returns the rows whose files were at this path, or in this folder."""
+    start = _absolute(path) + os.sep
+    return {row for row, own in examples.items() if own.path and (_absolute(own.path) + os.sep).startswith(start)}
+
+
+def _rows_like(model: Model, examples: Rows, image: Any) -> set[int]:
+    answers = answers_by_cache(model, list(sources([image])))
+    digests = [answer.signature.digest for answer in answers if answer.signature]
+    examples = identified(examples, model.vectors, digests, np.array([answer.pooled for answer in answers]))
+    return {row for row, example in examples.items() if example.digest in set(digests)}
+
+
+def _absolute(path: str | os.PathLike[str]) -> str:
+    return os.path.abspath(os.path.expanduser(path))
