@@ -64,7 +64,7 @@ def sources(images: Any) -> Iterator[Source]:
             yield Source(name, functools.partial(_given, _file_bytes(image, name)))
             continue
         if is_lasting and index and image is images[index - 1] and getattr(image, "is_animated", False):
-            _log.warning("Image %s is the same object as the one before. Give a film's frames as an iterator.", name)
+            raise InputError(f"Image {name} is the same object as the one before; give a film's frames as an iterator.")
         read = functools.partial(from_pil if isinstance(image, Image.Image) else from_array, image, name)
         yield Source(name, read if is_lasting else functools.partial(_given, read()))
 

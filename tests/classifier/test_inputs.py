@@ -54,9 +54,9 @@ def test_an_iterator_may_reuse_its_object(classifier, vit):
         assert Classifier("ncc", vit).fit(stream(), KINDS).predict([bar("flat"), bar("upright")]).tolist() == KINDS[:2]
 
 
-def test_a_list_that_holds_one_film_again_and_again_is_named(classifier, caplog):
-    classifier.predict(list(frames()))
-    assert "number 1 is the same object as the one before" in caplog.text
+def test_a_list_that_holds_one_film_again_and_again_is_refused(classifier):
+    with pytest.raises(ValueError, match="number 1 is the same object as the one before"):
+        classifier.predict(list(frames()))
 
 
 def test_an_image_whose_file_was_closed_is_named(classifier, bars):
