@@ -31,7 +31,7 @@ def assign_folds(
     or one whose label is a classifier's guess.
     """
     folds, dealt = np.full(len(labels), -1), 0
-    if not labels.any():
+    if labels.min() == labels.max():
         return folds
     positions = vectors @ np.random.default_rng(seed).normal(size=vectors.shape[1])
     for members in members_of(labels):

@@ -195,7 +195,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         Other labels count as wrong, with a warning.
         """
         check_is_fitted(self)
-        images, labels, _ = read_labelled(X, y, "test")
+        images, labels, *_ = read_labelled(X, y, "test")
         if not images:
             raise InputError("There are no images to score; give some.")
         numbers = class_numbers(labels, self.model_.labels)

@@ -69,7 +69,8 @@ def edit(
         if example.label in new_labels and row not in removed
     }
     if model.num_images:
-        edited, report = fit_again(settings, model, kept, unlabelled)
+        unseen = [new_labels[label] for label in model.unseen if label in new_labels]
+        edited, report = fit_again(settings, model, kept, unseen, unlabelled)
         _log.info("Removed %d of %d images.", model.num_images - len(kept), model.num_images)
     else:
         edited, report = fit_classifier(settings, [], list(new_labels.values()), unlabelled)

@@ -16,15 +16,15 @@ from ifr_jax.classifier import Settings, places
 from ifr_jax.classifier.calibration import assign_folds, calibrating_scale, cross_validate
 from ifr_jax.classifier.examples import Example, Rows, copies_among, identified, merge
 from ifr_jax.classifier.inputs import Labelled, choose_decoding, labels_without_images, read_labelled, read_unlabelled
-from ifr_jax.classifier.labels import captions, checked_names, encode_labels, match_added_labels
+from ifr_jax.classifier.labels import captions, checked_names, encode_labels, match_added_labels, refuse_alike
 from ifr_jax.classifier.predicting import Model, named_features
 from ifr_jax.classifier.report import Report, report_fit
 from ifr_jax.classifier.sorting import unchecked_guesses
+from ifr_jax.core.class_names import COSINE_SCALE
 from ifr_jax.core.method import Method, Needs, can_specialize
 from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, POOLED, Features, Readout
 from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.core.support import Queries, Support
-from ifr_jax.data.dataset import warn_of_alike
 from ifr_jax.data.levels import FULL_RANGE
 from ifr_jax.errors import InputError, check_integer, first_few
 from ifr_jax.features.cache import FeatureCache, Request, requests_for, with_any_cache
@@ -38,7 +38,6 @@ from ifr_jax.runtime.devices import in_threads, num_readers
 from ifr_jax.runtime.progress import activity
 
 _MAX_IMAGES = 50_000
-_COSINE_SCALE = 100.0  # About what CLIP and SigLIP were trained with.
 _PADDING_STEP, _COSTLY_PADDING_STEP = 128, 16  # The second is for methods that read maps or images.
 _PADDING_BITS = 3  # Past those steps, each doubling has four sizes, so padding adds at most a quarter.
 
@@ -82,12 +81,14 @@ def fit_classifier(
     return model.following(earlier), report
 
 
-def fit_again(settings: Settings, earlier: Model, kept: Rows, unlabelled: Any) -> tuple[Model, Report]:
-    """Fits to some of a model's examples, which may have new labels."""
+def fit_again(
+    settings: Settings, earlier: Model, kept: Rows, unseen: list[Any], unlabelled: Any
+) -> tuple[Model, Report]:
+    """Fits to some of a model's examples, which may have new labels, and to classes that have only a name."""
     if not kept:
         raise InputError("That would leave the classifier no image; keep some, or fit a new one.")
     method = _choose_method(settings.method, earlier, has_pool=unlabelled is not None)
-    return _fit(settings, method, Labelled([], []), unlabelled, earlier, kept)
+    return _fit(settings, method, Labelled([], [], unseen=unseen), unlabelled, earlier, kept)
 
 
 def why_not_fitted_again(model: Model, has_pool: bool) -> str | None:
@@ -107,9 +108,11 @@ def _fit(
     settings: Settings, method: Method, added: Labelled, unlabelled: Any, earlier: Model | None, kept: Rows
 ) -> tuple[Model, Report]:
     """Fits to new images, and to the rows that are kept of an earlier model."""
-    all_classes, _ = encode_labels([*(example.label for example in kept.values()), *added.labels])
-    if earlier is None and added.layout is None:  # A dataset's reader has warned already.
-        warn_of_alike(all_classes, "the labels")
+    labels = [*(example.label for example in kept.values()), *added.labels]
+    unseen = [] if settings.names is False else match_added_labels(added.unseen, list(dict.fromkeys(labels)), False)
+    added, (all_classes, _) = added._replace(unseen=unseen), encode_labels([*labels, *unseen])
+    if added.layout is None:  # A dataset's reader has settled its spellings.
+        refuse_alike(label for label in added.labels if earlier is None or label not in earlier.labels)
     pool_images = [] if unlabelled is None else read_unlabelled(unlabelled)
     texts = None if settings.names is False else captions(all_classes, _names_among(all_classes, settings, earlier))
 
@@ -143,7 +146,8 @@ def _fit(
     state, names, held_out = cross_validate(method, support, pool, name_vectors, vectors, folds, settings.seed)
     if names is not None and not names.weight:
         _log.warning("These images do not bear out the classes' names, so the names are given no weight.")
-    scale = calibrating_scale(held_out[folds >= 0], numbers[folds >= 0])
+    seen, places_among_seen = np.unique(numbers, return_inverse=True)
+    scale = calibrating_scale(held_out[folds >= 0][:, seen], places_among_seen[folds >= 0])
 
     features = jax.tree.map(lambda padded: padded[: len(examples)], support.features)
     model = Model(
@@ -174,7 +178,7 @@ def model_from_names(vectors: np.ndarray, classes: tuple[Any, ...], backbone: Ba
         method=method,
         revision=method.revision,
         state=method.fit(Support(vectors, np.arange(len(classes)), len(classes))),
-        scale=_COSINE_SCALE / LOGIT_SCALE,
+        scale=COSINE_SCALE / LOGIT_SCALE,
         labels=classes,
         decoding=FULL_RANGE,
         examples=(),
@@ -219,10 +223,10 @@ def _read_added(images: Any, labels: Any, earlier: Model) -> Labelled:
     added = read_labelled(images, labels, "train", _MAX_IMAGES)
     if not added.images:
         raise InputError("There are no images to add; give some.")
-    matched = match_added_labels(added.labels, earlier.labels, are_from_files=added.layout is not None)
-    if not earlier.num_images and (lacking := set(earlier.labels) - set(matched)):
-        raise InputError(f"Once one class has an image, every class needs one; add some of {first_few(lacking)}.")
-    return added._replace(labels=matched)
+    labels, unseen = (
+        match_added_labels(own, earlier.labels, bool(added.layout)) for own in (added.labels, added.unseen)
+    )
+    return added._replace(labels=labels, unseen=[*earlier.unseen, *unseen])
 
 
 def _names_among(classes: tuple[Any, ...], settings: Settings, earlier: Model | None) -> bool | Mapping[Any, str]:
@@ -294,7 +298,8 @@ def _embed(
             raise InputError(f"That would make more than {_MAX_IMAGES:,} labelled images, which is the limit.")
 
         # In order of class and content, so that the fit does not depend on how the table came about.
-        classes, numbers = encode_labels([example.label for example in table.values()])
+        classes, numbers = encode_labels([*(example.label for example in table.values()), *added.unseen])
+        numbers = numbers[: len(table)]
         order = sorted(zip(numbers.tolist(), (example.digest for example in table.values()), table, strict=True))
         rows, numbers = np.array([row for *_, row in order]), np.sort(numbers)
 

@@ -13,12 +13,11 @@ import numpy as np
 from PIL import Image
 
 from ifr_jax.backbones.preprocessing import AnyPreprocessing, per_input
-from ifr_jax.classifier.labels import as_list
-from ifr_jax.data.dataset import warn_of_alike
+from ifr_jax.classifier.labels import as_list, match_added_labels
 from ifr_jax.data.images import from_array, from_pil, has_image_extension
 from ifr_jax.data.levels import Decoding, would_clip
 from ifr_jax.data.sources import locate, open_dataset
-from ifr_jax.data.sources.folders import Folder, Skipped, count_by_extension, images_under
+from ifr_jax.data.sources.listing import Folder, Skipped, count_by_extension, images_under
 from ifr_jax.errors import InputError
 from ifr_jax.features.decoding import Content, Source, measure_levels, source_in
 from ifr_jax.runtime.compilation import cache_folder
@@ -37,11 +36,15 @@ _log = logging.getLogger(__name__)
 
 
 class Labelled(NamedTuple):
-    """Images and their labels. If they come from a dataset, `layout` says in words how that was read."""
+    """Images and their labels. If they come from a dataset, `layout` says in words how that was read.
+
+    `unseen` are the labels of further classes, which have no image.
+    """
 
     images: list[Source]
     labels: list[Any]
     layout: str | None = None
+    unseen: Sequence[Any] = ()
 
 
 def sources(images: Any) -> Iterator[Source]:
@@ -117,10 +120,11 @@ def _read_datasets(given: Sequence[Any], split: str, limit: int | None) -> Label
         raise InputError("The images have no labels; give those too, or a folder with a subfolder for each class.")
     parts = [_read_dataset(source, split, limit) for source in given]
     images = at_most((image for part in parts for image in part.images), limit, "labelled")
-    labels = [label for part in parts for label in part.labels]
-    if len(parts) > 1:
-        warn_of_alike(dict.fromkeys(labels), "these sources together")
-    return Labelled(images, labels, " and ".join(dict.fromkeys(str(part.layout) for part in parts)))
+    labels: list[Any] = []
+    for part in parts:
+        labels += match_added_labels(part.labels, list(dict.fromkeys(labels)), are_from_files=False)
+    layout = " and ".join(dict.fromkeys(str(part.layout) for part in parts))
+    return Labelled(images, labels, layout, [label for part in parts for label in part.unseen])
 
 
 def _may_be_dataset(source: Any) -> bool:
@@ -140,7 +144,7 @@ def _read_dataset(source: Location, split: str, limit: int | None) -> Labelled:
     if not os.path.isabs(os.path.expanduser(source)):  # Images are named as their source was.
         found = [own._replace(name=os.path.relpath(own.name)) if os.path.isabs(own.name) else own for own in found]
     labels = [name for name, size in dataset.class_sizes.items() for _ in range(size)]
-    return Labelled(found, labels, dataset.layout)
+    return Labelled(found, labels, dataset.layout, dataset.empty_classes)
 
 
 def labels_without_images(images: Any, labels: Any) -> list[Any] | None:

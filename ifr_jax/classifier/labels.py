@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ifr_jax.backbones.text import caption
-from ifr_jax.data.dataset import compose_accents, is_continuous, loose_key
-from ifr_jax.data.sources.folders import is_hidden
+from ifr_jax.data.dataset import alike_groups, compose_accents, is_continuous, loose_key
+from ifr_jax.data.sources.listing import is_hidden
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.text import label_key
 
@@ -83,6 +83,15 @@ def encode_labels(labels: list[Any]) -> tuple[tuple[Any, ...], np.ndarray]:
         distinct = sorted(counts, key=repr)
     places = {label: place for place, label in enumerate(distinct)}
     return tuple(distinct), np.array([places[label] for label in labels], np.int32)
+
+
+def refuse_alike(labels: Iterable[Any]) -> None:
+    """Refuses two labels that are spellings of one class, since either might be the one to answer with."""
+    for group in alike_groups(labels, lambda label: label_key(str(label))):
+        raise InputError(
+            f"The labels {' and '.join(map(ascii, group))} may be one class; spell them the same if they are, "
+            "and number the classes if they are not."
+        )
 
 
 def as_classes(labels: list[Any]) -> np.ndarray:

@@ -110,7 +110,15 @@ class Model(struct.PyTreeNode):
 
     def _traced_logits(self, features: Features, pooled: jax.Array) -> jax.Array:
         logits = self.method.predict(self.state, features)
-        return self.scale * (logits if self.names is None else logits + self.names(pooled))
+        return self.calibrated(logits if self.names is None else logits + self.names(pooled), pooled)
+
+    def calibrated(self, logits: Any, pooled: Any) -> Any:
+        """Scales logits [Q, K] that include the names' scores, and fills in any classes that have only a name."""
+        if self.names is None or not self.unseen:
+            return self.scale * logits
+        unseen = np.array([label in self.unseen for label in self.labels], np.float32)
+        filled = self.names.with_unseen(self.scale * logits, pooled, unseen)
+        return np.asarray(filled, logits.dtype) if isinstance(logits, np.ndarray) else filled
 
     def logits(self, pixels: Sequence[Inputs]) -> np.ndarray:
         """Returns calibrated logits in NumPy, for any number of resized images."""
@@ -127,7 +135,7 @@ class Model(struct.PyTreeNode):
         logits = predict_on_host(self.method, self.state, features, at_once)
         if self.names is not None:
             logits += at_fixed_size(functools.partial(_apply, self.names), pooled, at_once)
-        return list(map(Answer, self.scale * logits, itertools.repeat(None) if pooled is None else pooled))
+        return list(map(Answer, self.calibrated(logits, pooled), itertools.repeat(None) if pooled is None else pooled))
 
     def familiarity_of(self, pooled: np.ndarray) -> np.ndarray:
         """Returns the familiarity of any number of pooled vectors, in NumPy."""
@@ -168,6 +176,12 @@ class Model(struct.PyTreeNode):
     def readouts(self) -> tuple[Readout, Readout]:
         """What is read from the backbone's outputs: the method's features, and the pooled ones."""
         return self.method.needs.representation, POOLED
+
+    @functools.cached_property
+    def unseen(self) -> list[Any]:
+        """The labels of the classes that are known by their names alone."""
+        seen = {example.label for example in self.examples}
+        return [label for label in self.labels if label not in seen]
 
     @functools.cached_property
     def familiarity(self) -> Familiarity | None:

@@ -193,8 +193,10 @@ class Report:
         else:
             lines += [*self._accuracy("Cross-validated accuracy"), CAVEAT]
         alone = [str(label) for label, size in self.class_sizes.items() if size == 1]
+        unseen = [str(label) for label, size in self.class_sizes.items() if not size]
         sections = {
             "Not tested, with only one image": alone if self.num_held_out else [],
+            "Not tested, and known by name alone": unseen if len(unseen) < len(self.class_sizes) else [],
             "Separate classes, though spelled alike": alike_labels(self.class_sizes),
             **self._findings(),
             "Duplicates": [_copies_line(group) for group in self.duplicates],
@@ -291,7 +293,9 @@ def report_fit(model: Model, repeats: Sequence[Example], layout: str | None) -> 
     for repeat in repeats:
         groups[firsts[repeat.digest]].append(repeat.name)
     report = Report(
-        class_sizes=dict(zip(model.labels, np.bincount(model.numbers).tolist(), strict=True)),
+        class_sizes=dict(
+            zip(model.labels, np.bincount(model.numbers, minlength=len(model.labels)).tolist(), strict=True)
+        ),
         duplicates=sorted(sorted(group) for group in groups.values() if len(group) > 1),
         layout=layout,
         levels=tuple(map(tuple, model.decoding.levels)),
@@ -305,7 +309,7 @@ def held_out_outcomes(model: Model, with_familiarity: bool = False) -> tuple[np.
     """Returns the numbers of the images that a fit has just held out, and how each fared without its fold."""
     assert model.held_out is not None
     held = np.flatnonzero(~np.isnan(model.held_out[:, 0]))
-    probabilities = softmax(model.scale * model.held_out[held].astype(float))
+    probabilities = softmax(model.calibrated(model.held_out[held].astype(float), model.vectors[held]))
     familiarity = None
     if with_familiarity and len(held) and model.familiarity is not None:
         distances = held_out_distances(unit_rows(model.vectors), model.copies, held)

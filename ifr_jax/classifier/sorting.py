@@ -19,7 +19,8 @@ import pydantic
 
 from ifr_jax.classifier.inputs import Labelled
 from ifr_jax.classifier.labels import MAX_NAME_BYTES
-from ifr_jax.data.sources.folders import SORTED, is_hidden
+from ifr_jax.data.sources.folders import SORTED
+from ifr_jax.data.sources.listing import is_hidden
 from ifr_jax.errors import InputError
 from ifr_jax.storage import files
 from ifr_jax.storage.files import Location

@@ -12,8 +12,9 @@ from ifr_jax.core.support import Support
 from ifr_jax.runtime.precision import full_precision
 
 TRUST = 0.14  # Chosen with `python -m benchmarks.accuracy class_names`.
+COSINE_SCALE = 100.0  # About what CLIP and SigLIP were trained with.
 _PRIOR_FREEDOM = 4  # The weight of a prior that the names explain nothing, in degrees of freedom.
-_TINY = 1e-12
+_TINY, _NEVER = 1e-12, 1e4
 
 
 class NameScores(NamedTuple):
@@ -26,6 +27,18 @@ class NameScores(NamedTuple):
     @full_precision()  # The cosines differ little, and the weight is large.
     def __call__(self, embeddings: Float[Array | np.ndarray, "Q E"]) -> Float[Array, "Q K"]:
         return self.weight * (unit(jnp.asarray(embeddings)) @ self.vectors.T - self.offsets)
+
+    @full_precision()
+    def with_unseen(
+        self, logits: Float[Array | np.ndarray, "Q K"], embeddings: Float[Array | np.ndarray, "Q E"], unseen: np.ndarray
+    ) -> Float[Array, "Q K"]:
+        """Gives each class that is 1 in `unseen` [K], having no image, the probability that the names alone give it.
+
+        The other classes share what is left, in the proportions of their logits.
+        """
+        named = COSINE_SCALE * unit(jnp.asarray(embeddings)) @ self.vectors.T
+        left = _log_sum_exp(named - _NEVER * unseen)
+        return (1 - unseen) * (logits - _log_sum_exp(logits) + left) + unseen * named
 
     @classmethod
     @full_precision()
@@ -63,3 +76,9 @@ class NameScores(NamedTuple):
         sure_lead = lead(scores) - jnp.sqrt(variance / (total(targets**2) + _TINY))
         log_odds = jnp.maximum(sure_lead, 0) / variance
         return cls(vectors, offsets, trust * jnp.sqrt(num_classes / size) * jnp.maximum(lead(logits), 0) * log_odds)
+
+
+def _log_sum_exp(logits: Float[Array | np.ndarray, "Q K"]) -> Float[Array, "Q 1"]:
+    """JAX's own makes comparisons, which not every runtime of an export has."""
+    top = jnp.max(logits, axis=1, keepdims=True)
+    return top + jnp.log(jnp.exp(logits - top).sum(axis=1, keepdims=True))

@@ -4,13 +4,11 @@ import bisect
 import collections
 import dataclasses
 import itertools
-import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ifr_jax.errors import first_few
 from ifr_jax.text import label_key
 
 SPLIT_NAMES = {
@@ -26,8 +24,6 @@ _NO_LABEL = re.compile(r"|n/a|<na>|\\n|_?(no[ _-]?labels?|(un|not[ _-]?)(labell?
 _MAYBE_NO_LABEL = re.compile(
     r"na|nan|null|tbd|\?+|[-\u2013\u2014]+|#n/[abd]|#nv|#[¡¿]?[^\W\d_]{3,}(/0)?[!?]|###+|err:.+"
 )
-
-_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,13 +140,3 @@ def alike_groups(labels: Iterable[Any], key: Callable[[Any], str] = loose_key) -
 def alike_labels(labels: Iterable[Any]) -> list[str]:
     """Returns text such as `'Box' and 'box'` for each group of labels that may be one class."""
     return [" and ".join(map(ascii, group)) for group in alike_groups(labels)]
-
-
-def warn_of_alike(labels: Iterable[Any], source: str) -> None:
-    """Warns of distinct labels that are probably spellings of one class."""
-    if groups := alike_labels(labels):
-        _log.warning(
-            "In %s, labels that are spelled alike count as separate classes: %s. If they are one, spell them the same.",
-            source,
-            first_few(groups, "; "),
-        )

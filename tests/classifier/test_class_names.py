@@ -152,6 +152,25 @@ def test_names_alone_score_by_cosine_and_are_explained(towers, bars):
     assert len(classifier.explain(path).axes) == 2
 
 
+@pytest.mark.slow
+def test_an_empty_folder_is_a_class_with_the_probability_that_its_name_gets(towers, bars, tmp_path):
+    folder, paths = shutil.copytree(bars, tmp_path / "bars"), sorted(bars.glob("*/*"))[::3]
+    (folder / "round").mkdir()
+    alone = Classifier(backbone=towers, names=True).fit([], ["flat", "round", "upright"]).predict_proba(paths)
+    seen = Classifier(backbone=towers, names=True).fit(bars).predict_proba(paths)
+    Classifier(backbone=towers, names=True).fit(folder).save(tmp_path / "model")
+    mixed = Classifier.load(tmp_path / "model")
+    expected = np.insert(seen * (1 - alone[:, 1:2]), 1, alone[:, 1], axis=1)
+    np.testing.assert_allclose(np.log(mixed.predict_proba(paths)), np.log(expected), atol=0.01)
+    pixels = mixed.model_.backbone.preprocessing.resize(Image.open(paths[0]).convert("RGB"))[None]
+    np.testing.assert_allclose(jax.jit(lambda x: mixed.model_.outputs(x)[0])(pixels), expected[:1], atol=1e-3)
+    assert "known by name alone:\n  round" in str(mixed.report_)
+
+    assert mixed.partial_fit(paths[:1], ["flat"]).model_.unseen == ["round"]
+    assert mixed.edit(rename={"round": "oval"}).model_.unseen == ["oval"]
+    assert mixed.partial_fit(paths[:1], ["oval"]).model_.unseen == []
+
+
 def test_names_alone_need_the_setting_and_take_no_pool(towers, bars):
     with pytest.raises(ValueError, match="0 images and 2 labels"):
         Classifier(backbone=towers).fit([], ["cat", "dog"])

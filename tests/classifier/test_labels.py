@@ -11,8 +11,10 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.model_selection import cross_val_score
 
 from ifr_jax import Classifier
+from ifr_jax.classifier.inputs import read_labelled
 from ifr_jax.classifier.labels import as_list, captions, class_numbers, encode_labels, folder_names
 from tests.drawings import bar, write_bars
+from tests.trees import write_tree
 
 FOUR = [bar(kind, seed) for seed in (1, 2) for kind in ("flat", "upright")]
 AWKWARD = [
@@ -92,10 +94,15 @@ def test_three_grey_images_in_one_array_are_three_images(vit):
     [("1", "1.0"), (1, "1"), ("caf\u00e9", "cafe\u0301"), ("a b", "a\u00a0b"), ("+ve", "'+ve")],
     ids=ascii,
 )
-def test_labels_that_are_spelled_alike_warn_in_fit_and_match_in_score(one, other, vit, caplog):
-    Classifier("ncc", vit).fit(SIX[:3], [one, "bar", other])
-    assert all(text in caplog.text for text in ("spelled alike", ascii(one), ascii(other)))
+def test_labels_that_are_spelled_alike_are_refused_in_fit_and_match_in_score(one, other, vit):
+    with pytest.raises(ValueError, match="may be one class"):
+        Classifier("ncc", vit).fit(SIX[:3], [one, "bar", other])
     assert Classifier("ncc", vit).fit(SIX[:2], [one, "bar"]).score(SIX[:2], [other, "bar"]) == 1
+
+
+def test_two_sources_may_spell_a_class_differently_but_a_letter_keeps_its_case(tmp_path):
+    sources = write_tree(tmp_path / "x", "box/1.png a/1.png"), write_tree(tmp_path / "y", "Box/1.png A/1.png")
+    assert read_labelled(sources, None, "train").labels == ["a", "box", "A", "box"]
 
 
 def test_score_lists_both_sets_if_no_label_is_known(classifier):

@@ -27,9 +27,9 @@ def test_the_report_finds_a_wrong_label_and_a_copy(vit, tmp_path):
 
 
 def test_the_report_names_the_classes_and_the_odd_ones(vit):
-    report = str(Classifier("ncc", vit).fit([*FOUR, FLAT], ["flat", "upright"] * 2 + ["Flat"]).report_)
+    report = str(Classifier("ncc", vit).fit([*FOUR, FLAT], ["flat", "upright"] * 2 + ["flat."]).report_)
     assert "5 images of 3 classes: Flat (1), flat (2), upright (2)" in report
-    assert "only one image:\n  Flat\n" in report and "spelled alike:\n  'Flat' and 'flat'" in report
+    assert "only one image:\n  flat.\n" in report and "spelled alike:\n  'flat' and 'flat.'" in report
 
 
 def test_one_shot_works_and_says_what_it_cannot_know(vit):

@@ -12,7 +12,8 @@ from PIL import Image
 from ifr_jax import Preprocessing
 from ifr_jax.data.levels import FULL_RANGE
 from ifr_jax.data.sources import open_dataset
-from ifr_jax.data.sources.folders import SORTED, Skipped, images_under
+from ifr_jax.data.sources.folders import SORTED
+from ifr_jax.data.sources.listing import Skipped, images_under
 from ifr_jax.evaluation.experiment import describe_dataset
 from ifr_jax.storage import files
 from ifr_jax.training.data import Corpus

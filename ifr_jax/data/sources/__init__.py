@@ -58,8 +58,9 @@ from pathlib import Path
 
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset, is_no_label
 from ifr_jax.data.sources.benchmarks import DIGITS, benchmark_lists, open_benchmark, open_digits
-from ifr_jax.data.sources.folders import SORTED, Folder, open_class_folders, refuse_unread_format
+from ifr_jax.data.sources.folders import SORTED, open_class_folders, refuse_unread_format
 from ifr_jax.data.sources.label_lists import TABLES, open_list, open_list_within, refuse_inner_lists
+from ifr_jax.data.sources.listing import Folder
 from ifr_jax.data.sources.options import (
     LIST_OPTIONS,
     SPLITS,

@@ -13,8 +13,8 @@ from PIL import Image
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset
 from ifr_jax.data.images import has_image_extension
 from ifr_jax.data.sources.csv_files import LabelRow, read_label_list, read_text
-from ifr_jax.data.sources.folders import Folder
 from ifr_jax.data.sources.label_lists import listed_dataset, one_file_each, relative_path
+from ifr_jax.data.sources.listing import Folder
 from ifr_jax.data.sources.options import SPLITS, SourceOptions
 from ifr_jax.errors import InputError
 from ifr_jax.storage import files

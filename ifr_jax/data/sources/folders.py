@@ -26,26 +26,24 @@ A file is an image if its extension or its first bytes say so. Hidden and system
 
 import collections
 import dataclasses
-import functools
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
-import numpy as np
-
-from ifr_jax.data.dataset import Dataset, Numbering, alike_groups, class_of_each, compose_accents, is_no_label, spans
-from ifr_jax.data.images import has_image_extension, is_image_file, is_mask
+from ifr_jax.data.dataset import Dataset, Numbering, alike_groups, class_of_each, is_no_label, spans
+from ifr_jax.data.images import has_image_extension
+from ifr_jax.data.sources.listing import Folder, count_by_extension
 from ifr_jax.data.sources.options import INNERMOST, SPLITS, SourceOptions, choose_split, option_hint, splits_among
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage import files
-from ifr_jax.storage.files import Location, as_path, is_remote
 from ifr_jax.text import label_key
 
 SORTED = ".ifr-sorted.json"
 """Marks a folder that `--sort-into` wrote. Its "labels" give each subfolder's label, or null if it is unlabelled."""
 
+UNREAD_TABLES = (".xlsx", ".xls", ".ods", ".parquet")
 _UNREAD_FORMATS = {
     (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"): "an archive; unpack it",
     (".xlsx", ".xls", ".ods"): "a workbook; save it as CSV",
@@ -55,13 +53,6 @@ _UNREAD_FORMATS = {
         "in a format that is not read; convert such files to PNG or JPEG"
     ),
 }
-_SYSTEM_NAMES = frozenset(
-    {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
-)
-_MAX_DEPTH = 100
-_MAX_EXTENSIONS = 5
-
-_DOTTED_CLASS = re.compile(r"\.([0-9].*|[A-Z]+)")
 _TOOLS_FOLDER = re.compile(
     r"thumb|cache|trash|checkpoint|apple|te?mp|backup|hidden|original|^[^.]|^\.[_@]", re.IGNORECASE
 )
@@ -74,13 +65,6 @@ _CONTAINER = re.compile(
 """The name of a folder that only holds images, and says nothing about them."""
 _PART = re.compile(r"(.*[ _-])?(batch|part|shard|fold)[ _-]?[0-9]+|ground[ _-]?truth|thumbnails", re.IGNORECASE)
 _COMPANION = re.compile(r"masks?|labels|annotations|thumbnails|segmentation\w*|ground[ _-]?truth", re.IGNORECASE)
-_MASK_ENDING = re.compile(r"[ _.-](mask|seg|segmentation|gt|label)([ _-]?[0-9]+)?(?=\.\w+$)", re.IGNORECASE)
-
-
-class Skipped(NamedTuple):
-    """A file that is not an image, or a link that leads back to a folder above it."""
-
-    path: str
 
 
 class NoClassesError(InputError):
@@ -89,148 +73,6 @@ class NoClassesError(InputError):
     def __init__(self, message: str, folder: str = "") -> None:
         super().__init__(message)
         self.folder = folder
-
-
-class Folder:
-    """A folder's contents in name order, without hidden and system files.
-
-    It is listed once, on first use. In a bucket, that is far quicker than a request for each file.
-
-    Attributes:
-        prefix: Its path, ending in a separator.
-        parts: The folder names from the source down to this one; empty for the source itself.
-    """
-
-    def __init__(self, path: Location, parent: "Folder | None" = None) -> None:
-        self.path = os.fspath(path)
-        self.prefix = f"{self.path.rstrip('/')}/" if is_remote(path) else os.path.join(path, "")
-        self.name = self.path.removeprefix(parent.prefix) if parent else os.path.basename(self.path)
-        self.parts: tuple[str, ...] = (*parent.parts, self.name) if parent else ()
-        above = parent._real_prefixes if parent else ()
-        self._real_prefixes: tuple[str, ...] = () if is_remote(path) else (*above, self._real_prefix(above))
-
-    def __str__(self) -> str:
-        return self.path
-
-    @property
-    def folders(self) -> list["Folder"]:
-        return self._contents[0]
-
-    @property
-    def files(self) -> list[str]:
-        return list(map(os.fsdecode, self._contents[1].tolist()))
-
-    @property
-    def hidden(self) -> list[str]:
-        return self._contents[2]
-
-    @functools.cached_property
-    def images(self) -> np.ndarray:
-        """The names of the images directly in it, as an array of bytes, which keeps a million names small."""
-        return _pack(name for name in self.files if is_image_file(self.prefix + name))
-
-    @functools.cached_property
-    def photographs(self) -> np.ndarray:
-        """`images` without the masks that are named after one: `1.png` or `1_mask.png` beside `1.jpg`."""
-        names, by_stem = list(map(os.fsdecode, self.images.tolist())), collections.defaultdict(list)
-        for name in sorted(names, key=lambda name: (bool(_MASK_ENDING.search(name)), ".jp" not in name.lower())):
-            by_stem[os.path.splitext(_MASK_ENDING.sub("", name))[0]].append(name)
-        masks = {name for _, *others in by_stem.values() for name in others if is_mask(self.prefix + name)}
-        return _pack(name for name in names if name not in masks) if masks else self.images
-
-    @property
-    def image_paths(self) -> list[str]:
-        return [self.prefix + os.fsdecode(name) for name in self.images.tolist()]
-
-    @property
-    def other_paths(self) -> list[str]:
-        images = set(self.images.tolist())
-        return [self.prefix + os.fsdecode(name) for name in self._contents[1].tolist() if name not in images]
-
-    @functools.cached_property
-    def has_images(self) -> bool:
-        """Whether there is an image at any depth."""
-        return len(self.images) > 0 or any(folder.has_images for folder in self.folders)
-
-    @functools.cached_property
-    def image_folders(self) -> list["Folder"]:
-        """The subfolders with an image at any depth."""
-        return [folder for folder in self.folders if folder.has_images]
-
-    @functools.cached_property
-    def splits(self) -> dict[str, str]:
-        """The split of each subfolder that is named after one, by the subfolder's name."""
-        return splits_among(folder.name for folder in self.folders)
-
-    def walk(self) -> Iterator["Folder"]:
-        """Yields this folder and all below it, each before its subfolders."""
-        yield self
-        for folder in self.folders:
-            yield from folder.walk()
-
-    def find_folder(self, relative: str) -> "Folder | None":
-        """Returns the folder at a relative path with slashes, if any. It never leads outside."""
-        folder: Folder | None = self
-        for name in filter(None, compose_accents(relative).split("/")):
-            folder = folder and (folder._folders_by_name.get(name) or folder._folders_by_name.get(name.lower()))
-        return folder
-
-    def find_files(self, relative: str) -> list[str]:
-        """Returns the path of that file, or else those of the images that have this name before their extension."""
-        parent, _, name = compose_accents(relative).rpartition("/")
-        folder = self.find_folder(parent)
-        if folder is None:
-            return []
-        found = folder.files_by_name.get(name) or folder.files_by_name.get(name.lower(), ())
-        return [folder.prefix + own for own in found]
-
-    @functools.cached_property
-    def files_by_name(self) -> dict[str, tuple[str, ...]]:
-        """Maps each file's name, and each image's in lower case or without its extension, to what it may mean."""
-        names, meant = self.files, dict[str, tuple[str, ...]]()
-        for name in filter(has_image_extension, names):
-            stem = name.rpartition(".")[0]
-            for spelling in map(compose_accents, {stem, name.lower()} - {name}):
-                meant[spelling] = (*meant.get(spelling, ()), name)
-        return meant | {compose_accents(name): (name,) for name in names}
-
-    @functools.cached_property
-    def _folders_by_name(self) -> dict[str, "Folder"]:
-        return {compose_accents(folder.name): folder for folder in self.folders}
-
-    @functools.cached_property
-    def _contents(self) -> tuple[list["Folder"], np.ndarray, list[str]]:
-        is_folder = self._list()
-        hidden = {
-            name for name in is_folder if is_hidden(name) and not (is_folder[name] and _DOTTED_CLASS.fullmatch(name))
-        }
-        # macOS stores accents decomposed; without this, a copy made there would give other episodes.
-        names = sorted(is_folder.keys() - hidden, key=lambda name: (compose_accents(name), name))
-        folders = (Folder(self.prefix + name, self) for name in names if is_folder[name])
-        kept = {folder.name: folder for folder in folders if not folder._loops()}
-        return list(kept.values()), _pack(name for name in names if name not in kept), sorted(hidden)
-
-    def _list(self) -> dict[str, bool]:
-        if len(self.parts) > _MAX_DEPTH:
-            raise InputError(f"{self} is over {_MAX_DEPTH} folders deep; move its images up.")
-        try:
-            return files.list_names(self.path)
-        except FileNotFoundError as error:
-            raise InputError(
-                f"Dataset {self} does not exist; give a folder with one subfolder of images for each class."
-            ) from error
-        except OSError as error:
-            raise InputError(f"Cannot list {self} ({files.cause(error)}); check its permissions.") from error
-
-    def _real_prefix(self, above: tuple[str, ...]) -> str:
-        """Returns `prefix` with symbolic links resolved, given the same for each of its ancestors."""
-        if above and not os.path.islink(above[-1] + self.name):
-            return above[-1] + self.name + os.sep
-        return os.path.join(os.path.realpath(above[-1] + self.name if above else as_path(self.path)), "")
-
-    def _loops(self) -> bool:
-        """Tells whether it is a link to one of its own ancestors."""
-        return any(above.startswith(self._real_prefixes[-1]) for above in self._real_prefixes[:-1])
 
 
 _Leaves = Mapping[Folder, tuple[str, ...]]
@@ -250,7 +92,9 @@ def open_class_folders(trail: Sequence[Folder], split: str, options: SourceOptio
         unlabelled = [leaf for leaf, label in labels.items() if label is None]
     else:
         leaves = {leaf: parts for leaf, parts in leaves.items() if leaf not in unlabelled}
-        _check_for_classes(root, leaves, is_depth_given=options.class_depth is not None)
+        _check_for_classes(root, leaves)
+        if options.class_depth is None:
+            _refuse_lost_classes(root)
         leaves, split_note = _leaves_of_split(root, leaves, split)
         labels, pattern = _labels_of(root, leaves, options)
 
@@ -259,7 +103,7 @@ def open_class_folders(trail: Sequence[Folder], split: str, options: SourceOptio
         if label is not None and len(leaf.photographs):
             classes[str(label)].append(leaf)
     used = [leaf for own in classes.values() for leaf in own]
-    _check_for_classes(root, used, is_depth_given=True)
+    _check_for_classes(root, used)
     sizes = {label: sum(len(leaf.photographs) for leaf in own) for label, own in classes.items()}
     are_paths = list(classes) == ["/".join(leaf.parts[len(root.parts) :]) for leaf in used]
     groups = groups_of(used) if are_paths and not isinstance(options.class_depth, int) else {}
@@ -303,9 +147,9 @@ def groups_of(classes: Sequence[Folder]) -> dict[str, range]:
 def may_have_classes(folder: Folder) -> bool:
     """Tells whether images lie in several subfolders whose names may be those of classes."""
     paths = _leaves(folder).values()
-    names = {name for parts in paths for name in parts}
-    names = set(filter(_may_be_class, names - set(filter(_COMPANION.fullmatch, names))))
-    if (splits := set(splits_among(names))) != {"train"} or any(len(parts) > 1 for parts in paths):
+    names = {name for parts in paths for name in parts if _may_be_class(name) and not _COMPANION.fullmatch(name)}
+    splits = set(splits_among(names))
+    if splits != {"train"} or any(len(parts) > 1 for parts in paths):  # Otherwise it is the vehicle.
         names -= splits
     return len({tuple(name for name in parts if name in names) for parts in paths} - {()}) > 1
 
@@ -317,42 +161,10 @@ def refuse_unread_format(path: str, otherwise: str = "") -> None:
             raise InputError(f"{path} is {remedy}{otherwise}.")
 
 
-def images_under(location: Location) -> Iterator[str | Skipped | InputError]:
-    """Yields each image's path at any depth, `Skipped` for other files, and an error for an unreadable folder."""
-    pending = [Folder(location)]
-    while pending:
-        folder = pending.pop()
-        try:
-            pending += reversed(folder.folders)
-        except InputError as error:
-            yield error
-        else:
-            yield from folder.image_paths
-            yield from map(Skipped, folder.other_paths)
-
-
-def count_by_extension(paths: Iterable[str]) -> str:
-    """Returns text such as `3 .dcm, 1 without an extension`, the commonest first."""
-    counts = collections.Counter(os.path.splitext(path)[1].lower() or "without an extension" for path in paths)
-    commonest = counts.most_common(_MAX_EXTENSIONS)
-    num_more = counts.total() - sum(count for _, count in commonest)
-    named = ", ".join(f"{count:,} {extension}" for extension, count in commonest)
-    return f"{named}, {num_more:,} more" if num_more else named
-
-
 def in_brackets(notes: Mapping[str, object]) -> str:
     """Returns text such as ` (masks left out: 3)` to end a layout with, from those notes that have a value."""
     text = "; ".join(f"{what}: {value}" for what, value in notes.items() if value)
     return text and f" ({text})"
-
-
-def is_hidden(name: str) -> bool:
-    """Tells whether a file or a folder is hidden or belongs to the system, and so is never read."""
-    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
-
-
-def _pack(names: Iterable[str]) -> np.ndarray:
-    return np.array([os.fsencode(name) for name in names], bytes)
 
 
 def _leaves(root: Folder) -> _Leaves:
@@ -372,8 +184,7 @@ def _sorted_labels(root: Folder) -> dict[str, Any]:
         ) from error
 
 
-def _check_for_classes(root: Folder, leaves: Collection[Folder], is_depth_given: bool) -> None:
-    """Refuses a folder without classes, or with a subfolder that may be a class and would not be read."""
+def _check_for_classes(root: Folder, leaves: Collection[Folder]) -> None:
     if not leaves:
         others = [path for folder in root.walk() for path in folder.other_paths]
         for path in [] if root.has_images else others:
@@ -384,11 +195,14 @@ def _check_for_classes(root: Folder, leaves: Collection[Folder], is_depth_given:
             + "; put the images of each class in a subfolder of their own, or list them in a labels.csv."
         )
         raise NoClassesError(message, root.path) if root.has_images else InputError(message)
-    if is_depth_given:
-        return
+
+
+def _refuse_lost_classes(root: Folder) -> None:
+    """Refuses a subfolder that may be a class, and would not be read."""
     leave_out = f", or leave that folder out with {option_hint('class_depth', 1)}"
     for path in [path for below in root.folders if not below.has_images for path in below.other_paths]:
-        refuse_unread_format(path, leave_out)
+        if not path.lower().endswith(UNREAD_TABLES):
+            refuse_unread_format(path, leave_out)
     for path in [root.prefix + name for name in root.hidden if not _TOOLS_FOLDER.search(name)]:
         if files.is_folder(path) and any(map(has_image_extension, Folder(path).files)):
             raise InputError(f"{path} is hidden, but holds images; rename it if it is a class{leave_out}.")
@@ -410,12 +224,7 @@ def _leaves_of_split(root: Folder, leaves: _Leaves, split: str) -> tuple[_Leaves
 def _labels_of(root: Folder, leaves: _Leaves, options: SourceOptions) -> tuple[dict[Folder, Any], str]:
     """Returns the label of each leaf that is used, and a pattern such as `GROUP/CLASS/IMAGE`."""
     depth = options.class_depth
-    if depth != INNERMOST:
-        photographed = {parts[:-1] for parts in leaves.values() if _CONTAINER.fullmatch(parts[-1])} | {*leaves.values()}
-        masks = [
-            leaf for leaf, parts in leaves.items() if parts[:-1] in photographed and _COMPANION.fullmatch(parts[-1])
-        ]
-        leaves = {leaf: parts for leaf, parts in leaves.items() if leaf not in masks or len(parts) == (depth or 1)}
+    leaves = leaves if depth == INNERMOST else _without_masks(leaves, depth)
     if isinstance(depth, int):
         if shallow := [leaf for leaf, parts in leaves.items() if len(parts) < depth]:
             raise InputError(f"{shallow[0]} holds images above class_depth {depth}; lower that.")
@@ -435,6 +244,16 @@ def _labels_of(root: Folder, leaves: _Leaves, options: SourceOptions) -> tuple[d
         )
     names = class_of_each(labels.values(), options.spelling or "exact")
     return {leaf: names[label] or None for leaf, label in labels.items()}, f"{above}CLASS/{'.../' * is_deeper}IMAGE"
+
+
+def _without_masks(leaves: _Leaves, class_depth: object) -> _Leaves:
+    """Drops a folder such as `masks` that lies within a class, beside its images or its folder `images`."""
+    owners = {*leaves.values(), *(parts[:-1] for parts in leaves.values() if _CONTAINER.fullmatch(parts[-1]))}
+    return {
+        leaf: parts
+        for leaf, parts in leaves.items()
+        if len(parts) in (1, class_depth) or not (parts[:-1] in owners and _COMPANION.fullmatch(parts[-1]))
+    }
 
 
 def _telling_parts(parts: tuple[str, ...]) -> tuple[str, ...]:

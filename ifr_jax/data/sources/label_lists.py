@@ -52,14 +52,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from ifr_jax.data.dataset import Dataset, compose_accents, loose_key
 from ifr_jax.data.images import has_image_extension
 from ifr_jax.data.sources.csv_files import LabelList, LabelRow, parse_table, read_label_list, read_table, read_text
-from ifr_jax.data.sources.folders import Folder, dataset_of_files, groups_of, in_brackets, may_have_classes
+from ifr_jax.data.sources.folders import UNREAD_TABLES, dataset_of_files, groups_of, in_brackets, may_have_classes
+from ifr_jax.data.sources.listing import Folder
 from ifr_jax.data.sources.options import SourceOptions, choose_split, option_hint, splits_among
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.storage import files
 from ifr_jax.storage.files import as_path, is_remote
 
 TABLES = (".csv", ".tsv", ".jsonl")
-_UNREAD_TABLES = (".xlsx", ".xls", ".ods", ".parquet")
 
 _LIST_NAME = re.compile(r"label|annotation|classes|truth", re.IGNORECASE)
 _PREDICTIONS = ["path", "label", "probability"]  # The first columns that `ifr predict` writes.
@@ -264,7 +264,7 @@ def _find_list(folder: Folder, split: str, options: SourceOptions) -> str | None
     lists = [path for path in tables if _gives_labels(path, options)] or (
         tables if is_asked_for or not has_classes else []
     )
-    lists = [path for path in lists if not path.lower().endswith(_UNREAD_TABLES)] or lists
+    lists = [path for path in lists if not path.lower().endswith(UNREAD_TABLES)] or lists
 
     if splits := {path: own for path in lists if (own := _split_in_name(path))}:
         folders = splits_among(below.name for below in folder.image_folders if below.image_folders)
@@ -279,7 +279,7 @@ def _find_list(folder: Folder, split: str, options: SourceOptions) -> str | None
 
 def _may_be_list(name: str, is_at_top: bool) -> bool:
     """Tells by its name whether a file is worth reading. Kaggle's example of a submission has made-up labels."""
-    extensions = (*TABLES, *_UNREAD_TABLES, *[".json"] * is_at_top, *[".txt", ".json"] * _is_named_as_list(name))
+    extensions = (*TABLES, *UNREAD_TABLES, *[".json"] * is_at_top, *[".txt", ".json"] * _is_named_as_list(name))
     return name.lower().endswith(extensions) and "submission" not in name.lower()
 
 
