@@ -39,7 +39,7 @@ class Domain(NamedTuple):
 
 def embed_domain(embedder: Embedder, source: Any, labels: Any = None) -> Domain:
     """Takes what `Classifier.fit` takes."""
-    images, labels, _ = read_labelled(source, labels, "train")
+    images, labels, *_ = read_labelled(source, labels, "train")
     (classes, numbers), everything = np.unique(labels, return_inverse=True), np.arange(len(images))
 
     def embed(cache: FeatureCache) -> Domain:

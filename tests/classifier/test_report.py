@@ -28,7 +28,7 @@ def test_the_report_finds_a_wrong_label_and_a_copy(vit, tmp_path):
 
 def test_the_report_names_the_classes_and_the_odd_ones(vit):
     report = str(Classifier("ncc", vit).fit([*FOUR, FLAT], ["flat", "upright"] * 2 + ["flat."]).report_)
-    assert "5 images of 3 classes: Flat (1), flat (2), upright (2)" in report
+    assert "5 images of 3 classes: flat (2), flat. (1), upright (2)" in report
     assert "only one image:\n  flat.\n" in report and "spelled alike:\n  'flat' and 'flat.'" in report
 
 
