@@ -32,7 +32,7 @@ def test_two_classes_of_five_and_one_loose_file_give_a_class_name(classifier, tm
     assert classifier.classes_.tolist() == ["flat", "upright"]
 
 
-@pytest.mark.parametrize("pair", [(7, 42), ("b", "a"), (1, "one"), ((0, 1), 2), (True, False), (0.5, -1.0), (b"a", "a")])
+@pytest.mark.parametrize("pair", [(7, 42), ("b", "a"), (1, "a"), ((0, 1), 2), (True, False), (0.5, -1.0), (b"a", "a")])
 def test_labels_come_back_as_given(vit, pair, tmp_path):
     fitted = Classifier("ncc", vit).fit(FOUR, [*pair, *pair])
     assert repr(fitted.predict([FLAT, UPRIGHT]).tolist()) == repr(list(pair))
