@@ -11,8 +11,9 @@ from ifr_jax.features.signatures import NUM_SUMS
 from ifr_jax.runtime.kernels import runs_of
 from ifr_jax.runtime.precision import full_precision
 
-_TOLERANCE = 0.06  # Two copies' root mean squared difference, as a share of their contrast.
-_MAX_LEVELS = 5  # And the same in any one cell, of 255: a scratch tells two images apart.
+_TOLERANCE = 0.1  # Two copies' root mean squared difference, as a share of their contrast.
+_MAX_LEVELS = 5  # And the same, of 255.
+_SCRATCH = 3  # A cell that differs by more levels, and by so many times as much as most, tells two images apart.
 _ROUNDING = 1e-3
 _MAX_COMPARED = 16  # The others with which one image is compared cell by cell.
 _ROWS_AT_ONCE = 256
@@ -42,7 +43,8 @@ def first_copies(sketches: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def _look_alike(one: np.ndarray, other: np.ndarray) -> bool:
     contrast = min(one[0], other[0])
     by_cell = np.mean((one[1:] - other[1:]).reshape(-1, NUM_SUMS) ** 2, axis=1)
-    return bool(by_cell.max() <= _MAX_LEVELS**2 and by_cell.mean() <= (_TOLERANCE * contrast) ** 2 + _ROUNDING)
+    is_scratched = by_cell.max() > max(_MAX_LEVELS**2, _SCRATCH**2 * np.quantile(by_cell, 0.75))
+    return by_cell.mean() <= min(_TOLERANCE * contrast, _MAX_LEVELS) ** 2 + _ROUNDING and not is_scratched
 
 
 class Familiarity(NamedTuple):

@@ -399,10 +399,6 @@ def _overwrite(command: argparse.ArgumentParser) -> None:
     command.add_argument("--overwrite", action="store_true", help="replace files that ifr did not write")
 
 
-def _overwrite(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--overwrite", action="store_true", help="replace files that ifr did not write")
-
-
 def _not_empty(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")

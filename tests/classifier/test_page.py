@@ -198,7 +198,7 @@ def test_a_thousand_classes_and_100_000_images_make_a_small_page():
     asked = []
     page = page_of(outcomes, lambda row: asked.append(row) or grey(row))
     assert len(page.encode()) < 1_000_000
-    assert asked == [int(Path(file["title"]).stem) for file in page.select(".file")]
+    assert asked == [int(Path(words(file)).stem) for file in page.select(".file")]
     assert len(asked) == 120
     assert f"leaves out {len(outcomes.suspects) - 60:,} more" in words(page.select_one("#suspects"))
     num_others = len(outcomes.mistakes) - len(outcomes.suspects)
@@ -250,7 +250,7 @@ def test_awkward_labels_stay_text_in_a_browser(tab, tmp_path):
     assert texts(".matrix thead .name") == list(names[:-1])
     assert texts(".warning .name") == list(names[-2:])
     assert texts(".gallery .name") == [names[place] for pair in zip(given, predicted, strict=True) for place in pair]
-    files = [spelled_out(path.removeprefix("photos/")) for path in outcomes.images]
+    files = [spelled_out(path.removeprefix("photos/").lstrip("/")) for path in outcomes.images]
     assert texts(".file") == files
     pictures = tab.evaluate("[...document.images].map(image => [image.naturalWidth, image.alt])")
     assert pictures == [[192, f"{file}, given as {name}"] for file, name in zip(files, names, strict=True)]
