@@ -38,7 +38,7 @@ class Preprocessing:
     Attributes:
         image_size: The square's side, from 16 to 1024.
         mean: What is subtracted from red, green and blue, on a scale from 0 to 1.
-        std: What they are then divided by.
+        std: What they are then divided by. A mean of 1 and a deviation of -1 invert the image.
         interpolation: "bilinear" and "bicubic" are Pillow's filters, which smooth as they shrink. "aligned" is
             Meta-Dataset's: bilinear between aligned corners, with no smoothing and no rounding.
         crop_fraction: The square's share of the resized side. At 0.875, a square of 224 is cut from 256.
@@ -68,8 +68,8 @@ class Preprocessing:
         if not (isinstance(self.crop_fraction, numbers.Real) and 0 < self.crop_fraction <= 1):
             raise InputError(f"crop_fraction must be above 0 and at most 1, not {self.crop_fraction!r}.")
         mean, std = _floats(self.mean), _floats(self.std)
-        if not (len(mean) == len(std) == 3 and all(map(math.isfinite, mean + std)) and min(std) > 0):
-            raise InputError(f"Preprocessing needs 3 means and 3 positive deviations, not {self.mean}, {self.std}.")
+        if not (len(mean) == len(std) == 3 and all(map(math.isfinite, mean + std)) and all(std)):
+            raise InputError(f"Preprocessing needs 3 means and 3 deviations but 0, not {self.mean}, {self.std}.")
         # A backbone's attributes must be hashable to pass through jit, which lists and arrays are not.
         object.__setattr__(self, "mean", mean)
         object.__setattr__(self, "std", std)
@@ -108,7 +108,8 @@ class Preprocessing:
         return np.asarray(image.resize((size, size), resample, (x0, y0, x1, y1)))
 
     def normalise(self, pixels: Pixels) -> Pixels:
-        """Turns resized pixels [..., 3] into the backbone's input."""
+        """Turns resized pixels [..., 3], as bytes or from 0 to 1, into the backbone's input."""
+        pixels = as_fractions(pixels)
         return (pixels - np.asarray(self.mean, pixels.dtype)) / np.asarray(self.std, pixels.dtype)
 
 

@@ -245,6 +245,25 @@ def max_pool(x: jax.Array) -> jax.Array:
     return functools.reduce(jnp.maximum, _strided_windows(x))
 
 
+def halve(x: jax.Array) -> jax.Array:
+    """Returns the maxima of 2 x 2 windows. A CPU finds their gradient sooner than that of `nnx.max_pool`."""
+    size, height, width, channels = x.shape
+    whole = x[:, : height - height % 2, : width - width % 2]
+    windows = whole.reshape(size, height // 2, 2, width // 2, 2, channels)
+    for axis in (2, 3):
+        # The gradient of `max` looks for values equal to the result, and is NaN if fusion rounds them otherwise.
+        first, second = jnp.unstack(windows, axis=axis)
+        windows = jnp.where(first < second, second, first)
+    return windows
+
+
+def convolve_in_training(conv: nnx.Conv, x: jax.Array) -> jax.Array:
+    """Applies a bias-free 3 x 3 convolution of stride 1. Where `Winograd` is quicker, it halves the backward pass."""
+    if x.shape[-1] < _TILE**2 or not are_quicker(min(x.shape[1:3])):
+        return conv(x)
+    return _reversible(current_setting(), x, _transform_kernel(conv.kernel[...]))
+
+
 class WindowConv(nnx.Conv):
     """A bias-free 3 x 3 `nnx.Conv` with padding 1, which on a CPU is a product if its output is smaller than a window.
 

@@ -38,7 +38,8 @@ def test_preprocessing_made_from_lists_is_hashable():
 
 
 @pytest.mark.parametrize(
-    "fields", [{"crop_fraction": 256 / 224}, {"crop_fraction": 0}, {"mean": 0.5}, {"std": (1, np.nan, 1)}]
+    "fields",
+    [{"crop_fraction": 256 / 224}, {"crop_fraction": 0}, {"std": (1, 0, 1)}, {"mean": 0.5}, {"std": (1, np.nan, 1)}],
 )
 def test_impossible_preprocessing_is_refused(fields):
     with pytest.raises(ValueError, match=r"crop_fraction must be|needs 3 means"):
@@ -54,3 +55,10 @@ def test_aligned_resizing_matches_pytorch(shape):
     expected = torch.nn.functional.interpolate(tensor, (84, 84), mode="bilinear", align_corners=True)
     found = Preprocessing(84, interpolation="aligned").resize(Image.fromarray(pixels))
     np.testing.assert_allclose(found, expected[0].permute(1, 2, 0), atol=1e-6)
+
+
+def test_bytes_are_normalised_as_their_fractions_are():
+    pixels = np.arange(255, dtype=np.uint8).reshape(-1, 3)
+    np.testing.assert_array_equal(
+        Preprocessing().normalise(pixels), Preprocessing().normalise(pixels / np.float32(255))
+    )

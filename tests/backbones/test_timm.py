@@ -278,6 +278,19 @@ def their_conv4(sizes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("make", "pooled_width"), [(their_resnet12, 7), (their_conv4, 5 * 5 * 7)])
+def test_a_network_for_one_channel_reads_grey_images_as_omniglots_papers_do(make, pooled_width, tmp_path):
+    theirs = make(itertools.pairwise((1, 4, 5, 6, 7))).eval()
+    theirs.load_state_dict({k: torch.tensor(synthetic_tensor(k, x.shape)) for k, x in theirs.state_dict().items()})
+    torch.save(theirs.state_dict(), tmp_path / "grey.pth")
+    backbone, grey = load_backbone(tmp_path / "grey.pth"), np.random.default_rng(0).integers(0, 256, (28, 28), np.uint8)
+    images = backbone.preprocessing.normalise(backbone.preprocessing.resize(Image.fromarray(grey).convert("RGB")))
+    expected = channels_last(theirs(torch.tensor(1 - grey / 255, dtype=torch.float32)[None, None]))
+    for form in (backbone, backbone.for_device(28)):
+        assert relative_error(outputs_of(form, images[None]).maps, expected) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("make", "pooled_width"), [(their_resnet12, 7), (their_conv4, 5 * 5 * 7)])
 def test_the_few_shot_networks_match_pytorch_as_feat_saves_them(make, pooled_width, tmp_path):
     theirs = make(itertools.pairwise((3, 4, 5, 6, 7))).eval()
     theirs.load_state_dict({k: torch.tensor(synthetic_tensor(k, x.shape)) for k, x in theirs.state_dict().items()})

@@ -1,5 +1,6 @@
 """The paths for a CPU and for reduced precision, against the plain network."""
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from ifr_jax import load_backbone
 from ifr_jax.backbones.models.resnet import STEMS, ResNet18, ResNetArchitecture
 from ifr_jax.features.embedder import Embedder, features_of
 from ifr_jax.methods import TSA, Representation
-from ifr_jax.runtime.kernels import Strided, WindowConv, Winograd
+from ifr_jax.runtime.kernels import Strided, WindowConv, Winograd, convolve_in_training, halve
 from tests.products import equations
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE
@@ -147,3 +148,17 @@ def test_results_record_their_precision_and_do_not_mix(run, tmp_path):
         run(workdir=tmp_path / "results")
     with pytest.raises(ValueError, match="Unknown precision 'half'"):
         run(precision="half")
+
+
+def test_halving_and_training_convolutions_have_the_plain_values_and_gradients():
+    conv = nnx.Conv(26, 3, (3, 3), padding=1, use_bias=False, rngs=nnx.Rngs(0))
+    maps = np.random.default_rng(0).normal(size=(2, 7, 6, 26)).astype(np.float32)
+
+    def plain(conv, x):
+        return (nnx.max_pool(conv(x), (2, 2), (2, 2)) ** 2).mean()
+
+    def quick(conv, x):
+        return (halve(convolve_in_training(conv, x)) ** 2).mean()
+
+    found, expected = (jax.jit(jax.value_and_grad(loss, (0, 1)))(conv, maps) for loss in (quick, plain))
+    chex.assert_trees_all_close(found, expected, atol=1e-4)

@@ -135,7 +135,7 @@ def read_resnet12(weights: Weights) -> Checkpoint:
     if any(re.fullmatch(_STEM_TENSOR, name) for name in weights.tensors):
         return read_resnet(weights)
     tensors = rename(weights.tensors, _RESNET12_NAMES)
-    architecture = ResNet12Architecture(_block_widths(tensors, weights))
+    architecture = ResNet12Architecture(*_block_sizes(tensors, weights))
     return Checkpoint(tensors, architecture, Facts(architecture.default_preprocessing()))
 
 
@@ -143,7 +143,7 @@ def read_resnet12(weights: Weights) -> Checkpoint:
 def read_conv4(weights: Weights) -> Checkpoint:
     """Reads a Conv-4. Our convolutions have no bias, so each bias is folded into the batch norm that follows."""
     tensors = dict(rename(weights.tensors, _CONV4_NAMES))
-    architecture = Conv4Architecture(_block_widths(tensors, weights))
+    architecture = Conv4Architecture(*_block_sizes(tensors, weights))
     for index in range(NUM_BLOCKS):
         bias, mean = f"blocks.{index}.conv1.bias", f"blocks.{index}.bn1.running_mean"
         if bias in tensors and mean in tensors and tensors[mean].shape == tensors[bias].shape:
@@ -192,11 +192,12 @@ def _usual_heads(weights: Weights, width: int) -> int:
     return width // _HEAD_WIDTH
 
 
-def _block_widths(tensors: Tensors, weights: Weights) -> tuple[int, ...]:
+def _block_sizes(tensors: Tensors, weights: Weights) -> tuple[tuple[int, ...], bool]:
+    """Returns the blocks' widths, and whether the first reads one channel."""
     kernels = [f"blocks.{index}.conv1.weight" for index in range(NUM_BLOCKS)]
     if not all(name in tensors and tensors[name].ndim == 4 for name in kernels):
         raise unknown_architecture(weights)
-    return tuple(len(tensors[name]) for name in kernels)
+    return tuple(len(tensors[name]) for name in kernels), tensors[kernels[0]].shape[1] == 1
 
 
 def _transformer_facts(weights: Weights) -> Facts:

@@ -5,6 +5,7 @@ import itertools
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from ifr_jax.backbones.contract import Architecture, Backbone
@@ -20,6 +21,8 @@ NUM_BLOCKS = 4
 
 _USUAL_SIZE = 84
 _LEAK = 0.1
+_LUMA = (0.299, 0.587, 0.114)
+_OMNIGLOT = Preprocessing(28, mean=(1.0, 1.0, 1.0), std=(-1.0, -1.0, -1.0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +31,12 @@ class _FourBlocks(Architecture):
 
     Attributes:
         widths: The channels of each block.
+        grey: Whether it reads one channel, the image's brightness. It then starts with the preprocessing that is usual
+            for Omniglot: 28 px, and inverted, so that the paper is 0 and the ink is 1.
     """
 
     widths: tuple[int, ...]
+    grey: bool = setting(False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,7 +44,7 @@ class _FourBlocks(Architecture):
             raise InputError(f"A {self} needs {NUM_BLOCKS} widths, not {self.widths}.")
 
     def default_preprocessing(self) -> Preprocessing:
-        return Preprocessing(_USUAL_SIZE)
+        return _OMNIGLOT if self.grey else Preprocessing(_USUAL_SIZE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Conv4Architecture(_FourBlocks):
     widths: tuple[int, ...] = setting((64, 64, 64, 64), minimum=1)
 
     def __str__(self) -> str:
-        return "Conv-4"
+        return "grey Conv-4" if self.grey else "Conv-4"
 
 
 class _PlainBlock(nnx.Module):
@@ -70,7 +76,8 @@ class _PlainBlock(nnx.Module):
         self.conv1, self.bn1 = conv(inputs, outputs, 3, 1, 1, rngs), batch_norm(outputs, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return nnx.relu(self.bn1(self.conv1(x)))
+        x = self.conv1(x) if self.bn1.use_running_average else kernels.convolve_in_training(self.conv1, x)
+        return nnx.relu(kernels.halve(self.bn1(x)))  # The papers pool last, which gives the same.
 
 
 class _ResidualBlock(nnx.Module):
@@ -86,23 +93,26 @@ class _ResidualBlock(nnx.Module):
         residual = self.bn3(self.conv3(hidden))
         for layer in self.downsample:
             x = layer(x)
-        return nnx.leaky_relu(x + residual, _LEAK)
+        return nnx.max_pool(nnx.leaky_relu(x + residual, _LEAK), (2, 2), strides=(2, 2))
 
 
 class _HalvingNetwork(Backbone):
-    """Each block, with the max-pool that follows it, is a stage."""
+    """Each block ends in a max-pool, and is a stage."""
 
+    architecture: _FourBlocks
     block: type[_PlainBlock | _ResidualBlock]
 
     def __init__(self, architecture: _FourBlocks, preprocessing: Preprocessing, *, rngs: nnx.Rngs) -> None:
         super().__init__(architecture, preprocessing)
-        sizes = itertools.pairwise((COLOURS, *architecture.widths))
+        sizes = itertools.pairwise((1 if architecture.grey else COLOURS, *architecture.widths))
         self.blocks = nnx.List([self.block(inputs, outputs, rngs) for inputs, outputs in sizes])
 
     def _outputs(self, images: jax.Array) -> Outputs:
         x, stages = images, []
+        if self.architecture.grey:
+            x = jnp.sum(images * jnp.array(_LUMA, images.dtype), axis=3, keepdims=True)
         for block in self.blocks:
-            x = nnx.max_pool(block(x), (2, 2), strides=(2, 2))
+            x = block(x)
             stages.append(Stage(x))
         return Outputs(x, stages=tuple(stages))
 

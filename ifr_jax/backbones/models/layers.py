@@ -52,7 +52,7 @@ def with_products(network: Network) -> Network:
     """Returns a copy whose convolutions are matrix products, except those that read the image or have groups."""
 
     def is_quicker_as_product(layer: Any) -> bool:
-        return isinstance(layer, nnx.Conv) and layer.in_features != COLOURS and layer.feature_group_count == 1
+        return isinstance(layer, nnx.Conv) and layer.in_features not in (1, COLOURS) and layer.feature_group_count == 1
 
     return wrap_layers(network, dict.fromkeys(find_layers(network, is_quicker_as_product), as_products))
 
