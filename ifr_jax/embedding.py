@@ -110,7 +110,14 @@ def embed(
 
 
 def write_embeddings(
-    output: Path, images: Any, backbone: str, image_size: int | None, pooling: str | None, split: str, overwrite: bool
+    output: Path,
+    images: Any,
+    backbone: str,
+    image_size: int | None,
+    preprocessing: Mapping[str, Any],
+    pooling: str | None,
+    split: str,
+    overwrite: bool,
 ) -> dict[str, tuple[int, ...]]:
     """Writes what `embed` returns, with paths from the source's folder. Returns the arrays' shapes.
 
@@ -131,9 +138,10 @@ def write_embeddings(
     writer = dataclasses.replace(Writer.of_single_files(overwrite), is_ours=_is_replaceable)
     _check_output(output, writer)
     collection = _collect(images, split)
-    embedder = Embedder(as_backbone(backbone, image_size, None, pooling))
+    embedder = Embedder(as_backbone(backbone, image_size, preprocessing, pooling))
     facts, size = embedder.backbone.facts, embedder.preprocessing.image_size
     settings = {"backbone": shareable_name(backbone), "image_size": size, "pooling": facts.pooling, "split": split}
+    settings |= {"preprocessing": dict(preprocessing)} if preprocessing else {}
     notes = Notes(settings | {"weights_sha256": embedder.weights_hash}, facts.saw_imagenet)
     folder = source_folder(locate(images if isinstance(images, str) else images[0]))
     paths = collection.paths.tolist() if collection.dataset else [str(files.as_path(path)) for path in collection.paths]

@@ -7,6 +7,7 @@ import typing
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from ifr_jax.errors import InputError, check_choice, check_integer
@@ -64,7 +65,8 @@ def static(default: Any, **options: Any) -> Any:
 def weights() -> Any:
     """Declares a field of a method that its `for_backbone` fills, as one that tunes the backbone needs.
 
-    The field is an input to the compiled program. It is not a setting, so it is neither printed nor stored.
+    The field is an input to the compiled program, and is not printed. The backbone is not stored with the method.
+    Anything else that it holds counts as a learned array does, for which an ordinary field is simpler.
 
     Examples:
         >>> from typing import Any
@@ -93,6 +95,27 @@ def is_leaf(field: dataclasses.Field) -> bool:
 def settings_of(instance: Any) -> dict[str, Any]:
     """Returns the values of those fields, by name."""
     return {field.name: getattr(instance, field.name) for field in setting_fields(instance)}
+
+
+def arrays_of(method: Any) -> dict[str, Any]:
+    """Returns, by name, the fields of a method that hold arrays, other than a backbone or a traced number."""
+
+    def holds_arrays(field: dataclasses.Field) -> bool:
+        value = getattr(method, field.name)
+        if field.metadata.get("weights"):
+            return value is not None and not hasattr(value, "outputs")
+        is_number = main_type(field_type(type(method), field.name)) in (float, int, "float", "int")
+        return not is_number and any(isinstance(leaf, np.ndarray | jax.Array) for leaf in jax.tree.leaves(value))
+
+    fields = filter(holds_arrays, filter(is_leaf, dataclasses.fields(method)))
+    return {field.name: getattr(method, field.name) for field in fields}
+
+
+def numbers_of(method: Any) -> dict[str, Any]:
+    """Returns, by name, the other settings that are leaves and are set."""
+    arrays = arrays_of(method)
+    fields = (field for field in setting_fields(method) if is_leaf(field) and not is_unset(method, field))
+    return {field.name: getattr(method, field.name) for field in fields if field.name not in arrays}
 
 
 def field_type(cls: Any, name: str) -> Any:

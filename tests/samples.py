@@ -13,6 +13,7 @@ from PIL import Image
 from ifr_jax import Preprocessing, Queries, Support
 from ifr_jax.backbones import Outputs, Stage
 from ifr_jax.backbones.models.layers import Block, BlockDesign
+from ifr_jax.fields import arrays_of
 from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime.kernels import for_learning_kernels
 
@@ -79,7 +80,15 @@ class TwoBlocks(nnx.Module):
 def on_small_network(name):
     """Returns a method at its defaults, as far as can be, for the maps of `random_episode`."""
     settings = {"layers": ()} if name == "copa_tsa" else {}
-    return METHODS[name](**settings).for_backbone(TwoBlocks() if name == "dipa" else TwoLayers())
+    method = METHODS[name](**settings).for_backbone(TwoBlocks() if name == "dipa" else TwoLayers())
+    return as_if_trained(method, num_channels=6)
+
+
+def as_if_trained(method, num_channels):
+    """Returns the method with random numbers in any arrays that it would learn."""
+    shapes = jax.eval_shape(lambda: arrays_of(method.initialised(jax.random.key(0), num_channels, 3)))
+    rng = np.random.default_rng(0)
+    return method.replace(**jax.tree.map(lambda x: 0.3 * rng.standard_normal(x.shape, np.float32), shapes))
 
 
 def random_episode(seed=0, shots=(1, 3, 2), channels=6, num_views=1):

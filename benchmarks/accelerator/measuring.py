@@ -64,7 +64,7 @@ from ifr_jax.runtime.precision import MIXED, PRECISION, products_in
 BACKBONE_TOLERANCES = {"highest": 1e-4, "tf32": 1e-2, "mixed": 6e-2, "bfloat16": 8e-2}
 METHOD_TOLERANCES = {"highest": 1e-2, "tf32": 1e-1, "mixed": 3e-1}
 
-MAX_STEPS = {"ifr_release": 5, "fewture": 3, "tsa": 2, "copa_tsa": 2, "dipa": 2, "finetune": 1}
+MAX_STEPS = {"ifr_release": 5, "fewture": 3, "tsa": 2, "copa_tsa": 2, "dipa": 2, "finetune": 1, "maml": 1}
 """On synthetic features, all steps of the first two can amplify rounding beyond any tolerance. Others are slow."""
 
 _NUM_IMAGES = 4
@@ -93,7 +93,8 @@ def _check_backbone(name: str, precision: str, workload: Workload) -> Figures:
 
 
 def _check_method(subject: str, precision: str, workload: Workload) -> Figures:
-    method = method_for(subject, MAX_STEPS.get(subject)).for_backbone(workload.backbone(backbone_for(subject)))
+    backbone = workload.backbone(backbone_for(subject))
+    method = method_for(subject, MAX_STEPS.get(subject), backbone).for_backbone(backbone)
     support, query = workload.episode(method, _EPISODE)
     method = method.specialize(support)
     expected = _expected_logits(subject, workload) if subject in WITH_RIVAL else _on_host(method, support, query)
@@ -230,7 +231,7 @@ class _Run(NamedTuple):
 def measure_episodes(case: Case, workload: Workload) -> Iterator[Figures]:
     """Yields our figures, and then PyTorch's."""
     num_steps = workload.size.max_steps.get(case.subject)
-    method = method_for(case.subject, num_steps)
+    method = method_for(case.subject, num_steps, workload.backbone(backbone_for(case.subject)))
     with workload.compilations.during(on_any_thread=True) as durations:
         count = _warm_up(case, method, workload)
     run = _evaluate(case, method, count, workload)

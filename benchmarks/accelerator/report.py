@@ -13,13 +13,14 @@ WITH_RIVAL = ("ncc", "url", "ifr", "pyramid", "copa", "fewture", "ifr_dense", "i
 WITHOUT_RIVAL = (
     *("simpleshot", "probe", "mahalanobis", "bd_cspn", "laplacian_shot", "tim", "alpha_tim", "pt_map", "paddle"),
     *("pyramid_pool", "dipa", "finetune", "copa_tsa"),
+    *("protonet", "matching", "r2d2", "frn", "feat", "anil", "maml"),
 )
 """These run only at full precision, and are checked against our own answers on the host's CPU."""
 
 METHODS = (*WITH_RIVAL, *WITHOUT_RIVAL)
 PRECISIONS = ("highest", "mixed", "bfloat16", "tf32")
 
-SLOWEST = ("tsa", "dipa", "finetune", "copa_tsa")  # To compile and to run, by far.
+SLOWEST = ("tsa", "dipa", "finetune", "copa_tsa", "maml")  # To compile and to run, by far.
 
 _UNTIMED_ON_CPU = {PARITY: (), IMAGES: ("tf32",), EPISODES: ("tf32", "mixed")}
 

@@ -75,7 +75,7 @@ ACCELERATOR = Size(
 
 # A whole TSA episode takes two cores half a minute.
 CPU = dataclasses.replace(
-    ACCELERATOR, name="cpu", max_steps={"tsa": 4, "copa_tsa": 4, "dipa": 1, "finetune": 1}, seconds=1.5
+    ACCELERATOR, name="cpu", max_steps={"tsa": 4, "copa_tsa": 4, "dipa": 1, "finetune": 1, "maml": 1}, seconds=1.5
 )
 
 TINY = Size(
@@ -87,7 +87,7 @@ TINY = Size(
     },
     photograph=(64, 48),
     episode=EpisodeShape(ways=3, shots=2, queries=4),
-    max_steps=dict.fromkeys(("tsa", "copa_tsa", "dipa", "finetune"), 2),
+    max_steps=dict.fromkeys(("tsa", "copa_tsa", "dipa", "finetune", "maml"), 2),
     seconds=0.05,
     max_files=32,
     max_episodes=4,
@@ -113,15 +113,20 @@ def registered_name(subject: str) -> str:
     return _VARIANTS[subject][0] if subject in _VARIANTS else subject
 
 
+_HEAD_COLUMNS = 5
+
+
 def backbone_for(subject: str) -> str:
     """Returns the name of the backbone that a row's method runs on."""
     return "vit" if subject == "dipa" else HEAD_BACKBONE
 
 
-def method_for(subject: str, num_steps: int | None) -> Method:
-    """Returns a row's method, with at most `num_steps` if that is given."""
+def method_for(subject: str, num_steps: int | None, backbone: Backbone | None = None) -> Method:
+    """Returns a row's method, with at most `num_steps` if that is given, and a start in any arrays for the backbone."""
     name, settings = _VARIANTS.get(subject, (subject, {}))
     method = METHODS[name](**settings)
+    if backbone is not None:
+        method = method.initialised(jax.random.key(0), backbone.pooled_width(), _HEAD_COLUMNS)
     return method if num_steps is None else method.stopped_after(num_steps) or method
 
 

@@ -190,7 +190,7 @@ def model_from_names(vectors: np.ndarray, classes: tuple[Any, ...], backbone: Ba
 
 def _choose_method(given: str | Method, earlier: Model | None, has_pool: bool) -> Method:
     """Returns the method to fit, in the form that reads unlabelled images if there are any."""
-    (method,) = named_methods([given] if isinstance(given, str) else {"given": given}).values()
+    (method,) = named_methods([given] if isinstance(given, str | os.PathLike) else {"given": given}).values()
     if earlier is not None and (reason := why_not_fitted_again(earlier, has_pool)):
         raise InputError(reason)
     if earlier is not None and earlier.num_images:

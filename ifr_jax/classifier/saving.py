@@ -8,7 +8,8 @@ removes the old checkpoint. Any other folder that is not empty is refused.
 | Arrays | Contents |
 |---|---|
 | `backbone:*` | The weights, as in a converted backbone |
-| `state:*` | What the method learned |
+| `method:*`, `given_method:*` | Any arrays that the method holds, as it was fitted and as it was given |
+| `state:*` | What the method learned from the images |
 | `gallery:*` | Each labelled image's class, pooled features, digest and sketch, and whether its label is a guess |
 | `gallery:thumbnails` | A 64 px copy of each, if images are kept |
 | `support:*` | What the method read of each, unless that was the image itself |
@@ -56,14 +57,13 @@ from ifr_jax.classifier.places import with_thumbnails
 from ifr_jax.classifier.predicting import Model
 from ifr_jax.classifier.report import Report
 from ifr_jax.core.class_names import NameScores
-from ifr_jax.core.method import Fitted
+from ifr_jax.core.method import Fitted, Method
 from ifr_jax.core.outputs import MAPS
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.data.levels import Decoding
 from ifr_jax.errors import InputError, first_few, first_line
-from ifr_jax.fields import settings_of
 from ifr_jax.legacy.classifiers import complete_arrays
-from ifr_jax.methods.registry import REVISION, check_method_storable, describe_method, restore_method
+from ifr_jax.methods.registry import METHODS, REVISION, check_method_storable, pack_method, restore_method
 from ifr_jax.storage.arrays import Tensors, fill_leaves, named_leaves, section
 from ifr_jax.storage.folders import last_metadata, read_last, write_next
 from ifr_jax.storage.formats import Format, to_json
@@ -146,11 +146,13 @@ def _pack(saved: Saved) -> tuple[Tensors, dict[str, Any]]:
     """Returns the arrays and the metadata of the tables above."""
     model, report, settings = saved
     weights = storable_tensors(model.backbone)
-    check_method_storable(model.method)
+    check_method_storable(model.method, model.backbone)
+    method, learned = pack_method(model.method)
+    given, given_arrays = _pack_given_method(settings.method, model)
     metadata = {
         "backbone": describe_backbone(model.backbone),
-        "method": describe_method(model.method) | {REVISION: model.revision},
-        "settings": _describe_settings(settings),
+        "method": method | {REVISION: model.revision},
+        "settings": _describe_settings(settings) | {"method": given},
         "classes": _literal(list(model.labels)),
         "paths": _literal([example.path for example in model.examples] if model.keeps_images else None),
         "keeps_images": model.keeps_images,
@@ -163,6 +165,8 @@ def _pack(saved: Saved) -> tuple[Tensors, dict[str, Any]]:
     }
     trees = {
         "backbone": weights,
+        "method": learned,
+        "given_method": given_arrays,
         "state": model.state.learned,
         "names": model.names,
         "gallery": _gallery(model) if model.num_images else None,  # Orbax stores no empty array.
@@ -181,7 +185,7 @@ def _unpack(arrays: Tensors, metadata: dict[str, Any], source: object) -> Saved:
     """Undoes `_pack`. The source is what an error calls the classifier."""
     try:
         model = _restore_model(complete_arrays(arrays), metadata)
-        return Saved(model, Report(**ast.literal_eval(metadata["report"])), _restore_settings(metadata, model))
+        return Saved(model, Report(**ast.literal_eval(metadata["report"])), _restore_settings(arrays, metadata, model))
     except InputError as error:
         raise InputError(f"Cannot load {source}. {error}") from error
     except (KeyError, SyntaxError, TypeError, ValueError) as error:
@@ -193,13 +197,12 @@ def _unpack(arrays: Tensors, metadata: dict[str, Any], source: object) -> Saved:
 
 def _restore_model(arrays: Tensors, metadata: dict[str, Any]) -> Model:
     backbone = build(restore_checkpoint(section(arrays, "backbone"), metadata["backbone"]))
-    method = restore_method(metadata["method"])
     gallery, names = section(arrays, "gallery"), section(arrays, "names")
     classes = tuple(ast.literal_eval(metadata["classes"]))
     examples = from_arrays(gallery, classes, ast.literal_eval(metadata["paths"])) if gallery else ()
     model = Model(
         backbone=backbone,
-        method=method.for_backbone(backbone).replace(**settings_of(method)),  # Only its weights are the backbone's.
+        method=restore_method(metadata["method"], section(arrays, "method"), backbone),
         revision=metadata["method"][REVISION],
         state=Fitted(None, 0),
         scale=metadata["scale"],
@@ -220,13 +223,19 @@ def _restore_model(arrays: Tensors, metadata: dict[str, Any]) -> Model:
     return model.replace(state=shapes.replace(learned=jax.device_put(learned)))
 
 
+def _pack_given_method(given: Any, model: Model) -> tuple[Any, Tensors]:
+    """A registered name stays a name. A training run's folder may go, so the method is stored in its place."""
+    if isinstance(given, str) and given in METHODS:
+        return given, {}
+    method = given if isinstance(given, Method) else model.method
+    check_method_storable(method, model.backbone)
+    return pack_method(method)
+
+
 def _describe_settings(settings: Settings) -> dict[str, Any]:
-    method, backbone, image_size, pooling, names, seed = settings
+    _, backbone, image_size, pooling, names, seed = settings
     is_named = isinstance(backbone, str | os.PathLike)
-    if not isinstance(method, str):
-        check_method_storable(method)
     return {
-        "method": method if isinstance(method, str) else describe_method(method),
         "backbone": os.fspath(backbone) if is_named else None,  # type: ignore[arg-type]
         "image_size": int(image_size) if is_named and image_size is not None else None,
         "pooling": pooling,
@@ -235,10 +244,10 @@ def _describe_settings(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _restore_settings(metadata: dict[str, Any], model: Model) -> Settings:
-    stored = metadata["settings"]
+def _restore_settings(arrays: Tensors, metadata: dict[str, Any], model: Model) -> Settings:
+    stored, learned = metadata["settings"], section(arrays, "given_method")
     return Settings(**stored)._replace(
-        method=stored["method"] if isinstance(stored["method"], str) else restore_method(stored["method"]),
+        method=stored["method"] if isinstance(stored["method"], str) else restore_method(stored["method"], learned),
         backbone=stored["backbone"] or model.backbone,
         names=ast.literal_eval(stored["names"]),
     )

@@ -26,7 +26,7 @@ from ifr_jax.errors import InputError, check_choice
 from ifr_jax.evaluation.config import EvalConfig
 from ifr_jax.evaluation.evaluate import check_ahead, run_evaluation
 from ifr_jax.evaluation.workdir import hold_workdir
-from ifr_jax.methods.registry import METHODS
+from ifr_jax.methods.registry import METHODS, describe_method, is_folder_name, load
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.compilation import cache_programs
 from ifr_jax.storage import files
@@ -81,12 +81,15 @@ def embed(arguments: Namespace) -> None:
     source = arguments.source + SourceOptions.among(arguments).suffix
     if arguments.no_labels and (source != arguments.source or arguments.split):
         raise InputError("--no-labels reads every image of a folder; leave out --split and the flags for labels.")
+    fields = dict(flag.partition("=")[::2] for flag in arguments.preprocessing)
+    preprocessing = convert_section(Preprocessing(), "preprocessing", fields)
     cache_programs()
     shapes = write_embeddings(
         arguments.output,
         [source] if arguments.no_labels else source,
         DEFAULT_BACKBONE if arguments.backbone is None else arguments.backbone,
         arguments.image_size,
+        preprocessing,
         arguments.pooling,
         arguments.split or "test",
         arguments.overwrite,
@@ -124,7 +127,8 @@ def evaluation_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
         for name in convert(dict, f"per_dataset.{dataset}", sections):
             check_choice(f"method in per_dataset.{dataset}:", name, known)
         own = _methods(settings, sections, f"per_dataset.{dataset}.")
-        per_dataset[dataset] = {name: own[name] for name in names if own[name] != known[name]}
+        changed = (name for name in names if describe_method(own[name]) != describe_method(known[name]))
+        per_dataset[dataset] = {name: own[name] for name in changed}
 
     backbone = settings["backbone"]
     return {
@@ -161,10 +165,15 @@ def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: s
         general = with_fields(cls(), name, settings.get(name, {}))
         plain[name] = general if name in variants else with_fields(general, prefix + name, sections.get(name, {}))
     methods = dict(plain)
+    for name in convert(tuple, "methods", settings["methods"]):
+        if is_folder_name(name) and name not in variants:
+            methods[name] = load(name)
     for name, section in variants.items():
         key = f"variants.{name}"
         fields = {"method": section} if isinstance(section, Method) else dict(convert(dict, key, section))
-        if not isinstance(kind := fields.pop("method", None), Method):
+        if is_folder_name(kind := fields.pop("method", None)):
+            kind = load(kind)
+        elif not isinstance(kind, Method):
             check_choice(f"{key}.method", kind, METHODS)
         variant = with_fields(kind if isinstance(kind, Method) else plain[kind], key, fields)
         methods[name] = with_fields(variant, prefix + name, sections.get(name, {}))

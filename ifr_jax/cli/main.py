@@ -32,8 +32,8 @@ _REPEAT_SECONDS = 0.05
 _INTERRUPTED = 130
 _BACKBONES = "fast, accurate, best, a Hub id or a path"
 _PROTOCOLS = (
-    "Protocols: standard, 5shot and 1shot (Meta-Dataset's), 5way5shot and the like, and allway5shot and the like. "
-    "Queries: balanced, dirichlet, half."
+    "Protocols: standard, 5shot and 1shot (Meta-Dataset's), 5way5shot and the like, allway5shot and the like, "
+    "and FILE.csv. Queries: balanced, dirichlet, half, few."
 )
 _REGISTRATION = re.compile(r'^@register\("(\w+)"\)$', re.MULTILINE)
 
@@ -195,7 +195,7 @@ def parser() -> argparse.ArgumentParser:
     )
     evaluate = command("evaluate", "evaluate:evaluate", "compare methods on the same episodes", epilog=keys)
     _configured(evaluate, "demo or table1")
-    train = command("train", "train:train", "train a backbone, or a method's hyperparameters")
+    train = command("train", "train:train", "train a backbone, or meta-train a method")
     _configured(train, "train_supervised_small")
     train.set_defaults(config="train")
     report = "print results as Markdown, and write them as HTML, LaTeX, CSV and plots"
@@ -215,7 +215,9 @@ def _method_names() -> list[str]:
 def _fit(fit: argparse.ArgumentParser) -> None:
     _labelled_sources(fit)
     fit.add_argument("--output", type=_local, required=True, metavar="MODEL", help="a new folder, or an old classifier")
-    fit.add_argument("--method", default="pyramid", metavar="NAME", help="ncc, url, ifr and so on (%(default)s)")
+    fit.add_argument(
+        "--method", default="pyramid", metavar="NAME", help="a name, or a folder of `ifr train` (%(default)s)"
+    )
     fit.add_argument("--backbone", default="accurate", metavar="NAME", help=f"{_BACKBONES}; accurate by default")
     _image_size(fit)
     _pooling(fit)
@@ -296,6 +298,8 @@ def _embed(embed: argparse.ArgumentParser) -> None:
     embed.add_argument("--backbone", metavar="NAME", help="a name, Hub id or path; by default, that of `evaluate`")
     _image_size(embed)
     _pooling(embed)
+    fields = "mean, std, interpolation, crop_fraction or keep_aspect_ratio, as in mean=0.5,0.5,0.5; may be repeated"
+    embed.add_argument("--preprocessing", action="append", default=[], metavar="FIELD=VALUE", help=fields)
     embed.add_argument("--split", choices=("test", "valid", "train"), help="of a source that has splits (test)")
     embed.add_argument("--no-labels", action="store_true", help="read every image of a folder, at any depth")
     _source_options(embed, "SOURCE")

@@ -13,15 +13,18 @@ import jax
 
 from ifr_jax.backbones.contract import POOLINGS, Backbone
 from ifr_jax.backbones.joint import check_trainable
-from ifr_jax.backbones.loading import load_backbone
+from ifr_jax.backbones.loading import DEFAULT_BACKBONE, load_backbone
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.registry import create, trainable_architectures
 from ifr_jax.cli.config import convert, convert_section, load_config
 from ifr_jax.cli.evaluate import naming_run, resolve, resolve_backbone, with_fields
-from ifr_jax.data.sampler import Protocol, Sampler
+from ifr_jax.data.episode_lists import open_sampler
+from ifr_jax.data.sampler import BALANCED
+from ifr_jax.data.sources import locate
+from ifr_jax.data.sources.feature_files import is_feature_file
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.evaluation.workdir import hold_workdir
-from ifr_jax.methods.registry import METHODS
+from ifr_jax.methods.registry import METHODS, is_folder_name, load
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.compilation import cache_programs, draw_weights
 from ifr_jax.runtime.devices import if_exhausted_lower
@@ -58,9 +61,23 @@ def training_arguments(settings: Mapping[str, Any]) -> Run:
     plan = Plan(**fields)
     if settings["pooling"] is not None:
         check_choice("pooling", settings["pooling"], POOLINGS)
-    objective, backbone = _objective(settings), _backbone(settings, plan.seed)
+    objective = _objective(settings)
+    if plan.has_features:
+        _check_for_features(objective, plan, settings)
+        return Run(objective, None, plan, is_random=False)
+    backbone = _backbone(settings, plan.seed)
     check_trainable(backbone)
     return Run(objective, backbone, plan, is_random=not settings["backbone"], pooling=settings["pooling"])
+
+
+def _check_for_features(objective: Objective, plan: Plan, settings: Mapping[str, Any]) -> None:
+    if not isinstance(objective, Meta) or objective.train_backbone:
+        raise InputError("Files of features cannot train a backbone; use --config=meta_features, or give the images.")
+    if not all(is_feature_file(locate(location)) for location in plan.validation_datasets):
+        raise InputError("The validation datasets must be files of features too; `ifr embed` their images.")
+    for key in ("backbone", "image_size", "preprocessing", "pooling"):
+        if settings[key] and settings[key] != DEFAULT_BACKBONE:
+            raise InputError(f"The datasets hold features, so {key} cannot apply; leave it out, or give the images.")
 
 
 def warn_of_unused(flags: Sequence[str], runs: Collection[Mapping[str, Any]]) -> None:
@@ -75,7 +92,9 @@ def _objective(settings: Mapping[str, Any]) -> Objective:
     check_choice("objective", settings["objective"], OBJECTIVES)
     methods = {name: with_fields(cls(), name, settings.get(name, {})) for name, cls in METHODS.items()}
     sections = {name: dict(convert(dict, name, settings.get(name, {}))) for name in OBJECTIVES}
-    check_choice("method", method := sections["meta"].pop("method", "ncc"), METHODS)
+    if is_folder_name(method := sections["meta"].pop("method", "ncc")):
+        methods[method] = load(method)
+    check_choice("method", method, methods)
     fields = {name: convert_section(cls(), name, sections[name]) for name, cls in OBJECTIVES.items()}
     fields["meta"]["method"] = methods[method]
     own = fields[settings["objective"]]
@@ -125,7 +144,8 @@ def train(arguments: Namespace) -> None:
             _, step, accuracy = loop.train(runs[name], folder)
             if jax.process_index() == 0:
                 best = "" if accuracy is None else f", whose validation accuracy of {accuracy:.2%} was the best"
-                print(f"{folder} loads as the backbone of step {step:,}{best}.", flush=True)
+                kept = "backbone" if getattr(runs[name].objective, "train_backbone", True) else "method"
+                print(f"{folder} loads as the {kept} of step {step:,}{best}.", flush=True)
 
 
 def _check_ahead(plan: Plan, folder: Path) -> None:
@@ -135,4 +155,4 @@ def _check_ahead(plan: Plan, folder: Path) -> None:
     for dataset in (*training.values(), *validation.values()):
         fingerprint(dataset)
     for name, dataset in validation.items():
-        Sampler(name, dataset, Protocol.named(plan.validation_protocol), plan.seed)
+        open_sampler(name, dataset, plan.validation_protocol, BALANCED, plan.seed)

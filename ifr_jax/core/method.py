@@ -11,7 +11,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ifr_jax.core.outputs import POOLED, Features, Outputs, Readout, num_channels
+from ifr_jax.core.outputs import IMAGES, POOLED, Features, Outputs, Readout, num_channels
 from ifr_jax.core.pytrees import make_distinct_pytree
 from ifr_jax.core.support import (
     Queries,
@@ -26,8 +26,9 @@ from ifr_jax.core.support import (
     zero_padding,
 )
 from ifr_jax.errors import InputError
-from ifr_jax.fields import check_limits, is_leaf, is_unset, setting_fields
+from ifr_jax.fields import arrays_of, check_limits, numbers_of
 from ifr_jax.runtime.precision import callers_precision, cast_floats
+from ifr_jax.storage.arrays import to_numpy
 
 AUGMENTATIONS = ("crop", "color_jitter", "grayscale", "flip")
 
@@ -78,6 +79,10 @@ class Method(struct.PyTreeNode, abc.ABC):
       unlabelled images, `Queries` come as a third argument, and perhaps none of them is real.
     - `_predict(learned, features)` returns finite logits [Q, K], each row from its own query alone.
 
+    A field of another type may hold learned arrays, of any sign: one array, or a dictionary of them. They are leaves
+    too, and are stored with the method. For `ifr train` to learn them, let the field default to None, name it in
+    `learned_fields`, and write `_random_start(key, num_channels, num_classes)`, which returns first values by name.
+
     Stored work records the class attribute `revision`, which starts at 1. Raise it when the same settings come to give
     other answers, and an unfinished run will refuse to mix the two.
 
@@ -116,6 +121,25 @@ class Method(struct.PyTreeNode, abc.ABC):
     def path(self) -> str | None:
         """Which computation runs, for a method that has several."""
         return None
+
+    @property
+    def learned_fields(self) -> tuple[str, ...]:
+        """The fields that `ifr train` learns unless it is told which. While one is None, the method refuses to fit."""
+        return ()
+
+    def initialised(self, key: PRNGKeyArray, num_channels: int, num_classes: int) -> "Method":
+        """Returns the method with a start for training in each field of arrays that is still None.
+
+        Args:
+            key: Decides the random ones.
+            num_channels: Of the features that it reads, or of the backbone's pooled ones if it reads images.
+            num_classes: The ways of the episodes that it will train on.
+        """
+        starts = self._random_start(key, num_channels, num_classes)
+        return self.replace(**{name: start for name, start in starts.items() if getattr(self, name) is None})
+
+    def _random_start(self, key: PRNGKeyArray, num_channels: int, num_classes: int) -> dict[str, Any]:
+        return {}
 
     def for_backbone(self, backbone: Any) -> "Method":
         """Returns the method with what it takes from a backbone, such as a learned temperature or the weights.
@@ -160,6 +184,7 @@ class Method(struct.PyTreeNode, abc.ABC):
             unlabelled: Images without labels, which only a transductive method reads.
         """
         check_hyperparameters(self)
+        check_trained(self)
         support = validate_support(support)
         method = jax.tree.map(_as_float, self.specialize(support))
         if method.needs.num_views == 0:
@@ -201,16 +226,28 @@ def can_specialize(method: Method) -> bool:
 
 
 def check_hyperparameters(method: Method) -> None:
-    """Refuses a negative or non-finite float field.
+    """Refuses a negative or non-finite float field, and learned arrays that are not finite.
 
     This cannot happen on construction, because a gradient or an `in_axes` is an instance too.
     """
-    for field in setting_fields(method):
-        value = getattr(method, field.name)
-        if is_leaf(field) and is_concrete(value) and not is_unset(method, field):
+    for name, value in numbers_of(method).items():
+        if is_concrete(value):
             is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu"
             if not (is_number and 0 <= float(value) < math.inf):
-                raise InputError(f"{field.name} must be a finite number of at least 0, not {value!r}.")
+                raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")
+    for name, arrays in arrays_of(method).items():
+        if is_concrete(arrays) and not all(np.isfinite(to_numpy(leaf)).all() for leaf in jax.tree.leaves(arrays)):
+            raise InputError(f"{name} holds numbers that are not finite; train it again, at a lower rate.")
+
+
+def check_trained(method: Method) -> None:
+    """Refuses a method that lacks arrays which it must learn."""
+    if lacking := [name for name in method.learned_fields if getattr(method, name) is None]:
+        config = "train_maml" if method.needs.representation == IMAGES else "meta_features"
+        raise InputError(
+            f"{type(method).__name__} has not learned its {' or '.join(lacking)}; train it with `ifr train --config="
+            f"{config} --config.meta.method=NAME --workdir=FOLDER`, and give that folder as the method."
+        )
 
 
 def _check_views(method: Method, support: Support) -> None:
@@ -234,8 +271,7 @@ def _in_precision_of(features: Features, tree: Any) -> Any:
 def _method_for(features: Features, method: Method) -> Method:
     """Converts a method's numbers to the features' type. Indices and random keys among its weights stay as they are."""
     method = cast_floats(method, _precision_of(features))
-    names = [field.name for field in setting_fields(method) if is_leaf(field)]
-    return method.replace(**_in_precision_of(features, {name: getattr(method, name) for name in names}))
+    return method.replace(**_in_precision_of(features, numbers_of(method)))
 
 
 def _precision_of(features: Features) -> np.dtype:

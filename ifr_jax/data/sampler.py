@@ -22,6 +22,8 @@ episode's queries, and leaves its classes and its support as they are.
 - With `dirichlet`, the same total is shared by a Dirichlet distribution with concentration 2. What a class has too few
   images for goes to the others.
 - With `half`, half of the classes, rounded down, have none.
+- With `few`, five classes have them all, drawn from their images without regard to class. With many ways, as in
+  `20way5shot`, that is PADDLE's protocol (Martin et al., NeurIPS 2022).
 """
 
 import dataclasses
@@ -37,12 +39,13 @@ from ifr_jax.data.dataset import Dataset
 from ifr_jax.errors import InputError, check_choice
 
 BALANCED = "balanced"
-QUERY_MIXES = (BALANCED, "dirichlet", "half")
+QUERY_MIXES = (BALANCED, "dirichlet", "half", "few")
 
 _MAX_SUPPORT = 500
 _MAX_NODE_LEAVES = 392
 _FLAT_QUERIES = 15
 _CONCENTRATION = 2.0  # As in Veilleux et al. (NeurIPS 2021).
+_FEW_CLASSES = 5
 _QUERY_MIX_STREAM = 2  # The key of a separate random stream, so that the mix changes no other draw.
 
 
@@ -87,7 +90,7 @@ class Protocol:
                 return dataclasses.replace(flat, queries=queries)
         raise InputError(
             f"Unknown protocol {name!r}. Choose standard, 5shot, 1shot, or a name such as 5way5shot or "
-            "allway5shot with at least 2 ways and 1 shot."
+            "allway5shot with at least 2 ways and 1 shot, or a .csv file of episodes."
         )
 
     @property
@@ -219,6 +222,9 @@ def query_counts(mix: str, per_class: int, available: np.ndarray, rng: np.random
         return _apportion(ways * per_class, rng.dirichlet(np.full(ways, _CONCENTRATION)), available)
     if mix == "half":
         return np.where(rng.permutation(ways) < ways // 2, 0, per_class)
+    if mix == "few":
+        is_present = rng.permutation(ways) < _FEW_CLASSES
+        return rng.multivariate_hypergeometric(available * is_present, per_class * is_present.sum())
     return np.full(ways, per_class)
 
 

@@ -13,6 +13,7 @@ from flax import nnx
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.core.method import Method
 from ifr_jax.data.dataset import SPLIT_NAMES
+from ifr_jax.data.episode_lists import count_episodes
 from ifr_jax.data.sources import locate, name_sources, without_options
 from ifr_jax.errors import InputError, check_choice, check_integer
 from ifr_jax.methods.registry import named_methods
@@ -73,7 +74,11 @@ class EvalConfig:
     def of(cls, **given: Any) -> Self:
         """Takes every argument of `evaluate`, in any of the forms that it accepts."""
         datasets, methods = _named_locations(given["datasets"]), named_methods(given["methods"])
+        check_counts(given["num_episodes"], given["seed"], given["num_seeds"])
+        protocol = str(given["protocol"])
         converted: dict[str, Any] = {
+            "protocol": protocol,
+            "num_episodes": count_episodes(protocol, given["queries"], given["num_episodes"], given["num_seeds"]),
             "datasets": datasets,
             "methods": methods,
             "per_dataset": _replacements(given["per_dataset"] or {}, methods, list(datasets)),
@@ -85,7 +90,6 @@ class EvalConfig:
         return cls(**given | converted)
 
     def __post_init__(self) -> None:
-        check_counts(self.num_episodes, self.seed, self.num_seeds)
         check_choice("split", self.split, SPLIT_NAMES)
         check_choice("head_precision", self.head_precision, PRECISIONS)
         if self.batch_size is not None:

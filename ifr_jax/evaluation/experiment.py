@@ -40,7 +40,7 @@ Experiment = dict[str, Any]
 KEYS = ("config", "weights_sha256", "network", "preprocessing", "pooled", "datasets")
 
 _COPIED_SETTINGS = (
-    *("precision", "head_precision", "protocol", "queries", "names", "split"),
+    *("precision", "head_precision", "queries", "names", "split"),
     *("num_episodes", "seed", "num_seeds", "steps", "trained_on"),
 )
 _WORDNET_ID = re.compile(r"\bn[0-9]{8}(?![0-9])")
@@ -72,6 +72,7 @@ def describe_experiment(
         "image_size": None,
         "pooling": None,
         **{key: getattr(config, key) for key in _COPIED_SETTINGS},
+        "protocol": shareable(config.protocol),
     }
     datasets = {name: describe_dataset(own.dataset, own.decoding, own.saw_imagenet) for name, own in features.items()}
     for name, own in features.items():

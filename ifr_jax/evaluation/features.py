@@ -29,6 +29,7 @@ from ifr_jax.features.embedder import Embedder, Layout
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.kernels import at_fixed_size
 from ifr_jax.runtime.precision import PRECISION, full_precision
+from ifr_jax.storage.formats import describe
 
 _BACKBONE_DEFAULTS = {
     "backbone": DEFAULT_BACKBONE,
@@ -136,7 +137,7 @@ def given_features(config: EvalConfig) -> dict[str, GivenFeatures]:
     for name, file in files.items():
         _check_settings(name, config, file.notes.settings)
         for method_name, method in config.methods_on(name).items():
-            if lacking := _lacking_input(method, file.features):
+            if lacking := lacking_input(method, file.features):
                 raise InputError(
                     f"Method {method_name} needs {lacking}, and {name} holds only features "
                     f"{list(file.features.shape)}; set methods to such as ncc,url,pyramid, or give the images."
@@ -153,12 +154,12 @@ def _check_settings(name: str, config: EvalConfig, embedded_with: Mapping[str, A
         allowed = [default, {}, embedded_with.get(key, default)]
         if key == "backbone" and isinstance(chosen, str | os.PathLike):  # The file has no folder in the name.
             chosen, allowed = shareable_name(chosen), list(map(shareable_name, filter(None, allowed)))
-        if chosen not in allowed:
+        if (describe(chosen) if key == "preprocessing" else chosen) not in allowed:
             own = f", embedded with {key}={embedded_with[key]}" if key in embedded_with else ""
             raise InputError(f"{name} holds features{own}, so {key} cannot apply; leave it out, or give the images.")
 
 
-def _lacking_input(method: Method, features: np.ndarray) -> str | None:
+def lacking_input(method: Method, features: np.ndarray) -> str | None:
     """Says what the method reads that these vectors or maps cannot give, if anything."""
     readout = method.needs.representation
     if readout == IMAGES or method.needs.num_views:

@@ -116,7 +116,7 @@ def _check_same_features(locations: Sequence[str]) -> None:
         raise InputError("The datasets and the validation data must both be images, or both be files of features.")
     notes = {location: open_feature_file(location).notes.settings for location in given}
     backbone = "weights_sha256" if all("weights_sha256" in own for own in notes.values()) else "backbone"
-    for key in (backbone, "image_size", "pooling"):
+    for key in (backbone, "image_size", "pooling", "preprocessing"):
         values: dict[Any, str] = {
             shareable_name(str(own[key])): location for location, own in notes.items() if key in own
         }

@@ -23,10 +23,11 @@ from ifr_jax.evaluation.schedule import Schedule
 from ifr_jax.evaluation.scoring import Program, Slab, Table, slabs
 from ifr_jax.features.cache import Column, Request, requests_for
 from ifr_jax.features.embedder import STORED_TYPE
-from ifr_jax.fields import is_leaf, setting_fields, settings_of
+from ifr_jax.fields import arrays_of, is_leaf, setting_fields, settings_of
 from ifr_jax.runtime.compilation import compile_all
 from ifr_jax.runtime.devices import Budget, chunks, device_policy, in_threads, local_mesh, num_threads, replicate
 from ifr_jax.runtime.progress import progress_bar
+from ifr_jax.storage.arrays import to_numpy
 
 _MAX_CHECKED_WHOLE = 20_000  # In a dataset up to this size, a file that is no image is an error even if it is not used.
 _BUSY_BYTES = 2**30  # A call that works on this much is taken to fill a device, so that a larger one gains nothing.
@@ -274,8 +275,10 @@ def usual_batch_size(schedule: Schedule, num_devices: int) -> int:
 
 def _identity(method: Method) -> tuple[Hashable, Hashable]:
     """Returns what decides a method's compiled program, and the values of its settings."""
-    settings = settings_of(method)
+    settings = settings_of(method) | arrays_of(method)
     static = tuple(settings[field.name] for field in setting_fields(method) if not is_leaf(field))
     leaves, form = jax.tree.flatten(settings)
     types = repr([jax.typeof(leaf) for leaf in jax.tree.leaves(method)])
-    return (type(method), form, static, types), tuple(np.asarray(leaf).tobytes() for leaf in leaves)
+    return (type(method), form, static, types), hashlib.sha256(
+        b"".join(to_numpy(leaf).tobytes() for leaf in leaves)
+    ).digest()

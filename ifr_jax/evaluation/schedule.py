@@ -6,13 +6,15 @@ The episodes themselves are drawn in `data/sampler.py`. `ifr_jax.episodes` gives
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from ifr_jax.core.method import Needs
 from ifr_jax.core.outputs import IMAGES, MAPS
 from ifr_jax.data.dataset import Dataset, Numbering
-from ifr_jax.data.sampler import BALANCED, Episode, Protocol, Sampler, Sizes
+from ifr_jax.data.episode_lists import EpisodeList, count_episodes, open_sampler
+from ifr_jax.data.sampler import BALANCED, Episode, Sampler, Sizes
 from ifr_jax.data.sources import locate, name_sources, open_dataset
 from ifr_jax.data.sources.feature_files import is_feature_file, open_feature_file
 from ifr_jax.evaluation.config import check_counts
@@ -33,7 +35,7 @@ class Schedule:
         num_buckets: How many such shapes there can be.
     """
 
-    def __init__(self, samplers: Mapping[int, Sampler], per_seed: int) -> None:
+    def __init__(self, samplers: Mapping[int, Sampler | EpisodeList], per_seed: int) -> None:
         self._samplers, self._per_seed, self._first_seed = samplers, per_seed, min(samplers)
         self._drawn = functools.lru_cache(_EPISODES_KEPT)(self._draw)
         sampler = samplers[self._first_seed]
@@ -88,7 +90,8 @@ class NamedEpisode:
 
     Attributes:
         classes: The classes' names. A label is a place in this list.
-        support: The labelled images' paths. For records, TFDS and files of features, they are their places in words.
+        support: The labelled images' paths. For records and TFDS, they are their places in words; for a file of
+            features, the numbers of their rows.
         support_labels: Their labels.
         query: The queries' paths, in an order that says nothing of their labels.
         query_labels: Their labels.
@@ -96,11 +99,11 @@ class NamedEpisode:
     """
 
     classes: list[str]
-    support: list[str]
+    support: list[Any]
     support_labels: list[int]
-    query: list[str]
+    query: list[Any]
     query_labels: list[int]
-    read: Callable[[str], bytes] = dataclasses.field(repr=False, compare=False)
+    read: Callable[[Any], bytes] = dataclasses.field(repr=False, compare=False)
 
 
 def episodes(
@@ -118,8 +121,8 @@ def episodes(
 
     Args:
         dataset: One dataset, as for `evaluate`.
-        protocol: "standard", "5shot", "1shot", or a name such as "5way5shot" or "allway5shot".
-        queries: "balanced", "dirichlet" or "half".
+        protocol: "standard", "5shot", "1shot", a name such as "5way5shot" or "allway5shot", or a CSV file.
+        queries: "balanced", "dirichlet", "half" or "few".
         split: "test", "valid" or "train", for a dataset that has splits.
         num_episodes: How many to return.
         seed: Decides the episodes.
@@ -131,10 +134,12 @@ def episodes(
         (5, [0, 1, 2, 3, 4])
     """
     check_counts(num_episodes, seed)
-    rules = Protocol.named(protocol, queries)
+    count = count_episodes(protocol := str(protocol), queries, num_episodes)
     ((name, location),) = name_sources([locate(dataset)]).items()
-    opened = open_source(location, split, None)
-    return name_episodes(opened, Schedule({seed: Sampler(name, opened, rules, seed)}, num_episodes))
+    file = open_feature_file(location) if is_feature_file(location) else None
+    opened = file.dataset if file else open_dataset(location, split, cache_folder())
+    schedule = Schedule({seed: open_sampler(name, opened, protocol, queries, seed)}, count)
+    return name_episodes(opened, schedule, file.rows.item if file else None)
 
 
 def open_source(location: str, split: str, cache_dir: Location | None) -> Dataset:
@@ -144,14 +149,16 @@ def open_source(location: str, split: str, cache_dir: Location | None) -> Datase
     return open_dataset(location, split, cache_folder(cache_dir))
 
 
-def name_episodes(dataset: Dataset, schedule: Schedule) -> list[NamedEpisode]:
-    """Returns every episode of a schedule, with paths in place of image numbers and with the classes' names."""
+def name_episodes(
+    dataset: Dataset, schedule: Schedule, row_of: Callable[[int], int] | None = None
+) -> list[NamedEpisode]:
+    """Returns every episode of a schedule, with the classes' names, and with paths or rows for image numbers."""
     names, numbering = list(dataset.class_sizes), Numbering(dataset.class_sizes.values())
-    images: dict[str, int] = {}
+    images: dict[Any, int] = {}
 
     @functools.cache
-    def path_of(image: int) -> str:
-        path = dataset.locate(image)
+    def path_of(image: int) -> Any:
+        path = (row_of or dataset.locate)(image)
         images[path] = image
         return path
 

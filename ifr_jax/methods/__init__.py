@@ -12,6 +12,8 @@ pytree of hyperparameters with `fit` and `predict`, which `Method` describes. Co
 | Transductive | `bd_cspn` (`BDCSPN`), `laplacian_shot` (`LaplacianShot`), `tim` (`TIM`), `alpha_tim` (`AlphaTIM`) |
 | | `pt_map` (`PTMAP`), `paddle` (`PADDLE`), `pyramid_pool` (`PyramidPool`) |
 | Tuning the backbone | `tsa` (`TSA`), `copa_tsa` (`CoPATSA`), `finetune` (`Finetune`), `dipa` (`DIPA`) |
+| Meta-learned | `protonet` (`ProtoNet`), `matching` (`Matching`), `r2d2` (`R2D2`), `frn` (`FRN`) |
+| | `feat` (`FEAT`), `anil` (`ANIL`), `maml` (`MAML`) |
 
 In the equations, "pooled features" are one vector for each image, as the backbone's `pooling` chooses it. Adadelta and
 Adam are as PyTorch has them, with any weight decay added to the gradient. Each step reads the whole support.
@@ -27,6 +29,9 @@ large support goes through it in blocks, which bounds the memory. In Python thei
 size, size, 3], and they need the backbone, as in `TSA().for_backbone(backbone)`. They cannot tune several backbones
 joined by `+`. A classifier tunes afresh for each fold of its held-out estimate, and saves what was learned beside the
 original weights.
+
+**Meta-learned methods** are made to be trained on episodes, by `ifr train`. Those that hold learned arrays refuse to
+run until they have been. The training run's folder then serves as a method's name, and `load` reads it in Python.
 """
 
 import enum
@@ -36,23 +41,30 @@ from ifr_jax.core.method import Method, Needs
 from ifr_jax.core.outputs import Readout
 from ifr_jax.fields import static, weights
 from ifr_jax.methods import pyramid_features
+from ifr_jax.methods.anil import ANIL
 from ifr_jax.methods.bd_cspn import BDCSPN
 from ifr_jax.methods.copa import CoPA
 from ifr_jax.methods.copa_tsa import CoPATSA
 from ifr_jax.methods.dipa import DIPA
+from ifr_jax.methods.feat import FEAT
 from ifr_jax.methods.fewture import FewTURE
 from ifr_jax.methods.finetune import Finetune
+from ifr_jax.methods.frn import FRN
 from ifr_jax.methods.ifr import IFR
 from ifr_jax.methods.ifr_release import IFRRelease
 from ifr_jax.methods.laplacian_shot import LaplacianShot
 from ifr_jax.methods.mahalanobis import Mahalanobis
+from ifr_jax.methods.maml import MAML
+from ifr_jax.methods.matching import Matching
 from ifr_jax.methods.ncc import NCC
 from ifr_jax.methods.paddle import PADDLE
 from ifr_jax.methods.probe import Probe
+from ifr_jax.methods.protonet import ProtoNet
 from ifr_jax.methods.pt_map import PTMAP
 from ifr_jax.methods.pyramid import Pyramid
 from ifr_jax.methods.pyramid_pool import PyramidPool
-from ifr_jax.methods.registry import register
+from ifr_jax.methods.r2d2 import R2D2
+from ifr_jax.methods.registry import load, register
 from ifr_jax.methods.simpleshot import SimpleShot
 from ifr_jax.methods.tim import TIM, AlphaTIM
 from ifr_jax.methods.tsa import TSA
@@ -98,12 +110,17 @@ class Representation(Readout, enum.Enum):
 
 
 __all__ = [
+    "ANIL",
     "BDCSPN",
     "DIPA",
+    "FEAT",
+    "FRN",
     "IFR",
+    "MAML",
     "NCC",
     "PADDLE",
     "PTMAP",
+    "R2D2",
     "TIM",
     "TSA",
     "URL",
@@ -115,14 +132,17 @@ __all__ = [
     "IFRRelease",
     "LaplacianShot",
     "Mahalanobis",
+    "Matching",
     "Method",
     "Needs",
     "Probe",
+    "ProtoNet",
     "Pyramid",
     "PyramidPool",
     "Readout",
     "Representation",
     "SimpleShot",
+    "load",
     "register",
     "static",
     "weights",

@@ -1,7 +1,8 @@
-"""A section's figures as tables, in no particular format, and the IFR paper's figures where they apply."""
+"""A section's figures as tables, in no particular format, and published figures where they apply."""
 
 import functools
 import importlib.resources
+import re
 import tomllib
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -104,9 +105,14 @@ def published_table(section: Section) -> Table:
     columns = [Column(method, quoted=quoted) for method in sources for quoted in (False, True)]
     datasets = [d for i, d in enumerate(section.datasets) if any(found[i] for found in quotes.values())]
     rows = _rows(section, columns, datasets)
+    origin = (
+        "They are the IFR paper's, from other episodes and URL's own checkpoints; whether these are the same weights "
+        "is not checked. A quoted average is the mean of its column."
+        if section.config["protocol"] == "standard"
+        else "They are from other episodes; how the weights were trained, and which images these are, is not checked."
+    )
     notes = [
-        "Quoted figures were not measured here. They are the IFR paper's, from other episodes and URL's own "
-        "checkpoints; whether these are the same weights is not checked. A quoted average is the mean of its column.",
+        f"Quoted figures were not measured here. {origin}",
         " ".join(f"Quoted for {method}: {'; '.join(found)}." for method, found in sources.items()),
     ]
     caption = "Accuracy (%) beside the published figures"
@@ -188,16 +194,32 @@ def paper() -> dict[str, Any]:
 
 
 def _quote(section: Section, dataset: DatasetResults, method: str) -> Cell | None:
-    """Returns the paper's figure for this protocol, backbone, dataset and method's settings, if it has one."""
-    directory = dataset.record["meta_dataset"]
-    if (
-        [section.config[key] for key in ("protocol", "queries", "split")] != ["standard", "balanced", "test"]
-        or section.config["names"]
-        or directory not in paper()["datasets"]
-        or any(section.experiment["preprocessing"].get(key) != value for key, value in _PAPERS_PREPROCESSING.items())
-        or dataset.record["warning"]
-        or method not in dataset.settings
-    ):
+    """Returns the published figure for this protocol, backbone, dataset and method's settings, if there is one."""
+    is_usual = [section.config[key] for key in ("queries", "split", "names")] == ["balanced", "test", False]
+    if not is_usual or dataset.record["warning"] or method not in dataset.settings:
+        return None
+    quote = _quote_ifr if section.config["protocol"] == "standard" else _quote_reproduced
+    return quote(section, dataset, method)
+
+
+def _quote_reproduced(section: Section, dataset: DatasetResults, method: str) -> Cell | None:
+    """Looks among the figures that the `reproduce` configs are compared with."""
+    settings, preprocessing = dataset.settings[method], section.experiment["preprocessing"] or {}
+    for entry in paper()["reproduced"]:
+        if (
+            section.config["protocol"] in entry["figures"]
+            and settings == complete_method({"method": entry["method"], REVISION: settings[REVISION]})
+            and re.search(entry["dataset"], f"{dataset.given_name}: {dataset.record['description']}")
+            and re.search(entry["backbone"], f"{section.config['backbone']}: {section.experiment['network']}")
+            and all(preprocessing.get(key) == value for key, value in entry["preprocessing"].items())
+        ):
+            return Cell(entry["figures"][section.config["protocol"]] / 100, source=entry["source"])
+    return None
+
+
+def _quote_ifr(section: Section, dataset: DatasetResults, method: str) -> Cell | None:
+    directory, preprocessing = dataset.record["meta_dataset"], section.experiment["preprocessing"]
+    if directory not in paper()["datasets"] or any(preprocessing.get(k) != v for k, v in _PAPERS_PREPROCESSING.items()):
         return None
 
     directories = {other.given_name: other.record["meta_dataset"] for other in section.datasets}

@@ -1,7 +1,7 @@
 """What a training run keeps in its work folder, and how it tells that a checkpoint is its own.
 
-The checkpoint holds the weights and optimiser state from which training goes on. Beside it are the backbone that did
-best on the validation episodes, and `evaluate.json`, a config for that backbone and its method.
+The checkpoint holds the weights and optimiser state from which training goes on. Beside it are the backbone and the
+method that did best on the validation episodes, and `evaluate.json`, a config for those two.
 """
 
 import contextlib
@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 import jax
 
 from ifr_jax.backbones.checkpoints import to_tensors
+from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.hub import read_json
+from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.saving import weights_hash, write_trained
 from ifr_jax.core.method import Method
@@ -25,7 +27,8 @@ from ifr_jax.errors import InputError
 from ifr_jax.evaluation.evaluate import evaluate
 from ifr_jax.evaluation.workdir import workdir_writer
 from ifr_jax.features.decoding import decoding_for
-from ifr_jax.methods.registry import kind_of
+from ifr_jax.fields import numbers_of
+from ifr_jax.methods.registry import KIND, REVISION, describe_method, is_outline, kind_of, load, write_trained_method
 from ifr_jax.runtime import hosts
 from ifr_jax.storage.arrays import Tensors, named_leaves
 from ifr_jax.storage.folders import check_series, is_incidental, read_last, write_next
@@ -46,12 +49,12 @@ def describe_run(run: Run, corpus: Corpus) -> dict[str, Any]:
     backbone = run.backbone
     identity = {
         "objective": type(run.objective).__name__,
-        "backbone": None if run.is_random else weights_hash(backbone),
+        "backbone": None if backbone is None or run.is_random else weights_hash(backbone),
         "datasets": list(map(fingerprint, corpus.datasets.values())),
         "validation_datasets": list(map(fingerprint, run.plan.open_validation().values())),
-        "architecture": backbone.architecture,
-        "preprocessing": backbone.preprocessing,
-        "pooling": backbone.facts.pooling,
+        "architecture": backbone and backbone.architecture,
+        "preprocessing": backbone and backbone.preprocessing,
+        "pooling": backbone and backbone.facts.pooling,
     }
     planned = {name: value for name, value in describe(run.plan).items() if name not in _FREE_TO_CHANGE}
     return planned | run.objective.identity() | describe(identity)
@@ -60,8 +63,9 @@ def describe_run(run: Run, corpus: Corpus) -> dict[str, Any]:
 def changes_since(stored: Mapping[str, Any], run: Run, description: Mapping[str, Any]) -> list[str]:
     """Names the settings in which a run's description differs from the checkpoint's."""
     completed = run.objective.complete_identity(complete(Plan, stored))
-    completed["architecture"] = complete(type(run.backbone.architecture), stored["architecture"])
-    completed["preprocessing"] = complete(Preprocessing, stored["preprocessing"])
+    if run.backbone is not None and stored["architecture"] is not None:
+        completed["architecture"] = complete(type(run.backbone.architecture), stored["architecture"])
+        completed["preprocessing"] = complete(Preprocessing, stored["preprocessing"])
     return differences(description, completed)
 
 
@@ -102,16 +106,12 @@ def _may_precede_a_run(path: Path) -> bool:
     return path.name == _SERIES or path.name.startswith(".") or is_incidental(path)
 
 
-def write_evaluation_config(folder: Path, method: Method, pooling: str) -> None:
-    """Replaces the folder's config."""
-    kind = kind_of(method)
-    config = {
-        "format_version": EVALUATION_FORMAT.version,
-        "backbone": ".",
-        "pooling": pooling,
-        "methods": kind,
-        kind: method,
-    }
+def write_evaluation_config(folder: Path, method: Method, pooling: str | None) -> None:
+    """Replaces the folder's config. A run on given features has no pooling, and no backbone."""
+    fields = describe_method(method)
+    kind, _ = fields.pop(KIND), fields.pop(REVISION)
+    backbone = {"backbone": ".", "pooling": pooling} if pooling else {}
+    config = {"format_version": EVALUATION_FORMAT.version, **backbone, "methods": kind, kind: fields}
     workdir_writer(folder).write(folder / EVALUATION_FORMAT.kind, to_json(config, indent=2))
 
 
@@ -125,7 +125,7 @@ def claim_evaluation_config(folder: Path, overwrite: bool) -> None:
 
 
 def read_evaluation_config(path: Path) -> dict[str, Any]:
-    """Returns config keys. The backbone's path, which is stored relative to the file, is made absolute."""
+    """Returns config keys. The backbone's path is made absolute, and the method's arrays are read from beside it."""
     config = read_json(path)
     if "format_version" not in config:
         raise InputError(
@@ -133,27 +133,40 @@ def read_evaluation_config(path: Path) -> dict[str, Any]:
         )
     version = config.pop("format_version")
     config = EVALUATION_FORMAT.upgrade(config, version, path)
-    return config | {"backbone": str(path.resolve().parent / str(config.get("backbone", "")))}
+    folder = path.resolve().parent
+    for fields in (value for value in config.values() if isinstance(value, dict)):
+        if learned := [name for name, value in fields.items() if is_outline(value)]:
+            method = load(folder)
+            fields |= {name: getattr(method, name) for name in learned}
+    return config | ({"backbone": str(folder / str(config["backbone"]))} if "backbone" in config else {})
 
 
-def freeze(outcome: Outcome) -> Outcome:
-    """Puts the backbone in evaluation mode, and records in its facts any temperature that the method learned."""
-    backbone, method = outcome.backbone, jax.tree.map(float, outcome.method)
+def freeze(outcome: Outcome, first_backbone: Backbone | None) -> Outcome:
+    """Puts the backbone in evaluation mode, and records in its facts any temperature that the method learned.
+
+    A model that holds no backbone leaves the run's own as it was.
+    """
+    backbone, method = outcome.backbone, outcome.method.replace(**jax.tree.map(float, numbers_of(outcome.method)))
+    if backbone is None:
+        return Outcome(first_backbone, method)
     backbone.eval()
     learned = {"temperature": None} | method.for_backbone(backbone).backbone_facts()
     backbone.facts = dataclasses.replace(backbone.facts, **learned)
     return outcome._replace(method=method)
 
 
-def keep_best(folder: Path, outcome: Outcome) -> None:
-    """Replaces the backbone that the folder loads as, and the config that evaluates it."""
+def keep_best(folder: Path, outcome: Outcome, step: int) -> None:
+    """Replaces the backbone and the method that the folder loads as, and the config that evaluates them."""
     backbone, method, head = outcome
-    write_trained(folder, backbone, {} if head is None else to_tensors(head))
-    write_evaluation_config(folder, method, backbone.facts.pooling)
+    if backbone is not None:
+        write_trained(folder, backbone, {} if head is None else to_tensors(head))
+    write_trained_method(folder, method, step)
+    write_evaluation_config(folder, method, backbone and backbone.facts.pooling)
 
 
-def validation_accuracy(outcome: Outcome, plan: Plan, shared: Path) -> float:
-    """Returns the mean few-shot accuracy, quietly, and leaves no features behind."""
+def validation_accuracy(outcome: Outcome, run: Run, shared: Path) -> float:
+    """Returns the mean few-shot accuracy, quietly. It leaves behind no features of a backbone that is changing."""
+    plan = run.plan
     with hosts.together():
         if jax.process_index() == 0:
             shutil.rmtree(shared, ignore_errors=True)
@@ -161,13 +174,13 @@ def validation_accuracy(outcome: Outcome, plan: Plan, shared: Path) -> float:
         summary = evaluate(
             plan.validation_datasets,
             {kind_of(outcome.method): outcome.method},
-            backbone=outcome.backbone,
+            backbone=outcome.backbone or DEFAULT_BACKBONE,
             protocol=plan.validation_protocol,
-            split="valid",
+            split="test" if plan.has_features else "valid",  # A file of features is read whole.
             num_episodes=plan.validation_episodes,
             device_memory_gb=plan.device_memory_gb,
             host_memory_gb=plan.host_memory_gb,
-            cache_dir=cache,
+            cache_dir=None if run.objective.reads_fixed_vectors else cache,
             workdir=shared if jax.process_count() > 1 else None,
         ).summary
     return summary["average"]["accuracy"][kind_of(outcome.method)]["mean"]

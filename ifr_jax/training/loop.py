@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
 from ifr_jax.backbones.preprocessing import as_fractions
+from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.levels import Decoding
 from ifr_jax.errors import InputError
 from ifr_jax.features.decoding import decoding_for
@@ -38,7 +39,7 @@ from ifr_jax.training.checkpoints import (
     validation_accuracy,
     write_snapshot,
 )
-from ifr_jax.training.data import Corpus
+from ifr_jax.training.data import Corpus, FeatureCorpus, FeatureDataset, embedded
 from ifr_jax.training.objective import Batch, Metrics, Objective, Plan, Run, Time
 
 STEPS_IN_FLIGHT = 3
@@ -64,8 +65,7 @@ class State(NamedTuple):
 class Start(NamedTuple):
     """A run that is ready to step, from its first state or from its folder's checkpoint."""
 
-    objective: Objective
-    plan: Plan
+    run: Run
     stepper: "Stepper"
     experiment: dict[str, Any]
     state: State
@@ -77,30 +77,31 @@ def train(run: Run, folder: Path) -> Position:
     with hosts.together(), if_exhausted_lower(_MODEL_SIZE, _MODEL_SIZE), activity("preparing the data and the model"):
         start = _start(run, folder)
     experiment, position = start.experiment, start.position
-    if not hosts.all_agree(repr((experiment, position, start.plan.precision))):
+    if not hosts.all_agree(repr((experiment, position, run.plan.precision))):
         raise InputError(f"The processes differ in their settings, or do not all see workdir {folder}.")
     if position.step:
-        _log.info("Continuing from step %s, with pooling=%s.", f"{position.step:,}", experiment["pooling"])
-    step_size = f"the objective's {start.objective.sizes_to_lower()}, or else image_size"
+        pooling = f", with pooling={experiment['pooling']}" if experiment["pooling"] else ""
+        _log.info("Continuing from step %s%s.", f"{position.step:,}", pooling)
+    step_size = f"the objective's {run.objective.sizes_to_lower()}, or else image_size"
     with if_exhausted_lower(step_size, step_size):
         return _take_steps(start, folder)
 
 
 def _take_steps(start: Start, folder: Path) -> Position:
-    objective, plan, stepper, experiment, state, position = start
-    is_first = jax.process_index() == 0
+    run, stepper, experiment, state, position = start
+    plan, is_first = run.plan, jax.process_index() == 0
 
     def checkpoint(state: State, position: Position) -> Position:
         """Validates and saves. The best backbone goes first, so repeating the steps repairs a kill in between."""
-        outcome = freeze(objective.outcome(stepper.model(state)))
-        accuracy = validation_accuracy(outcome, plan, folder / ".ifr-validation") if plan.validation_datasets else None
+        outcome = freeze(run.objective.outcome(stepper.model(state)), run.backbone)
+        accuracy = validation_accuracy(outcome, run, folder / ".ifr-validation") if plan.validation_datasets else None
         is_best = accuracy is None or position.best_accuracy is None or accuracy > position.best_accuracy
         position = Position(position.step, position.step, accuracy) if is_best else position
         with hosts.together(), activity("saving a checkpoint"):
             if is_first and not position.step:  # This marks the folder as a run's, but holds no best yet.
                 write_snapshot(folder, state, Position(), experiment)
             if is_first and is_best:
-                keep_best(folder, outcome)
+                keep_best(folder, outcome, position.step)
             if accuracy is not None:
                 log(position.step, {"validation_accuracy": accuracy})
                 bar.write(f"Step {position.step:,}: validation accuracy {accuracy:.2%}", file=bar.fp)
@@ -143,16 +144,19 @@ def _start(run: Run, folder: Path) -> Start:
         run = run._replace(pooling=run.pooling or snapshot.experiment["pooling"])
         decodings = list(map(Decoding.restore, snapshot.experiment[_DECODINGS]))
     else:
-        decodings = [decoding_for(name, dataset) for name, dataset in datasets.items()]
-    run = run._replace(backbone=run.backbone.with_pooling(run.pooling))
-    corpus = Corpus(datasets, decodings, run.backbone.preprocessing)
+        decodings = [] if run.backbone is None else [decoding_for(name, dataset) for name, dataset in datasets.items()]
+    if run.backbone is not None:
+        run = run._replace(backbone=run.backbone.with_pooling(run.pooling))
+    corpus = _corpus(run, datasets, decodings)
 
     objective, plan = run.objective, run.plan
-    model = objective.model(run.backbone, corpus, nnx.Rngs(plan.seed + 1))
+    model = objective.model(
+        None if isinstance(corpus, FeatureCorpus) else run.backbone, corpus, nnx.Rngs(plan.seed + 1)
+    )
     stepper = Stepper(objective, model, corpus, plan)
     identity = describe_run(run, corpus)
     experiment = identity | {_DECODINGS: [decoding.describe() for decoding in decodings]}
-    fresh = Start(objective, plan, stepper, experiment, stepper.start, Position())
+    fresh = Start(run, stepper, experiment, stepper.start, Position())
     if snapshot is None:
         return fresh
     changed = changes_since(snapshot.experiment, run, identity)
@@ -163,9 +167,21 @@ def _start(run: Run, folder: Path) -> Start:
     return fresh  # Nothing has been learned, so nothing is lost.
 
 
+def _corpus(run: Run, datasets: Mapping[str, Dataset], decodings: Sequence[Decoding]) -> Corpus:
+    """Chooses what the steps read: given features, vectors that are computed once, or pixels."""
+    if run.backbone is None:
+        if images := [name for name, dataset in datasets.items() if not isinstance(dataset, FeatureDataset)]:
+            raise InputError(f"{images[0]} holds images, and another dataset holds features; `ifr embed` the images.")
+        return FeatureCorpus(datasets, [own.features for own in datasets.values() if isinstance(own, FeatureDataset)])
+    if not run.objective.reads_fixed_vectors:
+        return Corpus(datasets, decodings, run.backbone.preprocessing)
+    named = zip(datasets.items(), decodings, strict=True)
+    return FeatureCorpus(datasets, [embedded(*item, decoding, run.backbone) for item, decoding in named])
+
+
 def _what_is_kept(position: Position, folder: Path) -> str:
     step, best_step, _ = position
-    return f"The checkpoint of step {step:,} is kept; {folder} loads as the backbone of step {best_step:,}."
+    return f"The checkpoint of step {step:,} is kept; {folder} loads as it was at step {best_step:,}."
 
 
 def copy_to_host(state: State) -> State:
@@ -206,17 +222,13 @@ class Stepper:
     def batch(self, number: int, readers: Executor) -> Batch:
         """Returns a step's batch, of which this process decodes only its own devices' images."""
 
-        def pixels(images: np.ndarray) -> np.ndarray:
-            flat = np.stack(list(readers.map(self._corpus.pixels, images.ravel().tolist())))
-            return flat.reshape(*images.shape, *flat.shape[1:])
-
         def spread(values: np.ndarray, convert: Any = np.asarray) -> jax.Array:
             slices = self._sliced.addressable_devices_indices_map(values.shape)
             shards = [jax.device_put(convert(values[index]), device) for device, index in slices.items()]
             return jax.make_array_from_single_device_arrays((len(values), *shards[0].shape[1:]), self._sliced, shards)
 
-        images, labels = self._draw(number)
-        return Batch(jax.tree.map(functools.partial(spread, convert=pixels), images), jax.tree.map(spread, labels))
+        (images, labels), read = self._draw(number), functools.partial(self._corpus.read, readers=readers)
+        return Batch(jax.tree.map(functools.partial(spread, convert=read), images), jax.tree.map(spread, labels))
 
     def _draw(self, number: int) -> Batch:
         return self._objective.draw(self._corpus, np.random.default_rng([self._plan.seed, number]))

@@ -1,4 +1,4 @@
-"""The query loss of an episode, and training on it: of the backbone, a method's hyperparameters, or both."""
+"""The query loss of an episode, and training on it: of the backbone, a method's fields, or both."""
 
 import dataclasses
 import functools
@@ -13,13 +13,14 @@ from flax import nnx
 
 from ifr_jax.backbones.contract import Backbone, wrap
 from ifr_jax.backbones.joint import check_trainable
-from ifr_jax.core.method import Method, Needs
-from ifr_jax.core.outputs import MAPS, Features, Readout
+from ifr_jax.core.method import Method, Needs, check_trained
+from ifr_jax.core.outputs import IMAGES, MAPS, POOLED, Features, Outputs, Readout, is_maps, num_channels
 from ifr_jax.core.support import (
     Queries,
     Support,
     is_concrete,
     masked_mean,
+    validate_features,
     validate_support,
     without_padding,
     zero_padding,
@@ -28,14 +29,16 @@ from ifr_jax.data.augmentation import augment
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import Protocol, Sampler
 from ifr_jax.errors import InputError, check_choice
+from ifr_jax.evaluation.features import lacking_input
 from ifr_jax.features.embedder import features_of
-from ifr_jax.fields import setting, settings_of
+from ifr_jax.fields import arrays_of, setting, settings_of
 from ifr_jax.methods import NCC
 from ifr_jax.methods.registry import complete_method, describe_method
 from ifr_jax.runtime.devices import device_policy
 from ifr_jax.runtime.kernels import in_blocks
 from ifr_jax.runtime.precision import callers_precision, full_precision
-from ifr_jax.training.data import Corpus
+from ifr_jax.storage.formats import describe
+from ifr_jax.training.data import Corpus, FeatureCorpus
 from ifr_jax.training.objective import (
     Batch,
     Metrics,
@@ -47,7 +50,6 @@ from ifr_jax.training.objective import (
     sgd,
 )
 
-_RATE_FLOOR = 0.25
 _MAX_GRADIENT_NORM = 1
 _ADAM_EPSILON = 1e-16
 
@@ -55,21 +57,23 @@ _ADAM_EPSILON = 1e-16
 @callers_precision()
 def episode_loss(
     method: Method,
-    backbone: nnx.Module,
+    backbone: nnx.Module | None,
     support: Support,
-    query: jax.Array,
+    query: Features,
     query_labels: jax.Array,
     key: jax.Array | None = None,
 ) -> jax.Array:
     """Adapts to the support, and returns the mean cross-entropy of the queries.
 
-    Gradients reach the method's hyperparameters, the backbone's weights and the pixels. A backbone's gradient includes
-    its batch norms' statistics; choose among them with `nnx.split`. The backward pass recomputes each adaptation step
-    and each block of images, so it keeps only the adapted weights and optimiser state of a step.
+    Gradients reach the method's hyperparameters and arrays, the backbone's weights, and the pixels or features. A
+    backbone's gradient includes its batch norms' statistics; choose among them with `nnx.split`. The backward pass
+    recomputes each adaptation step and each block of images, so it keeps only the adapted weights and optimiser state
+    of a step.
 
     Args:
         method: Under `grad` or `jit` it is not specialised, so IFR is dense.
         backbone: What `load_backbone` returns, or your own module with a `preprocessing`. It decides the pooling.
+            With None, the support and the queries are features, as `fit` and `predict` take them.
         support: Its features are resized pixels [N, size, size, 3] from 0 to 1, and so are any views. If the method
             needs views and the support has none, they are drawn from `key`.
         query: Such pixels [Q, size, size, 3]. The method sees them in this order, so shuffle them.
@@ -87,11 +91,26 @@ def episode_loss(
         >>> bool(abs(gradient.learning_rate) > 0)
         True
     """
-    network, labels = wrap(backbone), jnp.asarray(query_labels)
-    _check(network, support, query, labels)
+    labels = jnp.asarray(query_labels)
+    _check_labels(labels, support.num_classes)
     view_key, fit_key = jax.random.split(jax.random.key(0) if key is None else key)
-    method, support = method.for_backbone(network), without_padding(validate_support(support))
-    needs, is_real = method.needs, labels >= 0
+    if backbone is not None:
+        _check_pixels(network := wrap(backbone), support, query, labels)
+        method = method.for_backbone(network)
+    elif (count := validate_features(query)) != len(labels):
+        raise InputError(f"There are {count} queries and {len(labels)} query_labels; give one for each.")
+
+    is_real = labels >= 0
+    support, query = without_padding(validate_support(support)), zero_padding(query, is_real)
+    if backbone is not None:
+        support, query = _embed(network, method.needs, support, query, view_key)
+    logits = method.predict(method.fit(support, fit_key, unlabelled=Queries(query, is_real)), query)
+    errors = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+    return masked_mean(errors, is_real)
+
+
+def _embed(network: Backbone, needs: Needs, support: Support, query: jax.Array, key: jax.Array) -> tuple[Support, Any]:
+    """Returns the support and the queries with what a method reads in place of their pixels."""
 
     def embed(pixels: jax.Array, readout: Readout) -> Features:
         size = max(1, device_policy().kept_pixels // (pixels.shape[1] * pixels.shape[2]))
@@ -99,14 +118,10 @@ def episode_loss(
 
     views = None
     if needs.num_views:
-        pixels = _draw_views(view_key, support.features, needs) if support.views is None else support.views
+        pixels = _draw_views(key, support.features, needs) if support.views is None else support.views
         views = jnp.stack([embed(view, MAPS) for view in pixels])
     support = support.replace(features=embed(support.features, needs.representation), views=views)
-    queries = Queries(embed(zero_padding(query, is_real), needs.representation), is_real)
-
-    logits = method.predict(method.fit(support, fit_key, unlabelled=queries), queries.features)
-    errors = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
-    return masked_mean(errors, is_real)
+    return support, embed(query, needs.representation)
 
 
 def _draw_views(key: jax.Array, pixels: jax.Array, needs: Needs) -> jax.Array:
@@ -116,11 +131,14 @@ def _draw_views(key: jax.Array, pixels: jax.Array, needs: Needs) -> jax.Array:
         return jax.vmap(one_view, in_axes=(0, None))(keys, pixels)
 
 
-def _check(backbone: Backbone, support: Support, query: jax.Array, labels: jax.Array) -> None:
-    check_trainable(backbone)
-    is_unknown = is_concrete(labels) and np.any(np.asarray(labels) >= support.num_classes)
+def _check_labels(labels: jax.Array, num_classes: int) -> None:
+    is_unknown = is_concrete(labels) and np.any(np.asarray(labels) >= num_classes)
     if labels.ndim != 1 or labels.dtype.kind not in "iu" or is_unknown:
-        raise InputError(f"query_labels must be a list of whole numbers below num_classes, {support.num_classes}.")
+        raise InputError(f"query_labels must be a list of whole numbers below num_classes, {num_classes}.")
+
+
+def _check_pixels(backbone: Backbone, support: Support, query: jax.Array, labels: jax.Array) -> None:
+    check_trainable(backbone)
     for name, images, count in (("support", support.features, len(support.labels)), ("query", query, len(labels))):
         if jnp.ndim(images) != 4 or (len(images), images.shape[3]) != (count, 3):
             raise InputError(f"The {name} needs pixels of shape [{count}, size, size, 3], not {jnp.shape(images)}.")
@@ -131,16 +149,22 @@ def _check(backbone: Backbone, support: Support, query: jax.Array, labels: jax.A
 
 @dataclasses.dataclass(frozen=True)
 class Meta(Objective):
-    """The mean query loss of a batch of episodes. BatchNorm's statistics stay as they are.
+    """The mean query loss of a batch of episodes, of images or of features.
 
     Attributes:
-        learn: The method's float fields to learn, as logarithms.
-        train_backbone: Whether its weights change.
+        method: Its name, or the folder of an earlier run.
+        learn: The method's fields to learn: floats as logarithms, and arrays as they are. By default they are its
+            `learned_fields`, and any others that hold arrays.
+        train_backbone: Whether its weights change. If not, a method that pools has each image embedded once.
         batch_size: Episodes in a step, each from a random dataset, and from one group if that has groups.
         queries: For each class.
-        learning_rate: Of Nesterov SGD, for the backbone. It falls to a quarter in each `restart_steps`.
-        hyperparameter_rate, hyperparameter_optimizer: "sgd" is the backbone's without decay; "adam", with
+        learning_rate, weight_decay, weight_optimizer: For the backbone and the method's arrays. "sgd" is Nesterov's,
+            and "adam" is AdamW.
+        restart_steps, rate_floor: In each such period, the rates fall along a cosine to this share of themselves.
+        hyperparameter_rate, hyperparameter_optimizer: For the floats. "sgd" is Nesterov's without decay; "adam", with
             gradients clipped at 1, suits those that are tiny in one episode and huge in the next.
+        batch_statistics: Whether the backbone is in training mode, so that BatchNorm uses and keeps the statistics of
+            all a step's images, as random weights need. Otherwise they stay as they are.
     """
 
     method: Method = dataclasses.field(default_factory=NCC)
@@ -152,19 +176,39 @@ class Meta(Objective):
     queries: int = setting(15, minimum=1)
     learning_rate: float = 2e-4
     weight_decay: float = 5e-4
+    weight_optimizer: str = setting("sgd", choices=("sgd", "adam"))
     restart_steps: int = setting(5_000, minimum=1)
+    rate_floor: float = 0.25
     hyperparameter_rate: float = 5e-3
     hyperparameter_optimizer: str = setting("sgd", choices=("sgd", "adam"))
+    batch_statistics: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         floats = [name for name, value in settings_of(self.method).items() if isinstance(value, float)]
         for name in self.learn:
-            check_choice("hyperparameter to learn", name, floats)
-        if not (self.learn or self.train_backbone):
+            check_choice("hyperparameter to learn", name, dict.fromkeys([*floats, *self._usually_learned]))
+        if not (self._learned or self.train_backbone):
             raise InputError("There is nothing to train; name hyperparameters in learn, or set train_backbone.")
+        needs = self.method.needs
+        if self.batch_statistics and (needs.num_views or needs.representation == IMAGES or not self.train_backbone):
+            raise InputError("batch_statistics needs train_backbone, and a method that reads no images or views.")
 
-    def model(self, backbone: Backbone, corpus: Corpus, rngs: nnx.Rngs) -> Any:
+    @property
+    def _usually_learned(self) -> tuple[str, ...]:
+        own_arrays = [name for name in arrays_of(self.method) if name in settings_of(self.method)]
+        return tuple(dict.fromkeys([*self.method.learned_fields, *own_arrays]))
+
+    @property
+    def _learned(self) -> tuple[str, ...]:
+        return self.learn or self._usually_learned
+
+    @property
+    def reads_fixed_vectors(self) -> bool:
+        needs, reads_backbone = self.method.needs, type(self.method).for_backbone is not Method.for_backbone
+        return needs.representation == POOLED and not (self.train_backbone or needs.num_views or reads_backbone)
+
+    def model(self, backbone: Backbone | None, corpus: Corpus, rngs: nnx.Rngs) -> Any:
         for name, dataset in corpus.datasets.items():
             if (smallest := min(dataset.class_sizes.values())) < self.shots + self.queries:
                 raise InputError(f"Dataset {name} has a class of {smallest} images; lower shots or queries.")
@@ -172,13 +216,32 @@ class Meta(Objective):
                 self._sampler(name, dataset, 0)
             except InputError as error:
                 raise InputError(f"Dataset {name} cannot fill {self.ways} ways; lower meta.ways.") from error
-        num_channels = backbone.output_shapes().maps.shape[-1]
-        method, logs = self.method.for_backbone(backbone).for_training(num_channels), {}
-        for name in self.learn:
-            if not getattr(method, name) > 0:
+
+        method = self._first_method(backbone, corpus, rngs.params())
+        arrays = {name: value for name, value in arrays_of(method).items() if name in self._learned}
+        logs = {}
+        for name in (name for name in self._learned if name not in arrays):
+            if not (getattr(method, name) or 0) > 0:
                 raise InputError(f"{name} is learned as a logarithm, so it cannot start at 0; set it higher.")
             logs[name] = nnx.Param(jnp.log(jnp.full(1, getattr(method, name))))
-        return nnx.Dict({"backbone" if self.train_backbone else "frozen": backbone, "logs": nnx.Dict(logs)})
+        check_trained(self.method.replace(**arrays, **logs))
+        if backbone is not None and self.batch_statistics:
+            backbone.train()
+        parts = {"logs": nnx.Dict(logs), "arrays": nnx.data(jax.tree.map(nnx.Param, arrays))}
+        return nnx.Dict({"backbone" if self.train_backbone else "frozen": backbone, **parts})
+
+    def _first_method(self, backbone: Backbone | None, corpus: Corpus, key: jax.Array) -> Method:
+        """Returns the method with a value to start from in every field that can be learned."""
+        if backbone is None:
+            assert isinstance(corpus, FeatureCorpus)
+            if lacking := lacking_input(self.method, corpus.features):
+                raise InputError(f"This method needs {lacking}, and the datasets hold only features; give the images.")
+            method, outputs = self.method, _as_outputs(corpus.features[:1])
+        else:
+            method, outputs = self.method.for_backbone(backbone), backbone.output_shapes()
+        readout = POOLED if method.needs.representation == IMAGES else method.needs.representation
+        width = num_channels(jax.eval_shape(readout.read, outputs))
+        return method.for_training(outputs.maps.shape[-1]).initialised(key, width, self.ways)
 
     def draw(self, corpus: Corpus, rng: np.random.Generator) -> Batch:
         """Each row of images is a support and then its queries, shuffled. The labels are the queries'."""
@@ -194,39 +257,55 @@ class Meta(Objective):
     def loss(self, model: Any, batch: Batch, key: jax.Array, time: Time) -> tuple[jax.Array, Metrics]:
         backbone, method, _ = self.outcome(model)
         support_labels = np.arange(self.ways).repeat(self.shots)
+        images = jax.lax.collapse(batch.images, 0, 2)
+        if backbone is None:
+            images = method.needs.representation.read(_as_outputs(images))
+        elif self.batch_statistics:  # All the episodes pass through the backbone together.
+            method = method.for_backbone(backbone)
+            (images,), backbone = features_of(backbone, images, [method.needs.representation]), None
 
-        def one(pixels: jax.Array, query_labels: jax.Array, key: jax.Array) -> jax.Array:
-            support, query = jnp.split(pixels, [len(support_labels)])
+        def one(images: Features, query_labels: jax.Array, key: jax.Array) -> jax.Array:
+            support = jax.tree.map(lambda x: x[: len(support_labels)], images)
+            query = jax.tree.map(lambda x: x[len(support_labels) :], images)
             return episode_loss(method, backbone, Support(support, support_labels, self.ways), query, query_labels, key)
 
-        losses = jax.vmap(one)(batch.images, batch.labels, jax.random.split(key, self.batch_size))
-        return losses.mean(), {name: getattr(method, name) for name in self.learn}
+        episodes = jax.tree.map(lambda x: x.reshape(self.batch_size, -1, *x.shape[1:]), images)
+        losses = jax.vmap(one)(episodes, batch.labels, jax.random.split(key, self.batch_size))
+        return losses.mean(), {name: getattr(method, name) for name in model.logs}
 
     def optimizer(self, num_steps: int) -> optax.GradientTransformation:
-        rate = cosine_restarts(self.learning_rate, self.restart_steps, _RATE_FLOOR)
-        own_rate = cosine_restarts(self.hyperparameter_rate, self.restart_steps, _RATE_FLOOR)
+        rate = cosine_restarts(self.learning_rate, self.restart_steps, self.rate_floor)
+        own_rate = cosine_restarts(self.hyperparameter_rate, self.restart_steps, self.rate_floor)
         if self.hyperparameter_optimizer == "sgd":
             own = sgd(own_rate, 0.0, nesterov=True)
         else:
             own = optax.chain(optax.clip_by_global_norm(_MAX_GRADIENT_NORM), optax.adam(own_rate, eps=_ADAM_EPSILON))
-        return partition_by_attribute("logs", own, sgd(rate, self.weight_decay, nesterov=True))
+        if self.weight_optimizer == "sgd":
+            return partition_by_attribute("logs", own, sgd(rate, self.weight_decay, nesterov=True))
+        return partition_by_attribute("logs", own, optax.adamw(rate, weight_decay=self.weight_decay))
 
     def sizes_to_lower(self) -> str:
         episode = "ways, shots or queries"
         return episode if self.batch_size == 1 else f"batch_size, {episode}"
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"method": describe_method(self.method)}
+        return describe(settings_of(self) | {"method": describe_method(self.method)})
 
     def complete_identity(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         method = stored.get("method")  # The stored run may have had another objective.
         return super().complete_identity(stored) | {"method": method and complete_method(method)}
 
     def outcome(self, model: Any) -> Outcome:
-        learned = {name: jnp.exp(model.logs[name][0]) for name in self.learn}
+        learned = {name: jnp.exp(model.logs[name][0]) for name in model.logs}
+        arrays = jax.tree.map(lambda x: x[...], model.arrays, is_leaf=lambda x: isinstance(x, nnx.Param))
         backbone = model.backbone if self.train_backbone else model.frozen
-        return Outcome(backbone, self.method.replace(**learned))
+        return Outcome(backbone, self.method.replace(**learned, **arrays))
 
     def _sampler(self, name: str, dataset: Dataset, seed: int) -> Sampler:
         protocol = Protocol(f"{self.ways}way{self.shots}shot", self.ways, self.ways, self.shots, self.queries)
         return Sampler(name, dataset, protocol, seed)
+
+
+def _as_outputs(features: Any) -> Outputs:
+    """Takes given features for a backbone's maps, and vectors for maps of one position."""
+    return Outputs(features if is_maps(features) else features[:, None, None])

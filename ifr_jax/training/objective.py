@@ -13,13 +13,13 @@ from flax import nnx
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.core.method import Method
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.sources import locate, name_sources, open_dataset
+from ifr_jax.data.sources import locate, name_sources
+from ifr_jax.data.sources.feature_files import is_feature_file
 from ifr_jax.fields import check_limits, setting
 from ifr_jax.methods import NCC
-from ifr_jax.runtime.compilation import cache_folder
 from ifr_jax.runtime.precision import PRECISION, PRECISIONS
 from ifr_jax.storage.formats import complete, describe
-from ifr_jax.training.data import Corpus
+from ifr_jax.training.data import Corpus, open_examples
 
 Metrics = dict[str, jax.Array]
 
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     """Two pytrees whose leaves are split over the devices along their first axis.
 
     Attributes:
-        images: Numbers in the corpus, which the loop replaces by resized pixels from 0 to 1.
+        images: Numbers in the corpus, which the loop replaces by resized pixels from 0 to 1, or by features.
     """
 
     images: Any
@@ -47,9 +47,12 @@ class Time(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What is validated and kept of a model: a backbone, the method to use it with, and any classifier."""
+    """What is validated and kept of a model: a backbone, the method to use it with, and any classifier.
 
-    backbone: Backbone
+    A model that was trained on features has no backbone.
+    """
+
+    backbone: Backbone | None
     method: Method = NCC()
     head: nnx.Module | None = None
 
@@ -59,8 +62,11 @@ class Objective(abc.ABC):
     """Settings, with pure functions of a model. Gradients reach all its parameters but those under `frozen`."""
 
     @abc.abstractmethod
-    def model(self, backbone: Backbone, corpus: Corpus, rngs: nnx.Rngs) -> Any:
-        """Returns an NNX module that holds the backbone and whatever else is trained or kept between steps."""
+    def model(self, backbone: Any, corpus: Corpus, rngs: nnx.Rngs) -> Any:
+        """Returns an NNX module that holds the backbone and whatever else is trained or kept between steps.
+
+        With a corpus of features, the backbone is None.
+        """
 
     @abc.abstractmethod
     def draw(self, corpus: Corpus, rng: np.random.Generator) -> Batch:
@@ -86,6 +92,11 @@ class Objective(abc.ABC):
     def complete_identity(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Fills in the default of each setting that a checkpoint's description lacks."""
         return complete(type(self), stored)
+
+    @property
+    def reads_fixed_vectors(self) -> bool:
+        """Whether it needs only each image's pooled vector from a frozen backbone, which can be computed once."""
+        return False
 
     def sizes_to_lower(self) -> str:
         """Names the fields that decide how much memory a step takes."""
@@ -119,6 +130,11 @@ class Plan:
     def __post_init__(self) -> None:
         check_limits(self)
 
+    @property
+    def has_features(self) -> bool:
+        """Whether it trains on files of features, and not on images."""
+        return any(is_feature_file(locate(location)) for location in self.datasets)
+
     def open_training(self) -> dict[str, Dataset]:
         """Opens the training split of each dataset, by name."""
         return _open_split(self.datasets, "train")
@@ -132,13 +148,14 @@ class Run(NamedTuple):
     """What to train.
 
     Attributes:
+        backbone: None for files of features.
         is_random: Whether the backbone starts from random weights. The seed then identifies it, and not their hash,
             since other hardware may round them otherwise.
         pooling: None stands for what the work folder began with, or in a new one for the backbone's own.
     """
 
     objective: Objective
-    backbone: Backbone
+    backbone: Backbone | None
     plan: Plan
     is_random: bool
     pooling: str | None = None
@@ -146,7 +163,7 @@ class Run(NamedTuple):
 
 def _open_split(locations: Sequence[str], split: str) -> dict[str, Dataset]:
     sources = name_sources([locate(location) for location in locations])
-    return {name: open_dataset(location, split, cache_folder()) for name, location in sources.items()}
+    return {name: open_examples(location, split) for name, location in sources.items()}
 
 
 def sgd(schedule: optax.Schedule, weight_decay: float, nesterov: bool = False) -> optax.GradientTransformation:

@@ -27,7 +27,7 @@ from ifr_jax.runtime import devices
 from ifr_jax.runtime.compilation import draw_weights
 from ifr_jax.runtime.devices import aligned_zeros
 from tests.backbones.comparing import outputs_of, tokens_of
-from tests.samples import OneLayer, logits_of
+from tests.samples import OneLayer, as_if_trained, logits_of
 
 ARCHITECTURES = {
     "ResNet18": ResNetArchitecture("imagenet", 2),
@@ -117,7 +117,8 @@ def check_every_method_reads_it(backbone, tmp_path):
     by_readout = {method.needs.representation: method for method in reversed(methods)}
     for method in methods if isinstance(backbone.network, OneLayer) else by_readout.values():
         support = Support(outputs, [0, 1, 1], 2, views)
-        assert jax.eval_shape(logits_of, method.for_backbone(backbone), support, outputs).shape == (3, 2)
+        method = as_if_trained(method.for_backbone(backbone), backbone.pooled_width())
+        assert jax.eval_shape(logits_of, method, support, outputs).shape == (3, 2)
 
 
 CHECKS = [check_outputs, check_images_are_independent, check_mean_pooling, check_storing, check_every_method_reads_it]

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -16,7 +17,7 @@ from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import IFR, IFRRelease
 from ifr_jax.methods.registry import METHODS
 from tests.drawings import bar, narrow_resnet, write_bars
-from tests.samples import ROOT, OneLayer, slow_except
+from tests.samples import ROOT, OneLayer, as_if_trained, slow_except
 
 QUERIES = [bar("flat"), bar("upright", 7)]
 TWO = (QUERIES, ["a", "b"])
@@ -80,11 +81,15 @@ def test_one_image_is_not_padded_and_loading_traces_no_fit(saved, monkeypatch):
 @pytest.mark.parametrize("case", slow_except(CASES, "ncc", "pyramid"))
 def test_every_method_is_the_same_after_saving(case, vit, tmp_path):
     backbone = narrow_resnet(16) if case.endswith("tsa") else vit
-    fitted = Classifier(CASES[case], backbone).fit(*TWO)
+    method = CASES[case]
+    if case in ("feat", "anil", "maml"):
+        method = as_if_trained(METHODS[case](), backbone.pooled_width())
+    fitted = Classifier(method, backbone).fit(*TWO)
     fitted.save(tmp_path / "model")
     loaded = Classifier.load(tmp_path / "model")
     np.testing.assert_allclose(loaded.predict_proba(QUERIES), fitted.predict_proba(QUERIES), rtol=1e-4)
-    assert (loaded.method, loaded.report_) == (fitted.method, fitted.report_.without_paths())
+    assert jax.tree.all(jax.tree.map(np.array_equal, loaded.method, fitted.method))
+    assert loaded.report_ == fitted.report_.without_paths()
 
 
 @pytest.mark.slow

@@ -9,12 +9,17 @@ from jax.flatten_util import ravel_pytree
 
 from ifr_jax import Queries, Support
 from ifr_jax.methods import (
+    ANIL,
     BDCSPN,
     DIPA,
+    FEAT,
+    FRN,
     IFR,
+    MAML,
     NCC,
     PADDLE,
     PTMAP,
+    R2D2,
     TIM,
     TSA,
     URL,
@@ -26,13 +31,15 @@ from ifr_jax.methods import (
     IFRRelease,
     LaplacianShot,
     Mahalanobis,
+    Matching,
     Probe,
+    ProtoNet,
     Pyramid,
     PyramidPool,
     SimpleShot,
 )
 from ifr_jax.methods.registry import METHODS
-from tests.samples import TwoBlocks, TwoLayers, logits_of, random_episode, slow_except, untraced
+from tests.samples import TwoBlocks, TwoLayers, as_if_trained, logits_of, random_episode, slow_except, untraced
 
 LIVE = {"alpha": 0.5, "init_scale": 1.0, "weight_decay": 0.01, "num_steps": 4}
 LAYERS, BLOCKS = jax.tree.map(np.float64, (TwoLayers(), TwoBlocks()))
@@ -65,6 +72,16 @@ CASES = {
     "dipa": DIPA(anchor_learning_rate=0.5, sharpness=4.0, num_tuned=1, num_joined=1, num_steps=3).for_backbone(BLOCKS),
     "copa_tsa": CoPATSA(adapter_learning_rate=0.01, layers=(), num_steps=3).for_backbone(LAYERS),
 }
+LEARNED = {
+    "protonet": ProtoNet(rank=4),
+    "matching": Matching(rank=4),
+    "r2d2": R2D2(ridge=0.5),
+    "frn": FRN(),
+    "feat": FEAT(scale=0.5, rank=4),
+    "anil": ANIL(num_steps=2, rank=4),
+    "maml": MAML(learning_rate=0.5, num_steps=2, learns_rates=True).for_backbone(LAYERS),
+}
+CASES |= {name: jax.tree.map(np.float64, as_if_trained(method, num_channels=6)) for name, method in LEARNED.items()}
 TRANSDUCTIVE = [name for name, case in CASES.items() if case.needs.unlabelled]
 
 pytestmark = pytest.mark.usefixtures("float64")

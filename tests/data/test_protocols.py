@@ -58,4 +58,4 @@ def test_the_uneven_episodes_never_change():
     found = [
         np.bincount(sampler([60] * 5, "5way1shot", mix)(0).query_labels, minlength=5).tolist() for mix in QUERY_MIXES
     ]
-    assert found == [[15, 15, 15, 15, 15], [9, 23, 12, 17, 14], [15, 15, 15, 0, 0]]
+    assert found == [[15, 15, 15, 15, 15], [9, 23, 12, 17, 14], [15, 15, 15, 0, 0], [18, 9, 14, 18, 16]]

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ifr_jax import legacy, load_backbone
+from ifr_jax import Support, legacy, load_backbone
 from ifr_jax.cli.main import main
 from ifr_jax.methods import IFRRelease, Pyramid
-from ifr_jax.methods.registry import describe_method
+from ifr_jax.methods.registry import describe_method, load
 from tests.legacy.archives import MORE, STORED, V1, accuracies, cases, some_maps, unpack, unpacked
 
 RUNS = {
@@ -143,3 +143,10 @@ def test_a_run_through_the_first_ifr_release_goes_on_with_dense_attention():
 def test_a_config_keeps_only_the_settings_that_pyramid_has():
     config = legacy.translate("evaluate.json", {"methods": "pyramid", "pyramid": PYRAMID | {"recipe": 2}}, 2)
     assert Pyramid(**config["pyramid"]) == Pyramid(ridge=2.0)
+
+
+def test_a_trained_method_gives_its_logits(tmp_path):
+    unpack("method_1.tar.xz", tmp_path)
+    method, vectors = load(tmp_path / "later/runs/method_1"), np.eye(8, dtype=np.float32)
+    logits = method.predict(method.fit(Support(vectors[:3], [0, 1, 2], 3)), vectors[3:5])
+    np.testing.assert_allclose(logits, json.loads((STORED / "method_1.json").read_text())["logits"], atol=1e-5)

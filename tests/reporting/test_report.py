@@ -17,7 +17,7 @@ from ifr_jax.cli.evaluate import evaluation_arguments
 from ifr_jax.cli.main import main
 from ifr_jax.evaluation.results import EpisodeResult
 from ifr_jax.evaluation.workdir import Run
-from ifr_jax.methods import IFR, NCC, TIM, URL, IFRRelease
+from ifr_jax.methods import IFR, NCC, TIM, URL, IFRRelease, ProtoNet
 from ifr_jax.methods.registry import describe_method
 from ifr_jax.reporting.plots import _draw_curves, draw
 from ifr_jax.reporting.report import (
@@ -32,7 +32,7 @@ from ifr_jax.reporting.report import (
     write_report,
 )
 from ifr_jax.reporting.sections import merge
-from ifr_jax.reporting.tables import paper
+from ifr_jax.reporting.tables import paper, published_table
 from tests.samples import OneLayer
 
 ALIGNED = {"image_size": 84, "mean": [0.5] * 3, "std": [0.5] * 3, "interpolation": "aligned"}
@@ -460,3 +460,30 @@ def test_the_command_reports_on_a_real_run(shapes, tmp_path, capsys):
         assert main(["report", *map(str, arguments)]) == 2
         printed = capsys.readouterr()
         assert cause in printed.err and printed.err.count("\n") == 1 and not printed.out
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, 0.96),
+        ({"protocol": "5way5shot"}, 0.997),
+        ({"protocol": "10way1shot"}, None),
+        ({"split": "valid"}, None),
+        ({"grey": False}, None),
+        ({"rotations": 2}, None),
+        ({"method": ProtoNet(scale=2.0)}, None),
+    ],
+)
+def test_a_reproduction_is_set_beside_its_source_only_under_its_conditions(changes, expected):
+    changes = dict(changes)
+    network = {"module": "Conv4", "architecture": {"widths": [64] * 4, "grey": changes.pop("grey", True)}}
+    layout = f"read as the test split of Vinyals et al., at {changes.pop('rotations', 4)} rotations"
+    method = describe_method(changes.pop("method", ProtoNet()))
+    run = make_run({"omniglot": {"ncc": [0.9, 1.0]}}, records={"omniglot": {"description": layout}})
+    run.experiment["config"] |= {"protocol": "20way1shot", "methods": {"ncc": method}} | changes
+    run.experiment.update(network=network, preprocessing={"image_size": 28})
+    rows = published_table(*merge([run])).rows
+    quoted = [cell for row in rows for column, cell in row.cells.items() if column.quoted]
+    assert [(cell.mean, cell.source[:5]) for cell in quoted] == (
+        [(pytest.approx(expected), "Snell")] if expected else []
+    )

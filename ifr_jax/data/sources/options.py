@@ -31,11 +31,14 @@ class SourceOptions(NamedTuple):
     label_column: str | None = None
     class_depth: int | str | None = None
     spelling: str | None = None
+    preset: str | None = None
+    rotations: str | None = None
+    jpeg: str | None = None
 
     @classmethod
     def among(cls, flags: object) -> "SourceOptions":
         """Collects the options from parsed command-line flags, which have the same names."""
-        return cls(*(getattr(flags, name) for name in cls._fields))
+        return cls(*(getattr(flags, name, None) for name in cls._fields))
 
     @property
     def suffix(self) -> str:
