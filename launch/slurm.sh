@@ -77,9 +77,17 @@ layout=(--nodes="$nodes")
 if ((gpus)) && [[ ! $gres_gpus || $gpu_type ]]; then layout+=(--gpus-per-node="$gpu_type$gpus"); fi
 layout+=(--ntasks-per-node="$tasks" --cpus-per-task=$((CPUS_PER_GPU * (share ? share : 1))))
 
-# The feature cache needs file locks, so it goes on each node's own disk and not in a shared home folder.
-cache='export IFR_JAX_CACHE="${IFR_JAX_CACHE:-${SLURM_TMPDIR:-/tmp}/ifr_jax-$USER}"'
+# The feature cache needs file locks, so it goes on each node's own disk and not in a shared home folder. Programs are
+# loaded from it, so each task takes a new folder if another user has made, or may write in, the usual one.
+readonly WITH_OWN_CACHE='if [ -z "${IFR_JAX_CACHE-}" ]; then
+  cache=${SLURM_TMPDIR:-/tmp}/ifr_jax-$USER
+  mkdir -m 700 "$cache" 2>/dev/null
+  own=$(find "$cache" -prune -type d -user "$(id -u)" ! -perm -020 ! -perm -002)
+  IFR_JAX_CACHE=${own:-$(mktemp -d "$cache.XXXXXXXX")} || exit
+  export IFR_JAX_CACHE
+fi
+exec "$@"'
 # Some releases of srun do not inherit --cpus-per-task.
 step='srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK"'
 run sbatch "${layout[@]}" "${options[@]}" \
-  --wrap="$cache; $step $(quoted ifr "$subcommand" --detect-cluster "${arguments[@]}")"
+  --wrap="$step $(quoted sh -c "$WITH_OWN_CACHE" sh ifr "$subcommand" --detect-cluster "${arguments[@]}")"

@@ -61,7 +61,7 @@ stop() {
   say "stopped the job."
 }
 
-mkdir -p "$launches"
+(umask 077 && mkdir -p "$launches") # It holds the commands and their output.
 exec 8>"$launches/deciding"
 flock 8 # One connection at a time decides whether to start a job.
 if [[ $1 == stop ]]; then

@@ -62,6 +62,7 @@ def surroundings(tmp_path):
     for name, body in STAND_INS.items():
         stand_in(tmp_path, name, body)
     environment = {"PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.defpath}", "USER": "me", "HOME": str(tmp_path)}
+    environment["SLURM_TMPDIR"] = str(tmp_path)
     return {"cwd": tmp_path, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
@@ -148,7 +149,22 @@ def test_slurm_is_asked_for_gpus_by_the_node(shell, tmp_path, options, gpus, tas
     last = dict(word.partition("=")[::2] for word in asked)
     assert [word for word in asked if word.startswith(("--gpu", "--gres"))] == gpus
     assert (last["--ntasks-per-node"], last["--cpus-per-task"]) == (str(tasks), str(cpus))
-    assert (tmp_path / "environment").read_text() == "/tmp/ifr_jax-me\n"
+    assert (tmp_path / "environment").read_text() == f"{tmp_path}/ifr_jax-me\n"
+
+
+@pytest.mark.parametrize("planted", ["nothing", "an open folder", "a link", "another user's folder"])
+def test_slurm_takes_a_cache_that_only_the_user_can_have_filled(shell, tmp_path, planted):
+    usual = tmp_path / "ifr_jax-me"
+    if planted == "a link":
+        usual.symlink_to(tmp_path / "bin")
+    elif planted != "nothing":
+        usual.mkdir()
+        usual.chmod(0o777 if planted == "an open folder" else 0o700)
+    if planted == "another user's folder":
+        stand_in(tmp_path, "id", f"echo {os.getuid() + 1}")
+    assert shell(ROOT / "launch/slurm.sh", "--", "--workdir=x").returncode == 0
+    cache = tmp_path / (tmp_path / "environment").read_text().strip()
+    assert (cache == usual) == (planted == "nothing") and cache.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize("option", ["--gpu-bind=closest", "--tres-per-task=cpu=4", "--ntasks=2", "--exclusive"])
