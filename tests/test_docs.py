@@ -127,7 +127,6 @@ def test_the_readme_runs(follow, tmp_path):
 
 @pytest.mark.slow
 def test_the_walk_through_classifying_runs(follow, full_compilation):
-    pytest.importorskip("onnxruntime")
     follow(DOCS / "index.md")
     follow(DOCS / "classifying.md")
 

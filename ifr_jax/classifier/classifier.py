@@ -237,20 +237,25 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             raise InputError(f"{image} is a folder; give one image.")
         return draw_explanation(source, [classifier.model_ for classifier in (self, *others)], label)
 
-    def export(self, path: Location, *, int8: bool = False) -> None:
+    def export(self, path: Location, *, int8: bool = False, overwrite: bool = False) -> None:
         """Writes one ONNX file, checks it against this classifier, and logs how closely they agree.
 
-        The file takes `images` (uint8, [N, H, W, 3], of any size) and gives `probabilities` and `familiarity`. Its
-        metadata has the labels as JSON under `classes`. It needs `pip install 'ifr_jax[onnx]'`.
+        The file takes RGB `images` [N, H, W, 3] of any size, and gives `probabilities` and `familiarity`. Its metadata
+        has the labels as JSON under `classes`. It needs `pip install 'ifr_jax[onnx]'`.
+
+        The images are uint8, unless the classifier was fitted to images of more than 8 bits. They are then the raw
+        values as float32, with no NaN, and the file applies the `levels` that its metadata has as [black, white]. Give
+        such a file an 8-bit image as black + pixels x (white - black) / 255.
 
         Args:
-            path: A new file, or an earlier export.
+            path: A new file, or an earlier export that is unchanged.
             int8: Whether to round the backbone's weights to bytes, which makes the file smaller and less exact.
+            overwrite: Whether it may replace any other file.
         """
         from ifr_jax.classifier.export import export_model
 
         check_is_fitted(self)
-        _log.info("%s", export_model(self.model_, local_path(path), int8))
+        _log.info("%s", export_model(self.model_, local_path(path), int8, overwrite))
 
     def save(
         self, folder: Location, *, keep_images: bool = False, private: bool = False, overwrite: bool = False

@@ -126,7 +126,7 @@ def score(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     cache_programs()
-    agreement = export_model(saving.load(arguments.model).model, arguments.output, arguments.int8)
+    agreement = export_model(saving.load(arguments.model).model, arguments.output, arguments.int8, arguments.overwrite)
     print(f"{agreement}\nWrote {arguments.output}.")
 
 

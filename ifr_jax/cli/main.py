@@ -289,6 +289,7 @@ def _export(export: argparse.ArgumentParser) -> None:
     _model(export)
     export.add_argument("--output", type=_local, required=True, metavar="FILE.onnx", help="new, or an earlier export")
     export.add_argument("--int8", action="store_true", help="round the weights to bytes: smaller, and less exact")
+    _overwrite(export)
 
 
 def _embed(embed: argparse.ArgumentParser) -> None:

@@ -1,11 +1,14 @@
-"""Exported classifiers, run by ONNX Runtime beside the classifier itself."""
+"""Exported classifiers, run by ONNX Runtime and OpenCV beside the classifier itself."""
 
 import json
 import sys
 
+import cv2
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from flax import nnx
 from PIL import Image
@@ -14,10 +17,10 @@ from ifr_jax import Classifier, Preprocessing
 from ifr_jax.backbones.contract import wrap
 from ifr_jax.classifier import export
 from ifr_jax.classifier.export import COVERED_METHODS, Trial, export_model, primitives
-from ifr_jax.classifier.export.graph import IMAGES, Graph, add_resizing, trace
+from ifr_jax.classifier.export.graph import IMAGES, Graph, trace
+from ifr_jax.classifier.export.resizing import add_levels, add_resizing
 from ifr_jax.classifier.fitting import model_from_names
 from ifr_jax.core.class_names import NameScores
-from ifr_jax.data.levels import INTEGER, Decoding, Levels
 from ifr_jax.errors import InputError
 from ifr_jax.features.embedder import features_of
 from ifr_jax.methods import Representation
@@ -26,8 +29,13 @@ from tests.backbones.test_contract import ARCHITECTURES, small
 from tests.drawings import bar
 from tests.samples import OneLayer, on_small_network, random_episode, slow_except
 
-onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
+# Those that both ONNX Runtime's CUDA provider and TensorRT list for float32, in opset 17.
+ON_GPUS = {
+    *("Abs", "Add", "ArgMax", "ArgMin", "AveragePool", "Cast", "Clip", "Concat", "Conv", "Cos", "CumSum", "Div", "Erf"),
+    *("Exp", "Expand", "Floor", "Gather", "Identity", "Log", "MatMul", "Max", "MaxPool", "Min", "Mul", "Neg", "Pad"),
+    *("Pow", "Reciprocal", "ReduceMax", "ReduceMin", "ReduceSum", "Relu", "Reshape", "Round", "Sigmoid", "Sign", "Sin"),
+    *("Slice", "Sqrt", "Sub", "Tanh", "Transpose"),
+}
 
 
 def noise(count, height, width):
@@ -35,18 +43,31 @@ def noise(count, height, width):
 
 
 def run(file, images):
-    return onnxruntime.InferenceSession(file).run(None, {IMAGES: images})
+    """Returns ONNX Runtime's outputs, once OpenCV has given the same."""
+    content = file if isinstance(file, bytes) else file.read_bytes()
+    graph = onnx.shape_inference.infer_shapes(content).graph
+    assert {node.op_type for node in graph.node} <= ON_GPUS
+    assert onnx.TensorProto.BOOL not in {value.type.tensor_type.elem_type for value in graph.value_info}
+    outputs = onnxruntime.InferenceSession(content).run(None, {IMAGES: images})
+    network = cv2.dnn.readNetFromONNX(np.frombuffer(content, np.uint8))
+    network.setInput(images)
+    names = [output.name for output in graph.output]
+    for name, found, wanted in zip(names, network.forward(names), outputs, strict=True):
+        is_rounded = np.array_equal(wanted, wanted.round()) and wanted.max() > 100  # Pixels, of which a half may tie.
+        atol = 1 if is_rounded else 0.02 if name == "familiarity" else 2e-3  # It is steep among images that are alike.
+        np.testing.assert_allclose(found.reshape(wanted.shape), wanted, rtol=1e-3, atol=atol)
+    return outputs
 
 
 def run_graph(graph, names, images):
-    outputs = {graph.add("Cast", name, to=np.dtype(np.float32)): None for name in names}
-    return run(graph.as_model(outputs).SerializeToString(), images)
+    model = graph.as_model({graph.add("Identity", name): None for name in names})
+    return run(onnx.shape_inference.infer_shapes(model).SerializeToString(), images)
 
 
 def assert_translated(function, images):
     """Compares a function of a batch of bytes with its translation."""
     graph, program = Graph(), trace(function, images[:1])
-    program.inputs[0].name = IMAGES
+    program.inputs[0].name = graph.add("Reshape", graph.images, [-1, *images.shape[1:]])
     for step in program.steps:
         primitives.translate(graph, step)
     expected = jax.tree.leaves(jax.jit(function)(images))
@@ -80,7 +101,7 @@ def model(bars, backbone):
 )
 def test_resizing_is_the_preprocessings_to_within_one_level(interpolation, settings):
     preprocessing, graph = Preprocessing(16, interpolation=interpolation, **settings), Graph()
-    resized = add_resizing(graph, preprocessing)
+    resized = add_resizing(graph, add_levels(graph, None), preprocessing)
     level = 1 if preprocessing.compact_type is np.uint8 else 1 / 255
     for size in [(1, 1), (5, 9), (16, 16), (19, 21), (16, 40), (101, 47), (3, 200)]:
         images = noise(2, *size)
@@ -139,6 +160,41 @@ def test_the_file_answers_as_the_classifier_does_and_holds_nothing_of_its_images
     assert onnx.TensorProto.UINT8 not in {constant.data_type for constant in onnx.load(path).graph.initializer}
 
 
+@pytest.mark.parametrize(
+    ("network", "method", "dtype"),
+    [
+        ("ResNet18", "ncc", np.uint16),
+        ("ViT", "ncc", np.uint8),
+        pytest.param("ResNet18", "pyramid", np.uint8, marks=pytest.mark.slow),
+        pytest.param("ViT", "pyramid", np.uint16, marks=pytest.mark.slow),
+        pytest.param("ViT", "ncc", np.float32, marks=pytest.mark.slow),
+    ],
+)
+def test_one_file_gives_the_labels_of_raw_images_in_both_runtimes(network, method, dtype, tmp_path):
+    black, step = {np.uint8: (0, 1), np.uint16: (1000, 12), np.float32: (-40, 0.5)}[dtype]
+
+    def images(*size):
+        """Two classes that differ only in brightness, which wrong levels would lose."""
+        greys = noise(8, *size)[..., :1] // 4 + np.arange(8)[:, None, None, None] % 2 * 150
+        return (black + step * greys).astype(dtype)
+
+    for number, image in enumerate(images(40, 40)):
+        (folder := tmp_path / "scans" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image[..., 0]).save(folder / f"scan{number}.tiff")
+    classifier = Classifier(method, small(network)).fit(tmp_path / "scans")
+    classifier.export(path := tmp_path / "model.onnx")
+    assert b"scan" not in path.read_bytes() and bytes(tmp_path) not in path.read_bytes()
+    for size in [(23, 31), (90, 57)]:
+        raw = images(*size).repeat(3, axis=3)
+        probabilities, _ = run(path, raw if dtype is np.uint8 else raw.astype(np.float32))
+        np.testing.assert_allclose(probabilities, classifier.predict_proba(raw), atol=5e-3)
+        assert probabilities.argmax(axis=1).tolist() == [0, 1] * 4
+    if dtype is np.uint16:  # The same file takes an 8-bit image, once that is spread over its levels.
+        (low, high), pixels = json.loads(onnx.load(path).metadata_props[1].value), noise(8, 23, 31)
+        probabilities, _ = run(path, np.float32(low + pixels * ((high - low) / 255)))
+        np.testing.assert_allclose(probabilities, classifier.predict_proba(pixels), atol=5e-3)
+
+
 @pytest.mark.slow
 def test_a_joint_backbone_with_names_resizes_for_each_member(bars, tmp_path):
     classifier = Classifier("ncc", small("Joint")).fit(bars)
@@ -167,10 +223,6 @@ def test_int8_is_smaller_and_no_image_affects_another(bars, tmp_path, caplog):
 def test_it_says_what_the_file_cannot_carry(model, tmp_path, caplog):
     export_model(model, path := tmp_path / "model.onnx")
     assert not caplog.text
-    decoding = Decoding((Levels(INTEGER, 100, 4095),))
-    export_model(model.replace(decoding=decoding), path)
-    assert "100 as black and 4095 as white" in caplog.text and "no familiarity" not in caplog.text
-
     from_names = model_from_names(model.vectors[[0, -1]], ('é"\n', (1, None)), model.backbone)
     export_model(from_names, path)
     assert "no familiarity" in caplog.text
@@ -198,13 +250,18 @@ def test_the_check_allows_a_step_in_familiarity_but_no_wrong_one(model, tmp_path
         assert trial._replace(expected=expected).compare(path.read_bytes()).is_close == is_close
 
 
-def test_only_an_earlier_export_is_replaced(model, tmp_path):
-    theirs = Graph().as_model({}).SerializeToString()
-    (tmp_path / "theirs.onnx").write_bytes(theirs)
-    for path in (tmp_path / "theirs.onnx", tmp_path):
-        with pytest.raises(InputError, match="is not an earlier export"):
+def test_only_an_unchanged_export_is_replaced(model, tmp_path):
+    export_model(model, path := tmp_path / "model.onnx")
+    export_model(model, path)
+    edited = onnx.load(path)
+    edited.metadata_props.add(key="owner", value="me")
+    for theirs in (Graph().as_model({}), edited):
+        onnx.save(theirs, path)
+        with pytest.raises(InputError, match="--overwrite"):
             export_model(model, path)
-    assert (tmp_path / "theirs.onnx").read_bytes() == theirs
+        assert onnx.load(path) == theirs
+    export_model(model, path, overwrite=True)
+    assert len(onnx.load(path).metadata_props) == 2
 
 
 def test_an_operation_with_no_translation_is_named_with_the_methods_covered(model, tmp_path):

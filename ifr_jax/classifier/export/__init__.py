@@ -1,13 +1,15 @@
 """Exports a classifier as one ONNX file, and checks the file against it in ONNX Runtime.
 
 `graph` traces the function that the classifier predicts with, and `primitives` translates each step of that.
+`resizing` leads up to it from the raw images.
 """
 
+import hashlib
 import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,14 +17,17 @@ from PIL import Image
 
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Inputs, input_shapes, per_input, stack_inputs
-from ifr_jax.classifier.export.graph import IMAGES, Graph, add_resizing, quantise, trace
+from ifr_jax.classifier.export.graph import IMAGES, Graph, quantise, trace
 from ifr_jax.classifier.export.primitives import NoTranslation, translate
+from ifr_jax.classifier.export.resizing import add_levels, add_resizing
 from ifr_jax.classifier.places import some_thumbnails
 from ifr_jax.classifier.predicting import Model, ModelOutputs
-from ifr_jax.data.levels import FULL_RANGE
+from ifr_jax.data.levels import FULL_RANGE, WHITE, Levels
 from ifr_jax.errors import InputError
 from ifr_jax.methods.registry import kind_of
 from ifr_jax.storage import files
+from ifr_jax.storage.files import Location
+from ifr_jax.storage.outputs import Writer
 
 COVERED_METHODS = (
     *("pyramid", "pyramid_pool", "ncc", "simpleshot", "probe", "mahalanobis", "url", "copa"),
@@ -32,6 +37,8 @@ COVERED_METHODS = (
 
 _PRODUCER = "ifr_jax"
 _HEADER_BYTES = 32  # An ONNX file starts with its version and its producer.
+_SEAL = "ifr_jax wrote this file. SHA-256 of the rest: "
+_SEAL_BYTES = len(_SEAL) + 66  # With the hash, and its field's tag and length.
 _MAX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the nodes.
 # The height and width of each batch, as multiples of the backbone's side: enlarged, shrunk, and one axis each way.
 _SIZES = ((0.43, 0.61), (2.3, 1.7), (0.9, 1.37), (1.0, 1.0))
@@ -44,20 +51,21 @@ _GRAIN = 8  # Levels of noise, without which a wrong filter would resize a smoot
 _log = logging.getLogger(__name__)
 
 
-def export_model(model: Model, path: Path, int8: bool = False) -> "Agreement":
-    """Writes the file once ONNX Runtime has given the classifier's answers with it. It may replace an earlier export.
+def export_model(model: Model, path: Path, int8: bool = False, overwrite: bool = False) -> "Agreement":
+    """Writes the file once ONNX Runtime has given the classifier's answers with it.
 
     With `int8`, that is asked of the graph before it is quantised, and what is returned describes the quantised one.
     """
     _check_installed()
-    _check_replaceable(path)
+    writer = Writer(overwrite, is_ours=_is_export)
+    writer.check(path)
     graph = _translate_model(model)
     if graph.num_bytes > _MAX_BYTES:
         raise InputError(
             f"The classifier's weights take {graph.num_bytes / 2**30:.1f} GB, and one ONNX file holds 2 GB; "
             "fit with a smaller backbone."
         )
-    content, trial = _serialise(graph, model.labels), Trial.of(model)
+    content, trial = _serialise(graph, model), Trial.of(model)
     agreement = trial.compare(content)
     if not agreement.is_close:
         raise InputError(
@@ -66,14 +74,15 @@ def export_model(model: Model, path: Path, int8: bool = False) -> "Agreement":
         )
     if int8:
         quantise(graph)
-        content = _serialise(graph, model.labels)
+        content = _serialise(graph, model)
         agreement = trial.compare(content)
         _log.warning("int8 changes some answers, so measure the file's accuracy on labelled images before using it.")
 
-    _check_replaceable(path)
-    with files.explaining_failure(path):
-        files.write(path.resolve(), content)
-    _warn_of_missing_parts(model)
+    writer.write(path, content + _seal(content))
+    if model.familiarity is None:
+        _log.warning("This classifier has no familiarity, so that output is NaN. Fit it on labelled images to get one.")
+    if levels := _levels_of(model):
+        _log.info("The file takes raw values as float32, and reads %s.", levels)
     return agreement
 
 
@@ -85,20 +94,35 @@ def _check_installed() -> None:
         raise InputError("Exporting needs onnx and onnxruntime; run `pip install 'ifr_jax[onnx]'`.") from error
 
 
-def _check_replaceable(path: Path) -> None:
+def _seal(content: bytes) -> bytes:
+    """Returns what to append to a file, which makes a hash of it the model's description."""
     import onnx
 
-    signature = onnx.ModelProto(producer_name=_PRODUCER).SerializeToString()
-    with files.explaining_failure(path):
-        if path.exists() and not (path.is_file() and signature in files.read(path, size=_HEADER_BYTES)):
-            raise InputError(f"{path} already exists, and is not an earlier export; name a new file, or remove it.")
+    return onnx.ModelProto(doc_string=_SEAL + hashlib.sha256(content).hexdigest()).SerializeToString()
+
+
+def _is_export(path: Location) -> bool:
+    """Tells whether the file names us as its producer, and has not been edited since any seal was put on it."""
+    import onnx
+
+    if onnx.ModelProto(producer_name=_PRODUCER).SerializeToString() not in files.read(path, size=_HEADER_BYTES):
+        return False
+    content = files.read(path)
+    return _SEAL.encode() not in content or content.endswith(_seal(content[:-_SEAL_BYTES]))
+
+
+def _levels_of(model: Model) -> Levels | None:
+    """Returns the levels that the graph applies, those of integers if there are two kinds; or None for 8 bits."""
+    return None if model.decoding == FULL_RANGE else max(model.decoding.levels, default=None)
 
 
 def _translate_model(model: Model) -> Graph:
-    graph, preprocessing = Graph(), model.backbone.preprocessing
+    preprocessing, levels = model.backbone.preprocessing, _levels_of(model)
+    graph = Graph(np.float32 if levels else np.uint8)
+    planes = add_levels(graph, levels)
     program = trace(model.outputs, input_shapes(preprocessing, 1))
     for pixels, own in zip(program.inputs, jax.tree.leaves(per_input(preprocessing)), strict=True):
-        pixels.name = add_resizing(graph, own)
+        pixels.name = add_resizing(graph, planes, own)
     try:
         for step in program.steps:
             translate(graph, step)
@@ -112,25 +136,17 @@ def _translate_model(model: Model) -> Graph:
     return graph
 
 
-def _serialise(graph: Graph, labels: tuple[Any, ...]) -> bytes:
+def _serialise(graph: Graph, model: Model) -> bytes:
     """Returns the file. A label that JSON has no form for, such as bytes, becomes text."""
     import onnx
 
-    shapes = ("N", len(labels)), ("N",)
+    shapes = ("N", len(model.labels)), ("N",)
     exported = graph.as_model(dict(zip(ModelOutputs._fields, shapes, strict=True)))
     exported.producer_name = _PRODUCER
-    onnx.helper.set_model_props(exported, {"classes": json.dumps(labels, default=str)})
+    levels = _levels_of(model)
+    facts = {"classes": model.labels, "levels": levels and [levels.black, levels.white]}
+    onnx.helper.set_model_props(exported, {key: json.dumps(value, default=str) for key, value in facts.items()})
     return exported.SerializeToString()
-
-
-def _warn_of_missing_parts(model: Model) -> None:
-    if model.familiarity is None:
-        _log.warning("This classifier has no familiarity, so that output is NaN. Fit it on labelled images to get one.")
-    if model.decoding.levels and model.decoding != FULL_RANGE:
-        _log.warning(
-            "The file takes 8-bit images, and the classifier reads %s. Scale such images to 0-255 in the same way.",
-            ", and ".join(map(str, model.decoding.levels)),
-        )
 
 
 class Agreement(NamedTuple):
@@ -165,7 +181,10 @@ class Trial(NamedTuple):
         preprocessing = model.backbone.preprocessing
         batches = _trial_batches(some_thumbnails(model, len(_SIZES) * _BATCH_SIZE), preprocessing.resized_side)
         resized = [[preprocessing.resize_compactly(Image.fromarray(image)) for image in batch] for batch in batches]
-        return cls(batches, _joined([answer_with(model.backbone, stack_inputs(pixels)) for pixels in resized]))
+        expected = _joined([answer_with(model.backbone, stack_inputs(pixels)) for pixels in resized])
+        if levels := _levels_of(model):
+            batches = [(levels.black + batch * (levels.span / WHITE)).astype(np.float32) for batch in batches]
+        return cls(batches, expected)
 
     def compare(self, content: bytes) -> Agreement:
         """Runs an ONNX file's bytes on the trial images, and compares its outputs with the expected ones."""

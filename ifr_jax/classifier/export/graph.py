@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,15 +10,12 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Primitive
 
-from ifr_jax.backbones.preprocessing import Preprocessing
-from ifr_jax.data.levels import WHITE
-
 if TYPE_CHECKING:
     import onnx
 
 IMAGES = "images"
 
-_OPSET, _IR_VERSION = 18, 8  # The first in which `Resize` smooths as it shrinks.
+_OPSET, _IR_VERSION = 17, 8
 
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2")
 _CALLED = ("jaxpr", "call_jaxpr", "call")  # The parameters under which those keep their function.
@@ -26,15 +24,8 @@ _LARGEST = np.iinfo(np.int8).max
 _MIN_WEIGHTS = 2**14  # A smaller layer, such as a ResNet's first, would save little.
 
 _FLOAT = np.dtype(np.float32)
-_ROWS_AND_COLUMNS = [1, 2]
-
-# With these, and given bytes, ONNX Runtime rounds after each axis as Pillow does, to within a level.
-_AS_PILLOW = {"antialias": 1, "exclude_outside": 1}
-_FILTERS: dict[str, dict[str, Any]] = {
-    "bilinear": {"mode": "linear", **_AS_PILLOW},
-    "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5, **_AS_PILLOW},
-    "aligned": {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
-}
+HUGE = float(np.finfo(_FLOAT).max)
+"""Stands for infinity among a program's constants, so that the difference of two is a number."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,20 +35,22 @@ class Value:
     Attributes:
         known: Its contents, if they do not depend on the images.
         name: In the ONNX graph, once a node there computes it.
+        repeats: The known contents of which it is a broadcast, if any.
     """
 
     shape: tuple[Any, ...]
     dtype: np.dtype
     known: np.ndarray | None = None
     name: str | None = None
+    repeats: np.ndarray | None = None
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
 
-Operand = str | Value | np.ndarray | Sequence[int] | int
-"""A name in the graph, a program's value, or a constant. Python's whole numbers are int64, as ONNX's indices are."""
+Operand = str | Value | np.ndarray | Sequence[int] | float
+"""A name in the graph, a program's value, or a constant. An `int` is int64, as ONNX's indices are."""
 
 
 class Step(NamedTuple):
@@ -155,17 +148,23 @@ class Node(NamedTuple):
 class Graph:
     """Nodes in the order in which they run, starting from `IMAGES`.
 
+    Every value of a program is float32 here, since OpenCV 4 has no other type: false and true are 0 and 1.
+
     Attributes:
-        constants: By name. Equal arrays are kept once.
+        images: The input [N, H, W, 3] as float32.
+        constants: By name. Equal large arrays are kept once. Small ones are not, since OpenCV 4 mistakes shared ones.
         layers: The constants that multiply every position of an image, each with the axis of its output channels.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, input_type: type = np.uint8) -> None:
         self.nodes: list[Node] = []
         self.constants: dict[str, np.ndarray] = {}
         self.layers: dict[str, int] = {}
         self._constant_names: dict[tuple[Any, ...], str] = {}
-        self._num_images = self.add("Shape", IMAGES, end=1)
+        self._numbers = itertools.count()
+        self._input_type = np.dtype(input_type)
+        # OpenCV 4 plans with sides of 0 where they vary, and fails. A broadcast turns those into 1.
+        self.images = self.add("Add", self.add("Cast", IMAGES, to=_FLOAT), np.zeros((1, 1, 1, 3), _FLOAT))
 
     def add(self, operator: str, *operands: Operand, output: str | None = None, **attributes: Any) -> str:
         """Appends a node, and returns its output's name."""
@@ -178,17 +177,17 @@ class Graph:
         if isinstance(operand, str):
             return operand
         if isinstance(operand, Value):
-            return operand.name or self.name(np.asarray(operand.known))
-        array = operand if isinstance(operand, np.ndarray) else np.asarray(operand, np.int64)
+            return operand.name or self.name(as_floats(operand.known))
+        array = np.asarray(operand, getattr(operand, "dtype", _FLOAT if isinstance(operand, float) else np.int64))
         identity = array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
-        name = self._constant_names.setdefault(identity, f"constant_{len(self._constant_names)}")
+        name = f"constant_{next(self._numbers)}"
+        if array.size >= _MIN_WEIGHTS:
+            name = self._constant_names.setdefault(identity, name)
         self.constants.setdefault(name, array)
         return name
 
-    def shape(self, sides: Sequence[Any]) -> str:
-        """Returns a shape whose sides may include the number of images."""
-        parts = [[side] if isinstance(side, int) else self._num_images for side in sides]
-        return self.add("Concat", *parts, axis=0)
+    def clip(self, operand: Operand, low: float, high: float) -> str:
+        return self.add("Clip", operand, float(low), float(high))
 
     @property
     def num_bytes(self) -> int:
@@ -206,15 +205,24 @@ class Graph:
             attributes = {key: as_attribute(value) for key, value in node.attributes.items()}
             return helper.make_node(node.operator, node.inputs, [node.output], node.output, **attributes)
 
+        needed = set(outputs)
+        for node in reversed(self.nodes):
+            needed.update(node.inputs if node.output in needed else ())
         graph = helper.make_graph(
-            [as_node(node) for node in self.nodes],
+            [as_node(node) for node in self.nodes if node.output in needed],
             "classifier",
-            [helper.make_tensor_value_info(IMAGES, TensorProto.UINT8, ["N", "H", "W", 3])],
+            [helper.make_tensor_value_info(IMAGES, as_attribute(self._input_type), ["N", "H", "W", 3])],
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in outputs.items()],
         )
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
-        model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in self.constants.items())
+        used = {name: array for name, array in self.constants.items() if name in needed}
+        model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in used.items())
         return model
+
+
+def as_floats(known: Any) -> np.ndarray:
+    """Returns a program's constant as the graph holds it."""
+    return np.asarray(np.clip(np.asarray(known, _FLOAT), -HUGE, HUGE))
 
 
 def quantise(graph: Graph) -> None:
@@ -235,33 +243,3 @@ def quantise(graph: Graph) -> None:
         graph.add("Mul", graph.add("Cast", steps, output=f"{name}_steps", to=weights.dtype), scales, output=name)
         del graph.constants[name]
     graph.nodes += readers
-
-
-def add_resizing(graph: Graph, preprocessing: Preprocessing) -> str:
-    """Adds `Preprocessing.resize_compactly` for images of any size, and returns the name of its result."""
-    is_rounded = preprocessing.compact_type is np.uint8
-    images = IMAGES if is_rounded else graph.add("Cast", IMAGES, to=_FLOAT)
-    sides = _resized_sides(graph, preprocessing)
-    shape = graph.add("Concat", graph.add("Shape", IMAGES, end=1), sides, [3], axis=0)
-    resized = graph.add("Resize", images, "", "", shape, **_FILTERS[preprocessing.interpolation])
-    square = _central_square(graph, resized, sides, preprocessing)
-    return square if is_rounded else graph.add("Div", square, np.array(WHITE, _FLOAT))
-
-
-def _resized_sides(graph: Graph, preprocessing: Preprocessing) -> str:
-    side = preprocessing.resized_side
-    if not preprocessing.keep_aspect_ratio:
-        return graph.name([side, side])
-    original = graph.add("Shape", IMAGES, start=1, end=3)
-    return graph.add("Div", graph.add("Mul", original, side), graph.add("ReduceMin", original))
-
-
-def _central_square(graph: Graph, resized: str, sides: str, preprocessing: Preprocessing) -> str:
-    size = preprocessing.image_size
-    excess = graph.add("Cast", graph.add("Sub", sides, size), to=_FLOAT)
-    margins = graph.add("Div", excess, np.array(2, _FLOAT))
-    rounding = "Round" if preprocessing.rounds_as_timm else "Floor"  # A half goes to even, as in Python.
-    whole = graph.add(rounding, margins)
-    starts = graph.add("Cast", whole, to=np.dtype(np.int64))
-    square = graph.add("Slice", resized, starts, graph.add("Add", starts, size), _ROWS_AND_COLUMNS)
-    return graph.add("Reshape", square, [-1, size, size, 3])  # This tells a runtime the sides, so that it can plan.

@@ -1,6 +1,7 @@
 """Each of JAX's primitives as ONNX nodes.
 
-A rule takes the graph, the step and then the step's inputs, and returns the name of each output.
+A rule takes the graph, the step and then the step's inputs, and returns the name of each output. The rules keep to
+operators that OpenCV 4 and 5 and ONNX Runtime's CUDA and TensorRT providers all have, and to shapes that are constants.
 """
 
 import math
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ifr_jax.classifier.export.graph import Graph, Operand, Step, Value
+from ifr_jax.classifier.export.graph import HUGE, Graph, Operand, Step, Value, as_floats
 
 Rule = Callable[..., str | list[str]]
 
@@ -27,40 +28,81 @@ def translate(graph: Graph, step: Step) -> None:
         value.name = name
 
 
-def _number(number: float, like: Value) -> np.ndarray:
-    return np.array(number, like.dtype)
-
-
 def _operator(name: str) -> Rule:
     return lambda graph, step, *inputs: graph.add(name, *inputs)
 
 
 def _integer_pow(graph: Graph, step: Step, x: Value) -> str:
     exponent = step.params["y"]
-    return graph.add("Mul", x, x) if exponent == 2 else graph.add("Pow", x, _number(exponent, x))
+    return graph.add("Mul", x, x) if exponent == 2 else graph.add("Pow", x, float(exponent))
 
 
-def _is_finite(graph: Graph, step: Step, x: Value) -> str:
-    return graph.add("Less", graph.add("Abs", x), _number(np.inf, x))
+def _less(graph: Graph, x: Operand, y: Operand) -> str:
+    return graph.add("Relu", graph.add("Sign", graph.add("Sub", y, x)))
+
+
+def _unequal(graph: Graph, x: Operand, y: Operand) -> str:
+    return graph.add("Abs", graph.add("Sign", graph.add("Sub", x, y)))
+
+
+def _not(graph: Graph, x: Operand) -> str:
+    return graph.add("Sub", 1.0, x)
 
 
 def _select(graph: Graph, step: Step, which: Value, *cases: Value) -> str:
+    """The case that is not chosen is capped at the least number. Multiplying it by 0 would make NaN of infinity."""
     if which.dtype != bool:
         raise NoTranslation("select_n by a number")
     if_false, if_true = cases
-    if if_true.dtype != bool:
-        return graph.add("Where", which, if_true, if_false)
-    return graph.add("Or", graph.add("And", which, if_true), graph.add("And", graph.add("Not", which), if_false))
+    if _is_everywhere(which, np.logical_not) or _is_everywhere(which, np.asarray):
+        return graph.name(if_false if _is_everywhere(which, np.logical_not) else if_true)
+    if _is_everywhere(if_false, np.isnan):  # No cap holds NaN, but 0 / 0 makes it.
+        return graph.add("Add", if_true, graph.add("Div", 0.0, which))
+    if _is_everywhere(if_true, np.isnan):
+        return graph.add("Add", if_false, graph.add("Div", 0.0, _not(graph, which)))
+    cap = graph.add("Mul", graph.add("Sign", graph.add("Sub", which, 0.5)), HUGE)
+    return graph.add("Max", graph.add("Min", if_true, cap), graph.add("Min", if_false, graph.add("Neg", cap)))
+
+
+def _is_everywhere(x: Value, test: Callable[[np.ndarray], np.ndarray]) -> bool:
+    contents = x.repeats if x.known is None else x.known
+    return contents is not None and bool(test(contents).all())
+
+
+def _convert(graph: Graph, step: Step, x: Value) -> str:
+    kind = step.outputs[0].dtype.kind
+    if kind == "b":
+        return _unequal(graph, x, 0.0)
+    return _truncated(graph, x) if kind in "iu" else graph.name(x)
+
+
+def _divide(graph: Graph, step: Step, x: Value, y: Value) -> str:
+    quotient = graph.add("Div", x, y)
+    return _truncated(graph, quotient) if x.dtype.kind in "iu" else quotient
+
+
+def _truncated(graph: Graph, x: Operand) -> str:
+    return graph.add("Mul", graph.add("Sign", x), graph.add("Floor", graph.add("Abs", x)))
+
+
+def _logical(rule: Rule) -> Rule:
+    def checked(graph: Graph, step: Step, *inputs: Value) -> str | list[str]:
+        if inputs[0].dtype != bool:
+            raise NoTranslation(f"{step.primitive.name} of bits")
+        return rule(graph, step, *inputs)
+
+    return checked
 
 
 def _reduction(name: str) -> Rule:
     def rule(graph: Graph, step: Step, x: Value) -> str:
-        def reduce(operand: Operand) -> str:
-            return graph.add(name, operand, step.params["axes"], keepdims=0, noop_with_empty_axes=1)
-
-        if x.dtype != bool:
-            return reduce(x)
-        return graph.add("Cast", reduce(graph.add("Cast", x, to=np.dtype(np.int32))), to=x.dtype)
+        reduced = graph.name(x)
+        for axis in sorted(step.params["axes"], reverse=True):  # OpenCV 4 is wrong over three neighbouring axes.
+            if name == "ReduceSum":
+                reduced = graph.add(name, reduced, [axis], keepdims=0)
+            else:
+                reduced = graph.add(name, reduced, axes=[axis], keepdims=0)
+        return reduced
 
     return rule
 
@@ -68,7 +110,7 @@ def _reduction(name: str) -> Rule:
 def _place_of(name: str) -> Rule:
     def rule(graph: Graph, step: Step, x: Value) -> str:
         (axis,) = step.params["axes"]
-        return graph.add("Cast", graph.add(name, x, axis=axis, keepdims=0), to=step.outputs[0].dtype)
+        return graph.add("Cast", graph.add(name, x, axis=axis, keepdims=0), to=np.dtype(np.float32))
 
     return rule
 
@@ -76,7 +118,7 @@ def _place_of(name: str) -> Rule:
 def _arranged(graph: Graph, x: Value, order: Sequence[int], shape: Sequence[Any]) -> str:
     """Transposes and then reshapes. Weights are stored in their new form."""
     if x.known is not None:
-        return graph.name(x.known.transpose(order).reshape(shape))
+        return graph.name(as_floats(x.known).transpose(order).reshape(shape))
     name = graph.name(x) if list(order) == sorted(order) else graph.add("Transpose", x, perm=list(order))
     return _reshaped(graph, name, [x.shape[axis] for axis in order], shape)
 
@@ -86,27 +128,11 @@ def _transposed(graph: Graph, x: Value, order: Sequence[int]) -> str:
 
 
 def _reshaped(graph: Graph, x: Operand, old: Sequence[Any], new: Sequence[Any]) -> str:
-    """Where it can, this adds or drops axes of 1, since a runtime can move a transposition past those."""
-    if list(old) == list(new):
-        return graph.name(x)
-    if added := _added_axes(old, new):
-        return graph.add("Unsqueeze", x, added)
-    if dropped := _added_axes(new, old):
-        return graph.add("Squeeze", x, dropped)
-    return graph.add("Reshape", x, [side if isinstance(side, int) else -1 for side in new])
+    return graph.name(x) if list(old) == list(new) else _reshape_to(graph, x, new)
 
 
-def _added_axes(short: Sequence[Any], long: Sequence[Any]) -> list[int]:
-    """Returns the axes of 1 that make one shape of the other; or none, if they differ in more."""
-    left, added = list(short), []
-    for axis, side in enumerate(long):
-        if left and left[0] == side:
-            left.pop(0)
-        elif side == 1:
-            added.append(axis)
-        else:
-            return []
-    return [] if left else added
+def _reshape_to(graph: Graph, x: Operand, shape: Sequence[Any]) -> str:
+    return graph.add("Reshape", x, [side if isinstance(side, int) else -1 for side in shape])
 
 
 def _reshape(graph: Graph, step: Step, x: Value) -> str:
@@ -115,10 +141,22 @@ def _reshape(graph: Graph, step: Step, x: Value) -> str:
 
 def _broadcast(graph: Graph, step: Step, x: Value) -> str:
     shape = step.outputs[0].shape
+    step.outputs[0].repeats = x.repeats if x.known is None else x.known
     sides = dict(zip(step.params["broadcast_dimensions"], x.shape, strict=True))
     aligned = tuple(sides.get(axis, 1) for axis in range(len(shape)))
     name = _arranged(graph, x, range(x.ndim), aligned)
-    return name if aligned == shape else graph.add("Expand", name, graph.shape(shape))
+    if any(not isinstance(new, int) and old == 1 for old, new in zip(aligned, shape, strict=True)):
+        name = graph.add("Add", name, _zero_for_each_image(graph, shape))
+    fixed = [side if isinstance(side, int) else 1 for side in shape]
+    is_whole = all(new in (old, 1) for old, new in zip(aligned, fixed, strict=True))
+    return name if is_whole else graph.add("Expand", name, fixed)
+
+
+def _zero_for_each_image(graph: Graph, shape: Sequence[Any]) -> str:
+    """Returns zeros that have the shape's axis of images, and 1 for its other sides."""
+    brightest = graph.add("ReduceMax", graph.images, axes=[1, 2, 3])
+    zeros = graph.add("Mul", graph.clip(brightest, 0, 1), 0.0)
+    return graph.add("Reshape", zeros, [1 if isinstance(side, int) else -1 for side in shape])
 
 
 def _slice(graph: Graph, step: Step, x: Value) -> str:
@@ -140,7 +178,14 @@ def _unstack(graph: Graph, step: Step, x: Value) -> list[str]:
 
 def _stack(graph: Graph, step: Step, *parts: Value) -> str:
     axis = step.params["axis"]
-    return graph.add("Concat", *(graph.add("Unsqueeze", part, [axis]) for part in parts), axis=axis)
+    shape = [*parts[0].shape[:axis], 1, *parts[0].shape[axis:]]
+    return graph.add("Concat", *(_reshape_to(graph, part, shape) for part in parts), axis=axis)
+
+
+def _concatenate(graph: Graph, step: Step, *parts: Value) -> str:
+    """OpenCV 4 holds no empty part, and sees that the others have as many images only once each is reshaped."""
+    axis = step.params["dimension"]
+    return graph.add("Concat", *(_reshape_to(graph, x, x.shape) for x in parts if x.shape[axis] != 0), axis=axis)
 
 
 def _pad(graph: Graph, step: Step, x: Value, filling: Value) -> str:
@@ -189,7 +234,7 @@ def _convolve(graph: Graph, step: Step, maps: Value, kernel: Value) -> str:
     return graph.add("Transpose", convolved, perm=np.argsort(output_order).tolist())
 
 
-def _pool(graph: Graph, step: Step, x: Value, operator: str, **attributes: Any) -> str:
+def _pool(graph: Graph, step: Step, x: Value, operator: str) -> str:
     """Pools maps [..., H, W, C] over their rows and columns."""
     window, strides, padding = (step.params[key] for key in ("window_dimensions", "window_strides", "padding"))
     spatial, shape = slice(-3, -1), step.outputs[0].shape
@@ -201,44 +246,61 @@ def _pool(graph: Graph, step: Step, x: Value, operator: str, **attributes: Any) 
     count = math.prod(shape[:-3])
     maps = graph.add("Transpose", _reshaped(graph, x, x.shape, [count, *x.shape[-3:]]), perm=[0, 3, 1, 2])
     before, after = zip(*padding[spatial], strict=True)
-    sizes = {"kernel_shape": window[spatial], "strides": strides[spatial], "pads": [*before, *after]}
-    pooled = graph.add("Transpose", graph.add(operator, maps, **sizes, **attributes), perm=[0, 2, 3, 1])
+    sizes = {"kernel_shape": window[spatial], "strides": strides[spatial]}
+    if operator == "MaxPool":
+        sizes["pads"] = [*before, *after]
+    elif any((*before, *after)):  # OpenCV 4 would leave an average's own padding out of its count.
+        maps = graph.add("Pad", maps, [0, 0, *before, 0, 0, *after])
+    pooled = graph.add("Transpose", graph.add(operator, maps, **sizes), perm=[0, 2, 3, 1])
     return _reshaped(graph, pooled, [count, *shape[-3:]], shape)
 
 
 def _sum_pool(graph: Graph, step: Step, x: Value) -> str:
-    means = _pool(graph, step, x, "AveragePool", count_include_pad=1)
-    return graph.add("Mul", means, _number(math.prod(step.params["window_dimensions"]), x))
+    means = _pool(graph, step, x, "AveragePool")
+    return graph.add("Mul", means, float(math.prod(step.params["window_dimensions"])))
 
 
 _SAME_NAMES = (
-    *("abs", "add", "and", "cos", "div", "erf", "exp", "log", "max", "min"),
-    *("mul", "neg", "not", "or", "pow", "sign", "sin", "sqrt", "sub", "tanh"),
+    "abs",
+    "add",
+    "cos",
+    "erf",
+    "exp",
+    "log",
+    "max",
+    "min",
+    "mul",
+    "neg",
+    "pow",
+    "sign",
+    "sin",
+    "sqrt",
+    "sub",
 )
-_OTHER_NAMES = {
-    "copy": "Identity",
-    "stop_gradient": "Identity",
-    "logistic": "Sigmoid",
-    "eq": "Equal",
-    "lt": "Less",
-    "le": "LessOrEqual",
-    "gt": "Greater",
-    "ge": "GreaterOrEqual",
-}
+_OTHER_NAMES = {"tanh": "Tanh", "copy": "Identity", "stop_gradient": "Identity", "logistic": "Sigmoid"}
 
 _RULES: dict[str, Rule] = {
     **{name: _operator(name.capitalize()) for name in _SAME_NAMES},
     **{name: _operator(operator) for name, operator in _OTHER_NAMES.items()},
-    "ne": lambda graph, step, x, y: graph.add("Not", graph.add("Equal", x, y)),
+    "lt": lambda graph, step, x, y: _less(graph, x, y),
+    "gt": lambda graph, step, x, y: _less(graph, y, x),
+    "le": lambda graph, step, x, y: _not(graph, _less(graph, y, x)),
+    "ge": lambda graph, step, x, y: _not(graph, _less(graph, x, y)),
+    "ne": lambda graph, step, x, y: _unequal(graph, x, y),
+    "eq": lambda graph, step, x, y: _not(graph, _unequal(graph, x, y)),
+    "and": _logical(_operator("Min")),
+    "or": _logical(_operator("Max")),
+    "not": _logical(lambda graph, step, x: _not(graph, x)),
+    "div": _divide,
     "square": lambda graph, step, x: graph.add("Mul", x, x),
     "rsqrt": lambda graph, step, x: graph.add("Reciprocal", graph.add("Sqrt", x)),
-    "erfc": lambda graph, step, x: graph.add("Sub", _number(1, x), graph.add("Erf", x)),
-    "log1p": lambda graph, step, x: graph.add("Log", graph.add("Add", x, _number(1, x))),
-    "expm1": lambda graph, step, x: graph.add("Sub", graph.add("Exp", x), _number(1, x)),
+    "erfc": lambda graph, step, x: graph.add("Sub", 1.0, graph.add("Erf", x)),
+    "log1p": lambda graph, step, x: graph.add("Log", graph.add("Add", x, 1.0)),
+    "expm1": lambda graph, step, x: graph.add("Sub", graph.add("Exp", x), 1.0),
     "integer_pow": _integer_pow,
-    "is_finite": _is_finite,
+    "is_finite": lambda graph, step, x: _less(graph, graph.add("Abs", x), HUGE),
     "select_n": _select,
-    "convert_element_type": lambda graph, step, x: graph.add("Cast", x, to=step.outputs[0].dtype),
+    "convert_element_type": _convert,
     "reduce_sum": _reduction("ReduceSum"),
     "reduce_max": _reduction("ReduceMax"),
     "reduce_min": _reduction("ReduceMin"),
@@ -254,7 +316,7 @@ _RULES: dict[str, Rule] = {
     "split": _split,
     "unstack": _unstack,
     "stack": _stack,
-    "concatenate": lambda graph, step, *parts: graph.add("Concat", *parts, axis=step.params["dimension"]),
+    "concatenate": _concatenate,
     "pad": _pad,
     "dot_general": _dot,
     "conv_general_dilated": _convolve,
