@@ -252,7 +252,7 @@ def compare_fewture(shots: int, repeats: int) -> Row:
     )
     support, method = (
         Support(maps, np.arange(FEWTURE_WAYS).repeat(shots), FEWTURE_WAYS),
-        FewTURE(mask_across_images=True),
+        FewTURE(CHANNELS**-0.5, mask_across_images=True),
     )
     tokens, query_tokens = torch.tensor(maps).view(FEWTURE_WAYS, shots, -1, CHANNELS), torch.tensor(query).flatten(1, 2)
     logits = {}

@@ -1,8 +1,8 @@
-"""FewTURE on CIFAR-FS, 5-way 1-shot and 5-shot, each with its own meta fine-tuned checkpoint.
+"""FewTURE on CIFAR-FS, 5-way 1-shot and 5-shot, on its authors' pre-trained ViT-S.
 
 ifr evaluate --config=cifar_fs --config.data_dir=DATA --config.weights_dir=WEIGHTS --workdir=results/cifar_fs
 
-Its authors publish only pre-trained checkpoints. To run one of those, add --config.backbone=FILE.
+The paper's figures follow meta fine-tuning, whose weights were not published. `train_meta` does that step.
 """
 
 import dataclasses
@@ -18,5 +18,5 @@ def get_config() -> ConfigDict:
     config.datasets = "cifar_fs"
     config.methods = "fewture"
     config.preprocessing = dataclasses.asdict(FEWTURE_CIFAR_FS)
-    config.sweep = {run: {"backbone": f"cifar_fs/{run}/meta_best.pth"} for run in ("1shot", "5shot")}
+    config.backbone = "cifar_fs/checkpoint1600.pth"
     return config

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 def get_config() -> ConfigDict:
     config = ConfigDict()
     config.methods = "ncc,url,ifr,fewture_unweighted,fewture"
-    config.fewture = {"mask_across_images": True}
+    config.fewture = {"mask_across_images": True, "default_temperature": 384**-0.5}
     config.variants = {"fewture_unweighted": {"method": "fewture", "num_steps": 0}}
     config.sweep = {f"{shots}shot": {"protocol": f"5way{shots}shot"} for shots in (1, 5)}
     return config

@@ -1,8 +1,8 @@
-"""FewTURE on miniImageNet, 5-way 1-shot and 5-shot, each with its own meta fine-tuned checkpoint.
+"""FewTURE on miniImageNet, 5-way 1-shot and 5-shot, on its authors' pre-trained ViT-S.
 
 ifr evaluate --config=miniimagenet --config.data_dir=DATA --config.weights_dir=WEIGHTS --workdir=results/miniimagenet
 
-Its authors publish only pre-trained checkpoints. To run one of those, add --config.backbone=FILE.
+The paper's figures follow meta fine-tuning, whose weights were not published. `train_meta` does that step.
 """
 
 import dataclasses
@@ -18,5 +18,5 @@ def get_config() -> ConfigDict:
     config.datasets = "miniimagenet_224"
     config.methods = "fewture"
     config.preprocessing = dataclasses.asdict(FEWTURE)
-    config.sweep = {run: {"backbone": f"miniimagenet/{run}/meta_best.pth"} for run in ("1shot", "5shot")}
+    config.backbone = "miniimagenet/checkpoint1600.pth"
     return config

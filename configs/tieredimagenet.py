@@ -1,8 +1,8 @@
-"""FewTURE on tieredImageNet, 5-way 1-shot and 5-shot, each with its own meta fine-tuned checkpoint.
+"""FewTURE on tieredImageNet, 5-way 1-shot and 5-shot, on its authors' pre-trained ViT-S.
 
 ifr evaluate --config=tieredimagenet --config.data_dir=DATA --config.weights_dir=WEIGHTS --workdir=results/tiered
 
-Its authors publish only pre-trained checkpoints. To run one of those, add --config.backbone=FILE.
+The paper's figures follow meta fine-tuning, whose weights were not published. `train_meta` does that step.
 """
 
 import dataclasses
@@ -18,5 +18,5 @@ def get_config() -> ConfigDict:
     config.datasets = "tiered_imagenet_224"
     config.methods = "fewture"
     config.preprocessing = dataclasses.asdict(FEWTURE)
-    config.sweep = {run: {"backbone": f"tieredimagenet/{run}/meta_best.pth"} for run in ("1shot", "5shot")}
+    config.backbone = "tieredimagenet/checkpoint0800.pth"
     return config

@@ -15,5 +15,5 @@ def get_config() -> ConfigDict:
     config.num_steps = 50_000
     config.checkpoint_every = 500
     config.meta = {"method": "fewture", "learn": "temperature"}
-    config.fewture = {"constant_weights": True, "mask_across_images": True}
+    config.fewture = {"constant_weights": True, "mask_across_images": True, "default_temperature": 384**-0.5}
     return config

@@ -371,7 +371,8 @@ def alpha_tim(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
 
 
 def pt_map(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-    support, query = ((normalize(x).relu() + 1e-6).sqrt() for x in (support, query))
+    support, query = (normalize((x.relu() + 1e-6).sqrt()) for x in (support, query))
+    support, query = (normalize(x - x.mean(0)) for x in (support, query))
     members, both = _members(labels), torch.cat([support, query])
     centres = _means(members, support)
     for _ in range(30):
@@ -387,7 +388,7 @@ def paddle(support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
     centres, bias = _means(members, support), torch.zeros(())
     for _ in range(100):
         scores = (query @ centres.T - centres.square().sum(1) / 2 + bias).softmax(1)
-        centres, bias = _means(torch.cat([members, scores]), both), (scores.mean(0) + 1e-6).log()
+        centres, bias = _means(torch.cat([members, scores]), both), 0.06 * (scores.mean(0) + 1e-6).log()
     return scores
 
 

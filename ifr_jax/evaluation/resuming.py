@@ -15,7 +15,7 @@ from ifr_jax.evaluation import workdir
 from ifr_jax.evaluation.config import EvalConfig, Series
 from ifr_jax.evaluation.experiment import Experiment, complete_experiment, differences, method_on, with_methods
 from ifr_jax.evaluation.results import EpisodeResult
-from ifr_jax.methods.registry import REVISION
+from ifr_jax.methods.registry import KIND, REVISION, complete_method
 from ifr_jax.runtime import hosts
 from ifr_jax.storage import files
 from ifr_jax.storage.files import AnyPath
@@ -260,9 +260,11 @@ class Journal:
 
 
 def _is_other_revision(name: str, experiment: Experiment, stored: Experiment) -> bool:
-    """Tells whether a method's stored revision is not today's, though the settings that both have are the same."""
+    """Tells whether a method's stored revision is not today's, though each setting is the same or at its default."""
     changed = set[str]()
     for dataset in experiment["datasets"]:
         now, then = method_on(experiment, name, dataset), method_on(stored, name, dataset)
-        changed |= {key for key in now.keys() & then.keys() if now[key] != then[key]}
+        defaults = complete_method({KIND: now[KIND]})  # A revision may change one.
+        chosen = {key for key in now if key in (KIND, REVISION) or now[key] != defaults.get(key)}
+        changed |= {key for key in chosen & then.keys() if now[key] != then[key]}
     return changed == {REVISION}

@@ -150,10 +150,10 @@ def _with_examples(state: State) -> State:
 
 
 def _method(method: Any) -> tuple[Any, int]:
-    """Returns a method or its name with today's settings, and its revision. Only two methods' settings have changed."""
-    for kind, path in (("pyramid", "methods:Pyramid"), ("ifr_release", "methods:IFRRelease")):
-        if isinstance(method, _find(path)):
-            fields = with_attention({"method": kind, **vars(method)})
+    """Returns a method or its name with today's settings, and its revision. Only these methods' settings changed."""
+    for name in ("Pyramid", "IFRRelease", "FewTURE", "PTMAP", "PADDLE"):
+        if isinstance(method, _find(f"methods:{name}")):
+            fields = with_attention({"method": "ifr_release" if name == "IFRRelease" else name, **vars(method)})
             _, revision = fields.pop("method"), fields.pop("revision")
             return type(method)(**fields), revision
     return method, 1

@@ -6,6 +6,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 _IMMOVABLE = 1e30  # A `prior_strength` that keeps Pyramid's guess, as no steps did.
+_AS_FIRST_REVISION: tuple[tuple[set[str], dict[str, Any]], ...] = (
+    ({"mask_window", "mask_across_images"}, {"default_temperature": 0.0}),
+    ({"sharpness", "power", "num_steps"}, {"preprocessing": "easyfsl"}),
+    ({"prior_weight", "num_steps"}, {}),
+)
 _OF_IMAGENET = re.compile(r"(^|\+)(fast|timm/[^+]*_in(1|21|22)k[^+]*)($|\+)")
 
 
@@ -20,7 +25,13 @@ def with_revision(method: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_attention(method: Mapping[str, Any]) -> dict[str, Any]:
-    """Like `with_revision`, for a method that will run again: the first `ifr_release` is today's dense one."""
+    """Like `with_revision`, for a method that will run again: it gets the settings that now give what it gave.
+
+    The first `ifr_release` is today's dense one. FewTURE, PT-MAP, PADDLE and their subclasses are told by their fields.
+    """
+    for fields, settings in _AS_FIRST_REVISION:
+        if fields <= method.keys():
+            return {**settings, **method, "revision": 2}
     return with_revision({"attention": "dense", **method} if method["method"] == "ifr_release" else method)
 
 

@@ -21,8 +21,9 @@ Adam are as PyTorch has them, with any weight decay added to the gradient. Each 
 **Transductive methods** also read images that have no labels. In an evaluation those are the episode's queries, so
 tables mark these methods with `*`. In `Classifier` they are what you give as `unlabelled`. Given none, each method
 still fits, from the support alone. `predict` still treats each image alone. The published ones have their authors'
-defaults, or those of [EasyFSL](https://github.com/sicara/easy-few-shot-learning)'s benchmark. These were chosen on
-miniImageNet with other backbones, so search a grid before you conclude much from a small difference.
+defaults, or those of [EasyFSL](https://github.com/sicara/easy-few-shot-learning)'s benchmark, but for PADDLE's
+weight. These were chosen on miniImageNet with other backbones, so search a grid before you conclude much from a small
+difference.
 
 **Methods that tune the backbone** run it forwards and backwards in every step, so they are far slower than the rest. A
 large support goes through it in blocks, which bounds the memory. In Python their features are normalised images [N,

@@ -59,14 +59,14 @@ class FewTURE(Method):
 
     - Classes may have different shots, and the mask is chosen for each class.
     - The one-shot mask stays within an image. `mask_across_images=True` gives theirs.
-    - If no tau was learned it is 1 / sqrt(C). They use 1 / sqrt(384), or 0.051031, for every backbone.
+    - If no tau was learned it is 0.14, which was chosen on validation data. They use 1 / sqrt(384), or 0.051031.
 
     Their code has no options for Table A3 of the supplement, so `aggregation` and `similarity` are our reading of it.
     These change only the named operation: the mask stays at 100, and tau still divides the similarity.
 
     Attributes:
-        temperature: tau. 0 stands for 1 / sqrt(C), or after `for_backbone` for the backbone's learned one. To learn it
-            with `jax.grad`, start it above 0. Default: `0.0`.
+        temperature: tau. 0 stands for `default_temperature`, or after `for_backbone` for the backbone's learned one. To
+            learn it with `jax.grad`, start it above 0. Default: `0.0`.
         learning_rate: The rate of plain SGD. Default: `0.1`.
         num_steps: The number of SGD steps (Table A2). With 0, all tokens count alike. Default: `15`.
         mask_window: In a class's only image, tokens are near if their row-major indices differ by less than this.
@@ -79,6 +79,7 @@ class FewTURE(Method):
             Default: `False`.
         constant_weights: Lets no gradient through v, as in the authors' meta fine-tuning. No logit changes. Default:
             `False`.
+        default_temperature: tau, if none is set or was learned. 0 stands for 1 / sqrt(C). Default: `0.14`.
 
     Examples:
         >>> import numpy as np
@@ -92,6 +93,8 @@ class FewTURE(Method):
         (3, 4, 4)
     """
 
+    revision = 2
+
     temperature: float = 0.0
     learning_rate: float = 0.1
     num_steps: int = static(15)
@@ -101,6 +104,7 @@ class FewTURE(Method):
     similarity: str = static("cosine", choices=("cosine", "euclidean", "dot"))
     shot_correction: bool = static(False)
     constant_weights: bool = static(False)
+    default_temperature: float = 0.14
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -119,7 +123,7 @@ class FewTURE(Method):
         return self.replace(temperature=self.temperature + is_unset * learned)
 
     def for_training(self, num_channels: int) -> "FewTURE":
-        return self.replace(temperature=self.temperature or _default_temperature(num_channels))
+        return self.replace(temperature=self.temperature or self.default_temperature or 1 / math.sqrt(num_channels))
 
     def backbone_facts(self) -> dict[str, Any]:
         return {"temperature": self.temperature} if self.temperature else {}
@@ -157,7 +161,8 @@ class FewTURE(Method):
         return unit(tokens)
 
     def _tau(self, tokens: Float[Array, "N P C"]) -> Float[Array, ""]:
-        return jnp.where(self.temperature > 0, self.temperature, _default_temperature(tokens.shape[-1]))
+        default = jnp.where(self.default_temperature > 0, self.default_temperature, 1 / math.sqrt(tokens.shape[-1]))
+        return jnp.where(self.temperature > 0, self.temperature, default)
 
     def _scores(self, left: Float[Array, "M p C"], right: Float[Array, "N P C"]) -> Float[Array, "M p N P"]:
         """Returns similarity / tau."""
@@ -201,7 +206,3 @@ class FewTURE(Method):
         if self.shot_correction:
             logits -= jnp.log(shots)
         return jnp.where(present, logits, EXCLUDED)
-
-
-def _default_temperature(num_channels: int) -> float:
-    return 1 / math.sqrt(num_channels)

@@ -35,10 +35,12 @@ class PADDLE(Method):
         logit_k(x) = -|x - centre k|^2 / 2 + prior_weight x log(class k's share of the unlabelled images)
 
     It reads pooled features, and divides each channel by its range over the unlabelled images. Each step labels those
-    images by the softmax. It then finds the shares, and the centres as means of all images. So absent classes die out.
+    images by the softmax. It then finds the shares, and the centres as means of all images.
 
     Attributes:
-        prior_weight: The paper's lambda, over the number of unlabelled images. Default: `1.0`.
+        prior_weight: The paper's lambda, over the number of unlabelled images. Its authors' 1 is for many classes of
+            which few are present, and otherwise lets classes die out that are. Ours was chosen on validation data.
+            Default: `0.06`.
         num_steps: How many times the images are labelled. The last time is in `predict`. Default: `100`.
 
     Examples:
@@ -52,7 +54,9 @@ class PADDLE(Method):
         [0, 1]
     """
 
-    prior_weight: float = 1.0
+    revision = 2
+
+    prior_weight: float = 0.06
     num_steps: int = static(100)
 
     @property

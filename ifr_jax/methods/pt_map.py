@@ -20,7 +20,7 @@ _STOPPING_POWER = 0.75  # Of the rounding error. Sinkhorn's steps end when no cl
 
 
 class PTMAPState(NamedTuple):
-    """The centres, less an origin that spares rounding, and the biases with which the pool fills them equally."""
+    """The origin of new images, the centres from there, and the biases with which the pool fills them equally."""
 
     origin: Float[Array, " C"]
     centres: Prototypes
@@ -32,19 +32,22 @@ class PTMAP(Method):
     """PT-MAP, `pt_map`, which shares the unlabelled images equally among the classes.
 
     It is from [Leveraging the Feature Distribution in Transfer-based Few-Shot
-    Learning](https://arxiv.org/abs/2006.03806) (Hu, Gripon and Pateux, 2021), in the form that EasyFSL gives it.
+    Learning](https://arxiv.org/abs/2006.03806) (Hu, Gripon and Pateux, 2021).
 
-        f(x) = (max(x / |x|, 0) + 1e-6) ^ power;   logit_k(x) = -sharpness x |f(x) - centre k|^2 + b_k
+        g(x) = unit((max(x, 0) + 1e-6) ^ power);   f(x) = unit(g(x) - the mean of g)
+        logit_k(x) = -sharpness x |f(x) - centre k|^2 + b_k
 
-    It reads pooled features. Sinkhorn's algorithm finds the b that makes the classes equal, so the method errs whenever
-    they are not. Each step moves the centres towards the means of all images. It was made for features that are nowhere
-    negative, and drops the negative half of a ViT's.
+    It reads pooled features. The support is centred on its own mean, and other images on that of the unlabelled ones.
+    Sinkhorn's algorithm finds the b that makes the classes equal, so the method errs whenever they are not. Each step
+    moves the centres towards the means of all images. It was made for features that are nowhere negative, and drops the
+    negative half of a ViT's.
 
     Attributes:
         learning_rate: The share of the way that a centre moves in a step. Default: `0.3`.
         sharpness: The paper's lambda. Default: `10.0`.
         power: The power to which each feature is raised. Default: `0.5`.
         num_steps: How many times the centres move. Default: `30`.
+        preprocessing: "paper", or "easyfsl" for EasyFSL's f(x) = (max(unit(x), 0) + 1e-6) ^ power. Default: `"paper"`.
 
     Examples:
         >>> import numpy as np
@@ -57,10 +60,13 @@ class PTMAP(Method):
         [0, 1]
     """
 
+    revision = 2
+
     learning_rate: float = 0.3
     sharpness: float = 10.0
     power: float = 0.5
     num_steps: int = static(30)
+    preprocessing: str = static("paper", choices=("paper", "easyfsl"))
 
     @property
     def needs(self) -> Needs:
@@ -68,8 +74,10 @@ class PTMAP(Method):
 
     def _fit(self, support: Support, key: PRNGKeyArray, unlabelled: Queries) -> PTMAPState:
         labelled, pool = self._transform(support.features), self._transform(unlabelled.features)
-        origin = masked_mean(labelled, support.mask)
-        span = Span.of(labelled - origin, pool - origin)
+        origin = support_mean = masked_mean(labelled, support.mask)
+        if self.preprocessing == "paper":  # A lone image less its own mean would be nothing.
+            origin = jnp.where(unlabelled.mask.sum() > 1, masked_mean(pool, unlabelled.mask), support_mean)
+        span = Span.of(self._centred(labelled, support_mean), self._centred(pool, origin))
         members, present = support.members.astype(span.vectors.dtype), support.members.any(axis=1)
         num_labelled, pool_size = len(support.labels), unlabelled.mask.sum()
         # EasyFSL gives each class a whole number of images, so together they may weigh a little less than the pool.
@@ -93,11 +101,17 @@ class PTMAP(Method):
         return PTMAPState(origin, Prototypes(span.centres(weights), present), bias)
 
     def _predict(self, learned: PTMAPState, features: Features) -> Float[Array, "Q K"]:
-        vectors = self._transform(POOLED.of(features)) - learned.origin
+        vectors = self._centred(self._transform(POOLED.of(features)), learned.origin)
         return distance_logits(vectors, learned.centres, self.sharpness) + learned.bias
 
     def _transform(self, vectors: Float[Array, "N C"]) -> Float[Array, "N C"]:
-        return (jax.nn.relu(unit(vectors)) + _LEAST_VALUE) ** self.power
+        if self.preprocessing == "easyfsl":
+            return (jax.nn.relu(unit(vectors)) + _LEAST_VALUE) ** self.power
+        return unit((jax.nn.relu(vectors) + _LEAST_VALUE) ** self.power)
+
+    def _centred(self, vectors: Float[Array, "N C"], origin: Float[Array, " C"]) -> Float[Array, "N C"]:
+        """EasyFSL does not centre, but a shift of all vectors changes no distance, and spares rounding."""
+        return vectors - origin if self.preprocessing == "easyfsl" else unit(vectors - origin)
 
 
 def _balance(

@@ -15,7 +15,7 @@ from PIL import Image
 from ifr_jax.evaluation import experiment, resuming, runner
 from ifr_jax.evaluation.scoring import Program
 from ifr_jax.evaluation.workdir import read_runs
-from ifr_jax.methods import NCC, URL
+from ifr_jax.methods import NCC, PADDLE, URL
 from ifr_jax.reporting.report import as_markdown, compose
 from ifr_jax.reporting.sections import merge
 from tests.samples import OneLayer
@@ -221,6 +221,16 @@ def test_an_unfinished_method_is_kept_for_later(run, adapted, out, caplog):
     adapted.count = 0
     assert list(run("url", workdir=out).summary["config"]["methods"]) == ["url", "ncc"]
     assert adapted.count == 2
+
+
+def test_a_finished_run_stays_finished_when_a_revision_changes_a_default(run, calls, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(PADDLE, "revision", 1)
+        first = run({"paddle": PADDLE(prior_weight=1.0)}, workdir=out)
+    calls.clear()
+    assert run("paddle", workdir=out) == first and not calls
+    with pytest.raises(ValueError, match="different methods"):
+        run({"paddle": PADDLE(prior_weight=0.5)}, workdir=out)
 
 
 def test_finished_results_of_another_revision_are_kept_and_never_added_to(run, calls, out, monkeypatch, caplog):

@@ -9,7 +9,7 @@ import pytest
 
 from ifr_jax import Support
 from ifr_jax.methods import NCC, FewTURE
-from tests.samples import logits_of, untraced
+from tests.samples import logits_of, random_episode, untraced
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -21,7 +21,7 @@ SUPPORT = Support(MAPS, LABELS, num_classes=5)
 def dense(method, maps, query):
     """Returns the token weights and the logits, from whole [tokens, tokens] matrices and an explicit gradient."""
     tokens, shots = maps.reshape(-1, 7), np.bincount(LABELS)
-    label, tau = np.repeat(LABELS, 6), method.temperature or 7**-0.5
+    label, tau = np.repeat(LABELS, 6), method.temperature or 0.14
     mask = np.zeros((48, 48))
     for i, j in itertools.product(range(48), repeat=2):
         if shots[label[i]] == shots[label[j]] == 1:
@@ -124,6 +124,19 @@ def test_500_images_need_little_memory():
     maps, query = (jax.ShapeDtypeStruct((size, 14, 14, 384), np.float32) for size in (500, 75))
     compiled = jax.jit(logits_of).lower(FewTURE(), Support(maps, np.arange(500) % 50, 50), query).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2e9
+
+
+def test_the_default_temperature_serves_only_where_none_is_set():
+    support, query = random_episode()
+    for given, tau in [
+        ({}, 0.14),
+        ({"default_temperature": 0.0}, query.shape[-1] ** -0.5),
+        ({"temperature": 0.3}, 0.3),
+    ]:
+        found, expected = (
+            logits_of(FewTURE(num_steps=0, **own), support, query) for own in (given, {"temperature": tau})
+        )
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 def test_a_learned_temperature_replaces_only_the_default():

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
 
 from ifr_jax import Classifier, Queries, Support
-from ifr_jax.methods import PTMAP, TIM, AlphaTIM, LaplacianShot, Mahalanobis, Probe, SimpleShot
+from ifr_jax.methods import PADDLE, PTMAP, TIM, AlphaTIM, LaplacianShot, Mahalanobis, Probe, SimpleShot
 from ifr_jax.methods.registry import describe_method, restore_method
 from tests.samples import logits_of, slow_except
 
@@ -58,6 +59,33 @@ def test_a_new_image_counts_its_nearest_neighbour_and_a_pool_image_not_itself():
         method = LaplacianShot(smoothing, num_neighbours=1, num_steps=1)
         votes.append(method.predict(method.fit(support, unlabelled=Queries(pool)), np.array([pool[0], [1, 0.2]])))
     assert (votes[1] - votes[0]).argmax(axis=1).tolist() == [1, 0]
+
+
+def test_pt_map_centres_the_support_and_the_pool_each_on_its_own_mean():
+    def prepared(x):
+        x = normalize(np.sqrt(x + 1e-6))
+        return normalize(x - x.mean(axis=0))
+
+    rng, labels = np.random.default_rng(0), np.arange(6) % 3
+    labelled, pool = rng.random((6, 8)), rng.random((9, 8)) + np.arange(8) / 4
+    centres = np.stack([prepared(labelled)[labels == k].mean(axis=0) for k in range(3)])
+    plan = np.exp(-10 * ((prepared(pool)[:, None] - centres) ** 2).sum(axis=2))
+    for _ in range(2000):
+        plan = normalize(normalize(plan, "l1", axis=0), "l1", axis=1)
+    method = PTMAP(num_steps=0)
+    logits = method.predict(method.fit(Support(labelled, labels, 3), unlabelled=Queries(pool)), pool)
+    np.testing.assert_allclose(jax.nn.softmax(logits), plan, atol=2e-3)
+
+
+def test_paddles_default_keeps_classes_that_its_authors_weight_loses():
+    rng, labels = np.random.default_rng(0), np.arange(80) % 5
+    features = 0.7 * rng.normal(size=(5, 32))[labels] + rng.normal(size=(80, 32))
+    support, pool = Support(features[:5], labels[:5], 5), features[5:]
+    kept = [
+        len(np.unique(method.predict(method.fit(support, unlabelled=Queries(pool)), pool).argmax(axis=1)))
+        for method in (PADDLE(), PADDLE(prior_weight=1.0))
+    ]
+    assert kept[0] == 5 > kept[1]
 
 
 def test_pt_map_fills_the_classes_equally():

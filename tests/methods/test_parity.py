@@ -25,6 +25,9 @@ TUNED_VITS = {
 }
 
 
+THEIR_SETTINGS = {"paddle": {"prior_weight": 1.0}, "pt_map": {"preprocessing": "easyfsl"}}
+
+
 def method_of(case):
     return METHODS[max((name for name in METHODS if case.startswith(name)), key=len)](**CASES[case])
 
@@ -65,7 +68,7 @@ def test_defaults_are_the_published_settings(name, case):
 @precisions
 @pytest.mark.parametrize("case", FEWTURE_CASES)
 def test_fewture_matches_the_original(case, dtype, tolerance):
-    method = METHODS["fewture"](**FEWTURE_CASES[case])
+    method = METHODS["fewture"](default_temperature=0.0, **FEWTURE_CASES[case])
     maps, query = (FEWTURE[f"{case}_{name}"].astype(dtype) for name in ("support", "query"))
     support = Support(maps, FEWTURE[f"{case}_labels"], num_classes=4)
     with jax.enable_x64(dtype == "float64"):
@@ -87,7 +90,7 @@ def test_fewture_matches_the_original(case, dtype, tolerance):
 )
 def test_a_baseline_or_transductive_head_matches_the_original_at_its_defaults(episode, name, dtype, tolerance):
     labelled, query = (MORE_HEADS[f"{episode}_{part}"].astype(dtype) for part in ("support", "query"))
-    labels, method = MORE_HEADS[f"{episode}_labels"], METHODS[name]()
+    labels, method = MORE_HEADS[f"{episode}_labels"], METHODS[name](**THEIR_SETTINGS.get(name, {}))
     with jax.enable_x64(dtype == "float64"):
         state = method.fit(Support(labelled, labels, int(labels.max()) + 1), unlabelled=Queries(query))
         found = method.predict(state, query)

@@ -112,7 +112,7 @@ def test_an_objective_changes_what_it_trains(config, teacher, home):
     assert stayed == (config == "train_attention")
     evaluated = load_config(f"{config}/evaluate.json", [])[""]
     if config == "train_meta":
-        assert result.temperature == evaluated["fewture"]["temperature"] != pytest.approx(VIT["width"] ** -0.5)
+        assert result.temperature == evaluated["fewture"]["temperature"] != pytest.approx(384**-0.5)
     if config == "train_attention":
         assert evaluated["methods"] == "ifr" and evaluated["ifr"]["alpha"] != pytest.approx(0.5, rel=1e-3)
 
