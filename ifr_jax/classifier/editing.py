@@ -132,7 +132,7 @@ def _has_gone(image: Any) -> bool:
     return isinstance(image, str | os.PathLike) and "://" not in str(image) and not os.path.exists(_absolute(image))
 
 
-def _rows_at(examples: Rows, path: str) -> set[int]:
+def _rows_at(examples: Rows, path: Any) -> set[int]:
     """Returns the rows whose files were at this path, or in this folder."""
     start = _absolute(path) + os.sep
     return {row for row, own in examples.items() if own.path and (_absolute(own.path) + os.sep).startswith(start)}

@@ -151,7 +151,7 @@ def _check_settings(name: str, config: EvalConfig, embedded_with: Mapping[str, A
         raise InputError(f"{name} was embedded with split={embedded}; for {config.split}, use `ifr embed --split`.")
     for key, default in _BACKBONE_DEFAULTS.items():
         chosen = getattr(config, key)
-        allowed = [default, {}, embedded_with.get(key, default)]
+        allowed: list[Any] = [default, {}, embedded_with.get(key, default)]
         if key == "backbone" and isinstance(chosen, str | os.PathLike):  # The file has no folder in the name.
             chosen, allowed = shareable_name(chosen), list(map(shareable_name, filter(None, allowed)))
         if (describe(chosen) if key == "preprocessing" else chosen) not in allowed:

@@ -38,7 +38,6 @@ PARTS = "parts"
 
 _EPISODES, _SUMMARY, _PREDICTIONS = "episodes.csv", "summary.json", "predictions.csv"
 _PART = re.compile(r"\d+-\d+-\d{6,}\.json\.gz")
-_UNFINISHED_PART = re.compile(rf"\.{_PART.pattern}\.\w+{re.escape(files.PARTIAL)}")
 _COLUMNS = EpisodeResult._fields[:7]  # Up to the accuracy.
 
 _log = logging.getLogger(__name__)
@@ -131,8 +130,9 @@ def remove_leftovers(folder: AnyPath, merged_parts: Iterable[AnyPath]) -> None:
     with files.explaining_failure(folder):
         for path in merged_parts:
             files.remove(path)
-        for name in filter(_UNFINISHED_PART.fullmatch, files.list_names(folder / PARTS)):
-            files.remove(folder / PARTS / name)
+        for name in files.list_names(folder / PARTS):
+            if name.startswith(files.PARTIAL_START) and name.endswith(files.PARTIAL):
+                files.remove(folder / PARTS / name)
 
 
 def read_runs(location: Location) -> list[Run]:

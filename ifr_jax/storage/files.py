@@ -35,8 +35,8 @@ _INSTALL_COMMANDS = {
 }
 """The schemes of buckets, and how to get the package that each needs."""
 
-PARTIAL = ".partial"
-"""Ends the name of a file that is being written, or was when its process was killed."""
+PARTIAL_START, PARTIAL = ".ifr-", ".partial"
+"""These start and end the name of a file that is being written, or was when its process was killed."""
 
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
 _BLOCK_SIZE = 8 * 2**20
@@ -255,7 +255,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 def partial_prefix(path: Path) -> str:
     """Returns how the file's name starts while it is being written. Its own name may be too long to add to."""
-    return f".ifr-{zlib.crc32(os.fsencode(path.name)):08x}-"
+    return f"{PARTIAL_START}{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 
 def write(path: AnyPath, content: bytes) -> None:

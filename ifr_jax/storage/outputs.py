@@ -131,7 +131,7 @@ class Writer:
 
 def _digest(path: files.Location) -> str:
     with files.stream(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 @contextlib.contextmanager

@@ -81,8 +81,9 @@ def test_evaluate_refuses_a_users_file_before_it_works(name, capsys, embedded):
 
 def test_evaluate_keeps_other_files_and_edits_until_told_to_overwrite(capsys):
     plant("out", "parts/mine.json.gz", "parts/.mine.partial", ".thesis.partial")
-    mine = contents("out")
-    assert main(evaluation("out")) == main(evaluation("out")) == 0
+    mine, killed = contents("out"), Path("out/parts/.ifr-0-0.partial")
+    killed.touch()
+    assert main(evaluation("out")) == main(evaluation("out")) == 0 and not killed.exists()
     assert mine.items() <= contents("out").items()
     written = (table := Path("out/predictions.csv")).read_text()
     table.write_text(written.replace(",u\n", ",v\n"))
