@@ -96,13 +96,11 @@ def _logical(rule: Rule) -> Rule:
 
 def _reduction(name: str) -> Rule:
     def rule(graph: Graph, step: Step, x: Value) -> str:
+        """OpenCV 4 is wrong over three neighbouring axes, and without `keepdims` may drop that of the images."""
         reduced = graph.name(x)
-        for axis in sorted(step.params["axes"], reverse=True):  # OpenCV 4 is wrong over three neighbouring axes.
-            if name == "ReduceSum":
-                reduced = graph.add(name, reduced, [axis], keepdims=0)
-            else:
-                reduced = graph.add(name, reduced, axes=[axis], keepdims=0)
-        return reduced
+        for axis in sorted(step.params["axes"], reverse=True):
+            reduced = graph.add(name, reduced, [axis]) if name == "ReduceSum" else graph.add(name, reduced, axes=[axis])
+        return _reshape_to(graph, reduced, step.outputs[0].shape)
 
     return rule
 
