@@ -45,7 +45,11 @@ def _record_revision(metadata: dict[str, Any]) -> dict[str, Any]:
     whole_range = {"levels": [{"kind": "integer", "black": 0, "white": 65535}], "min_side": None}
     experiment = {"decodings": [whole_range] * len(metadata["experiment"]["datasets"])} | metadata["experiment"]
     if "method" in experiment:
-        experiment["method"] = with_attention(experiment["method"])
+        experiment["method"] = method = with_attention(experiment["method"])
+        if "default_temperature" in method and "temperature" in experiment["learn"]:
+            # It no longer matters where a learned one started, so it is what the same command now gives.
+            is_papers = method.get("constant_weights") and method["mask_across_images"]
+            method["default_temperature"] = 384**-0.5 if is_papers else 0.14
     return metadata | {"experiment": experiment}
 
 
