@@ -84,7 +84,7 @@ class Familiarity(NamedTuple):
         directions = unit_rows(pooled)
         spaced = np.linspace(0, len(pooled) - 1, min(len(pooled), _MAX_HELD_OUT)).astype(int)
         held_out = np.sort(np.maximum(held_out_distances(directions, copies, spaced), 0))
-        distances = np.append(0, held_out) + _MIN_GAP * np.arange(len(held_out) + 1)
+        distances = np.concatenate([np.zeros(1), held_out]) + _MIN_GAP * np.arange(len(held_out) + 1)
         # A few images can all be equally far apart, so their distance itself stands in for the unknown spread.
         spread = np.sqrt(held_out.var() + (held_out.mean() / len(held_out)) ** 2) + _MIN_GAP
         return cls(*(jnp.asarray(x, np.float32) for x in (directions, distances, _TAIL_DEVIATIONS * spread)))
