@@ -19,10 +19,14 @@ SPLIT_NAMES = {
 """The splits, and what a folder or TFDS may call each."""
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}([.,][0-9]*)?")
-_LOOSE_MARKS = re.compile(r"(?<=[^\W\d])[ _-]+(?=\w)|(?<=\w)[.,;:]+$|^['\"]|['\"]$|\*\*|</?\w+>|&nbsp")
-_NO_LABEL = re.compile(r"|n/a|<na>|\\n|_?(no[ _-]?labels?|(un|not[ _-]?)(labell?ed|sorted)|to[ _-]?(label|sort))")
+_QUOTE = r"['\"\u2018-\u201e]"
+_LOOSE_MARKS = re.compile(rf"(?<=[^\W\d])[ _-]+(?=\w)|(?<=\w)[.,;:?]+$|^{_QUOTE}|{_QUOTE}$|\*\*|</?\w+>|&nbsp")
+_NO_LABEL = re.compile(
+    r"|n/a|<na>|\\n|_?(no[ _-]?labels?|(un|not[ _-]?)(labell?ed|sorted|annotated)|to[ _-]?(label|sort))"
+    r"([ _-]?(images|imgs|photos|pictures|data))?"
+)
 _MAYBE_NO_LABEL = re.compile(
-    r"na|nan|null|tbd|\?+|[-\u2013\u2014]+|#n/[abd]|#nv|#[¡¿]?[^\W\d_]{3,}(/0)?[!?]|###+|err:.+"
+    r"na|nan|null|tbd|\?+|\.+|\"|[-\u2013\u2014]+|#n/[abd]|#nv|#[¡¿]?[^\W\d_]{3,}(/0)?[!?]|###+|err:.+"
 )
 
 

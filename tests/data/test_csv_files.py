@@ -126,7 +126,7 @@ def test_the_layout_says_what_was_respelled_or_left_out(read):
 @pytest.mark.parametrize(
     ("usual", "other", "loosely"),
     [
-        *[("box", missing, "bc") for missing in ("NA", "?", "None", "null", "#N/A", "#DIV/0!")],
+        *[("box", missing, "bc") for missing in ("NA", "?", ".", "None", "null", "#N/A", "#DIV/0!")],
         *[(*alike, "abc") for alike in [("a", "A"), ("aa", "Aa"), ("7", "007"), ("box", "box."), ("a b", "a_b")]],
     ],
 )

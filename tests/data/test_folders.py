@@ -40,6 +40,7 @@ def listing(names, header="file_name,label\n", row="{},{}\n"):
 
 JSON_LINES = listing(BATCHES, "", '{{"file_name": "{}", "label": "{}", "tags": [1]}}\n')
 KAGGLE = under("train_images", LOOSE) + " test_images/a.png"
+SORTING = {SORTED: json.dumps({"labels": {"box": "box", "disc": "disc"}})}
 STUDIO = "annotation_id,choice,id,image,lead_time\n"
 READ = {
     "unlabelled images": (CLEAN + " no_label/e.png Unlabeled/day1/f.png box/unsorted/g.png", {}),
@@ -47,6 +48,11 @@ READ = {
     "a new folder": (["box/a.png", "box/b.png", "disc/New folder/c.png", "disc/New folder (2)/d.png"], {}),
     "a camera's folders in a class": ("box/a.png box/b.png disc/DCIM/100CANON/c.png disc/DCIM/101CANON/d.png", {}),
     "a class unpacked into itself": (CLEAN.replace("disc", "disc/disc"), {}),
+    "unlabelled images by other names": (CLEAN + " unlabeled_data/e.png Unannotated/f.png", {}),
+    "suggestions, and one without a label": (CLEAN + " no_label/e.png f.png", {SORTED: '{"labels": {}}'}),
+    "suggestions that a list labels": (LOOSE, {SORTED: '{"labels": {}}', "labels.csv": listing(LOOSE)}),
+    "sorted, and some set aside": (CLEAN + " unsorted/e.png box/masks/a.png", SORTING),
+    "sorted, and then split": (under("train", CLEAN) + " test/box/e.png", SORTING),
     "folders of masks": (CLEAN.replace("/", "/images/") + " box/masks/a.png disc/masks/c.png", {}),
     "Label Studio": (
         under("upload/3", LOOSE + " e.png"),
@@ -157,6 +163,10 @@ SWAPPED = {"labels.txt": "box/a.png disc\nbox/b.png disc\ndisc/c.png box\ndisc/d
             {"@class_depth=last": {"box/day0": "a", "box/day1": "b", "disc/day0": "c", "disc/day1": "d"}},
         ),
         (CLEAN + " disc/more/e.png", {}, "or box, disc, disc/more", {"@class_depth=1": {"box": "ab", "disc": "cde"}}),
+        ("box/a.png box/more/b.png", {}, "may be box, with", {"@class_depth=1": {"box": "ab"}}),
+        (CLEAN + " Box/e.png", SORTING, "may be one class", {"@spelling=loose": {"box": "eab", "disc": "cd"}}),
+        (CLEAN + " DCIM/e.png", SORTING, "DCIM may be no class", {"@class_depth=1": MEANT | {"DCIM": "e"}}),
+        (CLEAN, {"masks/a.png": encoded(Image.new("1", (8, 8)))}, "masks may be no class", {}),
         (BATCHES, {}, "not labelled by batch0, batch1", {"@class_depth=1": {"batch0": "ac", "batch1": "bd"}}),
         (
             "DCIM/100CANON/a.png DCIM/101CANON/b.png",
@@ -220,11 +230,16 @@ def test_masks_that_are_named_after_a_photograph_are_left_out_and_counted(tmp_pa
     assert (kept, dataset.layout) == (["a.jpg", "b.png", "c.jpg", "c.png", "d.png"], "CLASS/IMAGE (masks left out: 2)")
 
 
+def test_flat_shapes_that_are_named_after_no_photograph_are_kept(tmp_path):
+    shapes = {f"round/cell_seg_{number}.png": encoded(Image.new("1", (8, 8))) for number in range(3)}
+    assert open_dataset(str(write_tree(tmp_path, "", shapes))).class_sizes == {"round": 3}
+
+
 def test_a_sorted_folder_has_the_labels_that_were_sorted(tmp_path):
     labels = {"a%2Fb": "a/b", "train": "train", "test": "test", "no_label": "no_label", "refused": None, "gone": "x"}
-    names = "a%2Fb/a.png train/b.png test/more/c.png no_label/d.png refused/e.png DCIM/f.png"
+    names = "a%2Fb/a.png train/b.png test/more/c.png no_label/d.png refused/e.png mine/f.png"
     write_tree(tmp_path, names, {SORTED: json.dumps({"labels": labels}), "labels.csv": "train/b.png,old"})
-    assert classes_in(tmp_path) == {"DCIM": "f", "a/b": "a", "no_label": "d", "test": "c", "train": "b"}
+    assert classes_in(tmp_path) == {"mine": "f", "a/b": "a", "no_label": "d", "test": "c", "train": "b"}
     assert "unlabelled images left out: 1" in open_dataset(str(tmp_path)).layout
     with pytest.raises(ValueError, match="is damaged; delete it"):
         classes_in(write_tree(tmp_path, "", {SORTED: "{"}))

@@ -65,7 +65,7 @@ from pathlib import Path
 
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset, is_no_label
 from ifr_jax.data.sources.benchmarks import DIGITS, benchmark_lists, open_benchmark, open_digits
-from ifr_jax.data.sources.folders import SORTED, open_class_folders, refuse_unread_format
+from ifr_jax.data.sources.folders import SORTED, open_class_folders, refuse_unread_format, sorted_labels
 from ifr_jax.data.sources.label_lists import TABLES, open_list, open_list_within, refuse_inner_lists
 from ifr_jax.data.sources.listing import Folder
 from ifr_jax.data.sources.options import (
@@ -189,7 +189,7 @@ def _open_folder(trail: Sequence[Folder], split: str, options: SourceOptions, ca
     if SPEC in folder.files:
         options.refuse_all_but((), folder.path, "Meta-Dataset's records")
         return open_records(folder.path, split, cache_dir)
-    if SORTED in folder.hidden:
+    if sorted_labels(folder):
         return open_class_folders(trail, split, options)
     if options.class_depth is None:
         if lists := benchmark_lists(folder):
@@ -240,7 +240,9 @@ def _wrapped_folder(folder: Folder) -> Folder | None:
     if len(inner) != 1 or (folder.has_images and not inner[0].has_images):
         return None
     has_description = any(name.lower().endswith((*TABLES, SPEC, INFO)) for name in inner[0].files)
-    return inner[0] if inner[0].image_folders or has_description else None
+    below = inner[0].image_folders
+    may_be_a_class = len(inner[0].images) and len(below) == 1 and not below[0].image_folders
+    return inner[0] if has_description or SORTED in inner[0].hidden or (below and not may_be_a_class) else None
 
 
 def _path_name(parts: tuple[str, ...], paths: Sequence[tuple[str, ...]]) -> str:

@@ -15,7 +15,7 @@ folder that just wraps the dataset. Then the subfolders are the classes.
 
 Under Meta-Dataset's protocols an episode's classes come from one group. A layout that can be read in two ways is an
 error, which names the option that decides. That goes for `box/day0` beside `disc/day0`, for `box` beside `round/disc`,
-for `Box` beside `box`, and for classes with names such as `batch0`, `test` or `100CANON`.
+for `Box` beside `box`, for classes with names such as `batch0`, `test` or `100CANON`, and for masks in `masks`.
 
 The splits are `train` or `training`; `val`, `valid` or `validation`; and `test` or `testing`, in any case. Names such
 as `meta-train`, `train_images` and `TestSet` count too, as do pairs such as `cars_train` and `cars_test`.
@@ -30,10 +30,9 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 from ifr_jax.data.dataset import Dataset, Numbering, alike_groups, class_of_each, is_no_label, spans
-from ifr_jax.data.images import has_image_extension
+from ifr_jax.data.images import has_image_extension, is_mask
 from ifr_jax.data.sources.listing import Folder, count_by_extension
 from ifr_jax.data.sources.options import INNERMOST, SPLITS, SourceOptions, choose_split, option_hint, splits_among
 from ifr_jax.errors import InputError, first_few
@@ -82,26 +81,24 @@ _Leaves = Mapping[Folder, tuple[str, ...]]
 def open_class_folders(trail: Sequence[Folder], split: str, options: SourceOptions) -> Dataset:
     """Reads the class folders in the last of `trail`, which leads there from the source through wrappers and splits."""
     root = trail[-1]
-    leaves, split_note = _leaves(root), ""
-    unlabelled = [
-        leaf for leaf, parts in leaves.items() if options.spelling != "exact" and any(map(is_no_label, parts))
-    ]
-    if SORTED in root.hidden:
-        names = _sorted_labels(root)
-        labels, pattern = {leaf: names.get(parts[0], parts[0]) for leaf, parts in leaves.items()}, "CLASS/IMAGE"
-        unlabelled = [leaf for leaf, label in labels.items() if label is None]
-    else:
-        leaves = {leaf: parts for leaf, parts in leaves.items() if leaf not in unlabelled}
-        _check_for_classes(root, leaves)
-        if options.class_depth is None:
-            _refuse_lost_classes(root)
-        leaves, split_note = _leaves_of_split(root, leaves, split)
-        labels, pattern = _labels_of(root, leaves, options)
+    leaves, sorted_as = _leaves(root), sorted_labels(root)
+
+    def is_unlabelled(top: str, *inner: str) -> bool:
+        names = inner if top in sorted_as else (top, *inner)
+        return sorted_as.get(top, top) is None or (options.spelling != "exact" and any(map(is_no_label, names)))
+
+    unlabelled = [leaf for leaf, parts in leaves.items() if is_unlabelled(*parts)]
+    leaves = {leaf: parts for leaf, parts in leaves.items() if leaf not in unlabelled}
+    _check_for_classes(root, leaves)
+    if options.class_depth is None:
+        _refuse_lost_classes(root)
+    leaves, split_note = _leaves_of_split(root, leaves, split)
+    labels, pattern = _labels_of(root, leaves, options, sorted_as)
 
     classes = collections.defaultdict(list)
     for leaf, label in labels.items():
         if label is not None and len(leaf.photographs):
-            classes[str(label)].append(leaf)
+            classes[label].append(leaf)
     used = [leaf for own in classes.values() for leaf in own]
     _check_for_classes(root, used)
     sizes = {label: sum(len(leaf.photographs) for leaf in own) for label, own in classes.items()}
@@ -114,7 +111,7 @@ def open_class_folders(trail: Sequence[Folder], split: str, options: SourceOptio
     return dataclasses.replace(
         dataset_of_files(layout, sizes, _locator(used), groups),
         folder_sizes=folder_sizes if list(filter(None, folder_sizes)) == list(sizes.values()) else (),
-        empty_classes=[name for name in empty if _may_be_class(name)],
+        empty_classes=[name for name in empty if _may_be_class(name) and sorted_as.get(name, name) == name],
     )
 
 
@@ -154,6 +151,19 @@ def may_have_classes(folder: Folder) -> bool:
     return len({tuple(name for name in parts if name in names) for parts in paths} - {()}) > 1
 
 
+def sorted_labels(root: Folder) -> dict[str, str | None]:
+    """Returns the label of each subfolder that `--sort-into` made. Those that a person made are read as anywhere."""
+    if SORTED not in root.hidden:
+        return {}
+    try:
+        labels = dict(json.loads(files.read_or_refuse(root.prefix + SORTED))["labels"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"{root.prefix}{SORTED} is damaged; delete it to name the classes by their folders."
+        ) from error
+    return {below.name: labels[below.name] for below in root.folders if below.name in labels}
+
+
 def refuse_unread_format(path: str, otherwise: str = "") -> None:
     """Says what to do with a file of images or labels that is in a format which is not read."""
     for extensions, remedy in _UNREAD_FORMATS.items():
@@ -173,15 +183,6 @@ def _leaves(root: Folder) -> _Leaves:
 
 def _may_be_class(name: str) -> bool:
     return not (_CONTAINER.fullmatch(name) or _PART.fullmatch(name) or is_no_label(name))
-
-
-def _sorted_labels(root: Folder) -> dict[str, Any]:
-    try:
-        return dict(json.loads(files.read_or_refuse(root.prefix + SORTED))["labels"])
-    except (ValueError, LookupError, TypeError) as error:
-        raise InputError(
-            f"{root.prefix}{SORTED} is damaged; delete it to name the classes by their folders."
-        ) from error
 
 
 def _check_for_classes(root: Folder, leaves: Collection[Folder]) -> None:
@@ -221,7 +222,9 @@ def _leaves_of_split(root: Folder, leaves: _Leaves, split: str) -> tuple[_Leaves
     return leaves, ""
 
 
-def _labels_of(root: Folder, leaves: _Leaves, options: SourceOptions) -> tuple[dict[Folder, Any], str]:
+def _labels_of(
+    root: Folder, leaves: _Leaves, options: SourceOptions, sorted_as: Mapping[str, str | None]
+) -> tuple[dict[Folder, str | None], str]:
     """Returns the label of each leaf that is used, and a pattern such as `GROUP/CLASS/IMAGE`."""
     depth = options.class_depth
     leaves = leaves if depth == INNERMOST else _without_masks(leaves, depth)
@@ -231,8 +234,9 @@ def _labels_of(root: Folder, leaves: _Leaves, options: SourceOptions) -> tuple[d
         paths, above = {leaf: parts[depth - 1 : depth] for leaf, parts in leaves.items()}, "*/" * (depth - 1)
     else:
         paths = dict(leaves) if depth else {leaf: _telling_parts(parts) for leaf, parts in leaves.items()}
+        paths = {leaf: parts[:1] if parts[0] in sorted_as else parts for leaf, parts in paths.items()}
         if not depth:
-            _refuse_doubtful_classes(root, list(dict.fromkeys(paths.values())))
+            _refuse_doubtful_classes(root, paths, sorted_as)
         above = "GROUP/" * (min(map(len, paths.values())) - 1)
     is_deeper = any(parts[-1:] != leaves[leaf][-1:] for leaf, parts in paths.items())
 
@@ -243,7 +247,8 @@ def _labels_of(root: Folder, leaves: _Leaves, options: SourceOptions) -> tuple[d
             f"{option_hint('spelling', 'loose')} if they are, or @spelling=exact if they are not."
         )
     names = class_of_each(labels.values(), options.spelling or "exact")
-    return {leaf: names[label] or None for leaf, label in labels.items()}, f"{above}CLASS/{'.../' * is_deeper}IMAGE"
+    classes = {label: sorted_as.get(name, name) or None for label, name in names.items()}
+    return {leaf: classes[label] for leaf, label in labels.items()}, f"{above}CLASS/{'.../' * is_deeper}IMAGE"
 
 
 def _without_masks(leaves: _Leaves, class_depth: object) -> _Leaves:
@@ -261,10 +266,12 @@ def _telling_parts(parts: tuple[str, ...]) -> tuple[str, ...]:
     return parts[:1] + tuple(name for name in parts[1:] if not _CONTAINER.fullmatch(name) and parts != (name, name))
 
 
-def _refuse_doubtful_classes(root: Folder, paths: Sequence[tuple[str, ...]]) -> None:
+def _refuse_doubtful_classes(root: Folder, leaves: _Leaves, sure: Collection[str]) -> None:
+    paths = list(dict.fromkeys(leaves.values()))
     names, depths = [parts[-1] for parts in paths], set(map(len, paths))
     splits = [name for name in splits_among(names) if name.lower() != "train"]  # That one is a vehicle too.
-    unlikely = [name for name in names if name in splits or not _may_be_class(name)]
+    masks = [leaf.name for leaf in leaves if _COMPANION.fullmatch(leaf.name) and is_mask(leaf.image_paths[0])]
+    unlikely = [name for name in names if name not in sure and (name in splits + masks or not _may_be_class(name))]
     top = option_hint("class_depth", 1)
     if depths == {1} and unlikely:
         remedy = f"put the images of each class in a folder named after it, or add {top} if these are classes"

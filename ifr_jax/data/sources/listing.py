@@ -76,7 +76,8 @@ class Folder:
         names, by_stem = list(map(os.fsdecode, self.images.tolist())), collections.defaultdict(list)
         for name in sorted(names, key=lambda name: (bool(_MASK_ENDING.search(name)), ".jp" not in name.lower())):
             by_stem[os.path.splitext(_MASK_ENDING.sub("", name))[0]].append(name)
-        masks = {name for _, *others in by_stem.values() for name in others if is_mask(self.prefix + name)}
+        named_after = [name for first, *others in by_stem.values() if not _MASK_ENDING.search(first) for name in others]
+        masks = {name for name in named_after if is_mask(self.prefix + name)}
         return _pack(name for name in names if name not in masks) if masks else self.images
 
     @property
