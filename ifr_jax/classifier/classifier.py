@@ -12,7 +12,6 @@ from flax import nnx
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from ifr_jax.backbones.joint import PLUS
 from ifr_jax.backbones.loading import as_backbone
 from ifr_jax.classifier import Settings, editing, saving
 from ifr_jax.classifier.explaining import draw_explanation
@@ -133,7 +132,8 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             remove: Images or folders of them to remove. The path that an image was fitted at will do for it.
             unlabelled: As for `partial_fit`.
         """
-        classes = [remove_classes] if isinstance(remove_classes, str) else remove_classes
+        is_one = isinstance(remove_classes, str | bytes) or not isinstance(remove_classes, Iterable)
+        classes = [remove_classes] if is_one else remove_classes
         return self._adopt(editing.edit(self._saved(), (rename or {}).items(), classes, remove, unlabelled))
 
     def info(self) -> dict[str, Any]:
@@ -292,13 +292,13 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             return state
         shared = saving.for_sharing(self._saved())
         packed = saving.pack_for_pickle(shared)
+        if isinstance(self.backbone, str | os.PathLike):  # For a local one the model's own stands in, as after `load`.
+            state |= {"backbone": shared.settings.backbone, "image_size": shared.settings.image_size}
         if packed is None:
-            return state | {"model_": shared.model, "report_": shared.report}
+            return state | {"model_": shared.model, "report_": shared.report, "method": shared.settings.method}
         del state["model_"], state["report_"], state["method"]
-        if _share_weights(self.backbone, self.model_.backbone):
+        if _share_weights(state["backbone"], self.model_.backbone):
             del state["backbone"]
-        elif isinstance(self.backbone, str | os.PathLike) and any(map(os.path.isabs, str(self.backbone).split(PLUS))):
-            del state["backbone"], state["image_size"]  # The model's own backbone stands in, as after `load`.
         return state | {"saved": packed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

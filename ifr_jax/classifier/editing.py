@@ -11,10 +11,11 @@ from ifr_jax.classifier import places
 from ifr_jax.classifier.examples import Rows, identified
 from ifr_jax.classifier.fitting import fit_again, fit_classifier, why_not_fitted_again
 from ifr_jax.classifier.inputs import sources
-from ifr_jax.classifier.labels import UNKNOWN, as_list, find_classes, match_added_labels
+from ifr_jax.classifier.labels import as_integers_among, as_list, match_added_labels, refuse_alike
 from ifr_jax.classifier.predicting import Model, answers_by_cache
 from ifr_jax.classifier.report import wilson_interval
 from ifr_jax.classifier.saving import Saved
+from ifr_jax.data.sources.listing import Folder
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.methods.registry import kind_of
 
@@ -57,7 +58,7 @@ def edit(
     """
     model, _, settings = saved
     new_labels = _new_labels(model.labels, list(renames), list(classes_to_remove), is_text)
-    removed = _rows_of(model, images_to_remove)
+    removed = set() if images_to_remove is None else _rows_of(model, images_to_remove)
     is_only_renamed = not removed and len(set(new_labels.values())) == len(model.labels)
     if is_only_renamed and unlabelled is None and (why_not_fitted_again(model, False) or model.is_outdated):
         return renamed(saved, [new_labels[label] for label in model.labels])
@@ -71,7 +72,8 @@ def edit(
     if model.num_images:
         unseen = [new_labels[label] for label in model.unseen if label in new_labels]
         edited, report = fit_again(settings, model, kept, unseen, unlabelled)
-        _log.info("Removed %d of %d images.", model.num_images - len(kept), model.num_images)
+        if len(kept) < model.num_images:
+            _log.info("Removed %d of %d images.", model.num_images - len(kept), model.num_images)
     else:
         edited, report = fit_classifier(settings, [], list(new_labels.values()), unlabelled)
     return Saved(edited.following(model), report, settings)
@@ -82,6 +84,7 @@ def renamed(saved: Saved, labels: list[Any]) -> Saved:
     model, report, settings = saved
     if not len(labels) == len(set(labels)) == len(model.labels):
         raise InputError(f"Give {len(model.labels)} different labels; to merge or remove classes, use `edit`.")
+    refuse_alike(label for label in labels if label not in model.labels)
     new_labels = dict(zip(model.labels, labels, strict=True))
     examples = tuple(example._replace(label=new_labels[example.label]) for example in model.examples)
     return Saved(
@@ -95,17 +98,17 @@ def _new_labels(
     classes: tuple[Any, ...], renames: list[tuple[Any, Any]], removed: list[Any], is_text: bool
 ) -> dict[Any, Any]:
     """Returns the new label of each class that is not removed."""
-    named = as_list([*(old for old, _ in renames), *removed])
-    numbers = find_classes(named, classes).tolist()
-    if unknown := [repr(label) for label, number in zip(named, numbers, strict=True) if number == UNKNOWN]:
+    named = match_added_labels(as_list([*(old for old, _ in renames), *removed]), classes, False)
+    if unknown := [repr(label) for label in named if label not in classes]:
         raise InputError(
             f"The classifier has no class {first_few(unknown)}; it has {first_few(list(map(repr, classes)))}."
         )
-    if twice := {repr(classes[number]) for number in numbers if numbers.count(number) > 1}:
+    if twice := {repr(label) for label in named if named.count(label) > 1}:
         raise InputError(f"Class {first_few(twice)} is renamed or removed twice; name it once.")
-    unchanged = [label for number, label in enumerate(classes) if number not in numbers]
-    wanted = match_added_labels(as_list([new for _, new in renames]), unchanged, is_text)
-    return dict(zip([*unchanged, *(classes[number] for number in numbers)], [*unchanged, *wanted], strict=False))
+    new_labels, wanted = {label: label for label in classes if label not in named}, as_list([new for _, new in renames])
+    for old, new in zip(named, as_integers_among(wanted, classes) if is_text else wanted, strict=False):
+        (new_labels[old],) = match_added_labels([new], list(dict.fromkeys(new_labels.values())), False)
+    return new_labels
 
 
 def _renamed_names(names: bool | Mapping[Any, str], new_labels: Mapping[Any, Any]) -> bool | Mapping[Any, str]:
@@ -117,10 +120,13 @@ def _renamed_names(names: bool | Mapping[Any, str], new_labels: Mapping[Any, Any
 
 
 def _rows_of(model: Model, images: Any) -> set[int]:
-    """Returns the rows of these images and folders. A file that has gone is known by the path that it had."""
+    """Returns the rows of these images and folders. A file that has gone or changed is known by the path it had."""
     rows, examples = set(), dict(enumerate(places.located(model)))
-    for given in [images] if isinstance(images, str | bytes | os.PathLike) else images:
-        found = _rows_at(examples, given) if _has_gone(given) else _rows_like(model, examples, given)
+    is_one = (
+        isinstance(images, str | bytes | os.PathLike) or hasattr(images, "read") or not isinstance(images, Iterable)
+    )
+    for given in [images] if is_one else images:
+        found = _rows_at_or_like(model, examples, given) if _is_local(given) else _rows_like(model, examples, given)
         if not found:
             name = given if isinstance(given, str | os.PathLike) else "one of those given"
             raise InputError(f"The classifier has no image like {name}; give an image that it was fitted to.")
@@ -128,8 +134,16 @@ def _rows_of(model: Model, images: Any) -> set[int]:
     return rows
 
 
-def _has_gone(image: Any) -> bool:
-    return isinstance(image, str | os.PathLike) and "://" not in str(image) and not os.path.exists(_absolute(image))
+def _is_local(image: Any) -> bool:
+    return isinstance(image, str | os.PathLike) and "://" not in str(image)
+
+
+def _rows_at_or_like(model: Model, examples: Rows, path: str) -> set[int]:
+    """A file means the image that it is now, or else the one that it was. A folder means all of both kinds."""
+    if os.path.isfile(_absolute(path)):
+        return _rows_like(model, examples, path) or _rows_at(examples, path)
+    has_images = os.path.isdir(_absolute(path)) and Folder(_absolute(path)).has_images
+    return _rows_at(examples, path) | (_rows_like(model, examples, path) if has_images else set())
 
 
 def _rows_at(examples: Rows, path: Any) -> set[int]:

@@ -137,8 +137,7 @@ def match_added_labels(added: Sequence[Any], classes: Sequence[Any], are_from_fi
 
     Files hold only text, so if the classes are integers, a new label that spells an integer is taken for that.
     """
-    if are_from_files and classes and all(type(label) is int for label in classes):
-        added = [int(label) if _INTEGER.fullmatch(label) else label for label in added]
+    added = as_integers_among(added, classes) if are_from_files else added
     spellings = dict(zip(folder_names(classes), classes, strict=True))
     spellings |= {str(label): label for label in classes} | {label: label for label in classes}
     by_key = collections.defaultdict(list)
@@ -154,6 +153,12 @@ def match_added_labels(added: Sequence[Any], classes: Sequence[Any], are_from_fi
         return alike[0] if alike else label
 
     return list(map(match, added))
+
+
+def as_integers_among(texts: Sequence[str], classes: Sequence[Any]) -> list[Any]:
+    """Returns each text as the integer that it spells, if it does and if the classes are integers."""
+    are_integers = classes and all(type(label) is int for label in classes)
+    return [int(text) if are_integers and _INTEGER.fullmatch(text) else text for text in texts]
 
 
 def _listed(labels: Iterable[Any]) -> str:

@@ -102,8 +102,11 @@ def for_sharing(saved: Saved, keep_images: bool | None = None) -> Saved:
     else:
         examples = [example._replace(path=None, thumbnail=None) for example in model.examples]
         model = model.replace(examples=tuple(examples), keeps_images=False)
-    backbone = settings.backbone if _is_public_name(settings.backbone) else model.backbone
-    return Saved(model, report.without_paths(), settings._replace(backbone=backbone))
+    if not _is_public_name(settings.backbone):
+        settings = settings._replace(backbone=model.backbone, image_size=None)
+    if isinstance(settings.method, str | os.PathLike) and settings.method not in METHODS:  # A training run's folder.
+        settings = settings._replace(method=model.method)
+    return Saved(model, report.without_paths(), settings)
 
 
 def _check_no_class_is_lost(folder: Path, model: Model) -> None:

@@ -26,6 +26,7 @@ from ifr_jax.storage import files
 from ifr_jax.storage.files import Location
 from ifr_jax.storage.folders import sole_writer
 from ifr_jax.storage.outputs import Writer
+from ifr_jax.text import label_key
 
 LOOSE = ""
 """The subfolder of an image that has no label: it lies in the folder itself, where `fit` ignores it."""
@@ -182,9 +183,13 @@ def unchecked_guesses(labelled: Labelled) -> list[bool]:
         record = records[folder]
         placing = record.images.get(_digest(files.read_or_refuse(path))) if record.images else None
         sortings.append((folder, placing.sorting) if placing and placing.subfolder else None)
-        if placing and placing.subfolder and record.labels.get(placing.subfolder) != str(label):
+        if placing and placing.subfolder and not _is_same(record.labels.get(placing.subfolder), label):
             checked.add(sortings[-1])
     return [sorting is not None and sorting not in checked for sorting in sortings]
+
+
+def _is_same(guess: str | None, label: object) -> bool:
+    return label_key(str(guess)) == label_key(str(label))
 
 
 def _real(path: Location) -> Path:

@@ -110,6 +110,35 @@ def test_edit_needs_no_old_image(capsys):
     assert (sizes("merged"), sizes()) == ({"upright": 8}, {"upright": 3})
 
 
+@pytest.mark.usefixtures("model")
+def test_a_path_removes_what_was_fitted_there_though_it_has_gone_or_changed():
+    assert main(["add", "model", "bars"]) == 0
+    Path("bars/flat/0.png").unlink()
+    Image.fromarray(IMAGES[0]).save("bars/upright/0.png")
+    assert main(["edit", "model", "--remove", "bars/flat", "bars/upright/0.png"]) == 0
+    assert sizes() == {"upright": 4}
+    assert Classifier.load("model").edit(remove=Image.open("bars/upright/1.png")).info()["images"] == 3
+
+
+@pytest.mark.usefixtures("model")
+def test_an_edit_neither_makes_two_spellings_of_a_class_nor_takes_another_class_for_the_named_one():
+    assert Classifier.load("model").edit(rename={"flat": "Bar", "upright": "bar"}).info()["classes"] == {"Bar": 10}
+    loaded = Classifier.load("model")
+    with pytest.raises(ValueError, match="may be one class"):
+        loaded.classes_ = ["Bar", "bar"]
+    loaded.classes_ = ["a", "007"]
+    for other in ("A", 7):
+        with pytest.raises(ValueError, match="has no class"):
+            loaded.edit(remove_classes=other)
+
+
+@pytest.mark.usefixtures("model")
+def test_typed_numbers_stay_numbers_when_every_class_is_renamed():
+    Classifier.load("model").edit(rename={"flat": 0, "upright": 1}).save("model")
+    assert main(["edit", "model", "--rename", "0", "1", "--rename", "1", "0"]) == 0
+    assert sizes() == {0: 5, 1: 5}
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -144,6 +144,7 @@ def test_guesses_count_in_no_accuracy_until_a_person_has_corrected_one(saved, vi
         for text in (capsys.readouterr().out, Path("page.html").read_text()):
             assert "8 of the images do not count" in text and "accuracy is unknown" in text
     assert Classifier.load(saved).partial_fit("sorted").report_.num_held_out == 10
+    assert Classifier.load(saved).edit(rename={"flat": "Flat"}).partial_fit("sorted").report_.num_held_out == 10
     shutil.move("sorted/flat/0.png", "sorted/upright/moved.png")
     assert Classifier(backbone=vit).fit("sorted").report_.num_held_out == 8
 

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import sqlite3
 import sys
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +131,13 @@ def test_no_default_output_has_the_home_folder_or_a_picture_or_an_images_name(ho
     assert b"alice" not in everything_in("kept") and thumbnail not in everything_in(*classifiers)
     for path in Path(os.environ["IFR_JAX_CACHE"]).glob("features/*"):
         assert not sqlite3.connect(path).execute("SELECT 1 FROM features WHERE instr(data, ?)", [thumbnail]).fetchall()
+
+
+@pytest.mark.parametrize("labels", [["a", "b"], [Fraction(0), Fraction(1)]], ids=["saved", "not_saved"])
+def test_no_pickle_names_a_local_backbone(home, labels):
+    images = [next(Path("photos", name).iterdir()) for name in ("flat", "upright")]
+    pickled = pickle.dumps(Classifier(backbone=f"../{home.name}/vit").fit(images, labels))
+    assert b"alice" not in pickled and pickle.loads(pickled).predict(images).tolist() == labels
 
 
 def test_kept_images_stay_until_private_drops_them_from_the_page_too():
