@@ -98,7 +98,11 @@ class Span(NamedTuple):
     def centres(self, weights: Float[Array, "K M"]) -> Float[Array, "K C"]:
         return weights @ self.vectors
 
+    def products(self, weights: Float[Array, "K M"]) -> Float[Array, "K M"]:
+        """Returns each centre's inner product with each vector."""
+        return self.centres(weights) @ self.vectors.T if self.gram is None else weights @ self.gram
+
     def closeness(self, weights: Float[Array, "K M"]) -> Float[Array, "K M"]:
         """Returns -|centre - vector|^2, less what is the same for all centres."""
-        products = self.centres(weights) @ self.vectors.T if self.gram is None else weights @ self.gram
+        products = self.products(weights)
         return 2 * products - jnp.sum(weights * products, axis=1, keepdims=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -58,7 +59,7 @@ def weight_name(*path: Any) -> str:
 def weights_in(layers: Mapping[LayerPath, Any]) -> Weights:
     """Returns every parameter of these layers. The network itself is the layer at the empty path."""
     return {
-        weight_name(*path, *inner): parameter[...]
+        weight_name(*path, *inner): jnp.asarray(parameter[...])
         for path, layer in layers.items()
         for inner, parameter in nnx.to_flat_state(nnx.state(layer, nnx.Param))
     }

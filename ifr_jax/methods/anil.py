@@ -8,11 +8,11 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ifr_jax.core.adaptation import descend
+from ifr_jax.core.adaptation import follow
 from ifr_jax.core.dense import Layer, dense, new_layer, projected
 from ifr_jax.core.method import Method
 from ifr_jax.core.outputs import Features
-from ifr_jax.core.prototypes import cross_entropy
+from ifr_jax.core.prototypes import Span, cross_entropy
 from ifr_jax.core.support import EXCLUDED, Support
 from ifr_jax.fields import static
 from ifr_jax.methods.registry import register
@@ -82,13 +82,17 @@ class ANIL(Method):
 
     def _fit(self, support: Support, key: PRNGKeyArray) -> Head:
         assert self.head is not None
-        vectors, (start, present) = projected(self.projection, support.features), Head.starting_from(self.head, support)
+        vectors, start = projected(self.projection, support.features), Head.starting_from(self.head, support)
+        span, first_logits = Span.of(vectors), start.logits(vectors)
 
-        def loss(layer: Layer) -> tuple[Float[Array, ""], None]:
-            return cross_entropy(Head(layer, present).logits(vectors), support), None
+        # A step adds multiples of the support's vectors to the head, so only those multiples [K, N] are kept.
+        def gradient(multiples: Float[Array, "K N"]) -> tuple[Float[Array, "K N"], None]:
+            logits = first_logits + span.products(multiples).T + multiples.sum(axis=1)
+            return jax.grad(cross_entropy)(logits, support).T, None
 
-        layer, _ = descend(loss, start, optax.sgd(self.learning_rate), self.num_steps)
-        return Head(layer, present)
+        multiples, _ = follow(gradient, jnp.zeros_like(first_logits.T), optax.sgd(self.learning_rate), self.num_steps)
+        change = {"kernel": span.centres(multiples).T, "bias": multiples.sum(axis=1)}
+        return start._replace(layer=optax.tree.add(start.layer, change))
 
     def _predict(self, learned: Head, features: Features) -> Float[Array, "Q K"]:
         return learned.logits(projected(self.projection, features))

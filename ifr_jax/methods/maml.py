@@ -77,8 +77,8 @@ class MAML(Method):
 
     def for_backbone(self, backbone: Any) -> "MAML":
         if self.rates is not None:
-            shapes = jax.eval_shape(lambda network: weights_in({(): network}), backbone)
-            if jax.tree.map(jnp.shape, self.rates["backbone"]) != jax.tree.map(jnp.shape, shapes):
+            shapes = jax.tree.map(jnp.shape, weights_in({(): backbone}))
+            if jax.tree.map(jnp.shape, self.rates["backbone"]) != shapes:
                 raise InputError("The rates of this MAML are for another network; use the backbone that it trained.")
         return self.replace(backbone=backbone)
 

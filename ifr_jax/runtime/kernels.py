@@ -257,11 +257,37 @@ def halve(x: jax.Array) -> jax.Array:
     return windows
 
 
-def convolve_in_training(conv: nnx.Conv, x: jax.Array) -> jax.Array:
-    """Applies a bias-free 3 x 3 convolution of stride 1. Where `Winograd` is quicker, it halves the backward pass."""
-    if x.shape[-1] < _TILE**2 or not are_quicker(min(x.shape[1:3])):
-        return conv(x)
-    return _reversible(current_setting(), x, _transform_kernel(conv.kernel[...]))
+def halved_training_block(conv: nnx.Conv, norm: Any, x: jax.Array) -> jax.Array:
+    """Returns `halve(norm(conv(x)))`, for a bias-free 3 x 3 convolution of stride 1 and a BatchNorm in training mode.
+
+    A CPU pools first, and normalises a quarter as much. A channel whose scale is negative has its kernel negated.
+    """
+    if not are_quicker(min(x.shape[1:3])):
+        return halve(norm(conv(x)))
+    signs = jnp.where(norm.scale[...] < 0, -1, 1)
+    convolve = _convolve_few_channels if x.shape[-1] <= _WINDOW else _convolve_many_channels
+    maxima, mean, variance = convolve(x, signs * conv.kernel[...])
+    for running, latest in ((norm.mean, signs * mean), (norm.var, variance)):
+        running[...] = jax.lax.stop_gradient(norm.momentum * running[...] + (1 - norm.momentum) * latest)
+    return (maxima - mean) * jax.lax.rsqrt(variance + norm.epsilon) * signs * norm.scale[...] + norm.bias[...]
+
+
+def _convolve_many_channels(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the convolution halved, and its mean and variance before that."""
+    convolve = functools.partial(_reversible, current_setting(), kernels=_transform_kernel(kernel))
+    maps = in_blocks(convolve, x, 3 * GROUP_SIZE)
+    mean = maps.mean(axis=(0, 1, 2))
+    return halve(maps), mean, jnp.maximum(jnp.mean(maps**2, axis=(0, 1, 2)) - mean**2, 0)
+
+
+def _convolve_few_channels(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the same. The moments follow from those of the windows, so the whole maps are never in memory."""
+    matrix, windows = jax.lax.collapse(kernel, 0, 3), jnp.concatenate(_shifts(x, _WINDOW), axis=3)
+    maxima = in_blocks(lambda some: halve(_multiply_rows(some, matrix)), windows, GROUP_SIZE)
+    mean = windows.mean(axis=(0, 1, 2))
+    centred = jax.lax.collapse(windows - mean, 0, 3)
+    covariance = centred.T @ centred / len(centred)
+    return maxima, mean @ matrix, jnp.maximum(jnp.sum(matrix * (covariance @ matrix), axis=0), 0)
 
 
 class WindowConv(nnx.Conv):

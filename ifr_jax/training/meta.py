@@ -270,7 +270,12 @@ class Meta(Objective):
             return episode_loss(method, backbone, Support(support, support_labels, self.ways), query, query_labels, key)
 
         episodes = jax.tree.map(lambda x: x.reshape(self.batch_size, -1, *x.shape[1:]), images)
-        losses = jax.vmap(one)(episodes, batch.labels, jax.random.split(key, self.batch_size))
+        arguments = episodes, batch.labels, jax.random.split(key, self.batch_size)
+        # With weights of its own, an episode gains nothing from a batch, and alone it stays in a CPU's cache.
+        is_in_turn = (
+            device_policy().uses_cpu_kernels and jax.device_count() == 1 and method.needs.representation == IMAGES
+        )
+        losses = jax.lax.map(lambda own: one(*own), arguments) if is_in_turn else jax.vmap(one)(*arguments)
         return losses.mean(), {name: getattr(method, name) for name in model.logs}
 
     def optimizer(self, num_steps: int) -> optax.GradientTransformation:

@@ -65,7 +65,8 @@ def test_a_rival_given_the_episodes_makes_the_kept_predictions(run, backbone, tm
         means = np.eye(4)[episode.support_labels].T @ [vectors[path] for path in episode.support]
         for path in episode.query:
             best = np.argmax(means @ vectors[path] / np.linalg.norm(means, axis=1))
-            expected.append(("odd", "ncc", number, path, Path(path).parent.name, episode.classes[best]))
+            image = Path(path).relative_to(folder)
+            expected.append(("odd", "ncc", number, image.as_posix(), image.parent.name, episode.classes[best]))
     assert [row for row in evaluation.predictions if row.method == "ncc"] == expected
 
     def read(name):

@@ -10,7 +10,7 @@ from ifr_jax import load_backbone
 from ifr_jax.backbones.models.resnet import STEMS, ResNet18, ResNetArchitecture
 from ifr_jax.features.embedder import Embedder, features_of
 from ifr_jax.methods import TSA, Representation
-from ifr_jax.runtime.kernels import Strided, WindowConv, Winograd, convolve_in_training, halve
+from ifr_jax.runtime.kernels import Strided, WindowConv, Winograd, halved_training_block
 from tests.products import equations
 from tests.reference.synthetic_weights import synthetic_tensor
 from tests.samples import REFERENCE
@@ -150,15 +150,21 @@ def test_results_record_their_precision_and_do_not_mix(run, tmp_path):
         run(precision="half")
 
 
-def test_halving_and_training_convolutions_have_the_plain_values_and_gradients():
-    conv = nnx.Conv(26, 3, (3, 3), padding=1, use_bias=False, rngs=nnx.Rngs(0))
-    maps = np.random.default_rng(0).normal(size=(2, 7, 6, 26)).astype(np.float32)
+@pytest.mark.slow
+@pytest.mark.parametrize("channels", [1, 5])
+def test_a_training_block_has_the_plain_values_gradients_and_statistics(channels):
+    conv = nnx.Conv(channels, 3, (3, 3), padding=1, use_bias=False, rngs=nnx.Rngs(0))
+    norm = nnx.BatchNorm(3, momentum=0.9, rngs=nnx.Rngs(0))
+    norm.scale[...] = np.float32([1.5, -0.5, 1])
+    maps = np.random.default_rng(0).random((13, 7, 6, channels), np.float32)
 
-    def plain(conv, x):
-        return (nnx.max_pool(conv(x), (2, 2), (2, 2)) ** 2).mean()
+    def plain(conv, norm, x):
+        return nnx.max_pool(norm(conv(x)), (2, 2), (2, 2))
 
-    def quick(conv, x):
-        return (halve(convolve_in_training(conv, x)) ** 2).mean()
+    def loss(block, conv, norm, x):
+        norm = nnx.clone(norm)
+        return nnx.tanh(block(conv, norm, x)).sum(), (norm.mean[...], norm.var[...])
 
-    found, expected = (jax.jit(jax.value_and_grad(loss, (0, 1)))(conv, maps) for loss in (quick, plain))
-    chex.assert_trees_all_close(found, expected, atol=1e-4)
+    differentiate = jax.jit(jax.value_and_grad(loss, (1, 2, 3), has_aux=True), static_argnums=0)
+    found, expected = (differentiate(block, conv, norm, maps) for block in (halved_training_block, plain))
+    chex.assert_trees_all_close(found, expected, rtol=1e-4, atol=1e-3)

@@ -76,8 +76,10 @@ class _PlainBlock(nnx.Module):
         self.conv1, self.bn1 = conv(inputs, outputs, 3, 1, 1, rngs), batch_norm(outputs, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.conv1(x) if self.bn1.use_running_average else kernels.convolve_in_training(self.conv1, x)
-        return nnx.relu(kernels.halve(self.bn1(x)))  # The papers pool last, which gives the same.
+        """The papers pool after the ReLU, which gives the same."""
+        if self.bn1.use_running_average:
+            return nnx.relu(kernels.halve(self.bn1(self.conv1(x))))
+        return nnx.relu(kernels.halved_training_block(self.conv1, self.bn1, x))
 
 
 class _ResidualBlock(nnx.Module):
