@@ -30,6 +30,7 @@ def pytest_configure(config):
     An entry that another process is still writing fails to decompress, whereupon JAX warns and compiles.
     """
     gc.set_threshold(100_000)  # Tracing makes many objects that live long, and the usual 700 would scan them often.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if "PYTEST_CURRENT_TEST" in os.environ or hasattr(config, "workerinput"):  # The outer process has done it.
         return
     folder = tempfile.TemporaryDirectory(prefix="compiled", ignore_cleanup_errors=True)

@@ -124,7 +124,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
     ) -> Self:
         """Corrects the labelled images, which need not exist any more. The result is that of one `fit` to what is left.
 
-        Any classifier can rename its classes. The rest needs what `partial_fit` does.
+        A classifier that cannot do `partial_fit` can only rename its classes.
 
         Args:
             rename: The new label of some classes. Classes that get the same label are merged.

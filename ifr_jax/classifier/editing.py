@@ -63,6 +63,8 @@ def edit(
     if is_only_renamed and unlabelled is None and (why_not_fitted_again(model, False) or model.is_outdated):
         return renamed(saved, [new_labels[label] for label in model.labels])
 
+    if isinstance(settings.names, Mapping) and any(old != new for old, new in new_labels.items()):
+        model = model.replace(names=None)  # The words follow their class, so a label's vector must be made again.
     settings = settings._replace(names=_renamed_names(settings.names, new_labels))
     kept = {
         row: example._replace(label=new_labels[example.label])

@@ -184,6 +184,7 @@ def model_from_names(vectors: np.ndarray, classes: tuple[Any, ...], backbone: Ba
         examples=(),
         vectors=vectors[:0],
         copies=np.zeros(0, int),
+        held_out=np.zeros((0, len(classes)), np.float32),
         num_support=len(classes),
     )
 

@@ -175,7 +175,7 @@ def _pack(saved: Saved) -> tuple[Tensors, dict[str, Any]]:
         "gallery": _gallery(model) if model.num_images else None,  # Orbax stores no empty array.
         "support": model.support,
         "copies": model.copies if model.num_images else None,
-        "held_out": model.held_out,
+        "held_out": model.held_out if model.num_images else None,
     }
     return named_leaves(trees), metadata
 

@@ -80,13 +80,19 @@ def write_next(form: Format, series: Path, arrays: Tensors, metadata: Mapping[st
     with sole_writer(series):
         current, name = check_series(form, series), str(time.time_ns())
         write_folder(form, series / name, arrays, {**metadata, _MEMBER: name})
-        Writer(overwrite=True).write(series / CURRENT, name.encode())
+        _point_to(series, name)
         for member in set(_numbered(series)) - {series / name}:
             with contextlib.suppress(InputError, OSError):  # Windows keeps one that is being read, until next time.
                 if member == current or read_metadata(form, member).get(_MEMBER) == member.name:
                     member.rename(series / f"{STAGING}{member.name}")
+        _point_to(series, name)  # Again, without the members that have gone.
         for leftover in series.glob(f"{STAGING}*"):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _point_to(series: Path, name: str) -> None:
+    others = [member.name for member in _numbered(series) if member.name != name]
+    Writer(overwrite=True).write(series / CURRENT, " ".join([name, *others]).encode())
 
 
 def read_last(form: Format, series: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -135,15 +141,26 @@ def _despite_writers(series: Path, read: Callable[[Path | None], Result]) -> Res
 
 
 def _current(series: Path) -> Path | None:
-    def written_at(member: Path) -> int:
-        with contextlib.suppress(OSError, KeyError, TypeError, ValueError):  # Reading the member will name the damage.
-            return int(json.loads((member / METADATA).read_bytes())["init_timestamp_nsecs"])
-        return 0
+    """Returns the member that counts. After its name, `CURRENT.ifr` has those that were there before it."""
+    members = {path.name: _header(path) for path in _numbered(series) if (path / METADATA).exists()}
+    names = (series / CURRENT).read_text("ascii", "replace").split() if (series / CURRENT).is_file() else []
+    if not (names and names[0].isdigit()):
+        # Of a member and its backup, this is the lower number.
+        newest = max(members, key=lambda name: members[name].get("init_timestamp_nsecs") or 0, default=None)
+        return None if newest is None else series / newest
+    for name, header in members.items():
+        if name not in names and header and _MEMBER not in (header.get("custom_metadata") or {}):
+            raise InputError(
+                f"{series / name} was copied in after {series / names[0]} was saved, and either could be meant; "
+                f"move it out, or remove the other and {CURRENT}."
+            )
+    return series / names[0]
 
-    with contextlib.suppress(OSError, ValueError):
-        return series / str(int((series / CURRENT).read_bytes()))
-    members = [path for path in _numbered(series) if (path / METADATA).exists()]
-    return max(members, key=written_at, default=None)  # Of a member and its backup, this is the lower number.
+
+def _header(member: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, TypeError, ValueError):  # Reading the member will name the damage.
+        return dict(json.loads((member / METADATA).read_bytes()))
+    return {}
 
 
 def _numbered(series: Path) -> list[Path]:

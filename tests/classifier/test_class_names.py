@@ -166,6 +166,8 @@ def test_an_empty_folder_is_a_class_with_the_probability_that_its_name_gets(towe
     np.testing.assert_allclose(jax.jit(lambda x: mixed.model_.outputs(x)[0])(pixels), expected[:1], atol=1e-3)
     assert "known by name alone:\n  round" in str(mixed.report_)
 
+    mixed.export(tmp_path / "mixed.onnx")  # Which refuses a file that answers otherwise.
+
     assert mixed.partial_fit(paths[:1], ["flat"]).model_.unseen == ["round"]
     assert mixed.edit(rename={"round": "oval"}).model_.unseen == ["oval"]
     assert mixed.partial_fit(paths[:1], ["oval"]).model_.unseen == []

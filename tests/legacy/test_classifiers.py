@@ -140,11 +140,19 @@ def test_stored_thumbnails_can_be_kept_and_stored_images_can_be_corrected(stored
     assert classifier.edit(remove=[second]).report_.class_sizes == {"bee": 3, "cat": 2}
 
 
+def test_a_classifier_of_version_5_that_is_copied_over_a_later_one_is_not_passed_over(stored, tmp_path):
+    model = shutil.copytree(stored / "later/classifiers/5", tmp_path / "model")
+    Classifier.load(model).save(model)
+    shutil.copytree(stored / "later/classifiers/5", model, dirs_exist_ok=True)
+    with pytest.raises(ValueError, match=r"model/1 was copied in after .* either could be meant"):
+        Classifier.load(model)
+
+
 def test_a_backup_inside_a_classifier_of_version_5_outlives_it(stored, tmp_path):
     model = shutil.copytree(stored / "later/classifiers/5", tmp_path / "model")
     shutil.copytree(model / "1", model / "20240101")
     Classifier.load(model).save(model)
-    assert (model / "20240101").exists() and not (model / "1").exists()
+    assert (model / "20240101").exists() and not (model / "1").exists() and Classifier.load(model)
 
 
 def test_a_pickle_of_the_saved_format_gives_its_probabilities(stored, probe_paths, probes):

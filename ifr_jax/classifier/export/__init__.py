@@ -7,6 +7,7 @@
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -87,6 +88,7 @@ def export_model(model: Model, path: Path, int8: bool = False, overwrite: bool =
 
 
 def _check_installed() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report on the file to its makers.
     try:
         import onnx  # noqa: F401
         import onnxruntime  # noqa: F401
