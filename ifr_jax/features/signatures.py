@@ -51,7 +51,7 @@ def sketch_of(thumbnail: np.ndarray) -> np.ndarray:
     cells = rows.swapaxes(1, 2).reshape(_NUM_CELLS, _CELL_VALUES, 1)
     sums = (_signs() @ cells).ravel() / np.sqrt(_CELL_VALUES)
     contrast = np.sqrt(thumbnail.var(axis=(0, 1)).mean())
-    return np.hstack([np.atleast_1d(contrast), np.ravel(sums)]).astype("<f4")
+    return np.append(contrast, sums).astype("<f4")
 
 
 @functools.cache
