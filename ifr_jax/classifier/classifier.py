@@ -44,7 +44,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
     occur once, as in a regression. Bad input, an unreadable image included, raises `ValueError`.
 
     Args:
-        method: A method's name, or an instance with your own hyperparameters.
+        method: A method's name, the work folder of `ifr train`, or an instance with your own hyperparameters.
         backbone: "fast" (ResNet-18), "accurate" (DINOv2-small), "best" (SigLIP), anything else that `load_backbone`
             takes, or a loaded backbone.
         image_size: Replaces that of a backbone given by name.

@@ -171,7 +171,8 @@ def _methods(settings: Mapping[str, Any], sections: Mapping[str, Any], prefix: s
     for name, section in variants.items():
         key = f"variants.{name}"
         fields = {"method": section} if isinstance(section, Method) else dict(convert(dict, key, section))
-        if is_folder_name(kind := fields.pop("method", None)):
+        kind: Any = fields.pop("method", None)
+        if is_folder_name(kind):
             kind = load(kind)
         elif not isinstance(kind, Method):
             check_choice(f"{key}.method", kind, METHODS)

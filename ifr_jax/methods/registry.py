@@ -162,8 +162,8 @@ def check_method_storable(method: Method, backbone: Any = None) -> None:
         raise InputError(f"Only a registered method can be saved, not a {name}; add ifr_jax.methods.register to it.")
     restored = restore_method(*pack_method(method), backbone)
     for field, value in (settings_of(method) | arrays_of(method)).items():
-        (leaves, form), (own_leaves, own_form) = map(jax.tree.flatten, (value, getattr(restored, field)))
-        if not (form == own_form and all(map(np.array_equal, leaves, own_leaves))):
+        both = value, getattr(restored, field)
+        if len(set(map(jax.tree.structure, both))) > 1 or not jax.tree.all(jax.tree.map(np.array_equal, *both)):
             raise InputError(
                 f"Field {field} of {name} cannot be saved; use numbers, text, None and tuples of those, or an array, "
                 "or a dictionary of arrays by name."

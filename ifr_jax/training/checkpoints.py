@@ -150,7 +150,7 @@ def freeze(outcome: Outcome, first_backbone: Backbone | None) -> Outcome:
     if backbone is None:
         return Outcome(first_backbone, method)
     backbone.eval()
-    learned = {"temperature": None} | method.for_backbone(backbone).backbone_facts()
+    learned: dict[str, Any] = {"temperature": None} | method.for_backbone(backbone).backbone_facts()
     backbone.facts = dataclasses.replace(backbone.facts, **learned)
     return outcome._replace(method=method)
 
@@ -161,7 +161,7 @@ def keep_best(folder: Path, outcome: Outcome, step: int) -> None:
     if backbone is not None:
         write_trained(folder, backbone, {} if head is None else to_tensors(head))
     write_trained_method(folder, method, step)
-    write_evaluation_config(folder, method, backbone and backbone.facts.pooling)
+    write_evaluation_config(folder, method, None if backbone is None else backbone.facts.pooling)
 
 
 def validation_accuracy(outcome: Outcome, run: Run, shared: Path) -> float:

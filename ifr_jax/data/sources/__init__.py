@@ -169,7 +169,7 @@ def name_sources(locations: Sequence[str]) -> dict[str, str]:
 def _open_file(path: str, split: str, options: SourceOptions) -> Dataset:
     refuse_unread_format(path)
     if is_array_file(path):
-        raise InputError(f"{path} is a file of arrays, which only `evaluate` reads. This needs images; give those.")
+        raise InputError(f"{path} is a file of arrays, for `evaluate` or `train`. This needs images; give those.")
     if path.lower().endswith(".npy"):
         raise InputError(f"{path} is a single array; to evaluate features, use np.savez(features=..., labels=...).")
     if not path.lower().endswith((*TABLES, ".json", ".txt")):

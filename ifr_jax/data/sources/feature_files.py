@@ -19,9 +19,11 @@ PyTorch. The features are floating-point vectors [N, D] or maps [N, H, W, C], an
 whole numbers, text or bytes. Classes are numbered in the order of their first rows, so the episodes depend on the order
 of the rows.
 
+`ifr train --config=meta_features` trains on such files too.
+
 Methods that pool run on either form, and so does `pyramid`, though without the earlier stages that it reads of images.
-`fewture` needs maps. Methods that need views or images are refused, and the default `methods` include `ifr`, so name
-your own.
+`fewture` and `frn` need maps. Methods that need views or images are refused, and the default `methods` include `ifr`,
+so name your own.
 
 No backbone is loaded, so its settings are refused unless they are the defaults or those that `ifr embed` was given.
 Files of different widths can run together, but files and images cannot. A work folder refuses a file that has changed.
