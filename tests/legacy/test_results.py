@@ -31,7 +31,7 @@ FINISHED = {
     **{f"later/results/{name}": run for name, run in LATER["results"].items()},
     "later/results/5": FIFTH,
 }
-REVISED = {"results/resnet": ["birds pyramid"], "later/results/2": ["birds pyramid"]}
+REVISED = {"results/resnet": ["birds pyramid", "birds fewture"], "later/results/2": ["birds pyramid"]}
 
 
 @pytest.fixture
