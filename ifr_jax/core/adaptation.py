@@ -3,7 +3,6 @@
 `minimise` serves a convex loss, for which Newton's method needs no learning rate.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -65,14 +64,15 @@ def follow(
 ) -> tuple[Parameters, Any]:
     """Like `descend`, given `gradient(parameters, *rows)` in place of a loss. Step t gets row t of each of `inputs`."""
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)  # A gradient through the steps keeps only what they carry.
     def step(carry: tuple[Any, Any], rows: tuple[Array, ...]) -> tuple[tuple[Any, Any], Any]:
         parameters, state = carry
         gradients, record = gradient(parameters, *rows)
         updates, state = optimizer.update(gradients, state, parameters)
         return (optax.apply_updates(parameters, updates), state), record
 
-    (parameters, _), records = jax.lax.scan(step, (parameters, optimizer.init(parameters)), inputs, length=num_steps)
+    # A gradient through several steps keeps only what they carry, and computes each again.
+    body = jax.checkpoint(step, prevent_cse=False) if num_steps > 1 else step
+    (parameters, _), records = jax.lax.scan(body, (parameters, optimizer.init(parameters)), inputs, length=num_steps)
     return parameters, records
 
 

@@ -40,13 +40,12 @@ from ifr_jax.training.checkpoints import (
     write_snapshot,
 )
 from ifr_jax.training.data import Corpus, FeatureCorpus, FeatureDataset, embedded
-from ifr_jax.training.objective import Batch, Metrics, Objective, Plan, Run, Time
+from ifr_jax.training.objective import TRAINED, Batch, Metrics, Objective, Plan, Run, Time
 
 STEPS_IN_FLIGHT = 3
 """The most steps that have been started and not yet read. Each holds its batch on the devices."""
 
 _LOG_EVERY = 10
-_TRAINED = nnx.All(nnx.Param, nnx.Not(nnx.PathContains("frozen")))
 _BATCHES_AHEAD = 2
 _DECODINGS = "decodings"  # In a checkpoint, so that they never change in mid-run.
 _MODEL_SIZE = "the size of the backbone, or of the objective's own layers"
@@ -202,7 +201,7 @@ class Stepper:
 
     def __init__(self, objective: Objective, model: nnx.Module, corpus: Corpus, plan: Plan) -> None:
         self._objective, self._corpus, self._plan = objective, corpus, plan
-        self._graph, (parameters, rest) = nnx.graphdef(model), nnx.state(model, _TRAINED, ...)
+        self._graph, (parameters, rest) = nnx.graphdef(model), nnx.state(model, TRAINED, ...)
         self._optimizer = objective.optimizer(plan.num_steps)
         self.start = copy_to_host(State(parameters, rest, jax.jit(self._optimizer.init)(parameters)))
         mesh = Mesh(jax.devices(), (BATCH_AXIS,))
@@ -243,14 +242,14 @@ class Stepper:
             if self._plan.precision == MIXED:
                 model = with_mixed_convolutions(model)
             value, metrics = self._objective.loss(model, batch, key, time)
-            return value, ({"loss": value, **metrics}, nnx.state(model, nnx.Not(_TRAINED)))
+            return value, ({"loss": value, **metrics}, nnx.state(model, nnx.Not(TRAINED)))
 
         with products_in(self._plan.precision):
             gradients, (metrics, rest) = jax.grad(loss, has_aux=True)(state.parameters)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.parameters)
         model = self.model(State(optax.apply_updates(state.parameters, updates), rest, None))
         self._objective.after_step(model, time)
-        parameters, rest = nnx.state(model, _TRAINED, ...)
+        parameters, rest = nnx.state(model, TRAINED, ...)
         sizes = {"gradient_norm": optax.tree.norm(gradients), "weight_norm": optax.tree.norm((parameters, rest))}
         return State(parameters, rest, optimizer), jax.tree.map(jnp.float32, metrics | sizes)
 

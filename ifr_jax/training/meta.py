@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -40,6 +40,7 @@ from ifr_jax.runtime.precision import callers_precision, full_precision
 from ifr_jax.storage.formats import describe
 from ifr_jax.training.data import Corpus, FeatureCorpus
 from ifr_jax.training.objective import (
+    TRAINED,
     Batch,
     Metrics,
     Objective,
@@ -256,27 +257,27 @@ class Meta(Objective):
 
     def loss(self, model: Any, batch: Batch, key: jax.Array, time: Time) -> tuple[jax.Array, Metrics]:
         backbone, method, _ = self.outcome(model)
-        support_labels = np.arange(self.ways).repeat(self.shots)
+        readout, support_labels = method.needs.representation, np.arange(self.ways).repeat(self.shots)
         images = jax.lax.collapse(batch.images, 0, 2)
         if backbone is None:
-            images = method.needs.representation.read(_as_outputs(images))
+            images = readout.read(_as_outputs(images))
         elif self.batch_statistics:  # All the episodes pass through the backbone together.
-            method = method.for_backbone(backbone)
-            (images,), backbone = features_of(backbone, images, [method.needs.representation]), None
+            (images,) = features_of(backbone, images, [readout])
 
-        def one(images: Features, query_labels: jax.Array, key: jax.Array) -> jax.Array:
+        def one(model: Any, images: Features, query_labels: jax.Array, key: jax.Array) -> jax.Array:
+            backbone, method, _ = self.outcome(model)
+            if self.batch_statistics:
+                backbone, method = None, method.for_backbone(backbone)
             support = jax.tree.map(lambda x: x[: len(support_labels)], images)
             query = jax.tree.map(lambda x: x[len(support_labels) :], images)
             return episode_loss(method, backbone, Support(support, support_labels, self.ways), query, query_labels, key)
 
-        episodes = jax.tree.map(lambda x: x.reshape(self.batch_size, -1, *x.shape[1:]), images)
-        arguments = episodes, batch.labels, jax.random.split(key, self.batch_size)
-        # With weights of its own, an episode gains nothing from a batch, and alone it stays in a CPU's cache.
-        is_in_turn = (
-            device_policy().uses_cpu_kernels and jax.device_count() == 1 and method.needs.representation == IMAGES
-        )
-        losses = jax.lax.map(lambda own: one(*own), arguments) if is_in_turn else jax.vmap(one)(*arguments)
-        return losses.mean(), {name: getattr(method, name) for name in model.logs}
+        by_episode = jax.tree.map(lambda x: x.reshape(self.batch_size, -1, *x.shape[1:]), images)
+        episodes = by_episode, batch.labels, jax.random.split(key, self.batch_size)
+        metrics = {name: getattr(method, name) for name in model.logs}
+        if readout == IMAGES and device_policy().uses_cpu_kernels and jax.device_count() == 1:
+            return _sum_in_turn(one, model, episodes) / self.batch_size, metrics
+        return jax.vmap(functools.partial(one, model))(*episodes).mean(), metrics
 
     def optimizer(self, num_steps: int) -> optax.GradientTransformation:
         rate = cosine_restarts(self.learning_rate, self.restart_steps, self.rate_floor)
@@ -314,3 +315,19 @@ class Meta(Objective):
 def _as_outputs(features: Any) -> Outputs:
     """Takes given features for a backbone's maps, and vectors for maps of one position."""
     return Outputs(features if is_maps(features) else features[:, None, None])
+
+
+def _sum_in_turn(loss: Callable[..., jax.Array], model: Any, episodes: tuple[Any, ...]) -> jax.Array:
+    """Sums the episodes' losses, and differentiates each before the next begins, so that it stays in a CPU's cache.
+
+    An episode that tunes weights of its own would gain nothing from a batch.
+    """
+    graph, parameters, rest = nnx.split(model, TRAINED, ...)
+    fixed = jax.lax.stop_gradient(parameters)
+
+    def add(total: Any, episode: tuple[Any, ...]) -> tuple[Any, None]:
+        differentiate = jax.value_and_grad(lambda own: loss(nnx.merge(graph, own, rest, copy=True), *episode))
+        return optax.tree.add(total, differentiate(fixed)), None
+
+    (value, gradient), _ = jax.lax.scan(add, (0.0, optax.tree.zeros_like(fixed)), episodes)
+    return value + optax.tree.vdot(gradient, optax.tree.sub(parameters, fixed))  # That adds 0, with this gradient.

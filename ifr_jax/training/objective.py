@@ -23,6 +23,8 @@ from ifr_jax.training.data import Corpus, open_examples
 
 Metrics = dict[str, jax.Array]
 
+TRAINED = nnx.All(nnx.Param, nnx.Not(nnx.PathContains("frozen")))
+"""The filter for what gradients reach in a model."""
 
 _MOMENTUM = 0.9
 _MAX_INT32 = 2**31 - 1

@@ -281,6 +281,9 @@ def their_conv4(sizes):
 def test_a_network_for_one_channel_reads_grey_images_as_omniglots_papers_do(make, pooled_width, tmp_path):
     theirs = make(itertools.pairwise((1, 4, 5, 6, 7))).eval()
     theirs.load_state_dict({k: torch.tensor(synthetic_tensor(k, x.shape)) for k, x in theirs.state_dict().items()})
+    for layer in theirs.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.weight.data[0] *= -1  # Ours pools before it normalises.
     torch.save(theirs.state_dict(), tmp_path / "grey.pth")
     backbone, grey = load_backbone(tmp_path / "grey.pth"), np.random.default_rng(0).integers(0, 256, (28, 28), np.uint8)
     images = backbone.preprocessing.normalise(backbone.preprocessing.resize(Image.fromarray(grey).convert("RGB")))

@@ -13,7 +13,7 @@ from benchmarks.meta_training import OBJECTIVES, compare
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_the_first_steps_have_pytorchs_losses(name):
-    objective = dataclasses.replace(OBJECTIVES[name], ways=3, batch_size=jax.device_count())
-    if name == "protonet" and jax.device_count() > 1:
-        pytest.skip("PyTorch's side normalises each episode by itself")
+    objective = dataclasses.replace(OBJECTIVES[name], ways=3)
+    if objective.batch_size % jax.device_count():
+        pytest.skip("The batch cannot be split over these devices")
     assert compare(name, objective, width=4, repeats=1).ours > 0

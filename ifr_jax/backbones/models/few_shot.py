@@ -76,10 +76,12 @@ class _PlainBlock(nnx.Module):
         self.conv1, self.bn1 = conv(inputs, outputs, 3, 1, 1, rngs), batch_norm(outputs, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """The papers pool after the ReLU, which gives the same."""
-        if self.bn1.use_running_average:
-            return nnx.relu(kernels.halve(self.bn1(self.conv1(x))))
-        return nnx.relu(kernels.halved_training_block(self.conv1, self.bn1, x))
+        """The papers pool last. Pooling first gives the same, if it takes minima where the norm's scale is negative."""
+        if not self.bn1.use_running_average:
+            return nnx.relu(kernels.halved_training_block(self.conv1, self.bn1, x))
+        assert self.bn1.scale is not None
+        signs = jnp.where(self.bn1.scale[...] < 0, -1, 1)
+        return nnx.relu(self.bn1(signs * kernels.halve(signs * self.conv1(x))))
 
 
 class _ResidualBlock(nnx.Module):
