@@ -166,7 +166,8 @@ def test_a_classifiers_model_runs_at_full_precision(classifier):
 @pytest.mark.parametrize("precision", REDUCED)
 @pytest.mark.parametrize("name", slow_except(CASES, "ncc", "url"))
 def test_a_reduced_precision_reaches_a_head(name, precision, accelerator):
-    exempt = {FULL} if name in ("pyramid", "pyramid_pool", "probe", "mahalanobis") else set()  # Variances and solves.
+    has_variances_or_solves = name in ("pyramid", "pyramid_pool", "probe", "mahalanobis", "r2d2", "frn")
+    exempt = {FULL} if has_variances_or_solves else set()
     with products_in(precision):
         assert precisions(episode_total, method_named(name), SUPPORT.features, QUERY) == {ROUNDED[precision]} | exempt
 
