@@ -2,9 +2,9 @@
 
 ifr train --config=train_protonet --config.data_dir=DATA --workdir=runs/protonet
 
-`DATA/omniglot` holds `images_background` and `images_evaluation`. To take about 70 minutes on one core, the run is shorter
-than the paper's, and its rate starts twice as high and falls along a cosine. It leaves out the validation characters,
-which the paper trains on too.
+`DATA/omniglot` holds `images_background` and `images_evaluation`. To take about 70 minutes on one core, the run is
+shorter than the paper's, and its rate starts twice as high and falls along a cosine. It leaves out the validation
+characters, which the paper trains on too.
 """
 
 from ml_collections import ConfigDict
