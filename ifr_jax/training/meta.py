@@ -322,12 +322,13 @@ def _sum_in_turn(loss: Callable[..., jax.Array], model: Any, episodes: tuple[Any
 
     An episode that tunes weights of its own would gain nothing from a batch.
     """
-    graph, parameters, rest = nnx.split(model, TRAINED, ...)
+    graph, (parameters, rest) = nnx.graphdef(model), nnx.state(model, TRAINED, ...)
     fixed = jax.lax.stop_gradient(parameters)
 
     def add(total: Any, episode: tuple[Any, ...]) -> tuple[Any, None]:
         differentiate = jax.value_and_grad(lambda own: loss(nnx.merge(graph, own, rest, copy=True), *episode))
         return optax.tree.add(total, differentiate(fixed)), None
 
-    (value, gradient), _ = jax.lax.scan(add, (0.0, optax.tree.zeros_like(fixed)), episodes)
+    zeros: Any = 0.0, optax.tree.zeros_like(fixed)
+    (value, gradient), _ = jax.lax.scan(add, zeros, episodes)
     return value + optax.tree.vdot(gradient, optax.tree.sub(parameters, fixed))  # That adds 0, with this gradient.
