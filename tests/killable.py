@@ -3,7 +3,7 @@
 Its last line on standard error counts the images that it embedded and names the programs that it compiled.
 """
 
-import builtins
+import contextlib
 import itertools
 import json
 import os
@@ -30,14 +30,8 @@ def reach(name):
 class HalfWriting:
     """A file that can be killed with half of its content on the disk."""
 
-    def __init__(self, path, mode):
-        self.file, self.name = builtins.open(path, mode), path.name  # noqa: SIM115
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        self.file.close()
+    def __init__(self, file, path):
+        self.file, self.point = file, "part" if path.name.endswith(".json.gz") else path.stem
 
     def __getattr__(self, name):
         return getattr(self.file, name)
@@ -45,8 +39,14 @@ class HalfWriting:
     def write(self, content):
         self.file.write(content[: len(content) // 2])
         self.file.flush()
-        reach("part" if ".json.gz" in self.name else self.name.split(".")[1])
+        reach(self.point)
         self.file.write(content[len(content) // 2 :])
+
+
+@contextlib.contextmanager
+def replacing(path, original=files.replacing):
+    with original(path) as file:
+        yield HalfWriting(file, path)
 
 
 def open_cache(cache, original=FeatureCache._open):
@@ -65,7 +65,7 @@ def note_miss(name, key):
 
 
 if __name__ == "__main__":
-    files.open = lambda path, mode: (HalfWriting if mode == "wb" else builtins.open)(path, mode)
+    files.replacing = replacing
     FeatureCache._open, resuming._MAX_SHARE_UNSTORED = open_cache, 0
     Embedder.__call__, compiler.log_persistent_cache_miss = embed, note_miss
     status = main()

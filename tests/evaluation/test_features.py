@@ -317,4 +317,4 @@ def test_the_command_and_the_report_name_no_backbone(save, tmp_path, capsys):
 def test_other_commands_ask_for_images(command, save, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(command.format(save().name).split()) == 2
-    assert "This needs images" in capsys.readouterr().err
+    assert ("give the images" if "train" in command else "This needs images") in capsys.readouterr().err

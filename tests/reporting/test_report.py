@@ -442,7 +442,7 @@ def test_the_command_reports_on_a_real_run(shapes, tmp_path, capsys):
     assert "url - ncc" in printed.out and "unfinished" not in printed.out
     assert {path.name for path in output.iterdir()} == {
         *("report.md", "report.tex", "report.html", "report.csv", "settings.csv", "methods.tex", "mine.png"),
-        *("differences-1.png", "differences-1.pdf", "steps-1.png", "steps-1.pdf"),
+        *("differences-1.png", "differences-1.pdf", "steps-1.png", "steps-1.pdf", "differences-7.png", ".ifr-written"),
     }
     summary = json.loads((workdir / "summary.json").read_text())["results"]["shapes"]["accuracy"]
     for row in read_csv((output / "report.csv").read_text())[:2]:
