@@ -15,6 +15,7 @@ from PIL import Image
 from ifr_jax.cli.config import load_config
 from ifr_jax.cli.evaluate import evaluation_arguments
 from ifr_jax.cli.main import main, parser
+from ifr_jax.methods import NCC
 from tests.drawings import bar, write_bars
 from tests.samples import ROOT, write_classes
 
@@ -158,7 +159,8 @@ def evaluations_of_shipped_configs():
 
 
 @pytest.mark.parametrize("line", evaluations_of_shipped_configs())
-def test_commands_use_real_configs_and_keys(line):
+def test_commands_use_real_configs_and_keys(line, monkeypatch):
+    monkeypatch.setattr("ifr_jax.cli.evaluate.load", lambda folder: NCC())  # No training run is made here.
     known, flags = parser().parse_known_args(shlex.split(line)[1:])
     for settings in load_config(known.config, flags).values():
         assert evaluation_arguments(settings)["datasets"]

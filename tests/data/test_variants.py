@@ -15,14 +15,21 @@ from ifr_jax.data.sampler import Protocol, Sampler
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.data.sources.options import SourceOptions
 from ifr_jax.data.sources.variants import variant_of
+from ifr_jax.storage import files
 from tests.samples import encoded, write_classes
+
+
+@pytest.fixture
+def stamped(monkeypatch):
+    """A file that has only just been written has no stamp yet."""
+    monkeypatch.setattr(files, "stamp", str)
 
 
 def pixels(data):
     return np.asarray(Image.open(io.BytesIO(data)))
 
 
-def test_each_rotation_is_a_class_and_groups_keep_theirs(tmp_path):
+def test_each_rotation_is_a_class_and_groups_keep_theirs(tmp_path, stamped):
     write_classes(tmp_path / "d", {"g/a": 2, "g/b": 3, "h/c": 2, "h/d": 2})
     plain, turned = (open_dataset(f"{tmp_path / 'd'}@class_depth=last{more}") for more in ("", "@rotations=4"))
     assert list(turned.class_sizes.items())[3:5] == [("g/a/rot270", 2), ("g/b/rot000", 3)]
@@ -34,7 +41,7 @@ def test_each_rotation_is_a_class_and_groups_keep_theirs(tmp_path):
     assert (turned.groups, turned.nodes) == ({"h": range(4, 8)}, {"n": [0, 1, 6, 7]})
 
 
-def test_images_are_read_as_jpeg_only_if_they_are_not_already(shapes):
+def test_images_are_read_as_jpeg_only_if_they_are_not_already(shapes, stamped):
     Image.open(shapes / "class0/0.png").save(shapes / "class0/00.jpg", quality=90)
     plain, changed = open_dataset(str(shapes)), open_dataset(f"{shapes}@jpeg=75")
     assert changed.read(0) == encoded(Image.open(shapes / "class0/0.png"), "JPEG", quality=75)

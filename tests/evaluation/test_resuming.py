@@ -84,7 +84,7 @@ def test_truncated_files_of_a_finished_run_are_restored(run, out, pattern):
 def test_a_workdir_keeps_its_experiment(run, adapted, shapes, out, finished):
     run(workdir=out) if finished else interrupt(run, adapted, out, after=2)
     stored = files(out)
-    with pytest.raises(ValueError, match="different protocol, seed"):
+    with pytest.raises(ValueError, match="different seed, protocol"):
         run(workdir=out, protocol="2way1shot", seed=1)
     with pytest.raises(ValueError, match="different methods"):
         run({"ncc": URL()}, workdir=out)

@@ -97,7 +97,7 @@ def test_everything_is_stored_on_such_a_disk(group_disk, classifier, vit, run, s
     assert Classifier.load(group_disk / "model").classes_.tolist() == ["flat", "upright"]
     write_converted(vit, group_disk / "converted")
     assert load_backbone(group_disk / "converted").architecture == vit.architecture
-    assert run(workdir=group_disk / "out").summary["config"]["datasets"] == [str(shapes)]
+    assert run(workdir=group_disk / "out").summary["config"]["datasets"] == [shapes.name]
     assert len((group_disk / "out/episodes.csv").read_text().splitlines()) == 5
     (log := Scalars(group_disk / "metrics"))(1, {"loss": 1.0})
     log.close()
