@@ -152,7 +152,8 @@ def run_theirs(model, images, **options):
 @pytest.mark.slow
 def test_the_hubs_weights_match_transformers(name, other_size):
     backbone, theirs = load_backbone(name), transformers.AutoModel.from_pretrained(name).double()
-    assert (backbone.preprocessing.image_size, backbone.saw_imagenet, backbone.temperature) == (224, None, None)
+    assert (backbone.preprocessing.image_size, backbone.temperature) == (224, None)
+    assert backbone.saw_imagenet is (True if name == VIT_BASE else None)  # Its head has ImageNet's labels.
     for size in (224, other_size):
         images = backbone.preprocessing.normalise(np.asarray(photo(size, size), np.float32)[None] / 255)
         assert relative_error(tokens_of(backbone, images), run_theirs(theirs, images).last_hidden_state.numpy()) < 1e-5
