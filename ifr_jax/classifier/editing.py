@@ -18,6 +18,7 @@ from ifr_jax.classifier.saving import Saved
 from ifr_jax.data.sources.listing import Folder
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.methods.registry import kind_of
+from ifr_jax.storage.files import scheme_of
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ def edit(
     """
     model, _, settings = saved
     new_labels = _new_labels(model.labels, list(renames), list(classes_to_remove), is_text)
-    removed = set() if images_to_remove is None else _rows_of(model, images_to_remove)
+    examples = dict(enumerate(places.located(model)))
+    removed = set() if images_to_remove is None else _rows_of(model, examples, images_to_remove)
     is_only_renamed = not removed and len(set(new_labels.values())) == len(model.labels)
     if is_only_renamed and unlabelled is None and (why_not_fitted_again(model, False) or model.is_outdated):
         return renamed(saved, [new_labels[label] for label in model.labels])
@@ -68,7 +70,7 @@ def edit(
     settings = settings._replace(names=_renamed_names(settings.names, new_labels))
     kept = {
         row: example._replace(label=new_labels[example.label])
-        for row, example in enumerate(places.located(model))
+        for row, example in examples.items()
         if example.label in new_labels and row not in removed
     }
     if model.num_images:
@@ -121,9 +123,9 @@ def _renamed_names(names: bool | Mapping[Any, str], new_labels: Mapping[Any, Any
     return moved | {label: words for label, words in names.items() if label in moved and new_labels.get(label) == label}
 
 
-def _rows_of(model: Model, images: Any) -> set[int]:
+def _rows_of(model: Model, examples: Rows, images: Any) -> set[int]:
     """Returns the rows of these images and folders. A file that has gone or changed is known by the path it had."""
-    rows, examples = set(), dict(enumerate(places.located(model)))
+    rows = set()
     is_one = (
         isinstance(images, str | bytes | os.PathLike) or hasattr(images, "read") or not isinstance(images, Iterable)
     )
@@ -137,7 +139,7 @@ def _rows_of(model: Model, images: Any) -> set[int]:
 
 
 def _is_local(image: Any) -> bool:
-    return isinstance(image, str | os.PathLike) and "://" not in str(image)
+    return isinstance(image, str | os.PathLike) and scheme_of(image) is None
 
 
 def _rows_at_or_like(model: Model, examples: Rows, path: str) -> set[int]:
@@ -158,7 +160,8 @@ def _rows_like(model: Model, examples: Rows, image: Any) -> set[int]:
     answers = answers_by_cache(model, list(sources([image])))
     digests = [answer.signature.digest for answer in answers if answer.signature]
     examples = identified(examples, model.vectors, digests, np.array([answer.pooled for answer in answers]))
-    return {row for row, example in examples.items() if example.digest in set(digests)}
+    wanted = set(digests)
+    return {row for row, example in examples.items() if example.digest in wanted}
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:

@@ -226,13 +226,12 @@ def _restore_model(arrays: Tensors, metadata: dict[str, Any]) -> Model:
     return model.replace(state=shapes.replace(learned=jax.device_put(learned)))
 
 
-def _pack_given_method(given: Any, model: Model) -> tuple[Any, Tensors]:
-    """A registered name stays a name. A training run's folder may go, so the method is stored in its place."""
-    if isinstance(given, str) and given in METHODS:
+def _pack_given_method(given: str | Method, model: Model) -> tuple[Any, Tensors]:
+    """A registered name stays a name. `for_sharing` has put the method itself in place of a training run's folder."""
+    if isinstance(given, str):
         return given, {}
-    method = given if isinstance(given, Method) else model.method
-    check_method_storable(method, model.backbone)
-    return pack_method(method)
+    check_method_storable(given, model.backbone)
+    return pack_method(given)
 
 
 def _describe_settings(settings: Settings) -> dict[str, Any]:
