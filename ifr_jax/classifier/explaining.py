@@ -76,12 +76,12 @@ def covered_copies(pixels: Inputs, preprocessings: Any, image_size: tuple[int, i
     The covers tile the square that is shown. Each other member of a joint backbone loses the same parts of the image.
     """
     squares, structure = jax.tree.flatten(pixels)
-    frames = [_frame(own, image_size) for own in jax.tree.leaves(preprocessings)]
+    frames = [frame_of(own, image_size) for own in jax.tree.leaves(preprocessings)]
     copies = [_cover_in_turn(square, frame / frames[0]) for square, frame in zip(squares, frames, strict=True)]
     return [jax.tree.unflatten(structure, together) for together in zip(*copies, strict=True)]
 
 
-def _frame(preprocessing: Preprocessing, image_size: tuple[int, int]) -> np.ndarray:
+def frame_of(preprocessing: Preprocessing, image_size: tuple[int, int]) -> np.ndarray:
     """Returns the shares of an image's width and height that the central square takes in."""
     kept = min(image_size) / np.array(image_size) if preprocessing.keep_aspect_ratio else np.ones(2)
     return preprocessing.crop_fraction * kept
@@ -101,10 +101,14 @@ def _distances(size: int, span: float = 1) -> np.ndarray:
     return np.abs(shown_steps - np.arange(1, _STEPS)[:, None])
 
 
+def nearest_rows(model: Model, pooled: np.ndarray | None) -> np.ndarray:
+    """Returns the numbers of the labelled images, from the one nearest to a pooled vector."""
+    return np.argsort(-unit_rows(model.vectors) @ pooled)
+
+
 def _draw_nearest(panels: Sequence["Axes"], model: Model, pooled: np.ndarray | None) -> None:
     """Shows the labelled images nearest to a pooled vector, each with its class, and its folder and file if known."""
-    rows = np.argsort(-unit_rows(model.vectors) @ pooled)[: len(panels)]
-    nearest = with_thumbnails(model, rows.tolist())
+    nearest = with_thumbnails(model, nearest_rows(model, pooled)[: len(panels)].tolist())
     for rank, (axes, example) in enumerate(zip(panels, nearest, strict=False), start=1):
         if picture := picture_of(example):
             axes.imshow(picture, interpolation="bilinear")

@@ -25,7 +25,7 @@ from ifr_jax.core.method import Method, Needs, can_specialize
 from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, POOLED, Features, Readout
 from ifr_jax.core.prototypes import LOGIT_SCALE
 from ifr_jax.core.support import Queries, Support
-from ifr_jax.data.levels import FULL_RANGE
+from ifr_jax.data.levels import FULL_RANGE, Decoding
 from ifr_jax.errors import InputError, check_integer, first_few
 from ifr_jax.features.cache import FeatureCache, Request, requests_for, with_any_cache
 from ifr_jax.features.decoding import Source
@@ -91,6 +91,15 @@ def fit_again(
     return _fit(settings, method, Labelled([], [], unseen=unseen), unlabelled, earlier, kept)
 
 
+def fit_changed(
+    settings: Settings, earlier: Model | None, kept: Rows, added: Labelled, embedder: Embedder, decoding: Decoding
+) -> tuple[Model, Report]:
+    """Fits to some of any model's examples and to new ones, for a caller that has already embedded those."""
+    method = _choose_method(settings.method, earlier, has_pool=False)
+    model, report = _fit(settings, method, added, None, earlier, kept, embedder, decoding)
+    return (model if earlier is None else model.following(earlier)).using(embedder), report
+
+
 def why_not_fitted_again(model: Model, has_pool: bool) -> str | None:
     """Says what a model has not kept that one fit to its examples would read, if anything."""
     needs = model.method.needs
@@ -105,7 +114,14 @@ def why_not_fitted_again(model: Model, has_pool: bool) -> str | None:
 
 
 def _fit(
-    settings: Settings, method: Method, added: Labelled, unlabelled: Any, earlier: Model | None, kept: Rows
+    settings: Settings,
+    method: Method,
+    added: Labelled,
+    unlabelled: Any,
+    earlier: Model | None,
+    kept: Rows,
+    embedder: Embedder | None = None,
+    decoding: Decoding | None = None,
 ) -> tuple[Model, Report]:
     """Fits to new images, and to the rows that are kept of an earlier model."""
     labels = [*(example.label for example in kept.values()), *added.labels]
@@ -117,10 +133,8 @@ def _fit(
     texts = None if settings.names is False else captions(all_classes, _names_among(all_classes, settings, earlier))
 
     # Load the backbone, and embed the classes' names. With no images, that is all there is to learn.
-    if earlier is None:
-        embedder = Embedder(as_backbone(settings.backbone, settings.image_size, None, settings.pooling))
-    else:
-        embedder = earlier.embedder
+    embedder = embedder or (None if earlier is None else earlier.embedder)
+    embedder = embedder or Embedder(as_backbone(settings.backbone, settings.image_size, None, settings.pooling))
     name_vectors = _embed_names(texts, all_classes, settings, embedder, earlier)
     if name_vectors is not None and not (added.images or kept):
         return model_from_names(name_vectors, all_classes, embedder.backbone), Report(dict.fromkeys(all_classes, 0))
@@ -128,7 +142,8 @@ def _fit(
         earlier = None
 
     # Embed the new images, merge them into the table, and find the examples that are copies of others.
-    decoding = choose_decoding(added.images, embedder.preprocessing, None if earlier is None else earlier.decoding)
+    if decoding is None:
+        decoding = choose_decoding(added.images, embedder.preprocessing, None if earlier is None else earlier.decoding)
     sources = [source.decoded_by(decoding) for source in (*added.images, *pool_images)]
     method = method.for_backbone(embedder.backbone)
     embedded = _embed(sources, added, method, embedder, settings.seed, earlier, kept)

@@ -156,6 +156,11 @@ class Model(struct.PyTreeNode):
         dropped = tuple(label for label in (*earlier.dropped, *earlier.labels) if label not in self.labels)
         return self.replace(keeps_images=earlier.keeps_images, dropped=dropped)
 
+    def using(self, embedder: Embedder) -> "Model":
+        """Gives the model an embedder of its backbone that has been used, and so need not hash or trace that again."""
+        vars(self)["embedder"] = embedder
+        return self
+
     @property
     def is_outdated(self) -> bool:
         """Whether its method has been revised since the fit."""
@@ -240,19 +245,13 @@ def _or_raise(replies: Iterable[Reply]) -> Iterator[Answer]:
 def label_stream(model: Model, sources: Iterable[Source], with_pooled: bool = False) -> Iterator[Reply]:
     """Yields each image's reply in order, in bounded memory. It reads a few batches ahead."""
 
-    def label(batch: list[Source]) -> list[Reply]:
-        loaded = list(readers.map(functools.partial(_load, model), batch))
-        pixels = [image for image in loaded if not isinstance(image, InputError)]
-        answers = iter(model.answer(pixels, with_pooled) if pixels else ())
-        replies = [image if isinstance(image, InputError) else next(answers) for image in loaded]
-        return [(source.name, reply) for source, reply in zip(batch, replies, strict=True)]
-
     remaining = iter(sources)
     first = list(itertools.islice(remaining, _FEW + 1))
     if len(first) <= _FEW:
         yield from label_each(model, first, with_pooled)
         return
     with ThreadPoolExecutor(num_readers()) as readers:
+        label = functools.partial(label_batch, model, with_pooled=with_pooled, each=readers.map)
         for replies in pipeline(label, chunks(itertools.chain(first, remaining), model.embedder.batch_size)):
             yield from replies
 
@@ -260,9 +259,18 @@ def label_stream(model: Model, sources: Iterable[Source], with_pooled: bool = Fa
 def label_each(model: Model, sources: Iterable[Source], with_pooled: bool = False) -> Iterator[Reply]:
     """Yields each image's reply before it asks for the next image."""
     for source in sources:
-        pixels = _load(model, source)
-        is_read = not isinstance(pixels, InputError)
-        yield source.name, model.answer([pixels], with_pooled, singly=True)[0] if is_read else pixels
+        yield from label_batch(model, [source], with_pooled, singly=True)
+
+
+def label_batch(
+    model: Model, batch: Sequence[Source], with_pooled: bool = False, singly: bool = False, each: Callable = map
+) -> list[Reply]:
+    """Returns the replies for a few images. `each` maps their decoding over them."""
+    loaded = list(each(functools.partial(_load, model), batch))
+    pixels = [image for image in loaded if not isinstance(image, InputError)]
+    answers = iter(model.answer(pixels, with_pooled, singly) if pixels else ())
+    replies = [image if isinstance(image, InputError) else next(answers) for image in loaded]
+    return [(source.name, reply) for source, reply in zip(batch, replies, strict=True)]
 
 
 def _load(model: Model, source: Source) -> Inputs | InputError:

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 import ifr_jax
-from ifr_jax.runtime.progress import Activity, activity, innermost_activity
+from ifr_jax.runtime.progress import Activity, activity, innermost_activity, is_under_way
 from ifr_jax.text import spelled_out
 
 QUIET_SECONDS = 5.0
 """The silence after which a line is written. A library that holds Python's lock delays it, by a second or so."""
 
 WAITING = "waiting for input"
-"""The one activity during which silence is right."""
+"""The one activity during which silence is right, whatever other threads do meanwhile."""
 
 MAX_REPEATS = 5
 """How many warnings are shown from one line of code."""
@@ -49,10 +49,10 @@ def heartbeat(words: str) -> Iterator[None]:
     def beat() -> None:
         with contextlib.suppress(OSError):  # Nobody is listening any more.
             while not is_over.wait(QUIET_SECONDS - stream.silence()):
-                if (work := innermost_activity()).words == WAITING:
+                if is_under_way(WAITING):
                     stream.restart_silence()
                 elif stream.silence() >= QUIET_SECONDS:
-                    stream.interject(_line(work))
+                    stream.interject(_line(innermost_activity()))
 
     speaker = threading.Thread(target=beat, daemon=True)
     with activity(words), contextlib.redirect_stderr(stream):

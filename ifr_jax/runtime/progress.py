@@ -47,6 +47,11 @@ def innermost_activity() -> Activity:
     return list(_under_way.values())[-1]
 
 
+def is_under_way(words: str) -> bool:
+    """Tells whether any thread has an activity with these words."""
+    return any(work.words == words for work in list(_under_way.values()))
+
+
 def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqdm:
     """Returns a bar on standard error, which writes seldom when that is a log file."""
     return _Bar(

@@ -32,7 +32,7 @@ import numpy as np
 from ifr_jax import legacy
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.storage.arrays import Tensors, digest
-from ifr_jax.storage.files import cause, looks_like_a_bucket
+from ifr_jax.storage.files import PARTIAL, PARTIAL_START, cause, looks_like_a_bucket
 from ifr_jax.storage.formats import Format, describe
 from ifr_jax.storage.outputs import Writer
 
@@ -44,6 +44,9 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 STAGING = ".ifr-saving-"
 """Starts the name of a folder that is being written or removed."""
+
+JOURNAL = ".ifr-labels"
+"""The file in which `ifr serve` keeps the labels that a classifier has yet to be saved with."""
 
 _FILE_MANAGERS_NAMES = (".ds_store", ".localized", ".directory", "thumbs.db", "desktop.ini")
 _APPLE_DOUBLE = "._"  # Starts the name under which macOS keeps another file's attributes.
@@ -360,8 +363,9 @@ def is_vacant(folder: Path) -> bool:
 
 
 def is_incidental(path: Path) -> bool:
-    """Tells whether this is a lock, an unfinished write or a file manager's own file."""
-    return path.name == LOCK or path.name.startswith(STAGING) or _is_file_managers(path)
+    """Tells whether this is a lock, a journal of labels, an unfinished write or a file manager's own file."""
+    is_partial = path.name.startswith(PARTIAL_START) and path.name.endswith(PARTIAL)
+    return path.name in (LOCK, JOURNAL) or path.name.startswith(STAGING) or is_partial or _is_file_managers(path)
 
 
 @contextlib.contextmanager
