@@ -178,6 +178,8 @@ def parser() -> argparse.ArgumentParser:
     _fit(command("fit", "fit:fit", "make a classifier from a few labelled images", epilog=methods))
     _score(command("score", "fit:score", "check a classifier on other labelled images"))
     _predict(command("predict", "predict:predict", "label images, as CSV", epilog=unreadable))
+    key = "It prints its address with a new key, or with $IFR_JAX_KEY."
+    _serve(command("serve", "serve:serve", "label images in a browser, and answer programs over HTTP", epilog=key))
     _add(command("add", "fit:fit", "add images or classes to a classifier, without its old images"))
     _info(command("info", "fit:info", "say what a classifier holds"))
     _edit(command("edit", "fit:edit", "rename, merge or remove classes, or remove images, without the old images"))
@@ -235,6 +237,15 @@ def _add(add: argparse.ArgumentParser) -> None:
     _fitting_options(add)
     _page(add)
     _source_options(add, "SOURCE")
+
+
+def _serve(serve: argparse.ArgumentParser) -> None:
+    model = "a classifier, or with --images a new folder (%(default)s)"
+    serve.add_argument("model", nargs="?", default="model", type=_local, metavar="MODEL", help=model)
+    serve.add_argument("--images", type=_local, metavar="FOLDER", help="to label, at any depth; else it only predicts")
+    serve.add_argument("--backbone", metavar="NAME", help=f"of a new classifier: {_BACKBONES}; accurate by default")
+    serve.add_argument("--host", default="127.0.0.1", type=_not_empty, help="the address to listen on (%(default)s)")
+    serve.add_argument("--port", type=int, metavar="N", help="0 for any free one; by default 8750, if that is free")
 
 
 def _info(info: argparse.ArgumentParser) -> None:
