@@ -17,6 +17,16 @@ backbone with such a name takes precedence.
 
 A saved classifier contains its backbone's weights, so their licence applies to it.
 
+## Quick forms
+
+`accurate:quick` merges the patches that are alike in its seventh block, so that the later blocks work on 7 tokens for
+every 16. It does so at 224 pixels or more. On a processor with AVX-512's bfloat16 products, it and `best:quick` also
+multiply in that type. Their features differ from the published network's.
+
+A classifier that fits Pyramid takes `accurate` or `best` alone to mean the quick form. Everywhere else they mean the
+published network, as `accurate:exact` and `best:exact` always do. A saved backbone or classifier keeps its form on any
+machine, and `backbone.exact()` undoes it. A quick form cannot be trained, or tuned by a method.
+
 ## Families
 
 | Architecture | Saved by | Embedding | Checked on |

@@ -65,6 +65,10 @@ class Architecture:
         """Whether a checkpoint replaces every array of the network, so that none need be made before it is read."""
         return True
 
+    def exact(self) -> Self:
+        """Returns the architecture without any shortcuts that change its outputs."""
+        return self
+
     def default_preprocessing(self) -> Preprocessing:
         """Returns the preprocessing that a network starts with when it is trained from random weights."""
         return Preprocessing()
@@ -236,6 +240,20 @@ class Backbone(nnx.Module):
             return self
         copy = nnx.clone(self)
         copy._adopt(facts)
+        return copy
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it computes the network as published, and not a quick form of it."""
+        return self.architecture == self.architecture.exact()
+
+    def exact(self, image_size: int | None = None) -> Self:
+        """Returns the network as published, at this image size or its own. It shares the weights' memory."""
+        copy = nnx.clone(self)
+        copy.architecture = self.architecture.exact()
+        if image_size is not None:
+            copy.architecture.check_image_size(image_size)
+            copy._adopt(self.facts.with_choices({"image_size": image_size}, None))
         return copy
 
     def _adopt(self, facts: Facts) -> None:

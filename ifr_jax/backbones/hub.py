@@ -16,6 +16,12 @@ SHORT_NAMES = {
     "accurate": "facebook/dinov2-small",
     "best": "google/siglip-base-patch16-224",
 }
+QUICK, EXACT = ":quick", ":exact"
+SHORT_NAMES |= {name + form: SHORT_NAMES[name] for name in ("accurate", "best") for form in (QUICK, EXACT)}
+
+MERGING = {"accurate" + QUICK: {"merging_block": 6, "kept_share": 111 / 256}}
+"""Chosen on the tuning domains. Merging a block sooner costs radar images much, and keeping a quarter costs a point."""
+MIN_MERGED_SIZE = 224  # Fewer patches than at this size were not tried.
 
 PINNED_REVISIONS = {
     SHORT_NAMES["fast"]: "491b427b45c94c7fb0e78b5474cc919aff584bbf",

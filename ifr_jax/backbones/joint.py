@@ -43,6 +43,10 @@ class JointArchitecture(Architecture):
     def holds_only_weights(self) -> bool:
         return all(member.architecture.holds_only_weights for member in self.members)
 
+    def exact(self) -> Self:
+        members = (Member(member.module, member.architecture.exact()) for member in self.members)
+        return dataclasses.replace(self, members=tuple(members))
+
     def __str__(self) -> str:
         return " + ".join(str(member.architecture).partition(" with ")[0] for member in self.members)
 
@@ -106,6 +110,9 @@ class Joint(Backbone):
         quick.members = nnx.List([member.for_device(member.preprocessing.image_size) for member in self.members])
         return quick
 
+    def exact(self, image_size: int | None = None) -> Any:
+        return join([member.exact(image_size) for member in self.members])
+
     def _adopt(self, facts: Any) -> None:
         self.facts = facts
         for member, own in zip(self.members, facts.members, strict=True):
@@ -152,6 +159,8 @@ def check_trainable(backbone: Backbone) -> None:
     """Refuses a joint backbone, since training augments and embeds one array of pixels."""
     if isinstance(backbone, Joint):
         raise InputError("A joint backbone cannot be trained; train each of its members alone, and then join them.")
+    if not backbone.is_exact:
+        raise InputError("A backbone's quick form cannot be trained; leave out its :quick.")
 
 
 def _side_by_side(maps: Sequence[Float[Array, "N _h _w _c"]]) -> Float[Array, "N H W C"]:

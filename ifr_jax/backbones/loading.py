@@ -15,12 +15,14 @@ from ifr_jax.backbones import hub
 from ifr_jax.backbones.checkpoints import TensorMismatchError
 from ifr_jax.backbones.contract import Backbone, Checkpoint, in_evaluation_mode, wrap
 from ifr_jax.backbones.families import check_config, read_checkpoint, supported
-from ifr_jax.backbones.hub import SHORT_NAMES, WHOLE_FRAME, weights_in
+from ifr_jax.backbones.hub import MERGING, MIN_MERGED_SIZE, QUICK, SHORT_NAMES, WHOLE_FRAME, weights_in
 from ifr_jax.backbones.joint import join, split_name
+from ifr_jax.backbones.models.vit import ViTArchitecture
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.registry import build
 from ifr_jax.backbones.saving import holds_converted, read_converted
 from ifr_jax.errors import InputError, check_choice
+from ifr_jax.runtime.precision import has_bfloat16_products
 from ifr_jax.storage import files
 from ifr_jax.storage.files import Location, is_remote, local_path
 
@@ -28,7 +30,7 @@ DEFAULT_BACKBONE = SHORT_NAMES["fast"]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".tar", ".bin", ".ckpt", ".json")
-_EXAMPLES = f"one of {', '.join(SHORT_NAMES)}, or a Hub id such as {DEFAULT_BACKBONE}"
+_EXAMPLES = f"one of fast, accurate, best, or a Hub id such as {DEFAULT_BACKBONE}"
 
 
 def load_backbone(
@@ -45,7 +47,8 @@ def load_backbone(
     Args:
         name: "fast", "accurate" or "best"; a Hub id, which may end in `@revision`; a safetensors file, a PyTorch
             checkpoint, a model's folder, or a folder written by `ifr convert`. A path may be in a bucket. Names joined
-            by `+` are used together, and the other arguments then apply to each.
+            by `+` are used together, and the other arguments then apply to each. "accurate:quick" and "best:quick" are
+            the forms that a classifier uses.
         image_size: Replaces the backbone's own, and scales the resizing and the crop together.
         preprocessing: Other fields of `Preprocessing` to replace, by name.
         pooling: What methods that pool will read: the network's own "embedding", or the "mean" of its maps. By default
@@ -83,8 +86,12 @@ def load_backbone(
     with find_weights(name) as path:
         tensors, architecture, facts = read_converted(path) if path.is_dir() else read_checkpoint(path)
         tensors = dict(tensors)  # Reads them, while any local copy of the file is still there.
+    facts = facts.with_choices(changes, pooling)
+    if is_short_name(name) and str(name).endswith(QUICK) and isinstance(architecture, ViTArchitecture):
+        merging: Any = MERGING.get(str(name), {}) if facts.preprocessing.image_size >= MIN_MERGED_SIZE else {}
+        architecture = dataclasses.replace(architecture, **merging, rounds_products=has_bfloat16_products())
     try:
-        return build(Checkpoint(tensors, architecture, facts.with_choices(changes, pooling)))
+        return build(Checkpoint(tensors, architecture, facts))
     except TensorMismatchError as error:
         raise InputError(f"The weights in {name} do not fit a {architecture}. {error}. {supported()}") from None
 
@@ -103,8 +110,13 @@ def as_backbone(
     return in_evaluation_mode(wrap(backbone)).with_pooling(pooling)
 
 
+def quick_name(backbone: Any) -> Any:
+    """Returns the name of a backbone's quick form, if it is named and has one; and otherwise the backbone."""
+    return backbone + QUICK if is_short_name(backbone) and backbone + QUICK in SHORT_NAMES else backbone
+
+
 def is_short_name(name: Location) -> bool:
-    """Tells whether this is "fast", "accurate" or "best", and no local backbone has that path."""
+    """Tells whether this is "fast", "accurate" or "best", in any form, and no local backbone has that path."""
     if not (isinstance(name, str) and name in SHORT_NAMES):
         return False
     path = Path(name)

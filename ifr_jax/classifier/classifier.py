@@ -12,7 +12,7 @@ from flax import nnx
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from ifr_jax.backbones.loading import as_backbone
+from ifr_jax.backbones.loading import as_backbone, quick_name
 from ifr_jax.classifier import Settings, editing, saving
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import fit_classifier
@@ -46,7 +46,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
     Args:
         method: A method's name, the work folder of `ifr train`, or an instance with your own hyperparameters.
         backbone: "fast" (ResNet-18), "accurate" (DINOv2-small), "best" (SigLIP), anything else that `load_backbone`
-            takes, or a loaded backbone.
+            takes, or a loaded backbone. Under Pyramid the last two take their quick forms; "accurate:exact" does not.
         image_size: Replaces that of a backbone given by name.
         pooling: What a method that pools reads: the backbone's own "embedding", or the "mean" of its maps. By
             default, what `load_backbone` chooses.
@@ -213,7 +213,9 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         """
         check_integer("count", count, minimum=1)
         images = read_unlabelled(X)
-        known = getattr(self, "model_", None) or as_backbone(self.backbone, self.image_size, None, self.pooling)
+        known = getattr(self, "model_", None) or as_backbone(
+            quick_name(self.backbone), self.image_size, None, self.pooling
+        )
         picked, unreadable = suggest_images(images, count, known)
         if unreadable:
             raise unreadable[0]

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from ifr_jax.backbones.contract import Backbone
-from ifr_jax.backbones.loading import as_backbone
+from ifr_jax.backbones.loading import as_backbone, quick_name
 from ifr_jax.backbones.text import text_vectors
 from ifr_jax.classifier import Settings, places
 from ifr_jax.classifier.calibration import assign_folds, calibrating_scale, cross_validate
@@ -33,6 +33,7 @@ from ifr_jax.features.embedder import Embedder, views_of
 from ifr_jax.features.signatures import thumbnail_of
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import NCC
+from ifr_jax.methods.pyramid_features import STAGES
 from ifr_jax.methods.registry import kind_of, named_methods
 from ifr_jax.runtime.devices import in_threads, num_readers
 from ifr_jax.runtime.progress import activity
@@ -133,8 +134,9 @@ def _fit(
     texts = None if settings.names is False else captions(all_classes, _names_among(all_classes, settings, earlier))
 
     # Load the backbone, and embed the classes' names. With no images, that is all there is to learn.
+    name = quick_name(settings.backbone) if method.needs.representation == STAGES else settings.backbone
     embedder = embedder or (None if earlier is None else earlier.embedder)
-    embedder = embedder or Embedder(as_backbone(settings.backbone, settings.image_size, None, settings.pooling))
+    embedder = embedder or Embedder(as_backbone(name, settings.image_size, None, settings.pooling))
     name_vectors = _embed_names(texts, all_classes, settings, embedder, earlier)
     if name_vectors is not None and not (added.images or kept):
         return model_from_names(name_vectors, all_classes, embedder.backbone), Report(dict.fromkeys(all_classes, 0))

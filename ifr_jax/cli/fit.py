@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from ifr_jax.backbones.loading import as_backbone
+from ifr_jax.backbones.loading import as_backbone, quick_name
 from ifr_jax.classifier import Settings, editing, saving
 from ifr_jax.classifier.export import export_model
 from ifr_jax.classifier.fitting import fit_classifier
@@ -138,7 +138,9 @@ def suggest(arguments: Namespace) -> int:
     if len(images) == 1:
         images[0].original()  # A folder that is missing or empty is refused before the backbone loads.
     cache_programs()
-    known = as_backbone(arguments.backbone) if arguments.model is None else saving.load(arguments.model).model
+    known = (
+        as_backbone(quick_name(arguments.backbone)) if arguments.model is None else saving.load(arguments.model).model
+    )
     picked, unreadable = suggest_images(images, arguments.count, known)
 
     paths = [images[place].name for place in picked]

@@ -144,8 +144,13 @@ class Embedder:
         check_choice("precision", precision, BACKBONE_PRECISIONS)
         self.backbone, self.preprocessing, self.precision = backbone, backbone.preprocessing, precision
         self.budget = budget or Budget.of()
-        self.layout = functools.cache(lambda readout: Layout.of(readout, self.output_shapes))
+        self.layout = functools.cache(self._layout)
         self._mesh = local_mesh()
+
+    def _layout(self, readout: Readout) -> Layout:
+        if readout == IMAGES and not self.backbone.is_exact:
+            raise InputError("A method that tunes the backbone cannot use its quick form; leave out the :quick.")
+        return Layout.of(readout, self.output_shapes)
 
     @functools.cached_property
     def output_shapes(self) -> Outputs:

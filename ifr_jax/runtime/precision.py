@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -72,6 +73,26 @@ def with_mixed_convolutions(module: nnx.Module) -> Any:
 def _convolve_in_bfloat16(maps: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any) -> jax.Array:
     rounded = cast_floats((maps, kernel), jnp.bfloat16)
     return jax.lax.conv_general_dilated(*rounded, *arguments, **options).astype(maps.dtype)
+
+
+def has_bfloat16_products() -> bool:
+    """Tells whether JAX computes on a processor that multiplies bfloat16 itself. Only Linux says so."""
+    description = Path("/proc/cpuinfo")
+    return _is_on_cpu() and description.exists() and "avx512_bf16" in description.read_text()
+
+
+def with_rounded_products(module: nnx.Module) -> Any:
+    """Returns a copy whose dense layers multiply in bfloat16 and sum in float32: the one form that XLA's CPU speeds."""
+    copy = nnx.clone(module)
+    for _, layer in nnx.iter_modules(copy):
+        if isinstance(layer, nnx.Linear):
+            layer.kernel, layer.dot_general = cast_floats(layer.kernel, jnp.bfloat16), _multiply_in_bfloat16
+    return copy
+
+
+def _multiply_in_bfloat16(x: jax.Array, kernel: jax.Array, axes: Any, **_: Any) -> jax.Array:
+    rounded = cast_floats((x, kernel), jnp.bfloat16)
+    return jax.lax.dot_general(*rounded, axes, jax.lax.Precision.DEFAULT, jnp.float32).astype(x.dtype)
 
 
 def cast_floats(tree: Any, dtype: DTypeLike) -> Any:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ifr_jax.backbones.loading import as_backbone
+from ifr_jax.backbones.loading import as_backbone, quick_name
 from ifr_jax.classifier import Settings, saving
 from ifr_jax.classifier.fitting import fit_changed, why_not_fitted_again
 from ifr_jax.classifier.inputs import MAX_UNLABELLED, Labelled, at_most, choose_decoding, file_source
@@ -182,7 +182,7 @@ class Learner:
         model = saved.model if saved else None
         self.folder, self.journal, self.stored, self._first = folder, Journal(folder, model), saved, saved
         self._settings = saved.settings if saved else Settings("pyramid", backbone, None, None, False, 0)
-        self.embedder = model.embedder if model else Embedder(as_backbone(backbone))
+        self.embedder = model.embedder if model else Embedder(as_backbone(quick_name(backbone)))
         self.album = Album(images, self.embedder, model)
         self.lesson, self._latest, self._fitted_to = Lesson(-1, saved, []), saved, _table(*labels_of(model))
         self.suggested, self.errors, self.revision = list[str](), dict[str, str](), secrets.token_hex(8)

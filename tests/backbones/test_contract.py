@@ -36,6 +36,7 @@ ARCHITECTURES = {
     "Conv4": Conv4Architecture((4, 4, 6, 6)),
     "ConvNeXt": ConvNeXtArchitecture((6, 8), (1, 2), response_norm=True),
     "ViT": ViTArchitecture(8, 2, 2, 8, 8, 2, layer_scale=True),
+    "ViT that merges": ViTArchitecture(8, 3, 2, 8, 8, 2, num_registers=1, merging_block=1, kept_share=0.3),
     "ViT as DINOv3": ViTArchitecture(
         8, 2, 2, 8, 8, positions="rotary", num_registers=2, activation="silu", gated=True, layer_scale=True
     ),

@@ -174,18 +174,22 @@ class Block(nnx.Module):
         self.ls2 = LayerScale(width) if design.layer_scale else nnx.Sequential()
 
     def __call__(self, tokens: jax.Array, bias: jax.Array | None = None, angles: jax.Array | None = None) -> jax.Array:
-        _, length, width = tokens.shape
-        x = tokens.reshape(-1, width)
-        x += self.ls1(self.attn(self.norm1(x), length, bias, angles))
-        x += self.ls2(self.mlp(self.norm2(x)))
-        return x.reshape(tokens.shape)
+        return self.feed_forward(self.attend(tokens, bias, angles))
+
+    def attend(self, tokens: jax.Array, bias: jax.Array | None = None, angles: jax.Array | None = None) -> jax.Array:
+        x = tokens.reshape(-1, tokens.shape[-1])
+        return (x + self.ls1(self.attn(self.norm1(x), tokens.shape[1], bias, angles))).reshape(tokens.shape)
+
+    def feed_forward(self, tokens: jax.Array) -> jax.Array:
+        x = tokens.reshape(-1, tokens.shape[-1])
+        return (x + self.ls2(self.mlp(self.norm2(x)))).reshape(tokens.shape)
 
     def first_token(self, tokens: jax.Array, angles: Any = None) -> jax.Array:
         """Returns only the first token [N, C] of the block's output, for a quarter of the arithmetic."""
         _, length, width = tokens.shape
         rows = self.norm1(tokens.reshape(-1, width))
         x = tokens[:, 0] + self.ls1(self.attn(rows, length, angles=angles, num_queries=1))
-        return x + self.ls2(self.mlp(self.norm2(x)))
+        return self.feed_forward(x)
 
 
 class AttentionPool(nnx.Module):

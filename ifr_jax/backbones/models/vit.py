@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Self
 
 import jax
@@ -21,12 +22,13 @@ from ifr_jax.backbones.models.layers import (
     layer_norm,
     run_block,
 )
+from ifr_jax.backbones.models.merging import run_merging
 from ifr_jax.backbones.preprocessing import Preprocessing
 from ifr_jax.backbones.registry import register_network
 from ifr_jax.core.outputs import Outputs, Stage
 from ifr_jax.errors import InputError
 from ifr_jax.fields import setting
-from ifr_jax.runtime.precision import callers_precision
+from ifr_jax.runtime.precision import callers_precision, with_rounded_products
 
 _BICUBIC_A = -0.75
 _ROTARY_STEP = 4  # A head turns pairs of channels, as many by the row as by the column.
@@ -50,6 +52,8 @@ class ViTArchitecture(Architecture):
         class_token: Whether there is one. Otherwise attention pools the last tokens, as in SigLIP.
         projection_width: Of a last linear map to the embedding; 0 for none.
         margin: The pixels beyond the last whole patch in the images that it was trained on.
+        merging_block, kept_share: A shortcut. In this block, from 0, the patches are merged to this share of them.
+        rounds_products: Another. The blocks' dense layers take their inputs in bfloat16.
     """
 
     section = "vit"
@@ -72,6 +76,9 @@ class ViTArchitecture(Architecture):
     class_token: bool = setting(True)
     projection_width: int = setting(0)
     margin: int = setting(0)
+    merging_block: int = setting(0)
+    kept_share: float = setting(1.0)
+    rounds_products: bool = setting(False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,6 +90,15 @@ class ViTArchitecture(Architecture):
             raise InputError(
                 f"Rotary positions need a rotary_base above 0, and heads a multiple of {_ROTARY_STEP} wide."
             )
+        can_merge = self.class_token and self.positions != "rotary" and 0 < self.merging_block < self.depth - 1
+        if not (self.kept_share == 1 or (can_merge and 0 < self.kept_share < 1)):
+            raise InputError(
+                "A kept_share below 1 must be above 0, and needs a class token, stored positions, and a "
+                f"merging_block from 1 to {self.depth - 2}."
+            )
+
+    def exact(self) -> Self:
+        return dataclasses.replace(self, merging_block=0, kept_share=1.0, rounds_products=False)
 
     @property
     def size_step(self) -> int:
@@ -146,13 +162,27 @@ class ViT(Backbone):
             self.projection = nnx.Linear(width, architecture.projection_width, use_bias=False, rngs=rngs)
 
     def _outputs(self, images: jax.Array) -> Outputs:
-        architecture, block_outputs = self.architecture, self.block_outputs(images)
+        architecture, network = self.architecture, self.for_device(images.shape[1])
         height, width = (side // architecture.patch_size for side in images.shape[1:3])
-        outputs = self._outputs_of(block_outputs, height)
+        count = math.ceil(architecture.kept_share * height * width)
+        first = architecture.merging_block if count < height * width else architecture.depth
+        tokens, shares = self._first_tokens(self.patch_embed(images)), None
+        block_outputs = _run_blocks(network.blocks[:first], tokens, architecture.angles(height, width))
+        if later := network.blocks[first:]:
+            merged, shares = run_merging(later, block_outputs[-1], self.norm, architecture.num_leading, count)
+            block_outputs += merged
+        outputs = self._outputs_of(block_outputs, height, shares)
         if not self._is_for_tuning:
             return outputs
         class_token = self.blocks[-1].first_token(block_outputs[-2], architecture.angles(height, width))
         return outputs.replace(embedding=self._project(self.norm(class_token)))
+
+    def for_device(self, image_size: int) -> Self:
+        if not self.architecture.rounds_products:
+            return self
+        quick = nnx.clone(self)
+        quick.blocks = with_rounded_products(self.blocks)
+        return quick
 
     def for_tuning(self, image_size: int) -> Self:
         """Returns a copy whose last block computes the class token apart, so that `jit` can drop its other tokens."""
@@ -172,17 +202,22 @@ class ViT(Backbone):
 
     def outputs_from(self, tokens: jax.Array, number: int) -> Outputs:
         side = math.isqrt(tokens.shape[1] - self.architecture.num_leading)
-        return self._outputs_of(self._run_blocks(tokens, number, self.architecture.angles(side, side)), side)
+        return self._outputs_of(_run_blocks(self.blocks[number:], tokens, self.architecture.angles(side, side)), side)
 
-    def _outputs_of(self, block_outputs: list[jax.Array], side: int) -> Outputs:
+    def _outputs_of(self, block_outputs: list[jax.Array], side: int, shares: jax.Array | None = None) -> Outputs:
+        """In the maps, a patch that was merged has its `shares` of the merged tokens."""
+
+        def maps_of(tokens: jax.Array) -> jax.Array:
+            patches = self._patches(tokens)
+            if shares is not None and patches.shape[1] == shares.shape[2]:
+                patches = shares @ patches
+            return patches.reshape(len(tokens), side, -1, architecture.width)
+
         architecture = self.architecture
         normalised = [self.norm(tokens) for tokens in block_outputs]
         summaries = [tokens[:, 0] if architecture.class_token else None for tokens in normalised[:-1]]
         last = self._summarise(normalised[-1])
-        stages = tuple(
-            Stage(self._patches(tokens).reshape(len(tokens), side, -1, architecture.width), summary)
-            for tokens, summary in zip(normalised, [*summaries, last], strict=True)
-        )
+        stages = tuple(map(Stage, map(maps_of, normalised), [*summaries, last]))
         return Outputs(stages[-1].maps, self._project(last), stages)
 
     def _project(self, summary: jax.Array) -> jax.Array:
@@ -202,14 +237,7 @@ class ViT(Backbone):
     def block_outputs(self, images: jax.Array, on_patches: OnPatches = lambda x: x) -> list[jax.Array]:
         """Returns every block's class token, registers and patch tokens. Under `jit`, those unused cost nothing."""
         patches = on_patches(self.patch_embed(images))
-        return self._run_blocks(self._first_tokens(patches), 0, self.architecture.angles(*patches.shape[1:3]))
-
-    def _run_blocks(self, x: jax.Array, first: int, angles: np.ndarray | None) -> list[jax.Array]:
-        outputs = []
-        for block in self.blocks[first:]:
-            x = run_block(block, x, angles=angles)
-            outputs.append(x)
-        return outputs
+        return _run_blocks(self.blocks, self._first_tokens(patches), self.architecture.angles(*patches.shape[1:3]))
 
     def _summarise(self, tokens: jax.Array) -> jax.Array:
         return tokens[:, 0] if self.architecture.class_token else self.attn_pool(tokens)
@@ -241,6 +269,14 @@ class ViT(Backbone):
         if self.architecture.positions == "antialiased":
             return jax.image.resize(positions, (height, width, channels), "cubic")
         return _resize_bicubic(positions, height, width, self.architecture.grid_offset)
+
+
+def _run_blocks(blocks: Iterable[Block], x: jax.Array, angles: np.ndarray | None) -> list[jax.Array]:
+    outputs = []
+    for block in blocks:
+        x = run_block(block, x, angles=angles)
+        outputs.append(x)
+    return outputs
 
 
 def _resize_bicubic(positions: jax.Array, height: int, width: int, offset: float) -> jax.Array:
