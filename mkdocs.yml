@@ -14,6 +14,7 @@ nav:
   - index.md
   - concepts.md
   - classifying.md
+  - serving.md
   - evaluating.md
   - choosing.md
   - reports.md
@@ -32,6 +33,7 @@ nav:
       - reference/evaluation.md
       - reference/configs.md
       - reference/formats.md
+      - reference/server.md
 
 theme:
   name: material

@@ -46,7 +46,7 @@ STORED_TYPE = np.dtype("<f4")
 _ALWAYS = (POOLED, MOMENTS, MAPS)  # These cost almost nothing beside the backbone, so one program serves for any.
 _FINGERPRINT_LENGTH = 32
 _USUAL_SIZE = 224  # Beyond it, a batch has no more pixels than at this size.
-_TRIAL_IMAGES = 8
+_TRIAL_IMAGES, _FEW = 8, 4
 _BATCHES_ON_HOST = 8  # Being decoded, waiting, stacked, and on their way to the cache.
 _SEED_BYTES = 8
 
@@ -138,6 +138,7 @@ class Embedder:
     Attributes:
         precision: One of `BACKBONE_PRECISIONS`. Features are float32 with any.
         layout: From a readout to its `Layout`.
+        is_interactive: Whether a few images go singly, which costs a second program and spares each call its padding.
     """
 
     def __init__(self, backbone: Backbone, precision: str = PRECISION, budget: Budget | None = None) -> None:
@@ -145,7 +146,7 @@ class Embedder:
         self.backbone, self.preprocessing, self.precision = backbone, backbone.preprocessing, precision
         self.budget = budget or Budget.of()
         self.layout = functools.cache(self._layout)
-        self._mesh = local_mesh()
+        self._mesh, self.is_interactive = local_mesh(), False
 
     def _layout(self, readout: Readout) -> Layout:
         if readout == IMAGES and not self.backbone.is_exact:
@@ -213,6 +214,7 @@ class Embedder:
             features = dict(zip(computed, step(self._on_devices, images), strict=True))
             return [features[readout] for readout in readouts]
 
+        singly |= self.is_interactive and len(pixels) <= min(_FEW, self.batch_size // 2)
         seeds = None if view is None else view.seeds(hashes)
         return at_fixed_size(embed, (seeds, stack_inputs(pixels)), self._mesh.size if singly else self.batch_size)
 

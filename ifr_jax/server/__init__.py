@@ -1,7 +1,7 @@
 """`ifr serve`: a prediction API, and a page on which to label images.
 
-This file has the guard, the API and the server itself. `journal` keeps a person's labels, `learner` fits to them, and
-`routes` answers the page, whose files are in `page/`.
+The package has the guard, the API and the server. Its module `journal` keeps a person's labels, `learner` fits to them,
+and `routes` answers the page, whose files are in `page/`.
 
 | Request | Answer |
 |---|---|
@@ -51,7 +51,6 @@ MAX_BYTES, MAX_WAITING = 50 * 10**6, 256
 
 _PAGE = Path(__file__).parent / "page"
 _GATHER_SECONDS = 0.01  # How long a batch that is not full waits for its next image.
-_FEW = 4  # So many go through the backbone one by one, if most of a batch would be padding.
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob:; base-uri 'none'; frame-ancestors 'none'",
@@ -193,7 +192,7 @@ def _predict(model: Model, sources: list[Source]) -> list[Prediction | Exception
         label = model.labels[chances.argmax()]
         return Prediction(label=label, probability=chances.max(), familiarity=familiarity)
 
-    replies = label_batch(model, sources, True, singly=len(sources) <= min(_FEW, model.embedder.batch_size // 2))
+    replies = label_batch(model, sources, with_pooled=True)
     return [answer if isinstance(answer, InputError) else prediction(answer) for _, answer in replies]
 
 
@@ -212,6 +211,7 @@ def make_app(served: Saved | Learner, key: str, host: str) -> FastAPI:
         task.cancel()
 
     embedder = served.embedder if isinstance(served, Learner) else served.model.embedder
+    embedder.is_interactive = True
     batcher = Batcher(lambda: current().model, embedder.batch_size)
     # FastAPI's pages of documentation would load their scripts from the internet.
     app = FastAPI(title="ifr serve", version=ifr_jax.__version__, docs_url=None, redoc_url=None, lifespan=batching)

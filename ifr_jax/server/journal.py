@@ -6,11 +6,12 @@ file lies in the classifier's folder, and knows an image by its digest: it holds
 """
 
 import collections
+import contextlib
 import hashlib
 import os
 import secrets
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -26,6 +27,8 @@ from ifr_jax.text import label_key
 
 _MAX_NAME_LENGTH = 100
 _MAX_UNDOS = 1000
+
+Action = Literal["add", "rename", "merge", "remove", "normal"]
 
 
 class Mark(NamedTuple):
@@ -97,33 +100,24 @@ class Journal:
         """Labels or skips some images, or takes their marks away."""
         with self._lock:
             for label in {mark.label for mark in marks.values() if mark and mark.label is not None}:
-                self._check_known(label)
+                self._known(label)
             return self._change(Labels(self._changes.classes, dict(marks)))
 
-    def add_class(self, name: str) -> str:
+    def change_class(self, action: Action, name: str, to: str = "") -> str:
+        """`to` is the new name, or the class to merge into. "normal" without a name leaves no class normal."""
         with self._lock:
             names, normal = self._changes.classes
-            return self._change(Labels(Classes((*names, _new_name(name, names)), normal), {}))
-
-    def rename_class(self, old: str, new: str) -> str:
-        with self._lock:
-            return self._replace_class(old, _new_name(new, tuple(set(self._changes.classes.names) - {old})))
-
-    def merge_class(self, old: str, into: str) -> str:
-        with self._lock:
-            self._check_known(into)
-            return self._replace_class(old, into)
-
-    def remove_class(self, name: str) -> str:
-        """Removes a class, whose images then have no label."""
-        with self._lock:
-            return self._replace_class(name, None)
-
-    def set_normal(self, name: str | None) -> str:
-        with self._lock:
-            if name is not None:
-                self._check_known(name)
-            return self._change(Labels(self._changes.classes._replace(normal=name), {}))
+            match action:
+                case "add":
+                    return self._change(Labels(Classes((*names, _new_name(name, names)), normal), {}))
+                case "rename":
+                    return self._replace_class(name, _new_name(to, [own for own in names if own != name]))
+                case "merge":
+                    return self._replace_class(name, self._known(to))
+                case "remove":
+                    return self._replace_class(name, None)
+                case "normal":
+                    return self._change(Labels(Classes(names, self._known(name) if name else None), {}))
 
     def undo(self, ticket: str) -> str:
         """Takes a change back, apart from what has been changed again since, as in another tab."""
@@ -144,7 +138,7 @@ class Journal:
             self._write(Labels(classes, unsaved))
 
     def _replace_class(self, old: str, new: str | None) -> str:
-        self._check_known(old)
+        self._known(old)
         (names, normal), marks = self.labels()
         stays = new is not None and (new == old or new not in names)
         classes = tuple(new or old if name == old else name for name in names if name != old or stays)
@@ -165,16 +159,18 @@ class Journal:
         self.version += 1
         return ticket
 
-    def _check_known(self, name: str) -> None:
+    def _known(self, name: str) -> str:
         if name not in self._changes.classes.names:
             raise InputError(f"There is no class {name!r}, which may have been renamed or removed; choose another.")
+        return name
 
     def _write(self, changes: Labels) -> None:
         stored = _Stored.model_construct(saved=self._saved.classes, changes=changes)
         Writer(overwrite=True).write(self._path, stored.model_dump_json().encode())
         if os.name == "posix":  # The file's new name is on the disk only once its folder is.
             folder = os.open(self._path.parent, os.O_RDONLY)
-            os.fsync(folder)
+            with contextlib.suppress(OSError):  # Some network filesystems cannot do this, and need not.
+                os.fsync(folder)
             os.close(folder)
         self._changes = changes
 
@@ -197,7 +193,7 @@ def _with_classes_of(classes: Classes, marks: Mapping[str, Mark | None]) -> Clas
     return classes._replace(names=tuple(dict.fromkeys([*classes.names, *used])))
 
 
-def _new_name(typed: str, others: tuple[str, ...]) -> str:
+def _new_name(typed: str, others: Sequence[str]) -> str:
     """Returns a class's name without stray spaces, or refuses one that a fit would."""
     name = " ".join(typed.split())
     if not label_key(name) or len(name) > _MAX_NAME_LENGTH:

@@ -31,7 +31,7 @@ from ifr_jax.data.images import has_image_extension
 from ifr_jax.data.sources.listing import Skipped, images_under
 from ifr_jax.errors import InputError, first_line
 from ifr_jax.features.cache import FeatureCache, Request
-from ifr_jax.features.decoding import Source
+from ifr_jax.features.decoding import Content, Source
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods.pyramid_features import STAGES
@@ -68,10 +68,9 @@ class Album:
         if not folder.is_dir():
             raise InputError(f"{folder} is not a folder; give --images the folder that holds your images.")
         self.folder, self.ids, self.paths = folder, list[str](), dict[str, list[str]]()
-        found = (file_source(own) for own in images_under(folder) if not isinstance(own, Skipped))
-        listed = at_most(found, MAX_UNLABELLED, "unlabelled")
-        self._sources = [source._replace(read=self._reader(source)) for source in listed]
-        self.num_waiting, self.problems = len(listed), list[str]()
+        found = (self._confined(own) for own in images_under(folder) if not isinstance(own, Skipped))
+        self._sources = at_most(found, MAX_UNLABELLED, "unlabelled")
+        self.num_waiting, self.problems = len(self._sources), list[str]()
         self.decoding = choose_decoding(self._sources, embedder.preprocessing, model.decoding if model else None)
         self.readout = model.method.needs.representation if model and model.num_images else STAGES
         self._numbers, self._lock = dict[str, int](), threading.Lock()
@@ -114,8 +113,7 @@ class Album:
             path = next(own for own in paths if not os.path.lexists(own) or files.read(own) == content)
             if not path.exists():
                 files.write(path, content)
-            source = file_source(str(path))
-            self._sources.append(source._replace(read=self._reader(source)))
+            self._sources.append(self._confined(str(path)))
             number = len(self._sources) - 1
         if not (ids := self._embed(np.array([number]))):
             raise self.store.unreadable[number]
@@ -137,13 +135,14 @@ class Album:
     def _source(self, number: int) -> Source:
         return self._sources[number].decoded_by(self.decoding)
 
-    def _reader(self, source: Source) -> Callable[[], Any]:
-        def read() -> Any:
-            if source.name:  # Otherwise it stands for a subfolder that cannot be listed.
-                self._check_inside(source.name)
+    def _confined(self, found: str | InputError) -> Source:
+        """Returns a file that is checked at every reading, since a link may take its place."""
+
+        def read() -> Content:
+            self._check_inside(source.name or self.folder)  # A subfolder that cannot be listed has no name.
             return source.read()
 
-        return read
+        return (source := file_source(found))._replace(read=read)
 
     def _check_inside(self, path: str | Path) -> None:
         if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.folder)):

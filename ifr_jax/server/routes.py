@@ -21,7 +21,7 @@ from ifr_jax.classifier.saving import Saved
 from ifr_jax.core.outputs import POOLED
 from ifr_jax.errors import InputError
 from ifr_jax.features.decoding import Source
-from ifr_jax.server.journal import Mark, ids_of
+from ifr_jax.server.journal import Action, Mark, ids_of
 from ifr_jax.server.learner import ADDED, Learner
 from ifr_jax.text import csv_line, spelled_out
 
@@ -142,19 +142,8 @@ def undo(learner: Work, ticket: Text) -> dict[str, Any]:
 
 
 @router.post("/classes/{action}")
-def change_class(
-    learner: Work, action: Literal["add", "rename", "merge", "remove", "normal"], name: Text = "", to: Text = ""
-) -> dict[str, Any]:
-    """`to` is the new name, or the class to merge into. "normal" without a name leaves no class normal."""
-    journal = learner.journal
-    changes = {
-        "add": lambda: journal.add_class(name),
-        "rename": lambda: journal.rename_class(name, to),
-        "merge": lambda: journal.merge_class(name, to),
-        "remove": lambda: journal.remove_class(name),
-        "normal": lambda: journal.set_normal(name or None),
-    }
-    return _acknowledge(learner, changes[action]())
+def change_class(learner: Work, action: Action, name: Text = "", to: Text = "") -> dict[str, Any]:
+    return _acknowledge(learner, learner.journal.change_class(action, name, to))
 
 
 @router.post("/images")

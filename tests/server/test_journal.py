@@ -11,15 +11,15 @@ CAT, DOG = Mark("cat"), Mark("dog")
 @pytest.fixture
 def journal(tmp_path):
     journal = Journal(tmp_path, None)
-    journal.add_class("cat")
-    journal.add_class("dog")
+    journal.change_class("add", "cat")
+    journal.change_class("add", "dog")
     journal.mark({"1": CAT, "2": DOG, "3": Mark(None, "skip")})
     return journal
 
 
 def test_a_change_is_on_disk_when_its_call_returns(journal, tmp_path):
-    journal.set_normal("dog")
-    journal.rename_class("dog", "  big   dog ")
+    journal.change_class("normal", "dog")
+    journal.change_class("rename", "dog", "  big   dog ")
     expected = Classes(("cat", "big dog"), "big dog"), {"1": CAT, "2": Mark("big dog"), "3": Mark(None, "skip")}
     assert Journal(tmp_path, None).labels() == journal.labels() == expected
     assert is_vacant(tmp_path)  # So that a classifier can be saved there.
@@ -37,10 +37,10 @@ def test_a_change_that_cannot_be_written_is_not_made(journal, tmp_path):
 @pytest.mark.parametrize(
     ("change", "names", "labels"),
     [
-        (lambda journal: journal.rename_class("cat", "Cat"), ("Cat", "dog"), ["Cat", "dog", None]),
-        (lambda journal: journal.merge_class("cat", "dog"), ("dog",), ["dog", "dog", None]),
-        (lambda journal: journal.remove_class("cat"), ("dog",), ["dog", None]),
-        (lambda journal: journal.add_class("fox"), ("cat", "dog", "fox"), ["cat", "dog", None]),
+        (lambda journal: journal.change_class("rename", "cat", "Cat"), ("Cat", "dog"), ["Cat", "dog", None]),
+        (lambda journal: journal.change_class("merge", "cat", "dog"), ("dog",), ["dog", "dog", None]),
+        (lambda journal: journal.change_class("remove", "cat"), ("dog",), ["dog", None]),
+        (lambda journal: journal.change_class("add", "fox"), ("cat", "dog", "fox"), ["cat", "dog", None]),
         (lambda journal: journal.mark({"1": None, "3": CAT}), ("cat", "dog"), ["dog", "cat"]),
     ],
 )
@@ -53,9 +53,9 @@ def test_every_change_can_be_undone(journal, change, names, labels):
 
 
 def test_an_undo_leaves_what_another_tab_has_done_since(journal):
-    labelling, adding = journal.mark({"4": CAT, "5": CAT}), journal.add_class("fox")
+    labelling, adding = journal.mark({"4": CAT, "5": CAT}), journal.change_class("add", "fox")
     journal.mark({"5": DOG})
-    journal.rename_class("fox", "wolf")
+    journal.change_class("rename", "fox", "wolf")
     journal.undo(labelling)
     assert "4" not in journal.labels()[1] and journal.labels()[1]["5"] == DOG
     with pytest.raises(InputError, match="changed since"):
@@ -67,7 +67,7 @@ def test_an_undo_leaves_what_another_tab_has_done_since(journal):
 @pytest.mark.parametrize("name", ["", " \u200b", "CAT", "nan", "x" * 101])
 def test_a_name_that_a_fit_would_refuse_is_refused_at_once(journal, name):
     with pytest.raises(InputError):
-        journal.add_class(name)
+        journal.change_class("add", name)
 
 
 def test_a_label_that_changes_back_during_a_save_is_kept(classifier, tmp_path):
@@ -83,7 +83,7 @@ def test_a_label_that_changes_back_during_a_save_is_kept(classifier, tmp_path):
 
 def test_it_follows_what_another_command_has_done_to_the_classes(saved, tmp_path):
     classifier = Classifier.load(saved)
-    Journal(tmp_path, classifier.model_).add_class("empty")
+    Journal(tmp_path, classifier.model_).change_class("add", "empty")
     classifier.classes_ = ["level", "upright"]
     assert Journal(tmp_path, classifier.model_).labels()[0].names == ("upright", "empty", "level")
 

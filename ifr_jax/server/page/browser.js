@@ -78,13 +78,13 @@ function lead() {
   const step = (title, words) => element("span", { className: "step" }, element("b", {}, title), words);
   if (classes.length < 2) return step("First, name your classes. ", `Look through these images, and add ${classes.length ? "another" : "each"} kind that you want to tell apart.`);
   if (!model) return step("Now label the outlined image. ", "Click its class, or press that class’s number. Guesses begin once two classes have an image.");
-  return `${list.lead} Press a class’s number, or A if the dashed guess is right.`;
+  return `${list.lead} Give each its class, or accept the dashed guess.`;
 }
 
 function drawNothing(sought) {
   const isBare = !store.images.length && !store.state.waiting;
   const [title, words] =
-    isBare ? ["No images yet", `There are none that can be read in ${store.state.folders.images}. Drop some on this page.`]
+    isBare ? ["No images yet", "The folder has none that can be read. Drop some on this page."]
     : !list ? ["No guesses yet", "Label an image of each of two classes, and every other image gets a guess."]
     : sought ? ["No file has that name", `None in this list has “${sought}” in it.`]
     : list.empty;

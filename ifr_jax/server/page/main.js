@@ -28,7 +28,7 @@ function draw() {
 function drawStatus() {
   const { state, trouble, images, numSending } = store;
   const alerts = Object.entries(state.errors).map(([work, error]) => `${FAILURES[work]}. ${error}.`);
-  if (trouble) alerts.unshift(trouble.status === 401 ? `The server has been started again. ${NO_KEY}` : "The server does not answer. The labels that you see are saved, and this page goes on when it is back.");
+  if (trouble) alerts.unshift(trouble.status === 401 ? `The server has been started again. ${NO_KEY}` : "The server does not answer. The labels that you see are saved. If it has stopped, start it again and open its new address.");
   fill($("#alerts"), ...alerts.map((words) => element("p", {}, words)));
 
   const [words, kind] = trouble ? ["Offline", "error"] : numSending ? ["Saving…", "busy"] : isLearning() ? ["Saved. Learning…", "busy"] : ["All saved", "done"];
@@ -48,7 +48,12 @@ function press(event) {
   const { target, ctrlKey, metaKey, altKey, repeat } = event;
   const [key, dialog] = [event.key.toLowerCase(), $("dialog[open]")];
   if (altKey || event.isComposing || (dialog && dialog !== $("#viewer"))) return false;
-  if (target.matches("input, select")) return ["escape", "arrowdown"].includes(key) && (target.blur(), focusGrid(), true);
+  if (target.matches("input")) {
+    if (key !== "escape" && key !== "arrowdown") return false;
+    target.blur();
+    focusGrid();
+    return true;
+  }
 
   const isOnImages = !$("#browser").hidden && grid.ids.length > 0;
   if (ctrlKey || metaKey) {
@@ -57,7 +62,10 @@ function press(event) {
     else return false;
     return true;
   }
-  if (isOnImages && grid.move(event)) return focusGrid(), true;
+  if (isOnImages && grid.move(event)) {
+    focusGrid();
+    return true;
+  }
 
   const isOnControl = target.matches("button, a");
   const name = store.state.classes[DIGITS.indexOf(event.code.startsWith("Digit") && !event.shiftKey ? event.code.at(-1) : key)];
@@ -101,7 +109,10 @@ function startLabelling(state) {
     dialog.onclose = () => focusGrid();
   }
   document.addEventListener("keydown", (event) => press(event) && event.preventDefault());
-  window.addEventListener("hashchange", () => (draw(), focus()));
+  window.addEventListener("hashchange", () => {
+    draw();
+    focus();
+  });
   window.addEventListener("beforeunload", (event) => store.numSending && event.preventDefault());
   onChange(draw);
   follow(state);

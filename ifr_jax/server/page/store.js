@@ -61,17 +61,14 @@ export async function follow(first) {
   take(first);
   for (;;) {
     while (document.hidden) await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
-    try {
-      const after = store.trouble ? "" : store.state.revision;
-      const state = await get(`state?after=${after}&known=${store.images.length}`);
-      if (state.session !== first.session) return location.reload();
-      store.trouble = null;
-      take(state);
-    } catch (refusal) {
-      store.trouble = refusal;
+    const after = store.trouble ? "" : store.state.revision;
+    const answer = await get(`state?after=${after}&known=${store.images.length}`).catch((refusal) => refusal);
+    store.trouble = answer instanceof Error ? answer : null;
+    if (store.trouble) {
       announce();
       await new Promise((wake) => setTimeout(wake, RETRY_MILLISECONDS));
-    }
+    } else if (answer.session === first.session) take(answer);
+    else return location.reload();
   }
 }
 
