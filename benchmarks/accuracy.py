@@ -24,8 +24,8 @@ from ifr_jax.classifier.similarity import Familiarity
 from ifr_jax.classifier.suggesting import pick
 from ifr_jax.core.class_names import TRUST, NameScores
 from ifr_jax.core.outputs import POOLED
-from ifr_jax.features.cache import FeatureCache
-from ifr_jax.features.decoding import content_hash
+from ifr_jax.features.cache import Block, FeatureCache
+from ifr_jax.features.decoding import as_keys, content_hash
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import SIGNATURE
 from ifr_jax.methods import Method, Pyramid, PyramidPool
@@ -243,9 +243,9 @@ def measure_large_pool(embedder: Embedder, domain: Domain) -> None:
         cache = FeatureCache(Path(scratch), embedder.fingerprint)
         for some in chunks(images, _WRITTEN_AT_ONCE):
             rows = rng.choice(real, len(some)) + noise * rng.standard_normal((len(some), layout.width), np.float32)
-            keys = [content_hash(image.read(), decoding) for image in some]
-            cache.write((layout.kind, key, row.tobytes()) for key, row in zip(keys, rows, strict=True))
-            cache.write((unread, key, b"") for key in keys for unread in (SIGNATURE, embedder.layout(POOLED).kind))
+            keys = as_keys(b"".join(content_hash(image.read(), decoding) for image in some))
+            unread = (Block(kind, keys, keys) for kind in (SIGNATURE, embedder.layout(POOLED).kind))
+            cache.add([Block(layout.kind, keys, rows), *unread])
         cache.close()
         os.environ["IFR_JAX_CACHE"] = scratch
         seconds, _, megabytes = run_ifr("suggest", str(folder), f"--count={_NUM_PICKED}")

@@ -1,7 +1,6 @@
 """`ifr_jax.embed` and `ifr embed`: the pooled features that the evaluator reads, as arrays or in a file."""
 
 import dataclasses
-import functools
 import itertools
 import logging
 import os
@@ -25,7 +24,7 @@ from ifr_jax.data.sources.feature_files import FEATURES, LABELS, NOTES, PATHS, N
 from ifr_jax.data.sources.folders import NoClassesError
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.features.cache import FeatureCache, Request, with_any_cache
-from ifr_jax.features.decoding import Source, decoding_for, measure_levels, source_in
+from ifr_jax.features.decoding import DatasetSources, Source, decoding_for, measure_levels
 from ifr_jax.features.embedder import STORED_TYPE, Embedder
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.legacy.outputs import is_features_file
@@ -162,7 +161,7 @@ def _collect(images: Any, split: str) -> _Collection:
     except NoClassesError as error:
         return _without_labels(error.folder)
     _log.info("%s: %s.", images, dataset.description)
-    source = functools.partial(source_in, dataset, decoding=decoding_for(os.fspath(images), dataset))
+    source = DatasetSources(dataset, decoding_for(os.fspath(images), dataset))
     paths = np.array([dataset.locate(image) for image in range(dataset.num_images)])
     return _Collection(source, paths, np.repeat(list(dataset.class_sizes), list(dataset.class_sizes.values())), dataset)
 

@@ -14,7 +14,7 @@ from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.errors import InputError, check_integer
 from ifr_jax.features.cache import FeatureCache, Request, with_any_cache
-from ifr_jax.features.decoding import decoding_for, source_in
+from ifr_jax.features.decoding import DatasetSources, decoding_for
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import FewTURE
@@ -90,7 +90,7 @@ def draw_token_weights(
         raise InputError(f"{folder} has images of fewer than 2 classes, so nothing tells them apart; add a class.")
     labels = np.repeat(np.arange(len(classes)), [len(images) for images in classes.values()])
     decoding = decoding_for(str(folder), dataset)
-    chosen = [source_in(dataset, image, decoding) for images in classes.values() for image in images]
+    chosen = [DatasetSources(dataset, decoding)(image) for images in classes.values() for image in images]
     embedder = Embedder(as_backbone(backbone))
     method = method.for_backbone(embedder.backbone)
 

@@ -55,7 +55,7 @@ from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.evaluation.evaluate import evaluate
 from ifr_jax.evaluation.experiment import describe_environment
 from ifr_jax.features.cache import FeatureCache, Request
-from ifr_jax.features.decoding import source_in
+from ifr_jax.features.decoding import DatasetSources
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.devices import CPU, GIGABYTE, Budget, device_policy, in_threads, num_cores, num_threads
@@ -185,7 +185,7 @@ def _from_files(embedder: Embedder, num_files: int, workload: Workload) -> float
         _write_copies(workload.files(), folder / "images", num_files)
         dataset = open_dataset(locate(folder / "images"))
         with contextlib.closing(FeatureCache(folder / "cache", embedder.fingerprint)) as cache:
-            store = FeatureStore("files", functools.partial(source_in, dataset), num_files, embedder, cache)
+            store = FeatureStore("files", DatasetSources(dataset), num_files, embedder, cache)
             return num_files / seconds(lambda: store.embed([Request(POOLED, np.arange(num_files))]))
 
 

@@ -97,8 +97,10 @@ class Preprocessing:
         left, top = (round(margin) if self.rounds_as_timm else math.floor(margin) for margin in margins)
         if self.interpolation == "aligned":
             rows, columns = _taps(image.height, height, top, size), _taps(image.width, width, left, size)
-            needed = np.asarray(image).take(rows.neighbours, axis=0).take(columns.neighbours, axis=1)
-            pixels = columns.blend(rows.blend(needed).swapaxes(0, 1)).swapaxes(0, 1)
+            # Only the columns that are needed are blended, and each of those once.
+            needed, places = np.unique(columns.neighbours, return_inverse=True)
+            narrow = rows.blend(np.asarray(image).take(rows.neighbours, axis=0).take(needed, axis=1))
+            pixels = columns.blend(narrow.swapaxes(0, 1).take(places, axis=0)).swapaxes(0, 1)
             return pixels.astype(np.float32) / _WHITE
         resample, square = _FILTERS[self.interpolation], (left, top, left + size, top + size)
         if width * height <= _MAX_RESIZED_PIXELS:
@@ -183,8 +185,8 @@ def input_shapes(preprocessing: AnyPreprocessing, count: int, dtype: DTypeLike |
 
 
 def stack_inputs(images: Sequence[Inputs]) -> Inputs:
-    """Stacks single images' inputs into a batch."""
-    return jax.tree.map(lambda *arrays: np.stack(arrays), *images)
+    """Stacks single images' inputs into a batch, unless they are one array already."""
+    return images if isinstance(images, np.ndarray) else jax.tree.map(lambda *arrays: np.stack(arrays), *images)
 
 
 def shown_input(pixels: Inputs) -> np.ndarray:

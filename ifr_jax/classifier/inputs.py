@@ -19,7 +19,7 @@ from ifr_jax.data.levels import Decoding, would_clip
 from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.data.sources.listing import Folder, Skipped, count_by_extension, images_under
 from ifr_jax.errors import InputError
-from ifr_jax.features.decoding import Content, Source, measure_levels, source_in
+from ifr_jax.features.decoding import Content, DatasetSources, Source, measure_levels
 from ifr_jax.runtime.compilation import cache_folder
 from ifr_jax.runtime.progress import activity
 from ifr_jax.storage import files
@@ -140,7 +140,7 @@ def _read_dataset(source: Location, split: str, limit: int | None) -> Labelled:
             raise InputError(f"Class {name} of {source} has no images; add some, or remove it.")
     _log.info("%s: %s.", source, dataset.description)
 
-    found = at_most((source_in(dataset, number) for number in range(dataset.num_images)), limit, "labelled")
+    found = at_most(map(DatasetSources(dataset), range(dataset.num_images)), limit, "labelled")
     if not os.path.isabs(os.path.expanduser(source)):  # Images are named as their source was.
         found = [own._replace(name=os.path.relpath(own.name)) if os.path.isabs(own.name) else own for own in found]
     labels = [name for name, size in dataset.class_sizes.items() for _ in range(size)]

@@ -78,6 +78,10 @@ class Decoding(NamedTuple):
         """Undoes `describe`."""
         return cls(tuple(Levels(**levels) for levels in described["levels"]), described.get("min_side"))
 
+    def __reduce__(self) -> Any:
+        """Keeps `FULL_RANGE` itself, in a copy and in another process."""
+        return "FULL_RANGE" if self is FULL_RANGE else (Decoding, tuple(self))
+
 
 FULL_RANGE = Decoding((WHOLE_RANGE,))
 """For images whose levels are not measured, such as Meta-Dataset's: 0 is black and 65,535 is white.

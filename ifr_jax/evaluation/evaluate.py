@@ -29,7 +29,7 @@ An augmented view depends on the seed, the image's bytes and the view's number, 
 episodes.
 
 Keep the folder on a local disk, since SQLite relies on file locks. The `ifr` command also keeps compiled programs
-there, under `compiled/`. Nothing is ever evicted, and either subfolder can be deleted between runs.
+there, under `compiled/`. Either subfolder can be deleted between runs.
 """
 
 import contextlib

@@ -24,7 +24,7 @@ from ifr_jax.data.sources.feature_files import FeatureFile, is_feature_file, ope
 from ifr_jax.errors import InputError
 from ifr_jax.evaluation.config import EvalConfig
 from ifr_jax.features.cache import Column, FeatureCache, Request
-from ifr_jax.features.decoding import content_hash, decoding_for, source_in
+from ifr_jax.features.decoding import DatasetSources, content_hash, decoding_for
 from ifr_jax.features.embedder import Embedder, Layout
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.kernels import at_fixed_size
@@ -53,7 +53,7 @@ class ImageFeatures(FeatureStore):
     def __init__(
         self, name: str, dataset: Dataset, decoding: Decoding, embedder: Embedder, cache: FeatureCache
     ) -> None:
-        source = functools.partial(source_in, dataset, decoding=decoding)
+        source = DatasetSources(dataset, decoding)
         super().__init__(name, source, dataset.num_images, embedder, cache)
         self.dataset, self.decoding, self.layout = dataset, decoding, embedder.layout
         self.name_vectors: np.ndarray | None = None

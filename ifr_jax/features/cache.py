@@ -1,4 +1,7 @@
-"""The cache of features on disk: one SQLite file for each backbone and preprocessing, keyed by images' hashes."""
+"""The cache of features on disk: one SQLite file for each backbone and preprocessing, keyed by images' hashes.
+
+Features are stored in blocks of rows, and found by an index in memory, so that an image costs no call of its own.
+"""
 
 import contextlib
 import hashlib
@@ -6,7 +9,9 @@ import logging
 import sqlite3
 import tempfile
 import threading
+import time
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -16,10 +21,11 @@ import numpy as np
 from ifr_jax.core.method import Needs
 from ifr_jax.core.outputs import MAPS, Readout
 from ifr_jax.errors import InputError
-from ifr_jax.features.decoding import HASH_BYTES, Source
+from ifr_jax.features.decoding import HASH_BYTES, as_keys
 from ifr_jax.features.embedder import View, views_of
 from ifr_jax.runtime.compilation import cache_folder
-from ifr_jax.runtime.devices import chunks, in_threads, num_readers
+from ifr_jax.runtime.devices import in_threads, num_readers
+from ifr_jax.runtime.kernels import runs_of
 from ifr_jax.storage.cache_folder import FEATURES, evict, own_folder, size_limit
 
 VERSION = 4
@@ -28,12 +34,20 @@ VERSION = 4
 _REMEDY = "set cache_dir or IFR_JAX_CACHE"
 _LOCK_SECONDS = 600  # How long to wait for another process.
 _OWNER_ONLY = 0o600
-_KEYS_AT_ONCE = 4096  # The file is locked once for so many, and not for each.
-_STAMPS_AT_ONCE = 256
+_BLOCK_BYTES = 2**18  # A block is read whole, for any one of its rows.
+_PAGE_BYTES = 2**15  # SQLite asks the system for each page.
+_STAMPS_AT_ONCE = 4096
+_TRIED_STAMPS, _SLOW_STAMPS = 16, 0.002  # The seconds that so many may wait in all.
+_TABLES = """
+    CREATE TABLE IF NOT EXISTS blocks
+        (id INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT, keys BLOB, checksum INTEGER, data BLOB);
+    CREATE INDEX IF NOT EXISTS keys_by_kind ON blocks (kind, id, keys);
+    CREATE TABLE IF NOT EXISTS notes (kind TEXT, key BLOB, checksum INTEGER, data BLOB, PRIMARY KEY (kind, key));"""
 _DELETE_OLDEST = """
-    WITH earlier AS (SELECT rowid AS id, sum(length(data)) OVER (ORDER BY rowid) - length(data) AS bytes FROM features)
-    DELETE FROM features WHERE rowid IN (SELECT id FROM earlier WHERE bytes < ?)"""
-_HASH = "hash"  # The kind of entry that leads from the hash of a file's stamp to that of its content.
+    WITH earlier AS (SELECT id, sum(length(data)) OVER (ORDER BY id) - length(data) AS bytes FROM blocks)
+    DELETE FROM blocks WHERE id IN (SELECT id FROM earlier WHERE bytes < ?)"""
+STAMPED = "hash"
+"""The kind of row that leads from the hash of a file's stamp to that of its content."""
 
 Result = TypeVar("Result")
 Images = Sequence[int] | np.ndarray
@@ -62,6 +76,14 @@ def requests_for(needs: Needs, seed: int, support: np.ndarray, others: np.ndarra
     return [plain, *(Request(MAPS, support, view) for view in views_of(needs, seed))]
 
 
+class Block(NamedTuple):
+    """Rows [N, width] of one kind, and the hash [N, 16] that each is found by."""
+
+    kind: str
+    keys: np.ndarray
+    rows: np.ndarray
+
+
 class CacheError(InputError):
     """The cache cannot be used, though the input is sound."""
 
@@ -70,8 +92,41 @@ class _DamageError(CacheError):
     pass
 
 
+class _Index:
+    """Where the rows of one kind are, by the first half of their keys.
+
+    It keeps a few sorted runs, each over twice as long as the next, so that adding a block is as quick as finding one.
+    """
+
+    def __init__(self) -> None:
+        self.last_block, self._runs = 0, list[np.ndarray]()
+
+    def add(self, blocks: Sequence[tuple[int, bytes]]) -> None:
+        """Takes the number and the keys of each new block, in order."""
+        numbers, keys = zip(*blocks, strict=True)
+        sizes = np.array(list(map(len, keys))) // HASH_BYTES
+        rows = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        run = np.stack([_first_halves(as_keys(b"".join(keys))), np.repeat(numbers, sizes), rows])
+        while self._runs and self._runs[-1].shape[1] <= 2 * run.shape[1]:
+            run = np.hstack([self._runs.pop(), run])
+        self._runs.append(run.take(np.argsort(run[0], kind="stable"), axis=1))
+        self.last_block = numbers[-1]
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Returns the block and the row [2, N] of each key's newest entry. Block 0 means that there is none."""
+        sought, places = _first_halves(keys), np.zeros((2, len(keys)), np.int64)
+        for run in self._runs:
+            nearest = run[:, np.searchsorted(run[0], sought, side="right") - 1]
+            places = np.where(nearest[0] == sought, nearest[1:], places)
+        return places
+
+
+def _first_halves(keys: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(keys).view("<i8")[:, 0]
+
+
 class FeatureCache:
-    """Bytes, by the kind of feature and the hash of an image's content. Threads and processes can share it."""
+    """Rows of bytes, by their kind and a hash; and small notes, by any key. Threads and processes can share it."""
 
     def __init__(self, folder: Path, fingerprint: str) -> None:
         size_limit()  # A bad one is refused before the work, and not after it.
@@ -95,23 +150,55 @@ class FeatureCache:
         self._open()
         return work()
 
-    def holds(self, kind: str, keys: Sequence[bytes]) -> list[bool]:
-        """Tells for each key whether it has an entry."""
-        return [row is not None for row in self._select("1", kind, keys)]
+    def holds(self, kind: str, keys: np.ndarray) -> np.ndarray:
+        """Tells for each key whether it has a row."""
+        return self._find(kind, keys)[0] > 0
+
+    def rows(self, kind: str, keys: np.ndarray) -> np.ndarray | None:
+        """Returns the bytes [N, width] of one key or more, or None if any has no row."""
+        blocks, places = self._find(kind, keys)
+        order, rows = np.argsort(blocks, kind="stable"), None
+        with self._guarded(), self._database:
+            self._database.execute("BEGIN")  # The file is then locked once, and not for each block.
+            for own in np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1):
+                query = "SELECT checksum, keys, data FROM blocks WHERE id = ?"
+                if not (found := self._database.execute(query, blocks[own[:1]].tolist()).fetchone()):
+                    self._indexes.clear()  # Another command may have evicted it.
+                    return None
+                stored_keys, data = self._checked(*found)
+                stored = np.frombuffer(data, np.uint8).reshape(len(stored_keys) // HASH_BYTES, -1)
+                if not np.array_equal(as_keys(stored_keys).take(places[own], axis=0, mode="clip"), keys[own]):
+                    raise self.damage("its index has changed")
+                rows = np.empty((len(keys), stored.shape[1]), np.uint8) if rows is None else rows
+                rows[own] = stored[places[own]]
+        return rows
+
+    def add(self, blocks: Iterable[Block]) -> None:
+        """Stores all the blocks or, if interrupted, none."""
+
+        def entries(kind: str, keys: np.ndarray, rows: np.ndarray) -> Iterator[tuple[str, int, Any, Any]]:
+            size = max(1, _BLOCK_BYTES // (rows[:1].nbytes + HASH_BYTES))
+            for start in range(0, len(keys), size):
+                parts = [np.ascontiguousarray(part[start : start + size]).data for part in (keys, rows)]
+                yield kind, _checksum(*parts), parts[0], parts[1]
+
+        ready = [entry for block in blocks for entry in entries(*block)]
+        with self._guarded(), self._database:
+            self._database.executemany("INSERT INTO blocks (kind, checksum, keys, data) VALUES (?, ?, ?, ?)", ready)
 
     def read(self, kind: str, keys: Sequence[bytes]) -> list[bytes | None]:
-        """Returns each key's entry, or None if it has none."""
-        rows = self._select("checksum, data", kind, keys)
-        # SQLite checks its own structure but not values, and reads a page that was cut short as zeros.
-        if not all(isinstance(data, bytes) and checksum == zlib.crc32(data) for checksum, data in filter(None, rows)):
-            raise self.damage("an entry has changed")
-        return [row and row[1] for row in rows]
-
-    def write(self, entries: Iterable[tuple[str, bytes, bytes]]) -> None:
-        """Stores (kind, image, data) entries: all of them or, if interrupted, none."""
-        rows = [(kind, image, zlib.crc32(data), data) for kind, image, data in entries]
+        """Returns each key's note, or None if it has none."""
+        query = "SELECT checksum, key, data FROM notes WHERE kind = ? AND key = ?"
         with self._guarded(), self._database:
-            self._database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?, ?, ?)", rows)
+            self._database.execute("BEGIN")
+            found = [self._database.execute(query, (kind, key)).fetchone() for key in keys]
+        return [note and self._checked(*note)[1] for note in found]
+
+    def write(self, notes: Iterable[tuple[str, bytes, bytes]]) -> None:
+        """Stores notes (kind, key, data), in place of any earlier ones."""
+        rows = [(kind, key, _checksum(key, data), data) for kind, key, data in notes]
+        with self._guarded(), self._database:
+            self._database.executemany("INSERT OR REPLACE INTO notes VALUES (?, ?, ?, ?)", rows)
 
     def damage(self, cause: object) -> CacheError:
         """Returns the error on which `repairing` empties the cache."""
@@ -123,13 +210,21 @@ class FeatureCache:
             if excess := evict(self._folder, self._path):
                 self._database.execute(_DELETE_OLDEST, (excess,))
 
-    def _select(self, columns: str, kind: str, keys: Sequence[bytes]) -> list[Any]:
-        query, rows = f"SELECT {columns} FROM features WHERE kind = ? AND image = ?", []
-        for some in chunks(keys, _KEYS_AT_ONCE):
-            with self._guarded(), self._database:
-                self._database.execute("BEGIN")
-                rows += [self._database.execute(query, (kind, key)).fetchone() for key in some]
-        return rows
+    def _find(self, kind: str, keys: np.ndarray) -> np.ndarray:
+        query = "SELECT id, keys FROM blocks WHERE kind = ? AND id > ? ORDER BY id"
+        with self._guarded():
+            index = self._indexes[kind]
+            if blocks := self._database.execute(query, (kind, index.last_block)).fetchall():
+                if not all(isinstance(own, bytes) and own and len(own) % HASH_BYTES == 0 for _, own in blocks):
+                    raise self.damage("its index has changed")
+                index.add(blocks)
+            return index.find(keys)
+
+    def _checked(self, checksum: int, keys: bytes, data: bytes) -> tuple[bytes, bytes]:
+        # SQLite checks its own structure but not values, and reads a page that was cut short as zeros.
+        if not (isinstance(keys, bytes) and isinstance(data, bytes) and checksum == _checksum(keys, data)):
+            raise self.damage("an entry has changed")
+        return keys, data
 
     def _open(self) -> None:
         with self._guarded():
@@ -138,13 +233,10 @@ class FeatureCache:
                     outdated.unlink(missing_ok=True)
             self._path.touch(_OWNER_ONLY)
             self._database = sqlite3.connect(self._path, timeout=_LOCK_SECONDS, check_same_thread=False)
-            self._inode = self._path.stat().st_ino
-            if not self._path.stat().st_size:
-                self._database.execute("PRAGMA auto_vacuum = FULL")  # So that deleting rows shrinks the file.
-            self._database.execute(
-                "CREATE TABLE IF NOT EXISTS features "
-                "(kind TEXT, image BLOB, checksum INTEGER, data BLOB, PRIMARY KEY (kind, image))"
-            )
+            self._inode, self._indexes = self._path.stat().st_ino, defaultdict[str, _Index](_Index)
+            if not self._path.stat().st_size:  # Deleting rows is to shrink the file.
+                self._database.executescript(f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA auto_vacuum = FULL")
+            self._database.executescript(_TABLES)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -159,6 +251,10 @@ class FeatureCache:
             ) from error
         except sqlite3.DatabaseError as error:
             raise self.damage(error) from error
+
+
+def _checksum(keys: Any, data: Any) -> int:
+    return zlib.crc32(data, zlib.crc32(keys))
 
 
 def with_any_cache(fingerprint: str, work: Callable[[FeatureCache], Result]) -> Result:
@@ -183,40 +279,40 @@ class Hashes:
         contents: A row of bytes for each image, which is its hash if `is_known` says so.
     """
 
-    def __init__(self, source: Callable[[int], Source], num_images: int, cache: FeatureCache) -> None:
-        self._source, self._cache = source, cache
+    def __init__(self, stamp: Callable[[int], str | None], num_images: int, cache: FeatureCache) -> None:
+        self._stamp, self._cache = stamp, cache
         self.is_known, self._is_sought, self._is_stamped = np.zeros((3, num_images), bool)
         self.contents, self._stamps = np.zeros((2, num_images, HASH_BYTES), np.uint8)
 
     def of(self, images: Images) -> list[bytes]:
         """Returns the hash of each image's content."""
-        return _as_keys(self.contents[images])
+        return self.contents[images].view(f"V{HASH_BYTES}").ravel().tolist()
 
     def recall(self, images: np.ndarray) -> Iterator[int]:
         """Finds in the cache the hashes of the files that have not changed. Yields counts, for a progress bar."""
-
-        def recall_some(some: list[int]) -> int:
-            stamps = {image: stamp for image in some if (stamp := self._source(image).pixel_stamp())}
-            keys = [hashlib.sha256(ascii(stamp).encode()).digest()[:HASH_BYTES] for stamp in stamps.values()]
-            for image, key, content in zip(stamps, keys, self._cache.read(_HASH, keys), strict=True):
-                self._stamps[image], self._is_stamped[image] = np.frombuffer(key, np.uint8), True
-                if content is not None:
-                    self.set(image, content)
+        for some in runs_of(images[~self._is_sought[images]], _STAMPS_AT_ONCE):
+            stamps = _stamps_of(self._stamp, some.tolist())
+            stamped = some[np.array(list(map(bool, stamps)), bool)]
+            digests = [hashlib.sha256(stamp.encode(errors="surrogatepass")).digest() for stamp in stamps if stamp]
+            self._stamps[stamped], self._is_stamped[stamped] = as_keys(b"".join(digests))[::2], True
+            held = stamped[self._cache.holds(STAMPED, self._stamps[stamped])]
+            if len(held) and (contents := self._cache.rows(STAMPED, self._stamps[held])) is not None:
+                self.set(held, contents)
             self._is_sought[some] = True
-            return len(some)
+            yield len(some)
 
-        unsought = images[~self._is_sought[images]].tolist()
-        return in_threads(recall_some, chunks(unsought, _STAMPS_AT_ONCE), num_readers())
+    def set(self, images: np.ndarray, contents: np.ndarray) -> None:
+        self.contents[images], self.is_known[images] = contents, True
 
-    def set(self, image: int, content_hash: bytes) -> None:
-        self.contents[image], self.is_known[image] = np.frombuffer(content_hash, np.uint8), True
-
-    def entries(self, images: Images) -> list[tuple[str, bytes, bytes]]:
-        """Returns the entries to write to the cache, so that a later `recall` finds these images' hashes."""
-        stamped = np.asarray(images, int)[self._is_stamped[images]]
-        pairs = zip(_as_keys(self._stamps[stamped]), self.of(stamped), strict=True)
-        return [(_HASH, stamp, content) for stamp, content in pairs]
+    def block(self, images: np.ndarray) -> Block:
+        """Returns what to add to the cache, so that a later `recall` finds these images' hashes."""
+        stamped = images[self._is_stamped[images]]
+        return Block(STAMPED, self._stamps[stamped], self.contents[stamped])
 
 
-def _as_keys(rows: np.ndarray) -> list[bytes]:
-    return [row.tobytes() for row in rows]
+def _stamps_of(stamp: Callable[[int], str | None], images: list[int]) -> list[str | None]:
+    """Asks on threads if the storage keeps it waiting, as a bucket does. Otherwise they would only contend."""
+    start, busy = time.perf_counter(), time.thread_time()
+    stamps, rest = list(map(stamp, images[:_TRIED_STAMPS])), images[_TRIED_STAMPS:]
+    waited = time.perf_counter() - start - (time.thread_time() - busy)
+    return [*stamps, *(in_threads(stamp, rest, num_readers()) if waited > _SLOW_STAMPS else map(stamp, rest))]

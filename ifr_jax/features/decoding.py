@@ -1,22 +1,19 @@
 """Images before they are embedded: reading them, hashing them, measuring their levels and decoding them."""
 
-import contextlib
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from ifr_jax.backbones.preprocessing import AnyPreprocessing, Inputs
 from ifr_jax.data.dataset import Dataset
-from ifr_jax.data.images import Pixels, decode, may_be_deep, may_be_drafted, read_pixels
+from ifr_jax.data.images import Pixels, check_header, decode, may_be_deep, may_be_drafted, read_pixels
 from ifr_jax.data.levels import FULL_RANGE, Decoding, Levels, Numbers, levels_of, shared_levels
 from ifr_jax.errors import InputError
-from ifr_jax.runtime.devices import device_policy, in_threads, num_readers
+from ifr_jax.runtime.devices import in_threads, num_readers
 from ifr_jax.runtime.progress import activity
 
 HASH_BYTES = 16
@@ -24,8 +21,6 @@ HASH_BYTES = 16
 Content = bytes | Pixels | Numbers
 """A file's bytes, or pixels that a user holds in memory."""
 
-_MIN_IMAGES_FOR_WORKERS = 4096  # Fewer do not repay their start.
-_WORKER_BYTES = 2 * 10**8
 _MAX_PROBED, _MAX_MEASURED = 128, 50_000
 
 _log = logging.getLogger(__name__)
@@ -41,6 +36,14 @@ class Original(NamedTuple):
     def decoded(self) -> Image.Image:
         """Returns the RGB pixels."""
         return decode(self.content, self.name, self.decoding.levels, self.decoding.min_side)
+
+    def hash(self) -> bytes:
+        return content_hash(self.content, self.decoding)
+
+    def check(self) -> None:
+        """Refuses a file that is no image, without decoding it."""
+        if isinstance(self.content, bytes):
+            check_header(self.content, self.name)
 
 
 class Source(NamedTuple):
@@ -68,16 +71,33 @@ class Source(NamedTuple):
     def decoded_by(self, decoding: Decoding) -> "Source":
         return self._replace(decoding=decoding)
 
-    def pixel_stamp(self) -> str | None:
-        """Returns text that changes whenever the decoded pixels do, without reading them; or None."""
-        stamp = self.stamp()
-        return stamp if stamp is None or self.decoding is FULL_RANGE else f"{stamp} {self.decoding}"
+
+class DatasetSources(NamedTuple):
+    """A function from a number to that image of a dataset."""
+
+    dataset: Dataset
+    decoding: Decoding = FULL_RANGE
+
+    def __call__(self, number: int) -> Source:
+        read, stamp = functools.partial(self.dataset.read, number), functools.partial(self.dataset.stamp, number)
+        return Source(self.dataset.locate(number), read, stamp, self.decoding)
 
 
-def source_in(dataset: Dataset, number: int, decoding: Decoding = FULL_RANGE) -> Source:
-    """Returns one of a dataset's images."""
-    read, stamp = functools.partial(dataset.read, number), functools.partial(dataset.stamp, number)
-    return Source(dataset.locate(number), read, stamp, decoding)
+def stamps_of(source: Callable[[int], Source]) -> Callable[[int], str | None]:
+    """Returns the function from an image's number to text that changes whenever its pixels do, or to None."""
+    if not isinstance(source, DatasetSources):
+        return lambda image: (stamp := (own := source(image)).stamp()) and stamp + _in_stamp(own.decoding)
+    stamp_of, ending = source.dataset.stamp, _in_stamp(source.decoding)
+    return (lambda image: (stamp := stamp_of(image)) and stamp + ending) if ending else stamp_of
+
+
+def _in_stamp(decoding: Decoding) -> str:
+    return "" if decoding is FULL_RANGE else f" {decoding}"
+
+
+def as_keys(hashes: bytes) -> np.ndarray:
+    """Splits hashes that lie end to end into rows [N, 16]."""
+    return np.frombuffer(hashes, np.uint8).reshape(-1, HASH_BYTES)
 
 
 def content_hash(content: Content, decoding: Decoding = FULL_RANGE) -> bytes:
@@ -102,39 +122,11 @@ def _may_be_deep(content: Content) -> bool:
     return may_be_deep(content) if isinstance(content, bytes) else not isinstance(content, Image.Image)
 
 
-Decoder = Callable[[Sequence[Original]], list[Inputs]]
-
-
-@contextlib.contextmanager
-def decoder(preprocessing: AnyPreprocessing, num_images: int, host_bytes: int) -> Iterator[Decoder]:
-    """Yields a function from images to their resized pixels, which threads may share.
-
-    To keep up with an accelerator it hands many images to worker processes, since decoding holds Python's lock.
-    """
-    work = functools.partial(_resized, preprocessing)
-    num_workers = min(num_readers(), host_bytes // _WORKER_BYTES)
-    if not (device_policy().decodes_in_workers and num_images >= _MIN_IMAGES_FOR_WORKERS and num_workers > 1):
-        yield work
-        return
-
-    import loky  # Unlike the standard library's pool, it does not run the user's script again in each worker.
-
-    try:
-        with loky.ProcessPoolExecutor(num_workers, env={"JAX_PLATFORMS": "cpu"}) as workers:
-            yield lambda images: workers.submit(work, images).result()
-    except BrokenExecutor as error:
-        raise InputError("A process that decodes images died, perhaps out of memory; lower host_memory_gb.") from error
-
-
-def _resized(preprocessing: AnyPreprocessing, images: Sequence[Original]) -> list[Inputs]:
-    return [preprocessing.resize_compactly(image.decoded()) for image in images]
-
-
 def decoding_for(name: str, dataset: Dataset) -> Decoding:
     """Returns how to read a dataset. Meta-Dataset's are read as that benchmark reads them."""
     if dataset.meta_dataset is not None:
         return FULL_RANGE
-    return Decoding(measure_levels(name, functools.partial(source_in, dataset), dataset.num_images))
+    return Decoding(measure_levels(name, DatasetSources(dataset), dataset.num_images))
 
 
 def measure_levels(name: str, source: Callable[[int], Source], num_images: int) -> tuple[Levels, ...]:

@@ -8,7 +8,7 @@ import collections
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,14 +18,15 @@ from ifr_jax.backbones.preprocessing import Inputs
 from ifr_jax.core.method import Needs
 from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, POOLED, Features, Readout
 from ifr_jax.core.support import Support
-from ifr_jax.data.images import check_header
 from ifr_jax.errors import InputError
-from ifr_jax.features.cache import CacheError, Column, FeatureCache, Hashes, Request
-from ifr_jax.features.decoding import Decoder, Source, content_hash, decoder
+from ifr_jax.features import workers
+from ifr_jax.features.cache import STAMPED, Block, CacheError, Column, FeatureCache, Hashes, Request
+from ifr_jax.features.decoding import DatasetSources, Source, as_keys, stamps_of
 from ifr_jax.features.embedder import STORED_TYPE, Embedder, View, views_of
 from ifr_jax.features.signatures import DIGEST_BYTES, Signature
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.devices import chunks, in_threads, num_readers, pipeline
+from ifr_jax.runtime.kernels import runs_of
 from ifr_jax.runtime.progress import progress_bar
 
 SIGNATURE = "signature"
@@ -35,27 +36,32 @@ Masks = Mapping[Column, np.ndarray]
 
 _ALWAYS_STORED = (POOLED, MOMENTS)  # These are small, and spare a later method a pass through the backbone.
 _READ_AT_ONCE = 16  # By one thread, so that handing out the work costs little beside it.
+_READ_BY_A_WORKER = 512
 _HASHES_AT_ONCE = 1024  # Stored together, for images of which nothing else is new.
 _QUIET_SECONDS = 3  # Shorter work shows no progress bar.
 _ROUND_BYTES = 2**27  # What a process receives at once, from all the others.
 _COPIES_OF_A_ROUND = 8  # As it is packed, gathered and unpacked.
 
 
-class _Loaded(NamedTuple):
-    """An image that has been read, and the columns that the cache lacks of it. With none, it has no pixels."""
-
-    image: int
-    columns: list[Column]
-    pixels: Inputs | None
-
-
 class _Batch(NamedTuple):
-    """Images for one pass of the backbone. `new` are those that were in no earlier batch."""
+    """Images that have been read, for one pass of the backbone. With no readouts, only their hashes are to be stored.
+
+    Attributes:
+        is_new: Whether this is an image's first pass.
+    """
 
     view: View | None
     readouts: tuple[Readout, ...]
-    members: list[_Loaded]
-    new: list[int]
+    images: np.ndarray
+    is_new: np.ndarray
+    pixels: Sequence[Inputs]
+
+    def part(self, rows: slice) -> "_Batch":
+        return self._replace(images=self.images[rows], is_new=self.is_new[rows], pixels=self.pixels[rows])
+
+    def plus(self, other: "_Batch") -> "_Batch":
+        images, is_new = np.append(self.images, other.images), np.append(self.is_new, other.is_new)
+        return self._replace(images=images, is_new=is_new, pixels=[*self.pixels, *other.pixels])
 
 
 class FeatureStore:
@@ -79,7 +85,7 @@ class FeatureStore:
         is_lenient: bool = False,
     ) -> None:
         self.name, self.num_images, self.embedder, self.cache = name, num_images, embedder, cache
-        self.hashes = Hashes(source, num_images, cache)
+        self.hashes = Hashes(stamps_of(source), num_images, cache)
         self.unreadable: dict[int, InputError] = {}
         self._source, self._keeps_signatures, self._is_lenient = source, keeps_signatures, is_lenient
 
@@ -112,8 +118,7 @@ class FeatureStore:
         if column.readout == IMAGES:
             pixels = np.stack(list(in_threads(self.pixels, images.tolist(), num_readers())))
             return layout.pack(self.embedder.preprocessing.normalise(pixels))
-        joined = b"".join(self._entries(images, column, self._kind(column)))
-        return np.frombuffer(joined, STORED_TYPE).reshape(-1, layout.width)
+        return self._stored(images, column, self._kind(column)).view(STORED_TYPE).reshape(-1, layout.width)
 
     def read_support(self, images: np.ndarray, labels: np.ndarray, needs: Needs, seed: int = 0) -> Support:
         """Returns embedded images as the support of a method with these needs. Every class must have an image."""
@@ -123,7 +128,7 @@ class FeatureStore:
 
     def signatures(self, images: np.ndarray) -> list[Signature]:
         """Returns the signatures of embedded images, if the store `keeps_signatures`."""
-        entries = self._entries(images, Column(POOLED), SIGNATURE)
+        entries = map(bytes, self._stored(images, Column(POOLED), SIGNATURE))
         return [Signature(entry[:DIGEST_BYTES], entry[DIGEST_BYTES:]) for entry in entries]
 
     def pixels(self, image: int) -> Inputs:
@@ -135,19 +140,18 @@ class FeatureStore:
         kind = self.embedder.layout(column.readout).kind
         return kind if column.view is None else f"{kind} of {column.view}"
 
-    def _entries(self, images: np.ndarray, column: Column, kind: str) -> list[bytes]:
-        """Returns the images' entries of one kind. If any has gone, it embeds the column again."""
+    def _stored(self, images: np.ndarray, column: Column, kind: str) -> np.ndarray:
+        """Returns the images' rows of one kind, as bytes. If any has gone, it embeds the column again."""
 
-        def read() -> list[bytes]:
-            entries = self.cache.read(kind, self.hashes.of(images))
-            if None in entries:
+        def read() -> np.ndarray:
+            if (rows := self.cache.rows(kind, self.hashes.contents[images])) is None:
                 self.embed([Request(column.readout, images, column.view)])
-                entries = self.cache.read(kind, self.hashes.of(images))
-            if None in entries:
+                rows = self.cache.rows(kind, self.hashes.contents[images])
+            if rows is None:
                 raise self.cache.damage("an entry has gone")
-            return [entry for entry in entries if entry is not None]
+            return rows
 
-        return self.cache.repairing(read)
+        return self.cache.repairing(read) if len(images) else np.zeros(0, np.uint8)
 
     def _masks(self, requests: Iterable[Request]) -> Masks:
         masks: dict[Column, np.ndarray] = collections.defaultdict(lambda: np.zeros(self.num_images, bool))
@@ -160,12 +164,16 @@ class FeatureStore:
             lacking = self._lacking(masks)
             images = _in_any(lacking)
             to_compute = {column: mask for column, mask in lacking.items() if column.readout != IMAGES}
-            with decoder(self.embedder.preprocessing, len(_in_any(to_compute)), self.embedder.budget.host) as decode:
-                some_images = chunks(images.tolist(), _READ_AT_ONCE)
-                loaded = in_threads(lambda some: self._load(some, to_compute, decode), some_images, num_readers())
-                with contextlib.closing(loaded):
-                    batches = self._batches(itertools.chain.from_iterable(loaded))
-                    self._show_progress(activity, len(images), pipeline(self._store, batches))
+            with contextlib.ExitStack() as stack:
+                decode, size = None, _READ_AT_ONCE
+                if count := workers.num_workers(len(images), self.embedder.budget.host):
+                    decode = stack.enter_context(workers.decoder(count, self._source, self.embedder.preprocessing))
+                    if isinstance(self._source, DatasetSources):
+                        size = min(max(size, self.embedder.batch_size), _READ_BY_A_WORKER)
+                runs = runs_of(images, size) if len(images) else []
+                loaded = in_threads(lambda some: self._load(some, to_compute, decode), runs, count or num_readers())
+                batches = self._filled(itertools.chain.from_iterable(stack.enter_context(contextlib.closing(loaded))))
+                self._show_progress(activity, len(images), pipeline(self._store, batches))
 
         self.cache.repairing(fill)
 
@@ -182,60 +190,63 @@ class FeatureStore:
         """Tells for each image whether its hash is known, and the cache has this column of it (IMAGES aside)."""
         is_held = self.hashes.is_known[images]
         if column.readout != IMAGES:
-            is_held[is_held] = self.cache.holds(self._kind(column), self.hashes.of(images[is_held]))
+            is_held[is_held] = self.cache.holds(self._kind(column), self.hashes.contents[images[is_held]])
         if self._keeps_signatures and column == Column(POOLED):
-            is_held[is_held] = self.cache.holds(SIGNATURE, self.hashes.of(images[is_held]))
+            is_held[is_held] = self.cache.holds(SIGNATURE, self.hashes.contents[images[is_held]])
         return is_held
 
-    def _load(self, numbers: list[int], wanted: Masks, decode: Decoder) -> list[_Loaded]:
-        """Reads and hashes some images, and decodes those whose content does not turn out to be in the cache."""
+    def _load(self, images: np.ndarray, wanted: Masks, decode: workers.Decoder | None) -> list[_Batch]:
+        """Reads and hashes some images. Those whose content turns out to be in the cache are not embedded again."""
+        is_decoded = np.any([np.zeros(len(images), bool), *(mask[images] for mask in wanted.values())], axis=0)
         try:
-            images, originals = np.array(numbers), [self._source(image).original() for image in numbers]
-            for image, original in zip(numbers, originals, strict=True):
-                self.hashes.set(image, content_hash(original.content, original.decoding))
+            if decode is None:
+                originals = [self._source(image).original() for image in images.tolist()]
+                hashes = as_keys(b"".join(original.hash() for original in originals))
+            else:
+                hashes, pixels = decode(images, is_decoded)
+            self.hashes.set(images, hashes)
             lacking = {c: mask[images] & ~self._holds(c, images) for c, mask in wanted.items() if mask[images].any()}
-            columns = [[column for column, mask in lacking.items() if mask[place]] for place in range(len(images))]
-            for (content, name, _), own in zip(originals, columns, strict=True):
-                if not own and isinstance(content, bytes):
-                    check_header(content, name)
-            pixels = iter(decode(list(itertools.compress(originals, columns))))
+            if decode is None:
+                is_decoded = np.any([np.zeros(len(images), bool), *lacking.values()], axis=0)
+                for original in itertools.compress(originals, ~is_decoded):
+                    original.check()
+                resize = self.embedder.preprocessing.resize_compactly
+                pixels = [resize(original.decoded()) for original in itertools.compress(originals, is_decoded)]
         except InputError as error:
             if not self._is_lenient or isinstance(error, CacheError):
                 raise
-            if len(numbers) > 1:  # One at a time, to find which are unreadable.
-                return [loaded for image in numbers for loaded in self._load([image], wanted, decode)]
-            self.unreadable[numbers[0]] = error
+            if len(images) > 1:  # One at a time, to find which are unreadable.
+                return [batch for image in images[:, None] for batch in self._load(image, wanted, None)]
+            self.unreadable[images.item()] = error
             return []
-        return [_Loaded(image, own, next(pixels) if own else None) for image, own in zip(numbers, columns, strict=True)]
+        return list(_passes(images, lacking, pixels, is_decoded))
 
-    def _batches(self, images: Iterable[_Loaded]) -> Iterator[_Batch]:
-        """Sorts images into batches that have one view and one set of readouts. An image is in one for each view."""
+    def _filled(self, batches: Iterable[_Batch]) -> Iterator[_Batch]:
+        """Joins and splits batches of one view and one set of readouts, so that all but the last are full."""
         filling: dict[tuple[View | None, tuple[Readout, ...]], _Batch] = {}
-        for loaded in images:
-            for turn, key in enumerate(_passes(loaded.columns)):
-                batch = filling.setdefault(key, _Batch(*key, [], []))
-                batch.members.append(loaded)
-                if turn == 0:
-                    batch.new.append(loaded.image)
-                if len(batch.members) == (self.embedder.batch_size if batch.readouts else _HASHES_AT_ONCE):
-                    yield filling.pop(key)
+        for batch in batches:
+            key, size = (batch.view, batch.readouts), self.embedder.batch_size if batch.readouts else _HASHES_AT_ONCE
+            batch = filling.pop(key).plus(batch) if key in filling else batch
+            while len(batch.images) >= size:
+                yield batch.part(slice(size))
+                batch = batch.part(slice(size, None))
+            if len(batch.images):
+                filling[key] = batch
         yield from filling.values()
 
     def _store(self, batch: _Batch) -> int:
         """Embeds a batch, writes its features and hashes to the cache, and returns the number of its new images."""
-        hashes, pixels = self.hashes.of([one.image for one in batch.members]), [one.pixels for one in batch.members]
-        computed: dict[str, Iterable[np.ndarray]] = {}
+        computed = {}
         if batch.readouts:
-            outputs = self.embedder(pixels, batch.readouts, batch.view, hashes)
+            outputs = self.embedder(batch.pixels, batch.readouts, batch.view, self.hashes.of(batch.images))
             for readout, features in zip(batch.readouts, outputs, strict=True):
                 computed[self._kind(Column(readout, batch.view))] = self.embedder.layout(readout).pack(features)
             if self._keeps_signatures and batch.view is None:
-                computed[SIGNATURE] = (np.frombuffer(b"".join(Signature.of(own)), np.uint8) for own in pixels)
-        entries = self.hashes.entries(batch.new)
-        for kind, rows in computed.items():
-            entries += [(kind, key, row.tobytes()) for key, row in zip(hashes, rows, strict=True)]
-        self.cache.write(entries)
-        return len(batch.new)
+                signatures = [b"".join(Signature.of(pixels)) for pixels in batch.pixels]
+                computed[SIGNATURE] = np.frombuffer(b"".join(signatures), np.uint8).reshape(len(signatures), -1)
+        keys, new = self.hashes.contents[batch.images], batch.images[batch.is_new]
+        self.cache.add([self.hashes.block(new), *(Block(kind, keys, rows) for kind, rows in computed.items())])
+        return len(new)
 
     def _show_progress(self, activity: str, total: int, counts: Iterable[int]) -> None:
         with progress_bar(f"{self.name}: {activity}", total, "image", delay=_QUIET_SECONDS) as bar:
@@ -267,17 +278,18 @@ class FeatureStore:
             pieces += [(column, some) for some in chunks(np.flatnonzero(mask).tolist(), size)]
 
         def message(column: Column, images: list[int]) -> list:
-            rows = [row.tobytes() for row in self.rows(np.array(images), column)]
-            return [self._shared_name(column), images, self.hashes.of(images), rows, self.hashes.entries(images)]
+            numbers = np.array(images)
+            arrays = self.hashes.contents[numbers], self.rows(numbers, column), *self.hashes.block(numbers)[1:]
+            return [self._shared_name(column), images, *(array.tobytes() for array in arrays)]
 
-        def receive(column: Column, images: list[int], hashes: list[bytes], rows: list[bytes], entries: list) -> None:
-            for image, key, row in zip(images, hashes, rows, strict=True):
-                if self.hashes.is_known[image] and self.hashes.of([image]) != [key]:
-                    raise InputError(f"The hosts have different images of {self.name}; give every host the same ones.")
-                if lacking[column][image]:
-                    self.hashes.set(image, key)
-                    entries.append((self._kind(column), key, row))
-            self.cache.repairing(lambda: self.cache.write(entries))
+        def receive(column: Column, numbers: list[int], hashes: bytes, rows: bytes, *stamped: bytes) -> None:
+            images, keys = np.array(numbers), as_keys(hashes)
+            if (self.hashes.contents[images] != keys)[self.hashes.is_known[images]].any():
+                raise InputError(f"The hosts have different images of {self.name}; give every host the same ones.")
+            lacks = lacking[column][images]
+            self.hashes.set(images[lacks], keys[lacks])
+            block = Block(self._kind(column), keys[lacks], np.frombuffer(rows, np.uint8).reshape(len(keys), -1)[lacks])
+            self.cache.repairing(lambda: self.cache.add([block, Block(STAMPED, *map(as_keys, stamped))]))
 
         columns = {self._shared_name(column): column for column in lacking}
         for turn in range(max(hosts.gather(len(pieces)))):
@@ -290,9 +302,18 @@ def _in_any(masks: Masks) -> np.ndarray:
     return np.flatnonzero(np.any(list(masks.values()), axis=0))
 
 
-def _passes(columns: list[Column]) -> list[tuple[View | None, tuple[Readout, ...]]]:
-    """Returns the view and the readouts of each pass that the columns need. No columns give one pass of no readouts."""
-    by_view: dict[View | None, list[Readout]] = {}
-    for readout, view in columns:
-        by_view.setdefault(view, list(_ALWAYS_STORED) if view is None else []).append(readout)
-    return [(view, tuple(dict.fromkeys(readouts))) for view, readouts in by_view.items()] or [(None, ())]
+def _passes(images: np.ndarray, lacking: Masks, pixels: Sequence[Inputs], is_decoded: np.ndarray) -> Iterator[_Batch]:
+    """Yields a batch for each view and each set of readouts that some of the images lack, and one of the others."""
+    is_new = np.ones(len(images), bool)
+    for view in dict.fromkeys(column.view for column in lacking):
+        masks = {column.readout: mask for column, mask in lacking.items() if column.view == view}
+        patterns = np.stack(list(masks.values()), axis=1)
+        left = patterns.any(axis=1)
+        while left.any():
+            pattern = patterns[left.argmax()]
+            own = (patterns == pattern).all(axis=1)
+            readouts = dict.fromkeys([*(_ALWAYS_STORED if view is None else ()), *itertools.compress(masks, pattern)])
+            own_pixels = pixels if own[is_decoded].all() else list(itertools.compress(pixels, own[is_decoded]))
+            yield _Batch(view, tuple(readouts), images[own], is_new[own], own_pixels)
+            is_new, left = is_new & ~own, left & ~own
+    yield _Batch(None, (), images[is_new], is_new[is_new], ())

@@ -18,7 +18,7 @@ from ifr_jax.data.sources import open_dataset
 from ifr_jax.data.sources.feature_files import is_feature_file, open_feature_file
 from ifr_jax.errors import InputError
 from ifr_jax.features.cache import FeatureCache, Request, with_any_cache
-from ifr_jax.features.decoding import source_in
+from ifr_jax.features.decoding import DatasetSources
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.runtime.compilation import cache_folder
@@ -44,7 +44,7 @@ def open_examples(location: str, split: str) -> Dataset:
 
 def embedded(name: str, dataset: Dataset, decoding: Decoding, backbone: Backbone) -> np.ndarray:
     """Returns every image's pooled vector, through the cache."""
-    source, embedder = functools.partial(source_in, dataset, decoding=decoding), Embedder(backbone)
+    source, embedder = DatasetSources(dataset, decoding), Embedder(backbone)
 
     def embed(cache: FeatureCache) -> np.ndarray:
         store, images = FeatureStore(name, source, dataset.num_images, embedder, cache), np.arange(dataset.num_images)
@@ -103,7 +103,7 @@ class Corpus:
         which, image = self._numbering(number)
         dataset = list(self.datasets.values())[which]
         try:
-            return self._preprocessing.resize_compactly(source_in(dataset, image, self._decodings[which]).load())
+            return self._preprocessing.resize_compactly(DatasetSources(dataset, self._decodings[which])(image).load())
         except InputError as error:
             raise InputError(f"{error} The run can be resumed only if it is replaced.") from error
 

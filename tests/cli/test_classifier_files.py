@@ -130,7 +130,7 @@ def test_no_default_output_has_the_home_folder_or_a_picture_or_an_images_name(ho
     assert thumbnail in everything_in("kept") and b"flat/secret0.png" in everything_in("kept")
     assert b"alice" not in everything_in("kept") and thumbnail not in everything_in(*classifiers)
     for path in Path(os.environ["IFR_JAX_CACHE"]).glob("features/*"):
-        assert not sqlite3.connect(path).execute("SELECT 1 FROM features WHERE instr(data, ?)", [thumbnail]).fetchall()
+        assert not sqlite3.connect(path).execute("SELECT 1 FROM blocks WHERE instr(data, ?)", [thumbnail]).fetchall()
 
 
 @pytest.mark.parametrize("labels", [["a", "b"], [Fraction(0), Fraction(1)]], ids=["saved", "not_saved"])

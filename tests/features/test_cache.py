@@ -5,14 +5,22 @@ import os
 import shutil
 import sqlite3
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from ifr_jax import Classifier
-from ifr_jax.features.cache import FeatureCache
+from ifr_jax.features.cache import Block, FeatureCache
+from ifr_jax.features.decoding import as_keys, content_hash
 from ifr_jax.methods import IFR, NCC
 from tests.drawings import bar
 from tests.samples import OneLayer
+
+
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
+    """So that a few features fill many."""
+    monkeypatch.setattr("ifr_jax.features.cache._PAGE_BYTES", 1024)
 
 
 def test_a_full_cache_disk_keeps_its_features(run, embedded, monkeypatch):
@@ -34,8 +42,13 @@ def test_a_full_cache_disk_keeps_its_features(run, embedded, monkeypatch):
 
 def change_a_value(path):
     with sqlite3.connect(path) as database:
-        third = "SELECT rowid FROM features ORDER BY rowid LIMIT 1 OFFSET 2"
-        database.execute(f"UPDATE features SET data = zeroblob(length(data)) WHERE rowid = ({third})")
+        database.execute("UPDATE blocks SET data = zeroblob(length(data)) WHERE id = 2")
+    database.close()
+
+
+def change_the_keys(path):
+    with sqlite3.connect(path) as database:
+        database.execute("UPDATE blocks SET keys = substr(keys, 2) WHERE id = 2")
     database.close()
 
 
@@ -46,6 +59,7 @@ def change_a_value(path):
         lambda path: os.truncate(path, path.stat().st_size // 2),
         lambda path: os.truncate(path, path.stat().st_size - 20),
         change_a_value,
+        change_the_keys,
     ],
 )
 def test_a_damaged_cache_is_filled_again(run, embedded, tmp_path, caplog, damage):
@@ -83,7 +97,26 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_fit(vit, tmp_path, monke
 
 def fill(folder, fingerprint, keys):
     with contextlib.closing(FeatureCache(folder, fingerprint * 32)) as cache:
-        cache.write(("kind", bytes([key]), bytes(100_000)) for key in keys)
+        cache.add(Block("kind", keys_of([key]), np.zeros((1, 100_000), np.uint8)) for key in keys)
+
+
+def keys_of(numbers):
+    return as_keys(b"".join(content_hash(bytes(number)) for number in numbers))
+
+
+def test_rows_are_found_in_any_order_whoever_added_them(tmp_path):
+    rng, keys = np.random.default_rng(0), keys_of(range(1000))
+    rows, is_added = np.zeros((1000, 2000), np.uint8), np.zeros(1000, bool)
+    caches = [FeatureCache(tmp_path, "a" * 32) for _ in range(2)]
+    for turn, size in enumerate([300, 1, 2, 40, 5, 1, 600, 3]):
+        some = rng.choice(1000, size, replace=False)
+        rows[some], is_added[some] = rng.integers(0, 256, (size, 2000)), True
+        caches[turn % 2].add([Block("kind", keys[some], rows[some]), Block("other", keys[some], 0 * rows[some])])
+        asked = rng.choice(np.flatnonzero(is_added), 500)
+        assert (caches[0].holds("kind", keys) == is_added).all() and caches[0].rows("kind", keys) is None
+        assert (caches[0].rows("kind", keys[asked]) == rows[asked]).all()
+    for cache in caches:
+        cache.close()
 
 
 def test_the_oldest_goes_once_the_limit_is_passed(tmp_path, monkeypatch):
@@ -97,7 +130,7 @@ def test_the_oldest_goes_once_the_limit_is_passed(tmp_path, monkeypatch):
     (kept,) = tmp_path.glob("features/v*")
     assert 800_000 < kept.stat().st_size <= 1_000_000 and mine.exists()
     with contextlib.closing(FeatureCache(tmp_path, "b" * 32)) as cache:
-        assert cache.holds("kind", [bytes([key]) for key in range(14)]) == [False] * 5 + [True] * 9
+        assert cache.holds("kind", keys_of(range(14))).tolist() == [False] * 5 + [True] * 9
 
 
 def test_a_command_goes_on_when_another_evicts_its_file(tmp_path, monkeypatch):

@@ -1,7 +1,12 @@
 """Each image is read, decoded and embedded once, for the evaluator, the classifier and the pictures alike."""
 
 import collections
+import contextlib
+import functools
+import itertools
+import multiprocessing
 import os
+import tempfile
 
 import chex
 import jax
@@ -10,9 +15,13 @@ import pytest
 from PIL import Image
 
 from ifr_jax import Classifier, draw_token_weights
-from ifr_jax.core.outputs import MOMENTS
+from ifr_jax.backbones.joint import join
+from ifr_jax.core.outputs import IMAGES, MOMENTS, POOLED
 from ifr_jax.data.sampler import Sampler
-from ifr_jax.features import decoding
+from ifr_jax.data.sources import open_dataset
+from ifr_jax.features import decoding, workers
+from ifr_jax.features.cache import FeatureCache, Request
+from ifr_jax.features.decoding import DatasetSources, Source
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import IFR, NCC
@@ -113,17 +122,56 @@ def test_an_unused_file_that_is_no_image_is_refused_before_any_is_embedded(run, 
     assert refused >= 3  # The episode has three of the six classes.
 
 
+@pytest.fixture
+def with_workers(monkeypatch, change_policy):
+    def start():
+        change_policy(decodes_in_workers=True)
+        monkeypatch.setattr(workers, "_MIN_IMAGES", 1)
+        monkeypatch.setattr(workers, "num_readers", lambda: 2)
+
+    return start
+
+
 @pytest.mark.slow
-def test_workers_decode_as_this_process_does(run, shapes, tmp_path, monkeypatch, change_policy):
+def test_workers_read_and_decode_as_this_process_does(run, shapes, tmp_path, monkeypatch, with_workers, read):
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
+    scratch.mkdir()
     expected = run(**EVERY_IMAGE)
-    change_policy(decodes_in_workers=True)
-    monkeypatch.setattr(decoding, "_MIN_IMAGES_FOR_WORKERS", 1)
-    monkeypatch.setattr(decoding, "num_readers", lambda: 2)
+    with_workers()
+    read.clear()
     monkeypatch.delattr(decoding, "decode")
     assert run(cache_dir=tmp_path / "other", **EVERY_IMAGE) == expected
+    assert read.total() == 1  # For its levels.
+    monkeypatch.chdir(shapes.parent)  # The workers have started elsewhere.
+    assert run(datasets=shapes.name, cache_dir=tmp_path / "third", **EVERY_IMAGE).episodes == expected.episodes
     os.truncate(shapes / "class3" / "1.png", 60)
     with pytest.raises(ValueError, match=r"^Cannot read image .*class3/1\.png [^\n]*$"):
         run(cache_dir=tmp_path / "other", **EVERY_IMAGE)
+    assert not list(scratch.iterdir())
+
+
+@pytest.mark.slow
+def test_workers_serve_records_and_images_in_memory(real_data, vit, tmp_path, monkeypatch, with_workers):
+    def embedded(source, count):
+        with contextlib.closing(FeatureCache(tmp_path / str(next(turns)), "a")) as cache:
+            store, images = FeatureStore("images", source, count, embedder, cache), np.arange(count)
+            store.embed([Request(POOLED, images[::2]), Request(IMAGES, images)])
+            return store.hashes.contents, store.read(images[::2], POOLED)
+
+    embedder, turns = Embedder(join([vit, vit.exact(16)])), itertools.count()
+    deep = [Source("deep", functools.partial(np.full, (4, 4, 1), 999 * n, np.uint16)) for n in range(3)]
+    cases = (DatasetSources(open_dataset(str(real_data / "records_sample"))), 40), (deep.__getitem__, 3)
+    expected = [embedded(*case) for case in cases]
+    with_workers()
+    monkeypatch.delattr(decoding, "decode")
+    np.testing.assert_equal([embedded(*case) for case in cases], expected)
+
+
+def test_a_daemon_process_decodes_by_itself(with_workers, monkeypatch):
+    with_workers()
+    assert workers.num_workers(10, 10**9) == 2
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    assert workers.num_workers(10, 10**9) == 0
 
 
 @pytest.mark.parametrize("method", ["pyramid", IFR(alpha=0.5, init_scale=1.0, num_steps=1, augmentations=("flip",))])
