@@ -9,18 +9,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from PIL import Image
-from sklearn.metrics import roc_auc_score
 
 from benchmarks import run_one_of
 from benchmarks.domains import NUM_EPISODES, NUM_QUERIES, TUNING, Domain, embed_domain, format_by_domain
 from benchmarks.timing import run_ifr
-from ifr_jax import Queries, Support, load_backbone
+from ifr_jax import Support, load_backbone
 from ifr_jax.backbones.text import caption, text_vectors
 from ifr_jax.classifier.inputs import MAX_UNLABELLED, choose_decoding, sources
-from ifr_jax.classifier.similarity import Familiarity
 from ifr_jax.classifier.suggesting import pick
 from ifr_jax.core.class_names import TRUST, NameScores
 from ifr_jax.core.outputs import POOLED
@@ -28,29 +25,20 @@ from ifr_jax.features.cache import Block, FeatureCache
 from ifr_jax.features.decoding import as_keys, content_hash
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import SIGNATURE
-from ifr_jax.methods import Method, Pyramid, PyramidPool
+from ifr_jax.methods import Pyramid
 from ifr_jax.methods.pyramid_features import STAGES, Stages
 from ifr_jax.runtime.devices import chunks
 
 FEW, MANY, MANY_OF_A_PAIR = 3, 25, 60
-POOL_SHOTS = (1, 5)
 
 Figures = Iterator[tuple[str, float]]
 
 
-@jax.jit
-def _predicted(method: Method, support: Support, queries: Stages, pool: Queries | None) -> jax.Array:
-    return method.predict(method.fit(support, unlabelled=pool), queries).argmax(axis=1)
-
-
-def are_right(
-    method: Method, domain: Domain, images: np.ndarray, queries: np.ndarray, pool: Stages | None = None
-) -> np.ndarray:
-    """Tells of each query whether the method labels it rightly."""
+def are_right(domain: Domain, images: np.ndarray, queries: np.ndarray) -> np.ndarray:
+    """Tells of each query whether Pyramid labels it rightly."""
     classes, labels = np.unique(domain.labels[images], return_inverse=True)
-    support = Support(domain.stages_of(images), labels, len(classes))
-    predicted = _predicted(method, support, domain.stages_of(queries), pool and Queries(pool))
-    return classes[np.asarray(predicted)] == domain.labels[queries]
+    state = Pyramid().fit(Support(domain.stages_of(images), labels, len(classes)))
+    return classes[np.argmax(Pyramid().predict(state, domain.stages_of(queries)), axis=1)] == domain.labels[queries]
 
 
 def rare_recall(domain: Domain, classes: np.ndarray, many: int, rng: np.random.Generator) -> Figures:
@@ -61,33 +49,13 @@ def rare_recall(domain: Domain, classes: np.ndarray, many: int, rng: np.random.G
     even = np.concatenate([uneven[domain.labels[uneven] == k][:FEW] for k in classes])
     is_rare = np.isin(domain.labels[queries], classes[:num_rare])
     for title, images in (("even", even), ("uneven", uneven)):
-        is_right = are_right(Pyramid(), domain, images, queries)
+        is_right = are_right(domain, images, queries)
         yield f"{title}, recall of the rare", 100 * is_right[is_rare].mean()
         yield f"{title}, recall of the rest", 100 * is_right[~is_rare].mean()
 
 
-def pool_gains(domain: Domain, other: Domain, rng: np.random.Generator) -> Figures:
-    """Yields the gain over Pyramid on queries that are in the pool, and on new ones that are not."""
-    classes = rng.permutation(len(domain.classes))
-    for shots in POOL_SHOTS:
-        images, drawn = domain.draw(classes, shots, 2 * NUM_QUERIES, rng)
-        queries, apart = drawn[::2], drawn[1::2]
-        strangers = other.stages_of(rng.permutation(len(other.labels))[: len(queries) // 2])
-        pools = {
-            "the queries and a third of strangers": jax.tree.map(
-                lambda *x: np.vstack(x), domain.stages_of(queries), strangers
-            ),
-            "other images": domain.stages_of(apart),
-            "other images of half the classes": domain.stages_of(apart[: len(classes) // 2 * NUM_QUERIES]),
-        }
-        alone = are_right(Pyramid(), domain, images, queries).mean()
-        for name, pool in pools.items():
-            gain = are_right(PyramidPool(), domain, images, queries, pool).mean() - alone
-            yield f"{shots}-shot, gain from a pool of {name}", 100 * gain
-
-
 def hard_tasks(parser: argparse.ArgumentParser) -> None:
-    """Pyramid on rare classes, and with pools that hold strangers or lack classes."""
+    """Pyramid on rare classes."""
     parser.add_argument("data", type=Path, help="a folder that holds the domains")
     parser.add_argument("--domains", nargs="+", default=TUNING)
     parser.add_argument("--pair", nargs=2, metavar="CLASS", help=f"try these alone, {FEW} against {MANY_OF_A_PAIR}")
@@ -99,8 +67,6 @@ def hard_tasks(parser: argparse.ArgumentParser) -> None:
             yield from rare_recall(domain, np.array(list(map(domain.classes.index, flags.pair))), MANY_OF_A_PAIR, rng)
             return
         yield from rare_recall(domain, np.arange(len(domain.classes)), MANY, rng)
-        others = [other for other in domains.values() if other is not domain]
-        yield from pool_gains(domain, others[rng.integers(len(others))], rng)
 
     found: dict[str, dict[str, list[float]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for name, domain in domains.items():
@@ -157,54 +123,6 @@ def class_names(parser: argparse.ArgumentParser) -> None:
             found[setting][name].append(accuracy)
     for setting, by_domain in sorted(found.items()):
         print("{}-shot, {}, trust {}:".format(*setting), format_by_domain(by_domain.values()))
-
-
-SHARE, SHOTS, SHOTS_OF_ONE_CLASS = 0.05, 5, 20
-_NUM_STRANGERS = 100
-
-
-def refusals(domain: Domain, strangers: np.ndarray, rng: np.random.Generator) -> Iterator[tuple[str, float]]:
-    """Yields percentages for one draw of the images."""
-
-    def familiarities(labelled: np.ndarray, *groups: np.ndarray) -> list[np.ndarray]:
-        familiarity = Familiarity.fit(domain.pooled[labelled], labelled)
-        assert familiarity is not None
-        return [np.asarray(familiarity(jnp.asarray(group))) for group in groups]
-
-    classes = rng.permutation(len(domain.classes))
-    labelled, queries = domain.draw(classes, SHOTS, NUM_QUERIES, rng)
-    known, foreign = familiarities(labelled, domain.pooled[queries], rng.choice(strangers, _NUM_STRANGERS))
-    yield "known images refused", 100 * np.mean(known < SHARE)
-    yield "other domains' images refused", 100 * np.mean(foreign < SHARE)
-
-    is_first = domain.labels[queries] == classes[0]
-    (scores,) = familiarities(labelled[SHOTS:], domain.pooled[queries])
-    yield "a held-out class refused", 100 * np.mean(scores[is_first] < SHARE)
-    yield "a held-out class, AUROC", 100 * roc_auc_score(~is_first, scores)
-
-    alone, own = domain.draw(classes[:1], SHOTS_OF_ONE_CLASS, NUM_QUERIES, rng)
-    known, others = familiarities(alone, domain.pooled[own], domain.pooled[queries[~is_first]])
-    yield f"one class of {SHOTS_OF_ONE_CLASS}, its own refused", 100 * np.mean(known < SHARE)
-    yield f"one class of {SHOTS_OF_ONE_CLASS}, the domain's others refused", 100 * np.mean(others < SHARE)
-
-
-def refusing(parser: argparse.ArgumentParser) -> None:
-    """What `ifr predict --reject 0.05` refuses, after a fit to five images of each class."""
-    parser.add_argument("data", type=Path, help="a folder that holds the domains")
-    parser.add_argument("--domains", nargs="+", default=TUNING)
-    parser.add_argument("--backbone", default="accurate")
-    flags, rng = parser.parse_args(), np.random.default_rng(0)
-    embedder = Embedder(load_backbone(flags.backbone))
-    domains = {name: embed_domain(embedder, flags.data / name) for name in flags.domains}
-
-    found: dict[str, dict[str, list[float]]] = collections.defaultdict(lambda: collections.defaultdict(list))
-    for name, domain in domains.items():
-        strangers = np.vstack([other.pooled for other in domains.values() if other is not domain])
-        for _ in range(NUM_EPISODES):
-            for title, figure in refusals(domain, strangers, rng):
-                found[title][name].append(figure)
-    for title, by_domain in found.items():
-        print(f"{title}: {format_by_domain(by_domain.values())}")
 
 
 POOL_SHARE, NUM_SPLITS = 0.7, 40
@@ -271,4 +189,4 @@ def suggesting(parser: argparse.ArgumentParser) -> None:
 
 
 if __name__ == "__main__":
-    run_one_of(hard_tasks, class_names, refusing, suggesting)
+    run_one_of(hard_tasks, class_names, suggesting)

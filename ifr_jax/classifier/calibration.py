@@ -1,5 +1,8 @@
 """Cross-validates a method on the labelled images, and calibrates its probabilities on the held-out logits."""
 
+import collections
+import logging
+
 import jax
 import numpy as np
 import scipy.optimize
@@ -8,39 +11,61 @@ import scipy.special
 from ifr_jax.classifier.predicting import predict_on_host
 from ifr_jax.classifier.similarity import members_of
 from ifr_jax.core.class_names import NameScores
-from ifr_jax.core.method import Fitted, Method
+from ifr_jax.core.method import Fitted, Method, check_hyperparameters
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.errors import InputError
+from ifr_jax.methods.pyramid import Pyramid, fit_with_folds
+from ifr_jax.methods.pyramid_pool import PyramidPool
 from ifr_jax.runtime.precision import full_precision
-from ifr_jax.runtime.progress import progress_bar
+from ifr_jax.runtime.progress import activity, progress_bar
 
-_NUM_FOLDS = 5
-_LOG_SCALE_BOUNDS = (-10, 6)
+_MAX_FOLDS = 5
+_LEAST_SPREAD, _MOST_SPREAD = 0.2, 1000  # Of calibrated logits about each image's mean.
 _QUIET_SECONDS = 3
+_TINY = 1e-6
 
+_log = logging.getLogger(__name__)
 _fit_names = jax.jit(NameScores.fit)
 
 
 def assign_folds(
-    labels: np.ndarray, copies: np.ndarray, vectors: np.ndarray, is_guess: np.ndarray, seed: int
+    labels: np.ndarray, copies: np.ndarray, clusters: np.ndarray, vectors: np.ndarray, is_guess: np.ndarray, seed: int
 ) -> np.ndarray:
-    """Returns each image's fold, given its class, its first copy and its pooled features. Copies share a fold.
+    """Returns each image's fold, given its class, its first copy, its cluster or -1, and its pooled features.
 
-    A class's images are dealt to the folds in their order along a random direction, so neither their names nor the
-    order they came in matters. A class's only image gets -1 and is never held out, nor is any image of an only class,
-    or one whose label is a classifier's guess.
+    A cluster shares a fold, and so do copies. There are no more folds than most classes have clusters, since a class
+    that lost one while its rivals did not would seem far worse than it is.
+
+    Clusters are dealt in their order along a random direction, so neither the images' names nor the order they came in
+    matters. A class's only image gets -1 and is never held out, nor is any image of an only class, or one whose label
+    is a classifier's guess.
     """
-    folds, dealt = np.full(len(labels), -1), 0
-    if labels.min() == labels.max():
-        return folds
+    folds, tested = np.full(len(labels), -1), []
     positions = vectors @ np.random.default_rng(seed).normal(size=vectors.shape[1])
-    for members in members_of(labels):
+    for members in members_of(labels) if labels.min() < labels.max() else ():
         in_order = members[np.argsort(positions[members], kind="stable")]
         in_order = in_order[~is_guess[in_order]]
-        _, firsts, which = np.unique(copies[in_order], return_index=True, return_inverse=True)
-        if len(firsts) > 1:
-            folds[in_order] = (dealt + firsts.argsort().argsort()[which]) % _NUM_FOLDS
-            dealt += len(firsts)
+        units = np.where(clusters[in_order] >= 0, clusters[in_order], len(labels) + copies[in_order])
+        if len(set(units)) > 1:
+            tested.append((in_order, units.tolist()))
+    if not tested:
+        return folds
+
+    num_folds = min(_MAX_FOLDS, np.quantile([len(set(units)) for _, units in tested], 0.75, method="higher"))
+    fold_of: dict[int, int] = {}
+    in_all = np.zeros(num_folds)
+    for images, units in tested:
+        sizes = collections.Counter(units)
+        dealt = {unit: fold_of[unit] for unit in sizes if unit in fold_of}  # A group may have several classes.
+        if len(dealt) == len(sizes) and len(set(dealt.values())) == 1:
+            dealt = {}
+        in_class = np.bincount([dealt[unit] for unit in units if unit in dealt], minlength=num_folds)
+        for unit in (unit for unit in sizes if unit not in dealt):
+            dealt[unit] = fold = np.lexsort((in_all, in_class))[0]
+            in_class[fold] += sizes[unit]
+            in_all[fold] += sizes[unit]
+        fold_of.update(dealt)
+        folds[images] = [dealt[unit] for unit in units]
     return folds
 
 
@@ -60,6 +85,9 @@ def cross_validate(
         with `pooled` [N, E], or None; and each image's logits [N, K] from the fit without its fold, or NaN.
     """
     labels, rng = support.labels[: len(folds)], np.random.default_rng(seed)
+    if type(method) is Pyramid and name_vectors is None:
+        state, held_out = _at_once(method, support, folds)
+        return state, None, held_out
 
     def predict(state: Fitted, images: np.ndarray) -> np.ndarray:
         logits = predict_on_host(method, state, jax.tree.map(lambda x: x[images], support.features))
@@ -88,23 +116,56 @@ def cross_validate(
             if fold_names is not None:
                 held_out[images] += np.asarray(fold_names(pooled))[images]
             bar.update()
+    if isinstance(method, PyramidPool) and names is None:
+        alone, held_out_alone = _at_once(method, support, folds)
+        weight = _pool_weight(held_out_alone[folds >= 0], held_out[folds >= 0], labels[folds >= 0])
+        if weight < 1:
+            _log.warning(
+                "The unlabelled images harm the held-out ones, so their weight is cut to %.0f%%.", 100 * weight
+            )
+            ends = (alone.learned.directions, held_out_alone), (state.learned.directions, held_out)
+            directions, held_out = jax.tree.map(lambda without, full: without + weight * (full - without), *ends)
+            state = state.replace(learned=state.learned._replace(directions=directions))
     return state, names, held_out
 
 
-def calibrating_scale(logits: np.ndarray, labels: np.ndarray) -> float:
-    """Returns the factor under which held-out logits [M, K] best predict their labels, or 1 if there are none.
+def _at_once(method: Pyramid, support: Support, folds: np.ndarray) -> tuple[Fitted, np.ndarray]:
+    """Fits Pyramid alone, with all its folds in one program."""
+    check_hyperparameters(method)
+    padded = np.pad(folds, (0, len(support.mask) - len(folds)), constant_values=-1)
+    with activity("fitting"):
+        state, held_out = fit_with_folds(Pyramid(float(method.ridge), float(method.prior_strength)), support, padded)
+        if not np.isfinite(state.learned.offsets).all():
+            raise InputError("Pyramid found no answer for these images; check the backbone, or raise its ridge.")
+    return state, np.asarray(held_out, float)[: len(folds)]
 
-    This is temperature scaling, with every class counting alike. As in Platt scaling, one imagined error is spread over
-    the images; else a faultless few would mean certainty.
-    """
+
+def _pool_weight(without: np.ndarray, with_pool: np.ndarray, labels: np.ndarray) -> float:
+    """Returns 1, unless the pool raises the held-out loss by over a standard error. At two, it returns 0."""
     if not len(labels):
         return 1.0
+    calibrated = [calibrating_scale(logits, labels) * logits for logits in (without, with_pool)]
+    before, after = (scipy.special.log_softmax(logits, axis=1)[np.arange(len(labels)), labels] for logits in calibrated)
+    gains = after - before
+    return float(np.clip(2 + gains.mean() * np.sqrt(len(gains)) / (gains.std(ddof=1) + _TINY), 0, 1))
+
+
+def calibrating_scale(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Returns the factor under which held-out logits [M, K] best predict their labels.
+
+    This is temperature scaling, with every class counting alike. As in Platt scaling, one imagined error is spread over
+    the images; else a faultless few would mean certainty. A few images can hide a signal, so the factor is never so
+    small that the probabilities would cease to rank images.
+    """
     weights = 1 / np.bincount(labels)[labels]
     effective_size = weights.sum() ** 2 / np.sum(weights**2)
     doubt, num_classes = 1 / (effective_size + 2), logits.shape[1]
     targets = np.where(np.arange(num_classes) == labels[:, None], 1 - doubt, doubt / (num_classes - 1))
+    of_targets = np.sum(targets * logits, axis=1)
 
     def loss(log_scale: float) -> float:
-        return -weights @ np.sum(targets * scipy.special.log_softmax(np.exp(log_scale) * logits, axis=1), axis=1)
+        return weights @ (scipy.special.logsumexp(np.exp(log_scale) * logits, axis=1) - np.exp(log_scale) * of_targets)
 
-    return float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=_LOG_SCALE_BOUNDS, method="bounded").x))
+    spread = np.sqrt(logits.var(axis=1).mean()) + _TINY
+    bounds = np.log(_LEAST_SPREAD / spread), np.log(_MOST_SPREAD / spread)
+    return float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=bounds, method="bounded").x))

@@ -19,7 +19,7 @@ from ifr_jax.classifier.fitting import fit_classifier
 from ifr_jax.classifier.inputs import queries, read_labelled, read_unlabelled, sources
 from ifr_jax.classifier.labels import as_classes, as_list, class_numbers
 from ifr_jax.classifier.predicting import Model, answer_all, softmax
-from ifr_jax.classifier.report import Report
+from ifr_jax.classifier.report import Estimate, Report
 from ifr_jax.classifier.suggesting import suggest_images
 from ifr_jax.core.method import Method
 from ifr_jax.errors import InputError, check_integer
@@ -56,6 +56,8 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
 
     Attributes:
         classes_: The labels, in the order of `predict_proba`'s columns. Assigning it renames them.
+        estimate_: The `accuracy` to expect on later images, and the `low` and `high` ends of its 95% interval, each
+            from 0 to 1. It is None if the images cannot tell, and `report_.advice` then says what to photograph.
         report_: The cross-validated accuracy, each class's recall, and mistaken and duplicated images.
 
     Examples:
@@ -86,7 +88,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         self.names = names
         self.seed = seed
 
-    def fit(self, X: Any, y: Any = None, unlabelled: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, unlabelled: Any = None, groups: Any = None) -> Self:
         """Learns from up to 50,000 labelled images. One class is enough for `score_samples`.
 
         With `names`, the images may be an empty list, or every class folder empty: the names alone then decide.
@@ -95,10 +97,15 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             X: Images. Without `y`, a folder of class folders, a CSV of paths and labels, or a list of those.
             y: A label for each image.
             unlabelled: Up to 100,000 more images, for a method that reads such; "pyramid" then becomes "pyramid_pool".
+            groups: Each image's sitting, such as its day, object or patient; a group is held out together. It is a
+                value for each image; "folder"; a column of the list `X`; or a regular expression, which finds the group
+                in each file's name, or with a / in its path. Images without one are clustered by their looks.
         """
-        return self._keep(*fit_classifier(Settings.of(self), X, y, unlabelled))
+        return self._keep(*fit_classifier(Settings.of(self), X, y, unlabelled, groups=groups))
 
-    def partial_fit(self, X: Any, y: Any = None, classes: Any = None, unlabelled: Any = None) -> Self:
+    def partial_fit(
+        self, X: Any, y: Any = None, classes: Any = None, unlabelled: Any = None, groups: Any = None
+    ) -> Self:
         """Adds images or classes. The result is that of one `fit` to everything, though the old images are not read.
 
         An image that it has already takes the new label. A method that tunes the backbone or reads augmented views
@@ -111,8 +118,9 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             y: As for `fit`.
             classes: Ignored, since a class may first appear at any time. It is part of scikit-learn's convention.
             unlabelled: As for `fit`. Those of an earlier fit are not kept, and must be given again.
+            groups: As for `fit`. Earlier images keep theirs.
         """
-        return self._keep(*fit_classifier(Settings.of(self), X, y, unlabelled, getattr(self, "model_", None)))
+        return self._keep(*fit_classifier(Settings.of(self), X, y, unlabelled, getattr(self, "model_", None), groups))
 
     def edit(
         self,
@@ -146,6 +154,10 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         return editing.describe(self._saved())
 
     @property
+    def estimate_(self) -> Estimate | None:
+        return self.report_.estimate
+
+    @property
     def classes_(self) -> np.ndarray:
         classes = as_classes(list(self.model_.labels))
         classes.flags.writeable = False  # A change to one item would be lost.
@@ -176,8 +188,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         """
         check_is_fitted(self)
         self.model_.check_familiarity()
-        pooled = self._pooled(X)
-        return self.model_.familiarity_of(pooled) if len(pooled) else np.zeros(0)
+        return np.array([answer.familiarity for answer in answer_all(self.model_, queries(X), with_pooled=True)], float)
 
     def transform(self, X: Any) -> np.ndarray:
         """Returns each image's pooled features [images, channels], which fitting does not change."""

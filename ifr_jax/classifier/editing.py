@@ -13,7 +13,6 @@ from ifr_jax.classifier.fitting import fit_again, fit_classifier, why_not_fitted
 from ifr_jax.classifier.inputs import sources
 from ifr_jax.classifier.labels import as_integers_among, as_list, match_added_labels, refuse_alike
 from ifr_jax.classifier.predicting import Model, answers_by_cache
-from ifr_jax.classifier.report import wilson_interval
 from ifr_jax.classifier.saving import Saved
 from ifr_jax.data.sources.listing import Folder
 from ifr_jax.errors import InputError, first_few
@@ -26,10 +25,7 @@ _log = logging.getLogger(__name__)
 def describe(saved: Saved) -> dict[str, Any]:
     """Returns what `Classifier.info` does."""
     model, report, settings = saved
-    estimate = None
-    if report.accuracy is not None:
-        low, high = wilson_interval(report.accuracy, report.num_held_out)
-        estimate = {"accuracy": report.accuracy, "low": low, "high": high, "images": report.num_held_out}
+    estimate = report.estimate and report.estimate._asdict() | {"images": report.num_held_out}
     is_named = isinstance(settings.backbone, str | os.PathLike)
     return {
         "classes": {label: report.class_sizes[label] for label in model.labels},

@@ -20,6 +20,8 @@ from ifr_jax.storage.arrays import Tensors
 NO_DIGEST = bytes(DIGEST_BYTES)
 """That of a row which was stored without one. Such an image is known by its pooled features."""
 
+NO_GROUP = bytes(8)
+
 _SAME_COSINE = 1 - 1e-9  # Rounding alone parts two such vectors.
 _COMPARED_AT_ONCE = 1000
 _THUMBNAIL_SHAPE = (THUMBNAIL_SIZE, THUMBNAIL_SIZE, 3)
@@ -36,6 +38,7 @@ class Example(NamedTuple):
         is_guess: Whether a classifier gave the label, and no person is known to have checked it.
         path: What messages call it, if that is known.
         thumbnail: The bytes of a small RGB copy, if it was stored with one or has no file that could be read again.
+        group: A hash of the name of its sitting, if the user gave one.
     """
 
     label: Any
@@ -44,6 +47,7 @@ class Example(NamedTuple):
     is_guess: bool = False
     path: str | None = None
     thumbnail: bytes | None = None
+    group: bytes = NO_GROUP
 
     @property
     def name(self) -> str:
@@ -72,6 +76,9 @@ def merge(old: Rows, new: Rows) -> Rows:
     if num_same := len(given) - len(standing) + len(known) - len(changed):
         _log.info("The classifier has %d of these images already, and keeps each once.", num_same)
     replaced = {example.digest for example in standing.values()}
+    for row, example in standing.items():
+        if example.group == NO_GROUP and example.digest in old_labels:
+            standing[row] = example._replace(group=old_labels[example.digest].group)
     return {row: example for row, example in old.items() if example.digest not in replaced} | standing
 
 
@@ -115,6 +122,8 @@ def as_arrays(examples: Sequence[Example]) -> dict[str, np.ndarray]:
         "sketches": _stack([example.sketch for example in examples], "<f4"),
         "is_guess": np.array([example.is_guess for example in examples]),
     }
+    if any(example.group != NO_GROUP for example in examples):
+        columns["groups"] = _stack([example.group for example in examples], "u1")
     if any(example.thumbnail for example in examples):
         thumbnails = _stack([example.thumbnail or _NO_THUMBNAIL for example in examples], "u1")
         columns["thumbnails"] = thumbnails.reshape(-1, *_THUMBNAIL_SHAPE)
@@ -132,6 +141,7 @@ def from_arrays(columns: Tensors, classes: Sequence[Any], paths: Sequence[str | 
             is_guess=bool(columns["is_guess"][row]),
             path=paths[row] if paths else None,
             thumbnail=thumbnails[row].tobytes() if thumbnails is not None and thumbnails[row].any() else None,
+            group=columns["groups"][row].tobytes() if "groups" in columns else NO_GROUP,
         )
         for row, number in enumerate(columns["labels"])
     )

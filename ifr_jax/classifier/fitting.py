@@ -1,5 +1,6 @@
 """Fits a classifier to its table of examples: new images, the rows of an earlier classifier, or both."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -14,11 +15,12 @@ from ifr_jax.backbones.loading import as_backbone, quick_name
 from ifr_jax.backbones.text import text_vectors
 from ifr_jax.classifier import Settings, places
 from ifr_jax.classifier.calibration import assign_folds, calibrating_scale, cross_validate
-from ifr_jax.classifier.examples import Example, Rows, copies_among, identified, merge
-from ifr_jax.classifier.inputs import Labelled, choose_decoding, labels_without_images, read_labelled, read_unlabelled
+from ifr_jax.classifier.examples import NO_GROUP, Example, Rows, copies_among, identified, merge
+from ifr_jax.classifier.inputs import Labelled, choose_decoding, labels_without_images, read_unlabelled
 from ifr_jax.classifier.labels import captions, checked_names, encode_labels, match_added_labels, refuse_alike
 from ifr_jax.classifier.predicting import Model, named_features
 from ifr_jax.classifier.report import Report, report_fit
+from ifr_jax.classifier.sittings import Sittings, read_grouped
 from ifr_jax.classifier.sorting import unchecked_guesses
 from ifr_jax.core.class_names import COSINE_SCALE
 from ifr_jax.core.method import Method, Needs, can_specialize
@@ -29,16 +31,19 @@ from ifr_jax.data.levels import FULL_RANGE, Decoding
 from ifr_jax.errors import InputError, check_integer, first_few
 from ifr_jax.features.cache import FeatureCache, Request, requests_for, with_any_cache
 from ifr_jax.features.decoding import Source
-from ifr_jax.features.embedder import Embedder, views_of
+from ifr_jax.features.embedder import Embedder, View, views_of
 from ifr_jax.features.signatures import thumbnail_of
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import NCC
-from ifr_jax.methods.pyramid_features import STAGES
+from ifr_jax.methods.pyramid import ONE_SHOT_SCALE, Pyramid
+from ifr_jax.methods.pyramid_features import STAGES, VIEWS, Stages, first_means
 from ifr_jax.methods.registry import kind_of, named_methods
 from ifr_jax.runtime.devices import in_threads, num_readers
 from ifr_jax.runtime.progress import activity
 
 _MAX_IMAGES = 50_000
+_MAX_WITH_VIEWS = 512  # Images and their views together, once padded. Views add little to more images than these.
+_LEAD_WORTH, _LEAST_LEADS = 1.5, 8  # In familiarity, given so many held-out images.
 _PADDING_STEP, _COSTLY_PADDING_STEP = 128, 16  # The second is for methods that read maps or images.
 _PADDING_BITS = 3  # Past those steps, each doubling has four sizes, so padding adds at most a quarter.
 
@@ -65,15 +70,15 @@ class _Embedded(NamedTuple):
 
 
 def fit_classifier(
-    settings: Settings, images: Any, labels: Any, unlabelled: Any, earlier: Model | None = None
+    settings: Settings, images: Any, labels: Any, unlabelled: Any, earlier: Model | None = None, groups: Any = None
 ) -> tuple[Model, Report]:
     """Fits to images that are given as for `Classifier.fit`, and to any earlier model's examples."""
     check_integer("seed", settings.seed, minimum=0, maximum=2**32 - 1)
     settings, has_pool = settings._replace(names=checked_names(settings.names)), unlabelled is not None
     method = _choose_method(settings.method, earlier, has_pool)
     if earlier is None:
-        return _fit(settings, method, _read_first(images, labels, settings, has_pool), unlabelled, None, {})
-    added = _read_added(images, labels, earlier)
+        return _fit(settings, method, _read_first(images, labels, groups, settings, has_pool), unlabelled, None, {})
+    added = _read_added(images, labels, groups, earlier)
     model, report = _fit(settings, method, added, unlabelled, earlier, dict(enumerate(places.located(earlier))))
     if new := [label for label in model.labels if label not in earlier.labels]:
         _log.info("New classes: %s.", first_few(new))
@@ -159,14 +164,24 @@ def _fit(
 
     # Fit to all the images, and again without each fold. The held-out logits calibrate the model and assess it.
     numbers, is_guess = support.labels[: len(examples)], np.array([example.is_guess for example in examples])
-    folds = assign_folds(numbers, copies, vectors, is_guess, settings.seed)
+    features = jax.tree.map(lambda padded: padded[: len(examples)], support.features)
+    looks = [vectors, *(first_means(features) if isinstance(features, Stages) else ())]
+    sittings = Sittings(looks, numbers, copies, [example.group for example in examples])
+    clusters = sittings.clusters()
+    folds = assign_folds(
+        numbers, copies, np.where(sittings.held_whole(clusters), clusters, -1), vectors, is_guess, settings.seed
+    )
     state, names, held_out = cross_validate(method, support, pool, name_vectors, vectors, folds, settings.seed)
     if names is not None and not names.weight:
         _log.warning("These images do not bear out the classes' names, so the names are given no weight.")
     seen, places_among_seen = np.unique(numbers, return_inverse=True)
-    scale = calibrating_scale(held_out[folds >= 0][:, seen], places_among_seen[folds >= 0])
+    exposure, is_one_sitting = sittings.exposure(folds)
+    is_held, is_pyramid = folds >= 0, isinstance(method, Pyramid)
+    scale = ONE_SHOT_SCALE if is_pyramid else 1.0
+    if is_held.any():
+        scale = calibrating_scale(held_out[is_held][:, seen], places_among_seen[is_held])
+    has_leads = is_pyramid and names is None and is_held.sum() >= _LEAST_LEADS
 
-    features = jax.tree.map(lambda padded: padded[: len(examples)], support.features)
     model = Model(
         backbone=embedder.backbone,
         method=method,
@@ -181,10 +196,15 @@ def _fit(
         support=None if method.needs.representation == IMAGES else named_features(features),
         held_out=held_out.astype(np.float32),
         copies=copies,
+        clusters=clusters,
+        lead_worth=_LEAD_WORTH * has_leads * (1 - exposure),
         num_support=len(support.mask),
         num_unlabelled=0 if pool is None else len(pool.mask),
     )
-    return model, report_fit(model, repeats, added.layout if earlier is None else None)
+    report = report_fit(model, repeats, added.layout if earlier is None else None)
+    return model, dataclasses.replace(
+        report, num_folds=int(folds.max()) + 1, exposure=exposure, is_one_sitting=is_one_sitting
+    )
 
 
 def model_from_names(vectors: np.ndarray, classes: tuple[Any, ...], backbone: Backbone) -> Model:
@@ -225,20 +245,20 @@ def _choose_method(given: str | Method, earlier: Model | None, has_pool: bool) -
     return method
 
 
-def _read_first(images: Any, labels: Any, settings: Settings, has_pool: bool) -> Labelled:
+def _read_first(images: Any, labels: Any, groups: Any, settings: Settings, has_pool: bool) -> Labelled:
     """Lists the images of a first fit. If the classes' names count, there may be labels and no images."""
     only_labels = None if settings.names is False else labels_without_images(images, labels)
     if only_labels and has_pool:
         raise InputError("Unlabelled images need some labelled ones; label a few, or leave them out.")
-    labelled = Labelled([], only_labels) if only_labels else read_labelled(images, labels, "train", _MAX_IMAGES)
+    labelled = Labelled([], only_labels) if only_labels else read_grouped(images, labels, groups, _MAX_IMAGES)
     if not labelled.images and (count := len(set(labelled.labels))) < 2:
         raise InputError(f"A classifier needs images, or the names of 2 classes or more; there are {count}.")
     return labelled
 
 
-def _read_added(images: Any, labels: Any, earlier: Model) -> Labelled:
+def _read_added(images: Any, labels: Any, groups: Any, earlier: Model) -> Labelled:
     """Lists the images to add, with each label spelled as the earlier model's class is."""
-    added = read_labelled(images, labels, "train", _MAX_IMAGES)
+    added = read_grouped(images, labels, groups, _MAX_IMAGES)
     if not added.images:
         raise InputError("There are no images to add; give some.")
     labels, unseen = (
@@ -293,9 +313,10 @@ def _embed(
         store = FeatureStore("images", sources.__getitem__, len(sources), embedder, cache, keeps_signatures=True)
 
         def read_all(readout: Readout) -> Features:
-            parts = [store.read(labelled, readout)] if len(labelled) else []
-            if earlier is not None:
-                parts.insert(0, readout.of(earlier.support_features()))
+            parts = [] if earlier is None else [readout.of(earlier.support_features())]
+            parts += [store.read(labelled, readout)] if len(labelled) else []
+            if isinstance(method, Pyramid) and readout == STAGES:
+                parts = _with_views(parts, store, labelled, len(rows), has_earlier=earlier is not None)
             return _concatenate(*parts)
 
         def read_support(needs: Needs) -> Support:
@@ -340,6 +361,23 @@ def _embed(
     return with_any_cache(embedder.fingerprint, embed)
 
 
+def _with_views(
+    parts: list[Stages], store: FeatureStore, new: np.ndarray, size: int, has_earlier: bool
+) -> list[Stages]:
+    """Gives an earlier model's groups and the new images' the views that a support of this size has.
+
+    Earlier images cannot be read again, so there are no more views than were kept of them.
+    """
+    count = max(0, _MAX_WITH_VIEWS // padded_size(size, Needs(STAGES)) - 1)
+    names = VIEWS[: min(count, len(parts[0].views)) if has_earlier else count]
+    parts = [part.replace(views=part.views[: len(names)]) for part in parts]
+    if len(new) and names:
+        views = [View(0, 0, (name,)) for name in names]
+        store.embed([Request(STAGES, new, view) for view in views])
+        parts[-1] = parts[-1].replace(views=tuple(store.read(new, STAGES, view).groups for view in views))
+    return parts
+
+
 def _new_examples(store: FeatureStore, added: Labelled) -> list[Example]:
     """Returns a row for each embedded image. One that is no local file could not be read again, so has a thumbnail."""
     signatures, are_guesses = store.signatures(np.arange(len(added.images))), unchecked_guesses(added)
@@ -347,13 +385,14 @@ def _new_examples(store: FeatureStore, added: Labelled) -> list[Example]:
     def example(image: int) -> Example:
         name = added.images[image].name
         thumbnail = None if os.path.isfile(name) else thumbnail_of(store.pixels(image)).tobytes()
-        return Example(added.labels[image], *signatures[image], are_guesses[image], name, thumbnail)
+        group = added.groups[image] if added.groups else NO_GROUP
+        return Example(added.labels[image], *signatures[image], are_guesses[image], name, thumbnail, group)
 
     return list(in_threads(example, range(len(signatures)), num_readers()))
 
 
 def _concatenate(*trees: Any) -> Any:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
+    return trees[0] if len(trees) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
 
 
 def padded_size(count: int, needs: Needs) -> int:

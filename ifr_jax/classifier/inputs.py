@@ -38,13 +38,14 @@ _log = logging.getLogger(__name__)
 class Labelled(NamedTuple):
     """Images and their labels. If they come from a dataset, `layout` says in words how that was read.
 
-    `unseen` are the labels of further classes, which have no image.
+    `unseen` are the labels of further classes, which have no image. `groups` has a hash for each image, or is empty.
     """
 
     images: list[Source]
     labels: list[Any]
     layout: str | None = None
     unseen: Sequence[Any] = ()
+    groups: Sequence[bytes] = ()
 
 
 def sources(images: Any) -> Iterator[Source]:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from ifr_jax.classifier.examples import shareable_names
-from ifr_jax.classifier.report import SUSPECT_PROBABILITY, Outcomes, wilson_interval
+from ifr_jax.classifier.report import SUSPECT_PROBABILITY, Outcomes, Report, wilson_interval
 from ifr_jax.data.images import in_rgb
 from ifr_jax.text import spelled_out
 
@@ -43,7 +43,9 @@ class _Point(NamedTuple):
     accuracy: float
 
 
-def render_page(outcomes: Outcomes, title: str, notes: Sequence[str], thumbnail: Thumbnail | None) -> str:
+def render_page(
+    outcomes: Outcomes, title: str, notes: Sequence[str], thumbnail: Thumbnail | None, report: Report | None = None
+) -> str:
     """Returns HTML that has no script and refers to no other file.
 
     Args:
@@ -52,6 +54,7 @@ def render_page(outcomes: Outcomes, title: str, notes: Sequence[str], thumbnail:
         notes: What the figures leave out, and what they cannot know.
         thumbnail: Returns the picture of a row, of any size, or None. It is asked only for the rows that are shown.
             Without it, the page neither shows nor names any image.
+        report: That of a fit, whose estimate replaces the interval of independent images.
     """
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -64,6 +67,8 @@ def render_page(outcomes: Outcomes, title: str, notes: Sequence[str], thumbnail:
     total = len(outcomes.given)
     findings = _summary(outcomes) | _galleries(outcomes, thumbnail) | _refusals(outcomes) if total else {}
     findings = {"suspects": [], "others": []} | findings
+    if report is not None:
+        findings["interval"] = report.estimate and report.estimate[1:]
     return environment.get_template("page.html.jinja").render(findings, title=title, notes=notes, total=total)
 
 

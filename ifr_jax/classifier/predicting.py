@@ -15,7 +15,7 @@ from flax import struct
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Inputs
 from ifr_jax.classifier.examples import Example
-from ifr_jax.classifier.similarity import Familiarity
+from ifr_jax.classifier.similarity import Familiarity, lead_of
 from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted, Method
 from ifr_jax.core.outputs import POOLED, Features, Readout
@@ -26,6 +26,7 @@ from ifr_jax.features.decoding import Source
 from ifr_jax.features.embedder import Embedder, features_of
 from ifr_jax.features.signatures import Signature
 from ifr_jax.features.store import FeatureStore
+from ifr_jax.methods.pyramid_features import Stages
 from ifr_jax.runtime.devices import chunks, num_readers, pipeline
 from ifr_jax.runtime.kernels import at_fixed_size, runs_of
 from ifr_jax.runtime.precision import callers_precision, full_precision
@@ -45,10 +46,11 @@ class ModelOutputs(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """One image's calibrated logits [K], and its pooled features [C] and signature if they were computed."""
+    """One image's calibrated logits [K], and its pooled features [C], familiarity and signature if they were found."""
 
     logits: np.ndarray
     pooled: np.ndarray | None
+    familiarity: float | None = None
     signature: Signature | None = None
 
 
@@ -71,6 +73,8 @@ class Model(struct.PyTreeNode):
         support: What the method read of each image, as `named_features` gives it. Without it, none can be added.
         held_out: The logits [N, K] that each image got when its fold was left out, before `scale`; or NaN.
         copies: For each image, the first that looks the same.
+        clusters: For each, a number that it shares with those that are held out with it. Without them, `copies` are.
+        lead_worth: How much the logits count in `familiarity`.
         keeps_images: Whether the user has asked for thumbnails and names to be saved with it.
         dropped: The classes that it had until a person renamed or removed them. This is not saved.
     """
@@ -90,6 +94,8 @@ class Model(struct.PyTreeNode):
     names: NameScores | None = None
     support: Tensors | None = None
     held_out: np.ndarray | None = None
+    clusters: np.ndarray | None = None
+    lead_worth: float = struct.field(pytree_node=False, default=0.0)
     keeps_images: bool = struct.field(pytree_node=False, default=False)
     dropped: tuple[Any, ...] = struct.field(pytree_node=False, default=())
 
@@ -104,9 +110,9 @@ class Model(struct.PyTreeNode):
             familiarity_of = self.familiarity
         with callers_precision():
             features, pooled = features_of(self.backbone, pixels, self.readouts)
-            probabilities = jax.nn.softmax(self._traced_logits(features, pooled))
-            familiarity = jnp.full(len(pooled), jnp.nan) if familiarity_of is None else familiarity_of(pooled)
-        return ModelOutputs(probabilities.astype(np.float32), familiarity.astype(np.float32))
+            logits = self._traced_logits(features, pooled)
+            familiarity = jnp.full(len(pooled), jnp.nan) if familiarity_of is None else familiarity_of(pooled, logits)
+        return ModelOutputs(jax.nn.softmax(logits).astype(np.float32), familiarity.astype(np.float32))
 
     def _traced_logits(self, features: Features, pooled: jax.Array) -> jax.Array:
         logits = self.method.predict(self.state, features)
@@ -134,12 +140,12 @@ class Model(struct.PyTreeNode):
         """Answers images of which the `readouts` are given."""
         logits = predict_on_host(self.method, self.state, features, at_once)
         if self.names is not None:
-            logits += at_fixed_size(functools.partial(_apply, self.names), pooled, at_once)
-        return list(map(Answer, self.calibrated(logits, pooled), itertools.repeat(None) if pooled is None else pooled))
-
-    def familiarity_of(self, pooled: np.ndarray) -> np.ndarray:
-        """Returns the familiarity of any number of pooled vectors, in NumPy."""
-        return at_fixed_size(functools.partial(_apply, self.familiarity), pooled, _QUERIES_AT_ONCE).astype(np.float64)
+            logits += at_fixed_size(functools.partial(_apply, self.names), (pooled,), at_once)
+        logits = self.calibrated(logits, pooled)
+        if pooled is None or self.familiarity is None:
+            return list(map(Answer, logits, itertools.repeat(None) if pooled is None else pooled))
+        familiarity = at_fixed_size(functools.partial(_apply, self.familiarity), (pooled, logits), at_once)
+        return list(map(Answer, logits, pooled, familiarity.tolist()))
 
     def check_familiarity(self) -> None:
         if self.familiarity is None:
@@ -149,6 +155,8 @@ class Model(struct.PyTreeNode):
         """Returns `support` in the form of the method's readout."""
         assert self.support is not None
         shapes = self.embedder.layout(self.method.needs.representation).for_images(self.num_images)
+        if isinstance(shapes, Stages):
+            shapes = shapes.replace(views=(shapes.groups,) * (len(self.support) // len(shapes.groups) - 1))
         return fill_leaves({"features": shapes}, self.support)["features"]
 
     def following(self, earlier: "Model") -> "Model":
@@ -191,7 +199,13 @@ class Model(struct.PyTreeNode):
     @functools.cached_property
     def familiarity(self) -> Familiarity | None:
         """None without two labelled images that differ."""
-        return Familiarity.fit(self.vectors, self.copies)
+        leads = np.zeros(0) if self.held_out is None else self.scale * lead_of(self.held_out)
+        return Familiarity.fit(self.vectors, self.held_together, leads, self.lead_worth)
+
+    @property
+    def held_together(self) -> np.ndarray:
+        """Each example's cluster; or its first copy, if there are not two clusters to compare."""
+        return self.copies if self.clusters is None or len(set(self.clusters)) < 2 else self.clusters
 
     @functools.cached_property
     def embedder(self) -> Embedder:
@@ -221,8 +235,8 @@ def predict_on_host(method: Method, state: Fitted, features: Features, at_once: 
 
 
 @jax.jit
-def _apply(scores: NameScores | Familiarity, pooled: jax.Array) -> jax.Array:
-    return scores(pooled)
+def _apply(scores: NameScores | Familiarity, inputs: tuple[jax.Array, ...]) -> jax.Array:
+    return scores(*inputs)
 
 
 def answer_all(model: Model, sources: Iterable[Source], with_pooled: bool = False) -> Iterator[Answer]:

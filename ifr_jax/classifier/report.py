@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +13,6 @@ from ifr_jax.classifier.examples import Example, copies_among, identified
 from ifr_jax.classifier.inputs import Labelled
 from ifr_jax.classifier.labels import UNKNOWN, class_numbers
 from ifr_jax.classifier.predicting import Answer, Model, answers_by_cache, softmax
-from ifr_jax.classifier.similarity import held_out_distances, unit_rows
 from ifr_jax.classifier.sorting import unchecked_guesses
 from ifr_jax.data.dataset import alike_labels
 from ifr_jax.data.levels import Levels
@@ -21,13 +20,14 @@ from ifr_jax.errors import InputError
 from ifr_jax.text import spelled_out
 
 SUSPECT_PROBABILITY = 0.8
-CAVEAT = (
-    "These figures come from the labelled images themselves. They cannot know how later images will differ, as by "
-    "another day, camera or object, and on those the accuracy can be far lower. For the varied images that "
-    "`ifr suggest` picks, they are often too low instead. Check with `ifr score` on other images."
-)
 
 _DEVIATIONS = statistics.NormalDist().inv_cdf(0.975)
+_LUCK = statistics.NormalDist().inv_cdf(0.95)  # Guessing seldom beats chance by more standard errors.
+_MOST_LOST, _USUALLY_LOST = 0.8, 0.2  # Of the accuracy above chance, after one sitting a class, in another.
+_LEARNING_POWER = 0.7  # The odds of that accuracy grow as this power of the number of images, on the tuning domains.
+_TELLING_EXPOSURE = 0.3
+_STRANGE, _MANY_STRANGE = 0.05, 0.12  # A familiarity, and a share of images below it that known images seldom reach.
+_ANOTHER_SITTING = "other examples of each class, on another day, in other light or against another background"
 _MAX_LINES, _MAX_CLASSES = 10, 50
 _RECALL = "Recall by class"
 
@@ -113,6 +113,14 @@ def wilson_interval(share: float, size: int) -> tuple[float, float]:
     return max(0, centre - reach), min(1, centre + reach)
 
 
+class Estimate(NamedTuple):
+    """The accuracy to expect on later images, and its 95% interval, which allows for a new sitting. All are 0 to 1."""
+
+    accuracy: float
+    low: float
+    high: float
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What `fit` found. It prints as `ifr fit` does.
@@ -129,6 +137,9 @@ class Report:
         mistakes: Every image that was not, in the form of `suspects`.
         never_predicted: The tested classes that no image was given.
         num_guesses: How many images were not tested, since their labels are a classifier's unchecked guesses.
+        num_sittings, num_folds: How many clusters of similar images the tested ones are in, and how many folds.
+        exposure: From 0 to 1, how far the tested images were like the classmates that were fitted.
+        is_one_sitting: Whether they were so like them that they say nothing of later images.
     """
 
     class_sizes: dict[Any, int]
@@ -143,6 +154,65 @@ class Report:
     mistakes: Sequence[Mistake] = ()
     never_predicted: Sequence[Any] = ()
     num_guesses: int = 0
+    num_sittings: int = 0
+    num_folds: int = 0
+    exposure: float = 0.0
+    is_one_sitting: bool = False
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """What to expect on later images, or None if these images cannot tell.
+
+        The classifier has learned from more images than any fold's, which raises the accuracy. Exposure lowers it.
+        """
+        if self.accuracy is None or self.is_one_sitting:
+            return None
+        chance, size = self._chance, self.num_sittings or self.num_held_out
+        accuracy, low = self.accuracy, wilson_interval(self.accuracy, size)[0]
+        if self.num_folds > 1 and accuracy > chance:
+            right = (accuracy - chance) * (self.num_folds / (self.num_folds - 1)) ** _LEARNING_POWER
+            accuracy = chance + (1 - chance) * right / (right + 1 - accuracy)
+        return Estimate(
+            accuracy - _USUALLY_LOST * self.exposure**2 * max(accuracy - chance, 0),
+            low - _MOST_LOST * self.exposure * max(low - chance, 0),
+            max(accuracy, wilson_interval(accuracy, size)[1]),
+        )
+
+    @property
+    def verdict(self) -> str | None:
+        """Says so, with what to try, if the held-out images were labelled no better than guessing might have."""
+        if not self.recalls or self.balanced_accuracy is None:
+            return None
+        chance, sizes = self._chance, [self.class_sizes[label] for label in self.recalls]
+        error = math.sqrt(chance * (1 - chance) * sum(1 / size for size in sizes)) / len(sizes)
+        if self.balanced_accuracy >= min(1, chance + _LUCK * error):
+            return None
+        return (
+            f"This classifier looks useless: it did no better than guessing might ({self.balanced_accuracy:.0%}, where "
+            f"chance is {chance:.0%}). Check the labels, add images, crop them to what matters, or try "
+            "`--backbone best`."
+        )
+
+    @property
+    def advice(self) -> str | None:
+        """Says why the estimate is missing or wide, and what to photograph next."""
+        if self.accuracy is None:
+            return self._why_untested()
+        if self.is_one_sitting:
+            return (
+                "Accuracy on later images cannot be estimated, since each class seems to be from one sitting. "
+                f"Photograph {_ANOTHER_SITTING}."
+            )
+        if self.exposure >= _TELLING_EXPOSURE:
+            return (
+                "Many images are very like a classmate, as in one sitting, so the interval allows for a fall on later "
+                f"ones. To narrow it, photograph {_ANOTHER_SITTING}, or name the sittings with `--group-by`."
+            )
+        return None
+
+    @property
+    def _chance(self) -> float:
+        return 1 / sum(size > 0 for size in self.class_sizes.values())
 
     @property
     def balanced_accuracy(self) -> float | None:
@@ -188,10 +258,8 @@ class Report:
     def __repr__(self) -> str:
         lines = [self._classes(), *(f"It reads {Levels(*levels)}." for levels in self.levels)]
         lines += left_out_notes(self.num_guesses)
-        if self.accuracy is None:
-            lines.append(self._why_untested())
-        else:
-            lines += [*self._accuracy("Cross-validated accuracy"), CAVEAT]
+        lines += [] if self.accuracy is None else self._accuracy("Cross-validated accuracy")
+        lines = list(filter(None, [self.verdict, *lines, self.advice]))
         alone = [str(label) for label, size in self.class_sizes.items() if size == 1]
         unseen = [str(label) for label, size in self.class_sizes.items() if not size]
         sections = {
@@ -228,16 +296,17 @@ class Report:
             return "Only the classes' names are used: accuracy is unknown, and probabilities are not calibrated."
         if len(self.class_sizes) == 1:
             return "With one class, every image gets its label. `ifr predict --reject` finds those that are unlike it."
-        if self.num_guesses:
-            return "Too few labels are a person's: accuracy is unknown, and probabilities are not calibrated."
-        return "No class has two distinct images: accuracy is unknown, and probabilities are not calibrated."
+        reason = "Too few labels are a person's" if self.num_guesses else "No class has two distinct images"
+        return f"{reason}: accuracy is unknown. To learn it, label {_ANOTHER_SITTING}."
 
     def _accuracy(self, name: str) -> list[str]:
-        assert self.accuracy is not None
-        low, high = wilson_interval(self.accuracy, self.num_held_out)
-        lines = [f"{name}: {self.accuracy:.1%} of {self.num_held_out:,} images (95% interval {low:.0%} to {high:.0%})."]
+        estimate = self.estimate
+        interval = f"95% interval {estimate.low:.0%} to {estimate.high:.0%}" if estimate else "within one sitting"
+        lines = [f"{name}: {self.accuracy:.1%} of {self.num_held_out:,} images ({interval})."]
         if self.recalls:
             lines.append(f"Balanced accuracy, in which every class counts alike: {self.balanced_accuracy:.1%}.")
+        if estimate and self.num_folds:
+            lines.append(f"On later images, expect about {estimate.accuracy:.0%}.")
         return lines
 
     def _findings(self) -> dict[str, list[str]]:
@@ -251,6 +320,29 @@ class Report:
                 _mistake_line(mistake) for mistake in self.mistakes if mistake not in suspects
             ],
         }
+
+
+class Outlook(NamedTuple):
+    """What a classifier's own answers say of how it is faring on images that have no labels."""
+
+    num_images: int = 0
+    expected_right: float = 0.0
+    num_strange: int = 0
+
+    def after(self, answer: Answer) -> "Outlook":
+        is_strange = answer.familiarity is not None and answer.familiarity < _STRANGE
+        sureness = softmax(answer.logits).max()
+        return Outlook(self.num_images + 1, self.expected_right + sureness, self.num_strange + is_strange)
+
+    def sentences(self, model: Model) -> Iterator[str]:
+        count = self.num_images
+        if count and len(model.labels) > 1:
+            yield f"its confidences imply an accuracy of about {self.expected_right / count:.0%} on these images."
+        if count and wilson_interval(self.num_strange / count, count)[0] > _MANY_STRANGE:
+            yield (
+                f"{self.num_strange:,} of {count:,} images are unlike the labelled ones, so that its answers may be "
+                "worse than they seem; label some of them, and give those to `ifr add`."
+            )
 
 
 def left_out_notes(num_guesses: int, num_fitted: int = 0) -> list[str]:
@@ -302,6 +394,8 @@ def report_fit(model: Model, repeats: Sequence[Example], layout: str | None) -> 
         num_guesses=sum(example.is_guess for example in model.examples),
     )
     held, outcomes = held_out_outcomes(model)
+    sittings = set(zip(outcomes.given.tolist(), model.held_together[held].tolist(), strict=True))
+    report = dataclasses.replace(report, num_sittings=len(sittings))
     return report.with_outcomes(outcomes) if len(held) else report
 
 
@@ -309,13 +403,11 @@ def held_out_outcomes(model: Model, with_familiarity: bool = False) -> tuple[np.
     """Returns the numbers of the images that a fit has just held out, and how each fared without its fold."""
     assert model.held_out is not None
     held = np.flatnonzero(~np.isnan(model.held_out[:, 0]))
-    probabilities = softmax(model.calibrated(model.held_out[held].astype(float), model.vectors[held]))
-    familiarity = None
+    logits, familiarity = model.calibrated(model.held_out[held].astype(float), model.vectors[held]), None
     if with_familiarity and len(held) and model.familiarity is not None:
-        distances = held_out_distances(unit_rows(model.vectors), model.copies, held)
-        familiarity = np.asarray(model.familiarity.at(distances))
+        familiarity = model.familiarity.of_labelled(held, model.held_together, logits)
     paths = [model.examples[image].name for image in held]
-    return held, Outcomes(model.labels, paths, model.numbers[held], probabilities, familiarity)
+    return held, Outcomes(model.labels, paths, model.numbers[held], softmax(logits), familiarity)
 
 
 def score_model(model: Model, labelled: Labelled) -> tuple[np.ndarray, Outcomes, list[str]]:
@@ -337,8 +429,7 @@ def score_model(model: Model, labelled: Labelled) -> tuple[np.ndarray, Outcomes,
     counted = np.flatnonzero(~(is_fitted | is_guess))
 
     paths = [labelled.images[image].name for image in counted]
-    pooled = np.array([answer.pooled for answer in answers])
-    familiarity = None if model.familiarity is None else model.familiarity_of(pooled)[counted]
+    familiarity = None if model.familiarity is None else np.array([answers[image].familiarity for image in counted])
     probabilities = softmax(np.array([answer.logits for answer in answers]))[counted]
     outcomes = Outcomes((*model.labels, *unknown), paths, given[counted], probabilities, familiarity)
     return counted, outcomes, left_out_notes(int(is_guess.sum()), int(is_fitted.sum()))

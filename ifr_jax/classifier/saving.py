@@ -12,9 +12,10 @@ removes the old checkpoint. Any other folder that is not empty is refused.
 | `state:*` | What the method learned from the images |
 | `gallery:*` | Each labelled image's class, pooled features, digest and sketch, and whether its label is a guess |
 | `gallery:thumbnails` | A 64 px copy of each, if images are kept |
-| `support:*` | What the method read of each, unless that was the image itself |
+| `support:*` | What the method read of each and of any views of it, unless that was the image itself |
 | `held_out` | The logits that each got when it was left out, or NaN |
 | `copies` | For each, the number of the first that looks the same |
+| `clusters`, `gallery:groups` | For each, the number of its sitting; and a hash of any name that the user gave that |
 | `names:*` | The `vectors`, `offsets` and `weight` of the classes' names, if they count |
 
 | Metadata | Contents |
@@ -22,7 +23,7 @@ removes the old checkpoint. Any other folder that is not empty is refused.
 | `format`, `version` | `ifr_jax.classifier`, and 6 |
 | `sha256`, `metadata_sha256` | Checksums of the arrays, and of the rest |
 | `backbone`, `method`, `settings` | Their descriptions, with the method's revision; and the arguments of `Classifier` |
-| `scale` | The factor that calibrates the logits |
+| `scale`, `lead_worth` | The factor that calibrates the logits, and how much they count in familiarity |
 | `decoding` | The levels of deep images, and the least size of a reduced JPEG |
 | `num_support`, `num_unlabelled` | How many images the method was given, with padding |
 | `outline` | The containers and shapes of `state`, if they are plain ones |
@@ -161,6 +162,7 @@ def _pack(saved: Saved) -> tuple[Tensors, dict[str, Any]]:
         "keeps_images": model.keeps_images,
         "outline": _outline_state(model.state),
         "scale": model.scale,
+        "lead_worth": model.lead_worth,
         "num_support": model.num_support,
         "num_unlabelled": model.num_unlabelled,
         "decoding": model.decoding.describe(),
@@ -175,6 +177,7 @@ def _pack(saved: Saved) -> tuple[Tensors, dict[str, Any]]:
         "gallery": _gallery(model) if model.num_images else None,  # Orbax stores no empty array.
         "support": model.support,
         "copies": model.copies if model.num_images else None,
+        "clusters": model.clusters,
         "held_out": model.held_out if model.num_images else None,
     }
     return named_leaves(trees), metadata
@@ -218,6 +221,8 @@ def _restore_model(arrays: Tensors, metadata: dict[str, Any]) -> Model:
         names=NameScores(**jax.device_put(names)) if names else None,
         support=section(arrays, "support") or None,
         held_out=arrays.get("held_out"),
+        clusters=arrays.get("clusters"),
+        lead_worth=metadata.get("lead_worth", 0.0),
         copies=arrays["copies"] if "copies" in arrays else copies_among(examples),
         keeps_images=metadata.get("keeps_images", False),
     )

@@ -1,6 +1,6 @@
 """How alike images are: which labelled ones are copies of each other, and how familiar a new one is."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,23 +52,30 @@ class Familiarity(NamedTuple):
 
     A softmax cannot tell this, since it only compares the classes.
 
-    The distance is 1 - the cosine of pooled features. That of a known image is judged from the labelled ones, each held
-    out with its copies. A new image is as likely to fall in any of the M + 1 gaps that M such distances leave, so each
-    gap takes an equal share: evenly, or in the last one exponentially.
+    The distance is 1 - the cosine of pooled features, and grows as the image's best logit leads the mean by less than a
+    labelled image's can. A new class of the same kind looks like the known ones, but seldom like just one of them.
+
+    The distance of a known image is judged from the labelled ones, each held out with its cluster. A new image is as
+    likely to fall in any of the M + 1 gaps that M such distances leave, so each gap takes an equal share: evenly, or in
+    the last one exponentially.
 
     Attributes:
         directions: The labelled images' pooled features, at unit length.
         distances: 0, and then the held-out ones in order.
         tail: The distance over which familiarity falls by e, past the last of those.
+        best_lead, lead_weight: The greatest held-out lead, and the distance that each unit short of it adds.
     """
 
     directions: Float[Array, "N E"]
     distances: Float[Array, " M+1"]
     tail: Float[Array, ""]
+    best_lead: Float[Array, ""]
+    lead_weight: Float[Array, ""]
 
     @full_precision()
-    def __call__(self, pooled: Float[Array, "Q E"]) -> Float[Array, " Q"]:
-        return self.at(1 - (unit(pooled) @ self.directions.T).max(axis=1))
+    def __call__(self, pooled: Float[Array, "Q E"], logits: Float[Array, "Q K"]) -> Float[Array, " Q"]:
+        distance = 1 - (unit(pooled) @ self.directions.T).max(axis=1)
+        return self.at(distance + self.lead_weight * jnp.maximum(self.best_lead - lead_of(logits), 0))
 
     def at(self, distance: Float[Array | np.ndarray, " Q"]) -> Float[Array, " Q"]:
         starts, ends = self.distances[:-1], self.distances[1:]
@@ -77,17 +84,34 @@ class Familiarity(NamedTuple):
         return (ahead + jnp.exp(-beyond / self.tail)) / len(self.distances)
 
     @classmethod
-    def fit(cls, pooled: np.ndarray, copies: np.ndarray) -> "Familiarity | None":
-        """Takes each labelled image's features and first copy. It needs two images that differ."""
-        if len(np.unique(copies)) < 2:
+    def fit(cls, pooled: np.ndarray, clusters: np.ndarray, leads: np.ndarray, worth: float) -> "Familiarity | None":
+        """Takes each labelled image's features, cluster and held-out lead or NaN. It needs two clusters.
+
+        A deviation of the leads counts `worth` times as much as one of the cosines.
+        """
+        if len(np.unique(clusters)) < 2:
             return None
-        directions = unit_rows(pooled)
+        directions, best_lead, lead_weight = unit_rows(pooled), 0.0, 0.0
         spaced = np.linspace(0, len(pooled) - 1, min(len(pooled), _MAX_HELD_OUT)).astype(int)
-        held_out = np.sort(np.maximum(held_out_distances(directions, copies, spaced), 0))
-        distances = np.concatenate([np.zeros(1), held_out]) + _MIN_GAP * np.arange(len(held_out) + 1)
+        held_out = np.maximum(held_out_distances(directions, clusters, spaced), 0)
+        if worth:
+            best_lead, lead_weight = np.nanmax(leads), worth * held_out.std() / (np.nanstd(leads) + _MIN_GAP)
+            held_out += lead_weight * (best_lead - np.nan_to_num(leads[spaced], nan=np.nanmean(leads)))
+        distances = np.concatenate([np.zeros(1), np.sort(held_out)]) + _MIN_GAP * np.arange(len(held_out) + 1)
         # A few images can all be equally far apart, so their distance itself stands in for the unknown spread.
         spread = np.sqrt(held_out.var() + (held_out.mean() / len(held_out)) ** 2) + _MIN_GAP
-        return cls(*(jnp.asarray(x, np.float32) for x in (directions, distances, _TAIL_DEVIATIONS * spread)))
+        parts = directions, distances, _TAIL_DEVIATIONS * spread, best_lead, lead_weight
+        return cls(*(jnp.asarray(x, np.float32) for x in parts))
+
+    def of_labelled(self, images: np.ndarray, clusters: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """Returns the familiarity of some labelled images as if each cluster were new, given their held-out logits."""
+        distances = held_out_distances(np.asarray(self.directions), clusters, images)
+        return np.asarray(self.at(distances + self.lead_weight * (self.best_lead - lead_of(logits))))
+
+
+def lead_of(logits: Any) -> Any:
+    """Returns how far each image's best logit lies above its mean one."""
+    return logits.max(axis=1) - logits.mean(axis=1)
 
 
 def unit_rows(vectors: np.ndarray) -> np.ndarray:
@@ -96,11 +120,11 @@ def unit_rows(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.where(lengths > 0, lengths, 1)
 
 
-def held_out_distances(directions: np.ndarray, copies: np.ndarray, images: np.ndarray) -> np.ndarray:
-    """Returns how far each of these labelled images is from the nearest that is no copy of it."""
+def held_out_distances(directions: np.ndarray, clusters: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """Returns how far each of these labelled images is from the nearest of another cluster."""
 
     def distances(some: np.ndarray) -> np.ndarray:
-        is_other = copies[some, None] != copies
+        is_other = clusters[some, None] != clusters
         return 1 - np.max(directions[some] @ directions.T, axis=1, where=is_other, initial=-1)
 
     return np.concatenate([distances(some) for some in runs_of(images, _MAX_HELD_OUT)])

@@ -16,7 +16,7 @@ from ifr_jax.classifier.fitting import fit_classifier
 from ifr_jax.classifier.inputs import MAX_UNLABELLED, at_most, file_source, files_at, read_labelled
 from ifr_jax.classifier.page import Thumbnail, render_page
 from ifr_jax.classifier.places import located, picture_of, with_thumbnail
-from ifr_jax.classifier.report import CAVEAT, Outcomes, Report, held_out_outcomes, left_out_notes, score_model
+from ifr_jax.classifier.report import Outcomes, Report, held_out_outcomes, left_out_notes, score_model
 from ifr_jax.classifier.sorting import Sorter
 from ifr_jax.classifier.suggesting import suggest_images
 from ifr_jax.cli.messages import print_in_utf8, say
@@ -45,19 +45,21 @@ def fit(arguments: Namespace) -> None:
             saving.load(arguments.model) if arguments.command == "add" else (None, None, Settings.of(arguments))
         )
         images = sources[0] if len(sources) == 1 else sources
-        return saving.Saved(*fit_classifier(settings, images, None, arguments.unlabelled, earlier), settings)
+        fit = fit_classifier(settings, images, None, arguments.unlabelled, earlier, arguments.group_by)
+        return saving.Saved(*fit, settings)
 
     model, report, _ = _replace_classifier(output, fitted, arguments)
     if arguments.report:  # Before anything is printed, since the reader of the output may stop the command.
         held, outcomes = held_out_outcomes(model, with_familiarity=True)
         examples = located(model)
-        notes = [*left_out_notes(report.num_guesses), CAVEAT]
+        notes = list(filter(None, [report.verdict, *left_out_notes(report.num_guesses), report.advice]))
         _write_page(
             arguments,
             outcomes,
             "The labelled images, each held out",
             notes,
             lambda row: picture_of(with_thumbnail(model, examples[held[row]])),
+            report,
         )
     print(f"{report}\n\nWrote {' and '.join(map(str, filter(None, [output, arguments.report])))}.")
 
@@ -89,7 +91,7 @@ def info(arguments: Namespace) -> None:
         print(json.dumps(facts | {"classes": {str(label): size for label, size in facts["classes"].items()}}, indent=2))
         return
     estimate, holds = facts["estimate"], facts["holds"]
-    accuracy = "{accuracy:.1%} of {images:,} held-out images (95% interval {low:.0%} to {high:.0%})"
+    accuracy = "{accuracy:.1%}, from {images:,} held-out images (95% interval {low:.0%} to {high:.0%})"
     lines = [
         f"Backbone: {facts['backbone']}",
         f"Method: {facts['method']}",
@@ -168,6 +170,13 @@ def _check_page(arguments: Namespace) -> None:
         Writer.of_single_files(arguments.overwrite).check(arguments.report)
 
 
-def _write_page(arguments: Namespace, outcomes: Outcomes, title: str, notes: list[str], thumbnail: Thumbnail) -> None:
-    page = render_page(outcomes, title, notes, None if arguments.private else thumbnail)
+def _write_page(
+    arguments: Namespace,
+    outcomes: Outcomes,
+    title: str,
+    notes: list[str],
+    thumbnail: Thumbnail,
+    report: Report | None = None,
+) -> None:
+    page = render_page(outcomes, title, notes, None if arguments.private else thumbnail, report)
     Writer.of_single_files(arguments.overwrite).write(arguments.report, page.encode())

@@ -225,6 +225,7 @@ def _fit(fit: argparse.ArgumentParser) -> None:
     _pooling(fit)
     fit.add_argument("--names", action="store_true", help="let the labels' words count too; needs --backbone best")
     fit.add_argument("--seed", type=int, default=0, metavar="N", help="decides folds and augmented views (0)")
+    _group_by(fit)
     _fitting_options(fit)
     _page(fit)
     _source_options(fit, "SOURCE")
@@ -234,6 +235,7 @@ def _add(add: argparse.ArgumentParser) -> None:
     _model(add)
     _labelled_sources(add)
     _changed_output(add)
+    _group_by(add)
     _fitting_options(add)
     _page(add)
     _source_options(add, "SOURCE")
@@ -262,6 +264,11 @@ def _edit(edit: argparse.ArgumentParser) -> None:
     edit.add_argument("--remove", nargs="+", action="extend", default=[], type=_not_empty, metavar="PATH", help=images)
     _changed_output(edit)
     _fitting_options(edit)
+
+
+def _group_by(command: argparse.ArgumentParser) -> None:
+    meaning = "what tells each image's sitting, whose images are held out together; by default, their looks"
+    command.add_argument("--group-by", type=_not_empty, metavar="folder|COLUMN|REGEX", help=meaning)
 
 
 def _changed_output(command: argparse.ArgumentParser) -> None:

@@ -21,8 +21,10 @@ from ifr_jax.classifier import saving
 from ifr_jax.classifier.inputs import file_source, files_at
 from ifr_jax.classifier.labels import folder_names
 from ifr_jax.classifier.predicting import Answer, Model, Reply, label_and_cache, label_each, label_stream, softmax
+from ifr_jax.classifier.report import Outlook
 from ifr_jax.classifier.sorting import LOOSE, Sorter
 from ifr_jax.cli.messages import WAITING, print_in_utf8, say
+from ifr_jax.core.outputs import IMAGES
 from ifr_jax.errors import InputError, check_integer
 from ifr_jax.features.decoding import Source
 from ifr_jax.runtime.compilation import cache_programs
@@ -60,6 +62,7 @@ def predict(arguments: Namespace) -> int:
         model.check_familiarity()
     elif len(model.labels) == 1:
         say("this classifier has one class, which every image gets; add --reject 0.05 to find those unlike it.")
+    with_pooled = rejects or model.readouts[0] != IMAGES  # For any other method, that costs no second pass.
     subfolders = folder_names(model.labels)
     sorter = None
     if arguments.sort_into is not None:
@@ -76,13 +79,13 @@ def predict(arguments: Namespace) -> int:
         say(str(sorter))
 
     if reads_input:
-        replies = label_each(model, _sources_from_input(), rejects)
+        replies = label_each(model, _sources_from_input(), with_pooled)
         return _print_replies(model, replies if sorter is None else sorting(replies, sorter), 0, arguments)
     with activity("listing the images"):  # Once, so that a file that then vanishes is still counted.
         listed = [found for path in arguments.paths for found in files_at(path)]
         images = list(map(file_source, listed if sorter is None else sorter.originals(listed)))
     if sorter is None:
-        return _print_replies(model, label_stream(model, images, rejects), len(images), arguments)
+        return _print_replies(model, label_stream(model, images, with_pooled), len(images), arguments)
     # All are sorted before any is printed, since the reader of the output may stop the command.
     return _print_replies(model, list(sorting(label_and_cache(model, images), sorter)), len(images), arguments)
 
@@ -92,7 +95,7 @@ def _print_replies(model: Model, replies: Iterable[Reply], count: int, arguments
     print_in_utf8()
     top_k, rejects = min(arguments.top_k, len(model.labels)), arguments.reject is not None
     write = _start_csv(top_k, rejects, arguments.bom) if arguments.format == "csv" else _print_json
-    total = failures = 0
+    total, failures, outlook = 0, 0, Outlook()
     with progress_bar("labelling", count, "image", delay=_QUIET_SECONDS) as bar:
         for path, answer in replies:
             if sys.stdout.isatty():
@@ -104,8 +107,11 @@ def _print_replies(model: Model, replies: Iterable[Reply], count: int, arguments
                     write(_Prediction(path, [(None, None)] * (top_k if arguments.format == "csv" else 1)))
             else:
                 write(_prediction(model, path, answer, top_k, arguments.reject))
+                outlook = outlook.after(answer)
             total += 1
             bar.update()
+    for sentence in outlook.sentences(model):
+        say(sentence)
     if failures:
         say(f"{failures:,} of {total:,} could not be read; the rest are labelled.")
     return 1 if failures else 0
@@ -115,10 +121,9 @@ def _prediction(model: Model, path: str, answer: Answer, top_k: int, reject: flo
     probabilities = softmax(answer.logits)
     likeliest = np.argsort(-probabilities, kind="stable")[:top_k]
     familiarity, is_refused = None, False
-    if reject is not None and answer.pooled is not None:
-        exact = model.familiarity_of(answer.pooled[None]).item()
-        familiarity = float(f"{exact:.{_DIGITS}g}")  # Significant digits keep the order of the least familiar.
-        is_refused = exact < reject
+    if reject is not None and answer.familiarity is not None:
+        familiarity = float(f"{answer.familiarity:.{_DIGITS}g}")  # Significant digits keep the least familiar in order.
+        is_refused = answer.familiarity < reject
     best = [(None if is_refused else model.labels[k], round(probabilities[k].item(), _DIGITS)) for k in likeliest]
     return _Prediction(path, best, familiarity, is_refused)
 

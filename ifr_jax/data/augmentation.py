@@ -1,6 +1,7 @@
 """Augmentations of one image [H, W, 3] with values from 0 to 1. The defaults are IFR's."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ifr_jax.core.method import AUGMENTATIONS
+
+SYMMETRIES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "quarter turn": np.rot90,
+    "mirror": np.fliplr,
+    "half turn": lambda image: image[::-1, ::-1],
+}
+"""Fixed views of a square image. They keep its pixels' values, so the host makes them."""
 
 _CROP_ATTEMPTS = 10
 _PRIMARY_SIXTHS = np.array([0, 2, 4], np.float32)  # The hues of red, green and blue, in sixths of a turn.

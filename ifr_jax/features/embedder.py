@@ -18,7 +18,7 @@ from ifr_jax.backbones.preprocessing import Inputs, as_fractions, input_shapes, 
 from ifr_jax.backbones.saving import outputs_program, program_hash, weights_hash
 from ifr_jax.core.method import AUGMENTATIONS, Needs
 from ifr_jax.core.outputs import IMAGES, MAPS, MOMENTS, POOLED, Features, Outputs, Readout
-from ifr_jax.data.augmentation import augment
+from ifr_jax.data.augmentation import SYMMETRIES, augment
 from ifr_jax.errors import InputError, check_choice
 from ifr_jax.runtime.devices import (
     Budget,
@@ -206,6 +206,8 @@ class Embedder:
         extra = sorted(set(readouts) - set(_ALWAYS), key=lambda readout: readout.name)
         computed = (IMAGES,) if set(readouts) == {IMAGES} else (*_ALWAYS, *extra)
         step = embedding_step(self._mesh, computed, self.precision)
+        if view is not None and (symmetry := SYMMETRIES.get(",".join(view.augmentations))):
+            pixels, view = jax.tree.map(symmetry, list(pixels)), None
 
         def embed(batch: tuple[np.ndarray | None, Inputs]) -> list[Features]:
             seeds, images = spread(batch, self._mesh)

@@ -23,13 +23,15 @@ from ifr_jax.runtime.precision import callers_precision, full_precision
 Groups: TypeAlias = Sequence[Float[Array, "N _D"]]
 """Each group has its own number of channels D."""
 
+VIEWS = ("quarter turn", "mirror", "half turn")
+"""The symmetries of a labelled image that Pyramid can learn from, in the order in which they are given."""
+
 TINY = 1e-12
 """Keeps a division or a root, and its gradient, finite."""
 
 _SMOOTHING = 1e-4  # Below this share of the mean square, the power 3/4 gives way to a line.
 _MIN_UNBIASING = 0.1  # The least that the support's spread is divided by, to correct for its few images.
 
-_MAX_GRAM_SIZE = 2048  # Past this many images no N x N matrix is formed, so the cost is linear in N.
 _MAX_ITERATIONS = 500
 _TOLERANCE_ROUNDINGS = 1000  # Conjugate gradients stops at this many times the type's precision.
 
@@ -44,10 +46,12 @@ class Stages(struct.PyTreeNode):
     Attributes:
         family: Their key in `GROUPS`, or for a joint backbone each member's, as in "tokens+four stages". Saved
             classifiers rely on that, so other groups need a new name.
+        views: For a support, the groups of the same images in each of the first few `VIEWS`.
     """
 
     groups: tuple[Float[Array, "N _D"], ...]
     family: str = struct.field(pytree_node=False)
+    views: tuple[tuple[Float[Array, "N _D"], ...], ...] = ()
 
 
 def mean(maps: Maps) -> Float[Array, "N C"]:
@@ -163,6 +167,12 @@ def families_of(family: str) -> list[str]:
     return family.split(_BETWEEN_FAMILIES)
 
 
+def first_means(stages: Stages) -> list[Any]:
+    """Returns the plain mean of each backbone's first stage, which tells mostly of colours and light."""
+    kinds = [kind for family in families_of(stages.family) for kind in GROUPS[family]]
+    return [x for x, kind in zip(stages.groups, kinds, strict=True) if kind == Group(1, "maps", "mean")]
+
+
 def _family(stages: tuple[Stage, ...]) -> str:
     """Names the groups. A transformer without a class token, such as SigLIP, has a summary only at its end."""
     if not stages:
@@ -217,7 +227,7 @@ class Standardised(NamedTuple):
     """A support whose groups have been centred and scaled, and the frame that did it.
 
     Attributes:
-        groups: Of unit length, or zero for padding.
+        groups: Of unit length, or zero for padding. The rows of the N images are followed by those of each view.
         spreads: Each group's variance before it was centred, from 0 if the images are alike to 1 if unrelated.
         members: 1 where an image is of a class.
     """
@@ -290,7 +300,8 @@ def standardise_support(support: Support, strength: Scalar) -> Standardised:
     centres = [shares @ x for x in groups]
     variances = [shares @ (x - centre) ** 2 for x, centre in zip(groups, centres, strict=True)]
     frame = Frame(centres, [jax.lax.rsqrt(1 + strength * v / (v.mean() + TINY)) for v in variances])
-    return Standardised(frame, zero_padding(frame.place(groups), support.mask), _spreads(centres, shares), members)
+    views = [zero_padding(frame.place(own), support.mask) for own in (groups, *map(compress, support.features.views))]
+    return Standardised(frame, list(map(jnp.vstack, zip(*views, strict=True))), _spreads(centres, shares), members)
 
 
 def _spreads(centres: list[Float[Array, " _D"]], shares: Float[Array, " N"]) -> Float[Array, " G"]:
@@ -303,15 +314,6 @@ def _spreads(centres: list[Float[Array, " _D"]], shares: Float[Array, " N"]) -> 
 def join(groups: Groups, weights: Float[Array, " G"]) -> Float[Array, "N D"]:
     """Lays groups side by side, so that the product of two images is the weighted mean of their groups' products."""
     return jnp.concatenate([root * x for root, x in zip(jnp.sqrt(weights), groups, strict=True)], axis=1)
-
-
-@full_precision()  # With rounded products, conjugate gradients would never reach its tolerance.
-def solve_gram(rows: Float[Array, "N D"], ridge: Scalar, targets: Float[Array, "M N"]) -> Float[Array, "M N"]:
-    """Returns the targets times the inverse of R R' + ridge, for rows R."""
-    if len(rows) > _MAX_GRAM_SIZE:
-        return solve(lambda a: ridge * a + a @ rows @ rows.T, targets)
-    gram = rows @ rows.T
-    return solve(lambda a: ridge * a + a @ gram, targets)
 
 
 def solve(times_matrix: Callable[[Array], Array], targets: Float[Array, "M N"]) -> Float[Array, "M N"]:

@@ -6,8 +6,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ifr_jax.core.method import Needs
 from ifr_jax.core.prototypes import LOGIT_SCALE
-from ifr_jax.core.support import Queries, Support, zero_padding
-from ifr_jax.methods.pyramid import Pyramid
+from ifr_jax.core.support import Queries, Support, masked_mean, zero_padding
+from ifr_jax.methods.pyramid import Pyramid, trust_in_labels
 from ifr_jax.methods.pyramid_features import STAGES, Discriminant, Groups, Stages, join, solve
 from ifr_jax.methods.registry import register
 from ifr_jax.runtime.precision import full_precision
@@ -15,6 +15,7 @@ from ifr_jax.runtime.precision import full_precision
 _BLOCK = 1024  # The most unlabelled images that are compared with one another, and the most labelled ones beside them.
 _SUPPORT_RIDGE = 0.03
 _BALANCING_ROUNDS = 3
+_KEPT_SHARES = 0.3  # The most that the pool's own shares of the classes count.
 
 
 @register("pyramid_pool")
@@ -22,12 +23,13 @@ class PyramidPool(Pyramid):
     """`Pyramid` with unlabelled images, `pyramid_pool`. A classifier uses it when it is given such images.
 
     Each unlabelled image takes the probabilities p that Pyramid gives to its neighbours, in Pyramid's own space. Ridge
-    regression finds the linear function f that is near p - 1/K on those images and near 0 on the labelled ones. Then
+    regression finds the linear function f that is near p - q on those images and near 0 on the labelled ones. Then
 
         logit(x) = Pyramid's logit(x) + pool_weight x f(x)
 
-    It does not assume that the classes are equally common. But give it images like those that you will label: a pool
-    that lacks some of their classes can do harm.
+    With one image a class q is the pool's mean p, so the pool sharpens the classes' borders and favours none of them:
+    later images may be of classes that it lacks. As the labels are trusted, q moves 30% of the way to 1/K. A
+    `Classifier` also weighs the correction down to nothing, if it harms the held-out images.
 
     The pool is read in blocks of up to 1,024 images, whose functions are averaged, so the time is linear in its size.
     If you call `fit` yourself, shuffle a larger pool first. The method also has all of Pyramid's settings.
@@ -54,6 +56,8 @@ class PyramidPool(Pyramid):
     closeness: float = 18.0
     pool_ridge: float = 0.4
 
+    revision = 3
+
     @property
     def needs(self) -> Needs:
         return Needs(STAGES, unlabelled=True)
@@ -64,6 +68,7 @@ class PyramidPool(Pyramid):
         def joined(placed: Groups, mask: Bool[Array, " N"]) -> Float[Array, "N D"]:
             return zero_padding(join(placed, alone.weights), mask)
 
+        kept = _KEPT_SHARES * trust_in_labels(self, support.members.astype(alone.weights.dtype))
         labelled, is_labelled = _take(support, _real_first(support.mask)[:_BLOCK])
         anchors = joined(alone.frame.read(labelled), is_labelled)
 
@@ -71,7 +76,7 @@ class PyramidPool(Pyramid):
             stages, mask = _take(unlabelled, images)
             placed = alone.frame.read(stages)
             guesses = jax.nn.softmax(self.sharpness * alone.logits_of_placed(placed), where=alone.present)
-            targets = guesses - alone.present / alone.present.sum()
+            targets = guesses - (1 - kept) * masked_mean(guesses, mask) - kept * alone.present / alone.present.sum()
             share = mask.sum() / jnp.maximum(unlabelled.mask.sum(), 1)
             return total + share.astype(total.dtype) * self._regress(anchors, joined(placed, mask), mask, targets), None
 

@@ -188,9 +188,8 @@ def _checked(upload: UploadFile) -> Source:
 def _predict(model: Model, sources: list[Source]) -> list[Prediction | Exception]:
     def prediction(answer: Answer) -> Prediction:
         chances = softmax(answer.logits)
-        familiarity = None if model.familiarity is None else model.familiarity_of(answer.pooled[None]).item()
         label = model.labels[chances.argmax()]
-        return Prediction(label=label, probability=chances.max(), familiarity=familiarity)
+        return Prediction(label=label, probability=chances.max(), familiarity=answer.familiarity)
 
     replies = label_batch(model, sources, with_pooled=True)
     return [answer if isinstance(answer, InputError) else prediction(answer) for _, answer in replies]

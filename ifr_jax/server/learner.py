@@ -308,7 +308,7 @@ class Learner:
             features, pooled = (self.album.read(images, readout) for readout in model.readouts)
             answers = model.answer_features(features, pooled, _GUESSED_AT_ONCE)
             chances = softmax(np.array([answer.logits for answer in answers]))
-            familiarity = [None] * len(images) if model.familiarity is None else model.familiarity_of(pooled).tolist()
+            familiarity = [answer.familiarity for answer in answers]
             guesses += map(Guess, chances.argmax(axis=1).tolist(), chances.max(axis=1).tolist(), familiarity)
         return guesses
 

@@ -16,7 +16,7 @@ from ifr_jax.classifier.editing import describe
 from ifr_jax.classifier.explaining import evidence, frame_of, nearest_rows
 from ifr_jax.classifier.export import export_model
 from ifr_jax.classifier.predicting import Model
-from ifr_jax.classifier.report import CAVEAT, held_out_outcomes
+from ifr_jax.classifier.report import held_out_outcomes
 from ifr_jax.classifier.saving import Saved
 from ifr_jax.core.outputs import POOLED
 from ifr_jax.errors import InputError
@@ -61,7 +61,8 @@ def _model(learner: Learner) -> Model:
 def summary(saved: Saved) -> dict[str, Any]:
     """Returns what the page says of a classifier."""
     facts, classes = describe(saved), list(map(str, saved.model.labels))
-    return facts | {"classes": classes, "sizes": list(facts["classes"].values()), "caveat": CAVEAT}
+    notes = {"verdict": saved.report.verdict, "advice": saved.report.advice}
+    return facts | notes | {"classes": classes, "sizes": list(facts["classes"].values())}
 
 
 @router.get("/state")

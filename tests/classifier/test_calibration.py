@@ -5,14 +5,46 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from ifr_jax.classifier.calibration import assign_folds, calibrating_scale
+from ifr_jax.classifier.calibration import _pool_weight, assign_folds, calibrating_scale
+
+
+def folds_of(labels, clusters, copies=None):
+    size = len(labels)
+    copies = np.arange(size) if copies is None else np.array(copies)
+    return assign_folds(np.array(labels), copies, np.array(clusters), np.eye(size), np.zeros(size, bool), 0)
 
 
 def test_folds_keep_copies_together_and_never_empty_a_class():
-    labels, copies = np.array([0, 0, 0, 1, 1, 2, 3, 3]), np.array([0, 0, 2, 3, 3, 5, 6, 7])
-    folds = assign_folds(labels, copies, np.eye(8), np.zeros(8, bool), 0)
+    copies = [0, 0, 2, 3, 3, 5, 6, 7]
+    folds = folds_of([0, 0, 0, 1, 1, 2, 3, 3], copies, copies)
     assert folds[0] == folds[1] != folds[2] and folds[6] != folds[7]
     assert folds[3:6].tolist() == [-1, -1, -1]
+
+
+def test_every_class_loses_a_sitting_at_once():
+    folds = folds_of(np.repeat(range(5), 4), [*np.repeat(range(8), 2), -1, -1, -1, -1]).reshape(5, 2, 2)
+    assert (folds[:4, :, 0] == folds[:4, :, 1]).all()
+    assert np.sort(folds.reshape(5, 4)).tolist() == [[0, 0, 1, 1]] * 5
+
+
+def test_a_group_of_several_classes_is_held_out_whole_unless_that_would_empty_a_class():
+    days = np.tile(np.repeat(range(3), 2), 3)
+    folds = folds_of(np.repeat(range(3), 6), days)
+    assert len(set(zip(days, folds, strict=True))) == len(set(folds)) == 3
+    ring = folds_of([0, 0, 1, 1, 2, 2], [0, 1, 1, 2, 2, 0])
+    assert np.sort(ring.reshape(3, 2)).tolist() == [[0, 1]] * 3
+
+
+def test_held_out_images_at_chance_do_not_flatten_the_probabilities():
+    logits = np.random.default_rng(0).normal(size=(10, 2))
+    assert np.ptp(scipy.special.softmax(calibrating_scale(logits, logits.argmin(axis=1)) * logits, axis=1)) > 0.2
+
+
+def test_a_pool_loses_its_weight_only_as_it_harms_the_held_out_images():
+    rng, labels = np.random.default_rng(0), np.arange(60) % 3
+    logits, noise = 2 * np.eye(3)[labels] + rng.normal(size=(60, 3)), rng.normal(size=(60, 3))
+    assert _pool_weight(logits, logits + 0.5 * np.eye(3)[labels], labels) == 1
+    assert _pool_weight(logits, logits + 4 * noise, labels) == 0
 
 
 def test_calibration_recovers_the_true_scale_and_is_never_certain():

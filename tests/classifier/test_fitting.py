@@ -47,7 +47,7 @@ def parts(tmp_path):
 def assert_same_answers(added, whole, queries):
     expected = whole.predict_proba(queries)
     assert expected.max() > 0.5, "Calibration has flattened the probabilities, so any two would agree."
-    assert 0 < whole.report_.accuracy < 1 and added.report_.recalls == whole.report_.recalls
+    assert whole.report_.accuracy > 0 and added.report_.recalls == whole.report_.recalls
     np.testing.assert_allclose(added.predict_proba(queries), expected, atol=1e-4)
     np.testing.assert_allclose(added.score_samples(queries), whole.score_samples(queries), atol=1e-3)
 
@@ -174,3 +174,12 @@ def test_hundreds_of_classes_of_two_images_fit(vit):
     images = (patterns + rng.integers(0, 6, (len(classes), 3, 4, 4, 3))).astype(np.uint8)
     fitted = Classifier(backbone=vit).fit(images[:, :2].reshape(-1, 4, 4, 3), np.repeat(classes, 2))
     assert fitted.score(images[:, 2], classes) > 0.95
+
+
+def test_there_are_fewer_views_as_the_images_grow_and_an_addition_follows(vit):
+    rng = np.random.default_rng(0)
+    images, labels = rng.integers(0, 256, (129, 8, 8, 3), np.uint8), np.arange(129) % 2
+    classifier = Classifier(backbone=vit).fit(images[:128], labels[:128])
+    features = classifier.model_.support_features()
+    assert len(features.views) == 3 and not np.allclose(features.views[0][-1], features.views[1][-1])
+    assert len(classifier.partial_fit(images[128:], labels[128:]).model_.support_features().views) == 1

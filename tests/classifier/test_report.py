@@ -2,13 +2,15 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
 from PIL import Image
 
 from ifr_jax import Classifier
-from ifr_jax.classifier.report import wilson_interval
+from ifr_jax.classifier.predicting import Answer
+from ifr_jax.classifier.report import Outlook, Report, wilson_interval
 from tests.drawings import bar, write_bars
 
 FLAT, UPRIGHT = bar("flat"), bar("upright")
@@ -35,10 +37,43 @@ def test_the_report_names_the_classes_and_the_odd_ones(vit):
 def test_one_shot_works_and_says_what_it_cannot_know(vit):
     fitted = Classifier("ncc", vit).fit(FOUR[:2], ["flat", "upright"])
     assert fitted.predict([UPRIGHT]).tolist() == ["upright"]
-    assert fitted.report_.accuracy is None and "not calibrated" in str(fitted.report_)
+    assert fitted.report_.accuracy is None and fitted.estimate_ is None
+    assert "accuracy is unknown. To learn it, label other examples" in str(fitted.report_)
 
 
 @pytest.mark.parametrize(("right", "size"), [(0, 1), (20, 30), (500, 500)])
 def test_the_interval_is_wilsons(right, size):
     expected = scipy.stats.binomtest(right, size).proportion_ci(method="wilson")
     assert wilson_interval(right / size, size) == pytest.approx(tuple(expected))
+
+
+def report_of(accuracy, **facts):
+    sizes = dict.fromkeys("abcd", 10)
+    return Report(sizes, 40, accuracy, recalls=dict.fromkeys(sizes, accuracy), **{"num_folds": 5} | facts)
+
+
+def test_the_estimate_allows_for_more_images_for_fewer_sittings_and_for_a_new_one():
+    plain, clustered, exposed = (
+        report_of(0.8, **facts).estimate for facts in ({}, {"num_sittings": 12}, {"exposure": 1.0})
+    )
+    assert plain.accuracy == pytest.approx(0.822, abs=1e-3) and plain.low == wilson_interval(0.8, 40)[0]
+    assert clustered.low < plain.low - 0.1 and clustered.high > plain.high
+    assert exposed.accuracy < 0.75 and 0.25 < exposed.low < 0.35
+    assert report_of(0.25).estimate.accuracy == 0.25
+    assert report_of(0.8).advice is None and "--group-by" in report_of(0.8, exposure=1.0).advice
+
+
+def test_a_useless_classifier_is_called_so_in_the_first_line():
+    first = str(report_of(0.3)).splitlines()[0]
+    assert "useless" in first and "chance is 25%" in first and "--backbone best" in first
+    assert "useless" not in str(report_of(0.4))
+
+
+@pytest.mark.parametrize(("num_strange", "is_told"), [(3, False), (15, True)])
+def test_the_outlook_gives_the_mean_confidence_and_tells_of_many_strangers(classifier, num_strange, is_told):
+    outlook = Outlook()
+    for image in range(40):
+        outlook = outlook.after(Answer(np.log([0.9, 0.1] if image % 2 else [0.3, 0.7]), None, image >= num_strange))
+    implied, *rest = outlook.sentences(classifier.model_)
+    assert "about 80%" in implied
+    assert [sentence.startswith("15 of 40 images are unlike") for sentence in rest] == [True] * is_told

@@ -43,13 +43,27 @@ def test_about_the_asked_share_of_known_images_is_refused(size):
     rng, shares = np.random.default_rng(0), []
     for _ in range(60):
         labelled, known = np.split(rng.normal(1, 1, (size + 100, 32)), [size])
-        shares.append(np.mean(Familiarity.fit(labelled, np.arange(size))(jnp.asarray(known)) < 0.05))
+        shares.append(
+            np.mean(
+                Familiarity.fit(labelled, np.arange(size), np.zeros(0), 0)(jnp.asarray(known), jnp.zeros((100, 2)))
+                < 0.05
+            )
+        )
     assert 0.025 < np.mean(shares) < 0.09
 
 
 def test_familiarity_falls_with_distance_and_copies_do_not_narrow_it():
     labelled = np.random.default_rng(0).normal(1, 1, (10, 32))
-    once, twice = (Familiarity.fit(np.tile(labelled, (n, 1)), np.tile(np.arange(10), n)) for n in (1, 2))
+    once, twice = (
+        Familiarity.fit(np.tile(labelled, (n, 1)), np.tile(np.arange(10), n), np.zeros(0), 0) for n in (1, 2)
+    )
     values = once.at(jnp.linspace(0, 1, 50))
     assert values[0] == pytest.approx(1) and np.all(np.diff(values) < 0) and 0 < values[-1] < 1e-3
     assert abs(twice.distances[-1] - once.distances[-1]) < 1e-4
+
+
+def test_an_image_that_no_class_leads_on_is_less_familiar():
+    rng = np.random.default_rng(0)
+    familiarity = Familiarity.fit(rng.normal(1, 1, (30, 32)), np.arange(30), rng.normal(4, 0.5, 30), 1.5)
+    usual, torn = familiarity(jnp.tile(rng.normal(1, 1, 32), (2, 1)), jnp.array([[6.0, 0, 0], [3, 3, 2]]))
+    assert usual > 0.2 and torn < 0.01

@@ -12,8 +12,8 @@ from ifr_jax.backbones import Outputs, Stage
 from ifr_jax.backbones.models.resnet import ResNet18, ResNetArchitecture
 from ifr_jax.backbones.models.swin import Swin, SwinArchitecture
 from ifr_jax.backbones.models.vit import ViT, ViTArchitecture
-from ifr_jax.methods import NCC, Pyramid, PyramidPool, pyramid_features, pyramid_pool
-from ifr_jax.methods.pyramid import LEARNED, log_prior
+from ifr_jax.methods import NCC, Pyramid, PyramidPool, pyramid, pyramid_features, pyramid_pool
+from ifr_jax.methods.pyramid import LEARNED, fit_with_folds, log_prior
 from ifr_jax.methods.pyramid_features import GROUPS, STAGES, Stages
 from tests.samples import OneLayer, logits_of, untraced
 
@@ -54,9 +54,10 @@ def means_and_deviations(z, labels):
     return means, z - means[labels]
 
 
-@pytest.mark.parametrize("max_gram_size", [2048, 0])
-def test_it_is_the_discriminant_of_its_docstring(float64, monkeypatch, max_gram_size):
-    monkeypatch.setattr(pyramid_features, "_MAX_GRAM_SIZE", max_gram_size)
+@pytest.mark.parametrize("limits", [{}, {"_MAX_SMALL": 0}, {"_MAX_SMALL": 0, "_MAX_GRAM_SIZE": 0}])
+def test_it_is_the_discriminant_of_its_docstring(float64, monkeypatch, limits):
+    for name, limit in limits.items():
+        monkeypatch.setattr(pyramid, name, limit)
     shots, method = np.array([1, 30, 3]), untraced(Pyramid())
     support, query, _ = episode(shots)
     z, queries = in_its_space(method, support, query, strength=2)
@@ -71,6 +72,52 @@ def test_it_is_the_discriminant_of_its_docstring(float64, monkeypatch, max_gram_
     np.testing.assert_allclose(noise, noise[0, 0], atol=1e-7)
     eigenvalues = np.linalg.eigvalsh(deviations @ deviations.T)[-31:]
     assert noise[0, 0] == pytest.approx(scipy.stats.hmean(eigenvalues + ridge) - ridge, rel=0.1)
+
+
+def with_views(kind, shots, seed):
+    """Returns an episode whose three views are new images of the same class, or else of the next one."""
+    support, query, labels = episode((shots + 3 * shots,) * 4, seed=seed, signal=0.4)
+    rows = np.arange(16 * shots).reshape(4, 4, shots).swapaxes(0, 1)
+    views = np.roll(rows[1:], int(kind == "of the next class"), axis=1).reshape(3, -1)
+    plain = Support(part(support.features, rows[0].ravel()), support.labels[rows[0].ravel()], 4)
+    viewed = plain.features.replace(views=tuple(part(support.features, own).groups for own in views))
+    return plain, plain.replace(features=viewed), query, labels
+
+
+@pytest.mark.parametrize(("kind", "least"), [("of the same class", 0.04), ("of the next class", -0.02)])
+def test_views_help_if_they_keep_the_class_and_are_ignored_if_they_do_not(kind, least):
+    def gain(seed):
+        *supports, query, labels = with_views(kind, 5, seed)
+        before, after = (np.mean(logits_of(Pyramid(), own, query).argmax(axis=1) == labels) for own in supports)
+        return after - before
+
+    assert np.mean([gain(seed) for seed in range(10)]) > least
+
+
+def test_without_classmates_a_view_that_moves_an_image_far_is_ignored():
+    rng = np.random.default_rng(0)
+    images, moves = unit(rng.normal(size=(2, 6, 200)).reshape(12, -1)).reshape(2, 6, -1)
+
+    def worth(length):
+        rows = np.vstack([images, images + length * moves])
+        return pyramid.view_worths(jax.numpy.asarray(rows @ rows.T), jax.numpy.eye(6), 0.0)[1]
+
+    assert worth(0.7) > 0.95 and worth(1.2) < 0.01
+
+
+def test_folds_that_share_their_products_are_fits_without_those_images():
+    support = with_views("of the same class", 5, 0)[1].replace(mask=np.ones(20, bool))
+    folds = np.array([-1, 0, 1, 2, 2] * 4)
+    state, held_out = fit_with_folds(Pyramid(), support, folds)
+    whole = logits_of(Pyramid(), support, support.features)
+    np.testing.assert_allclose(Pyramid().predict(state, support.features), whole, atol=0.01)
+    assert np.isnan(held_out[folds < 0]).all()
+    for fold in range(3):
+        apart = logits_of(Pyramid(), support.replace(mask=folds != fold), support.features)[folds == fold]
+        own, apart, seen = (
+            x - x.mean(axis=1, keepdims=True) for x in (held_out[folds == fold], apart, whole[folds == fold])
+        )
+        assert np.abs(own - apart).mean() < np.abs(seen - apart).mean() / 3  # Only the frame has seen the fold.
 
 
 def test_weights_follow_the_evidence_unless_held_at_the_prior():
@@ -208,7 +255,8 @@ def test_it_is_the_regression_of_its_docstring(float64):
     neighbours = np.exp(method.closeness * z @ z.T) * (1 - np.eye(len(z)))
     for axis in (1, 0, 1, 0, 1, 0, 1):
         neighbours /= neighbours.sum(axis=axis, keepdims=True)
-    targets = neighbours @ scipy.special.softmax(method.sharpness * alone, axis=1) - 1 / 3
+    guesses, kept = scipy.special.softmax(method.sharpness * alone, axis=1), 0.3 * 3 / (3 + 87.8 * 0.04)
+    targets = neighbours @ guesses - (1 - kept) * guesses.mean(axis=0) - kept / 3
     curvature = np.eye(72) + z.T @ z / method.pool_ridge + anchors.T @ anchors / 0.03
     correction = np.linalg.solve(curvature, z.T @ targets / method.pool_ridge)
     expected = alone + method.pool_weight * z @ correction
@@ -242,6 +290,17 @@ def test_the_pool_helps_whether_or_not_it_has_every_class(num_present):
         return np.mean(helped.argmax(axis=1) == labels) - np.mean(alone.argmax(axis=1) == labels)
 
     assert np.mean([gain(seed) for seed in range(20)]) > 0.02
+
+
+@pytest.mark.slow
+def test_a_pool_that_lacks_some_classes_does_not_harm_them():
+    def gain(seed):
+        support, query, labels = episode((1,) * 4, seed=seed, signal=0.5)
+        pool, query, labels = part(query, np.arange(0, 40, 2)), part(query, slice(1, None, 2)), labels[1::2]
+        helped, alone = with_pool(PyramidPool(), support, pool, query), logits_of(Pyramid(), support, query)
+        return np.mean(helped.argmax(axis=1) == labels) - np.mean(alone.argmax(axis=1) == labels)
+
+    assert np.mean([gain(seed) for seed in range(40)]) > -0.005
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ export function drawFindings(screen) {
     const words = "Once you have labelled a few images of each class, this shows how often the classifier is right, and which classes it confuses.";
     return fill($("#findings"), element("h2", {}, "Nothing to measure yet"), element("p", {}, words), element("a", { href: "#label" }, "Start labelling"));
   }
-  const notes = [model.verdict, model.advice, model.estimate && model.caveat].filter(Boolean);
+  const notes = [model.verdict, model.advice].filter(Boolean);
   const card = (...parts) => element("div", { className: "card" }, ...parts);
   fill($("#findings"), card(...estimate(), ...notes.map((words) => element("p", { className: "note" }, ...prose(words)))), card(...matrix()));
 }
