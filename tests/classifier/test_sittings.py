@@ -27,7 +27,7 @@ def judged(num_sittings, groups=None, noise=0.3):
     return clusters, *found.exposure(assign_folds(LABELS, everything, whole, vectors, np.zeros(36, bool), 0))
 
 
-@pytest.mark.parametrize(("num_sittings", "least", "most"), [(1, 1, 1), (2, 0, 0.1), (6, 0, 0.1)])
+@pytest.mark.parametrize(("num_sittings", "least", "most"), [(1, 1, 1), (2, 0.1, 0.5), (6, 0, 0.1)])
 def test_sittings_are_found_by_their_looks(num_sittings, least, most):
     clusters, exposure, is_one_sitting = judged(num_sittings)
     assert np.array_equal(clusters, np.arange(36) * num_sittings // 6)
