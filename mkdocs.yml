@@ -65,7 +65,7 @@ plugins:
               - "!^(compact_type|resize_compactly|resized_side)$"
               - "!^(backbone_facts|for_training|stopped_after)$"
               - "!^(check_image_size|default_preprocessing|holds_only_weights|with_choices)$"
-              - "!^(blocks_in_order|for_device|for_tuning|network|output_shapes|patch_width|pooled_width|with_pooling)$"
+              - "!^(blocks_in_order|enlarged|for_device|for_tuning|network|output_shapes|patch_width|pooled_width|with_pooling)$"
             heading_level: 2
             members: false
             members_order: source

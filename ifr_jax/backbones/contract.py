@@ -256,6 +256,11 @@ class Backbone(nnx.Module):
             copy._adopt(self.facts.with_choices({"image_size": image_size}, None))
         return copy
 
+    def enlarged(self, factor: float, most: int) -> "Backbone":
+        """Returns one exact network for images that are larger by a factor, up to a side, if it can take them."""
+        own, step = self.preprocessing.image_size, self.architecture.size_step
+        return self.exact(step * round(min(factor * own, max(own, most)) / step))
+
     def _adopt(self, facts: Facts) -> None:
         """Replaces its facts. A joint backbone also replaces its members'."""
         self.facts = facts
@@ -309,6 +314,10 @@ class Wrapper(Backbone):
         """Returns what the module does, which may be vectors."""
         self._check_images(images)
         return self.module(images)
+
+    def enlarged(self, factor: float, most: int) -> Backbone:
+        """A plain module may work at no size but its own."""
+        return self
 
     @property
     def network(self) -> nnx.Module:

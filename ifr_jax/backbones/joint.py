@@ -113,6 +113,9 @@ class Joint(Backbone):
     def exact(self, image_size: int | None = None) -> Any:
         return join([member.exact(image_size) for member in self.members])
 
+    def enlarged(self, factor: float, most: int) -> Backbone:
+        return self.members[0].enlarged(factor, most)
+
     def _adopt(self, facts: Any) -> None:
         self.facts = facts
         for member, own in zip(self.members, facts.members, strict=True):

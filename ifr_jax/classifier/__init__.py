@@ -23,6 +23,8 @@ class Settings(NamedTuple):
     pooling: str | None
     names: bool | Mapping[Any, str]
     seed: int
+    normal: Any = None
+    false_alarms: float = 0.05
 
     @classmethod
     def of(cls, holder: Any) -> "Settings":

@@ -3,8 +3,8 @@
 import copy
 import logging
 import os
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -14,9 +14,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from ifr_jax.backbones.loading import as_backbone, quick_name
 from ifr_jax.classifier import Settings, editing, saving
+from ifr_jax.classifier.defects import score_of
 from ifr_jax.classifier.explaining import draw_explanation
 from ifr_jax.classifier.fitting import fit_classifier
 from ifr_jax.classifier.inputs import queries, read_labelled, read_unlabelled, sources
+from ifr_jax.classifier.inspection import enlarged
 from ifr_jax.classifier.labels import as_classes, as_list, class_numbers
 from ifr_jax.classifier.predicting import Model, answer_all, softmax
 from ifr_jax.classifier.report import Estimate, Report
@@ -24,12 +26,22 @@ from ifr_jax.classifier.suggesting import suggest_images
 from ifr_jax.core.method import Method
 from ifr_jax.errors import InputError, check_integer
 from ifr_jax.features.decoding import Source
+from ifr_jax.runtime.devices import pipeline
 from ifr_jax.storage.files import Location, local_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _log = logging.getLogger(__name__)
+
+
+class Assessment(NamedTuple):
+    """A classifier's outputs, with a row for each image."""
+
+    labels: np.ndarray
+    probabilities: np.ndarray
+    familiarity: np.ndarray | None
+    anomaly: np.ndarray | None
 
 
 class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
@@ -53,6 +65,9 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         names: Whether what the labels say counts as evidence, which needs a backbone with a text tower, such as "best".
             A mapping gives words to read in place of some labels.
         seed: Decides the folds of the cross-validation, any augmented views and any random start.
+        normal: The class that is free of defects. The classifier then compares each patch of an image with that class's
+            patches, and gives that label to the images that it does not flag. An only class is taken to be normal.
+        false_alarms: The share of later good images that may be flagged, up to 0.5.
 
     Attributes:
         classes_: The labels, in the order of `predict_proba`'s columns. Assigning it renames them.
@@ -80,6 +95,8 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         pooling: str | None = None,
         names: bool | Mapping[Any, str] = False,
         seed: int = 0,
+        normal: Any = None,
+        false_alarms: float = 0.05,
     ) -> None:
         self.method = method
         self.backbone = backbone
@@ -87,9 +104,11 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         self.pooling = pooling
         self.names = names
         self.seed = seed
+        self.normal = normal
+        self.false_alarms = false_alarms
 
     def fit(self, X: Any, y: Any = None, unlabelled: Any = None, groups: Any = None) -> Self:
-        """Learns from up to 50,000 labelled images. One class is enough for `score_samples`.
+        """Learns from up to 50,000 labelled images. One class is enough for `score_samples` and `anomaly_score`.
 
         With `names`, the images may be an empty list, or every class folder empty: the names alone then decide.
 
@@ -150,6 +169,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         Returns:
             `classes`, with the number of images of each; `images`; `backbone`; `method`; `estimate`, which is None or
             has `accuracy`, `low`, `high` and `images`; and `holds`, which counts `features`, `thumbnails` and `names`.
+            If a class is normal, `normal` names it.
         """
         return editing.describe(self._saved())
 
@@ -188,7 +208,35 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         """
         check_is_fitted(self)
         self.model_.check_familiarity()
-        return np.array([answer.familiarity for answer in answer_all(self.model_, queries(X), with_pooled=True)], float)
+        answers = answer_all(self.model_.without_defects, queries(X), with_pooled=True)
+        return np.array([answer.familiarity for answer in answers], float)
+
+    def anomaly_score(self, X: Any) -> np.ndarray:
+        """Returns each image's anomaly, which is higher for a defect. Above 1, the image is flagged.
+
+        That happens to about the share `false_alarms` of good images, if it was fitted to enough of them.
+        """
+        check_is_fitted(self)
+        if self.model_.check_defects().worth:
+            return np.array([answer.anomaly for answer in answer_all(self.model_, queries(X))], float)
+        return np.array([score_of(own) for own, _ in self._maps(X)], float)
+
+    def anomaly_map(self, X: Any) -> list[np.ndarray]:
+        """Returns an array [H, W] of each image's own size, on the scale of `anomaly_score`."""
+        return [enlarged(*pair) for pair in self._maps(X)]
+
+    def assess(self, X: Any) -> Assessment:
+        """Returns what `predict`, `predict_proba`, `score_samples` and `anomaly_score` do, and reads each image once.
+
+        Returns:
+            `labels`, `probabilities`, `familiarity` and `anomaly`. The last two are None if the classifier has none.
+        """
+        check_is_fitted(self)
+        model, answers = self.model_, list(answer_all(self.model_, queries(X), with_pooled=True))
+        probabilities = softmax(np.reshape([answer.logits for answer in answers], (-1, len(model.labels))))
+        familiarity = None if model.familiarity is None else np.array([answer.familiarity for answer in answers], float)
+        anomaly = None if model.defects is None else np.array([answer.anomaly for answer in answers], float)
+        return Assessment(self.classes_[probabilities.argmax(axis=1)], probabilities, familiarity, anomaly)
 
     def transform(self, X: Any) -> np.ndarray:
         """Returns each image's pooled features [images, channels], which fitting does not change."""
@@ -238,7 +286,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         Args:
             image: A path, a PIL image or an array.
             others: More classifiers, each of which gets a row.
-            label: By default, the one that each classifier predicts.
+            label: By default, the one that each classifier predicts; one with a normal class then draws its heat map.
 
         Returns:
             A matplotlib figure that pyplot does not know of. Write it with its `savefig`.
@@ -255,6 +303,9 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
 
         The file takes RGB `images` [N, H, W, 3] of any size, and gives `probabilities` and `familiarity`. Its metadata
         has the labels as JSON under `classes`. It needs `pip install 'ifr_jax[onnx]'`.
+
+        With a normal class it also gives `anomaly` [N] and `anomaly_map` [N, H, W]. It cuts every image into the good
+        images' grid of tiles, so its answer differs for one that this grid would stretch more than twofold.
 
         The images are uint8, unless the classifier was fitted to images of more than 8 bits. They are then the raw
         values as float32, with no NaN, and the file applies the `levels` that its metadata has as [black, white]. Give
@@ -318,7 +369,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         if "saved" in state:
             model, report, settings = saving.unpack_from_pickle(*state.pop("saved"))
             self.__dict__.update(settings._asdict(), model_=model, report_=report)
-        self.__dict__.update(state)
+        self.__dict__.update(Settings._field_defaults | vars(self) | state)
 
     def __copy__(self) -> Self:
         """Copies the attributes as they are, which is quicker than by way of the saved format."""
@@ -336,7 +387,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         return self
 
     def _adopt(self, edited: saving.Saved) -> Self:
-        self.names = edited.settings.names
+        self.names, self.normal = edited.settings.names, edited.settings.normal
         return self._keep(edited.model, edited.report)
 
     def _saved(self) -> saving.Saved:
@@ -345,12 +396,21 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
 
     def _pooled(self, images: Any) -> np.ndarray:
         check_is_fitted(self)
-        pooled = [answer.pooled for answer in answer_all(self.model_, queries(images), with_pooled=True)]
+        pooled = [
+            answer.pooled for answer in answer_all(self.model_.without_defects, queries(images), with_pooled=True)
+        ]
         return np.array(pooled, np.float32).reshape(-1, self.model_.vectors.shape[1])
 
     def _logits(self, images: Iterable[Source]) -> np.ndarray:
         check_is_fitted(self)
-        return np.reshape([answer.logits for answer in answer_all(self.model_, images)], (-1, len(self.classes_)))
+        model = self.model_ if len(self.classes_) > 1 else self.model_.without_defects
+        return np.reshape([answer.logits for answer in answer_all(model, images)], (-1, len(self.classes_)))
+
+    def _maps(self, images: Any) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
+        """Yields each image's map of patches, and its size."""
+        check_is_fitted(self)
+        defects = self.model_.check_defects()
+        return pipeline(lambda own: (defects.map_of(image := self.model_.full_image(own)), image.size), queries(images))
 
 
 def _share_weights(one: Any, other: Any) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ifr_jax.classifier import places
+from ifr_jax.classifier import Settings, places
+from ifr_jax.classifier.defects import check_normal
 from ifr_jax.classifier.examples import Rows, identified
 from ifr_jax.classifier.fitting import fit_again, fit_classifier, why_not_fitted_again
 from ifr_jax.classifier.inputs import sources
@@ -38,7 +39,7 @@ def describe(saved: Saved) -> dict[str, Any]:
             "thumbnails": sum(example.thumbnail is not None for example in model.examples),
             "names": sum(example.path is not None for example in model.examples),
         },
-    }
+    } | ({} if model.defects is None else {"normal": model.labels[model.defects.normal]})
 
 
 def edit(
@@ -63,7 +64,7 @@ def edit(
 
     if isinstance(settings.names, Mapping) and any(old != new for old, new in new_labels.items()):
         model = model.replace(names=None)  # The words follow their class, so a label's vector must be made again.
-    settings = settings._replace(names=_renamed_names(settings.names, new_labels))
+    settings = _renamed_settings(settings, model, new_labels)
     kept = {
         row: example._replace(label=new_labels[example.label])
         for row, example in examples.items()
@@ -90,7 +91,7 @@ def renamed(saved: Saved, labels: list[Any]) -> Saved:
     return Saved(
         model.replace(labels=tuple(labels), examples=examples).following(model),
         report.renamed(new_labels),
-        settings._replace(names=_renamed_names(settings.names, new_labels)),
+        _renamed_settings(settings, model, new_labels),
     )
 
 
@@ -109,6 +110,15 @@ def _new_labels(
     for old, new in zip(named, as_integers_among(wanted, classes) if is_text else wanted, strict=False):
         (new_labels[old],) = match_added_labels([new], list(dict.fromkeys(new_labels.values())), False)
     return new_labels
+
+
+def _renamed_settings(settings: Settings, model: Model, new_labels: Mapping[Any, Any]) -> Settings:
+    """Returns settings in which a normal class stays so under its new label, unless it is removed."""
+    place = check_normal(settings, model.labels)
+    if place is None and model.defects is not None and len(model.labels) > 1:
+        place = model.defects.normal
+    normal = None if place is None else new_labels.get(model.labels[place])
+    return settings._replace(names=_renamed_names(settings.names, new_labels), normal=normal)
 
 
 def _renamed_names(names: bool | Mapping[Any, str], new_labels: Mapping[Any, Any]) -> bool | Mapping[Any, str]:
@@ -153,7 +163,7 @@ def _rows_at(examples: Rows, path: Any) -> set[int]:
 
 
 def _rows_like(model: Model, examples: Rows, image: Any) -> set[int]:
-    answers = answers_by_cache(model, list(sources([image])))
+    answers = answers_by_cache(model.without_defects, list(sources([image])))
     digests = [answer.signature.digest for answer in answers if answer.signature]
     examples = identified(examples, model.vectors, digests, np.array([answer.pooled for answer in answers]))
     wanted = set(digests)

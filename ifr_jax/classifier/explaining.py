@@ -10,6 +10,7 @@ import scipy.special
 from PIL import Image
 
 from ifr_jax.backbones.preprocessing import Inputs, Preprocessing, per_input, shown_input
+from ifr_jax.classifier.inspection import heat_map
 from ifr_jax.classifier.labels import as_list, class_numbers
 from ifr_jax.classifier.places import picture_of, with_thumbnails
 from ifr_jax.classifier.predicting import Model, softmax
@@ -26,14 +27,15 @@ if TYPE_CHECKING:
 
 _STEPS = 8  # A cover is two of these steps wide, and moves by one.
 _NUM_NEAREST = 4
+_HEAT_MAP_SIDE = 224  # At a larger one, the key would be too small to read in a panel.
 _KEY = Key("against", "log-odds", "for")
 
 
 def draw_explanation(image: Source, models: Sequence[Model], label: Any) -> "Figure":
-    """Returns a row for each model: what its backbone saw, the evidence, and any nearest support images."""
+    """Returns a row for each model: what its backbone saw, the evidence or defects, and any nearest support images."""
     from matplotlib.figure import Figure
 
-    if any(len(model.labels) < 2 for model in models):
+    if any(len(model.labels) < 2 and model.defects is None for model in models):
         raise InputError(
             "Evidence is for one class against the others, and this classifier has only one; "
             "add a second class, or judge the image by its familiarity."
@@ -46,14 +48,20 @@ def draw_explanation(image: Source, models: Sequence[Model], label: Any) -> "Fig
         decoded = image.decoded_by(model.decoding).load()
         pixels = model.backbone.preprocessing.resize(decoded)
         (answer,) = model.answer([pixels], with_pooled=True)
+        if model.defects is not None:
+            answer = model.inspected(answer, model.full_image(image))
         probabilities = softmax(answer.logits)
         number = int(probabilities.argmax()) if number is None else number
         for axes in row:
             axes.set_axis_off()
         row[0].imshow(shown_input(pixels))
         title(row[0], kind_of(model.method), str(model.backbone.architecture).partition(" with ")[0])
-        overlay(row[1], shown_input(pixels), evidence(model, decoded, number), _KEY)
-        title(row[1], "evidence for", f"{model.labels[number]} ({probabilities[number]:.0%})")
+        if answer.anomaly_map is None or (label is not None and len(model.labels) > 1):
+            overlay(row[1], shown_input(pixels), evidence(model, decoded, number), _KEY)
+            title(row[1], "evidence for", f"{model.labels[number]} ({probabilities[number]:.0%})")
+        else:
+            row[1].imshow(heat_map(decoded, answer.anomaly_map, _HEAT_MAP_SIDE))
+            title(row[1], f"anomaly {answer.anomaly:.2f}", "flagged" if (answer.anomaly or 0) > 1 else "not flagged")
         _draw_nearest(row[2:], model, answer.pooled)
     return figure
 

@@ -1,6 +1,7 @@
 """Fits a classifier to its table of examples: new images, the rows of an earlier classifier, or both."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from ifr_jax.backbones.loading import as_backbone, quick_name
 from ifr_jax.backbones.text import text_vectors
 from ifr_jax.classifier import Settings, places
 from ifr_jax.classifier.calibration import assign_folds, calibrating_scale, cross_validate
+from ifr_jax.classifier.defects import check_normal, fit_defects
 from ifr_jax.classifier.examples import NO_GROUP, Example, Rows, copies_among, identified, merge
 from ifr_jax.classifier.inputs import Labelled, choose_decoding, labels_without_images, read_unlabelled
 from ifr_jax.classifier.labels import captions, checked_names, encode_labels, match_added_labels, refuse_alike
@@ -135,6 +137,7 @@ def _fit(
     added, (all_classes, _) = added._replace(unseen=unseen), encode_labels([*labels, *unseen])
     if added.layout is None:  # A dataset's reader has settled its spellings.
         refuse_alike(label for label in added.labels if earlier is None or label not in earlier.labels)
+    check_normal(settings, all_classes)
     pool_images = [] if unlabelled is None else read_unlabelled(unlabelled)
     texts = None if settings.names is False else captions(all_classes, _names_among(all_classes, settings, earlier))
 
@@ -157,8 +160,6 @@ def _fit(
     examples, classes, method, support, pool, vectors, repeats = embedded
     with activity("looking for duplicates"):
         copies = copies_among(examples)
-    if len(classes) == 1 and not copies.any():
-        raise InputError("One class needs 2 images or more that differ, to learn how alike they are; add some.")
     if name_vectors is not None:
         name_vectors = name_vectors[[all_classes.index(label) for label in classes]]
 
@@ -201,6 +202,8 @@ def _fit(
         num_support=len(support.mask),
         num_unlabelled=0 if pool is None else len(pool.mask),
     )
+    load = functools.partial(places.image_of, model, given={source.name: source for source in added.images})
+    model = model.replace(defects=fit_defects(model, settings, load, earlier))
     report = report_fit(model, repeats, added.layout if earlier is None else None)
     return model, dataclasses.replace(
         report, num_folds=int(folds.max()) + 1, exposure=exposure, is_one_sitting=is_one_sitting

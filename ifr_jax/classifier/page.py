@@ -3,7 +3,7 @@
 import base64
 import collections
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from ifr_jax.classifier.examples import shareable_names
+from ifr_jax.classifier.inspection import Card
 from ifr_jax.classifier.report import SUSPECT_PROBABILITY, Outcomes, Report, wilson_interval
 from ifr_jax.data.images import in_rgb
 from ifr_jax.text import spelled_out
@@ -44,7 +45,13 @@ class _Point(NamedTuple):
 
 
 def render_page(
-    outcomes: Outcomes, title: str, notes: Sequence[str], thumbnail: Thumbnail | None, report: Report | None = None
+    outcomes: Outcomes,
+    title: str,
+    notes: Sequence[str],
+    thumbnail: Thumbnail | None,
+    report: Report | None = None,
+    defects: Sequence[str] = (),
+    cards: Iterable[Card] = (),
 ) -> str:
     """Returns HTML that has no script and refers to no other file.
 
@@ -55,6 +62,7 @@ def render_page(
         thumbnail: Returns the picture of a row, of any size, or None. It is asked only for the rows that are shown.
             Without it, the page neither shows nor names any image.
         report: That of a fit, whose estimate replaces the interval of independent images.
+        defects, cards: What there is to say about defects, and their heat maps.
     """
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -67,6 +75,12 @@ def render_page(
     total = len(outcomes.given)
     findings = _summary(outcomes) | _galleries(outcomes, thumbnail) | _refusals(outcomes) if total else {}
     findings = {"suspects": [], "others": []} | findings
+    cards = [] if thumbnail is None else list(cards)
+    paths = shareable_names([card.path for card in cards])
+    shown = [
+        (paths[path], str(label), anomaly, own and _data_uri(own, own.size)) for path, label, anomaly, own in cards
+    ]
+    findings |= {"defects": defects, "heat_maps": shown}
     if report is not None:
         findings["interval"] = report.estimate and report.estimate[1:]
     return environment.get_template("page.html.jinja").render(findings, title=title, notes=notes, total=total)
@@ -146,9 +160,9 @@ def _card(outcomes: Outcomes, row: int, names: Mapping[str | None, str], thumbna
     }
 
 
-def _data_uri(picture: Image.Image) -> str:
+def _data_uri(picture: Image.Image, size: tuple[int, int] = _THUMBNAIL_SIZE) -> str:
     small, file = in_rgb(picture).copy(), io.BytesIO()
-    small.thumbnail(_THUMBNAIL_SIZE)
+    small.thumbnail(size)
     small.info.clear()  # Pillow would pass on the photograph's comment.
     small.save(file, "JPEG", optimize=True)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from ifr_jax.backbones.preprocessing import Inputs
 from ifr_jax.classifier.examples import Example
 from ifr_jax.classifier.inputs import file_source
 from ifr_jax.classifier.predicting import Model
 from ifr_jax.errors import InputError
 from ifr_jax.features.cache import FeatureCache, with_any_cache
+from ifr_jax.features.decoding import Source
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.signatures import THUMBNAIL_SIZE, Signature, thumbnail_of
 from ifr_jax.runtime.devices import in_threads, num_readers
@@ -48,15 +50,22 @@ def located(model: Model) -> list[Example]:
 
 def with_thumbnail(model: Model, example: Example) -> Example:
     """Returns an example with a thumbnail, if it has one or if its file is still there and unchanged."""
-    if example.thumbnail or not example.path:
-        return example
+    pixels = None if example.thumbnail or not example.path else _unchanged(model, example, file_source(example.path))
+    return example if pixels is None else example._replace(thumbnail=thumbnail_of(pixels).tobytes())
+
+
+def image_of(model: Model, example: Example, given: Mapping[str, Source]) -> Image.Image | None:
+    """Returns an example's whole image, if one of these by name or else its file still holds it."""
+    source = example.path and (given.get(example.path) or file_source(example.path))
+    return model.full_image(source) if source and _unchanged(model, example, source) is not None else None
+
+
+def _unchanged(model: Model, example: Example, source: Source) -> Inputs | None:
+    """Returns a source's resized pixels, if they are the example's."""
     with contextlib.suppress(InputError):
-        pixels = model.backbone.preprocessing.resize_compactly(
-            file_source(example.path).decoded_by(model.decoding).load()
-        )
-        if Signature.of(pixels).digest == example.digest:
-            return example._replace(thumbnail=thumbnail_of(pixels).tobytes())
-    return example
+        pixels = model.backbone.preprocessing.resize_compactly(source.decoded_by(model.decoding).load())
+        return pixels if Signature.of(pixels).digest == example.digest else None
+    return None
 
 
 def with_thumbnails(model: Model, rows: Iterable[int]) -> list[Example]:

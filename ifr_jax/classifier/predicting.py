@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from PIL import Image
 
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Inputs
+from ifr_jax.classifier.defects import Defects
 from ifr_jax.classifier.examples import Example
 from ifr_jax.classifier.similarity import Familiarity, lead_of
 from ifr_jax.core.class_names import NameScores
@@ -39,19 +41,29 @@ Result = TypeVar("Result")
 
 
 class ModelOutputs(NamedTuple):
-    """Probabilities [Q, K], and familiarity [Q] or NaN. An exported graph has these outputs, under these names."""
+    """What an exported graph gives, under these names.
+
+    Probabilities [Q, K], and familiarity [Q] or NaN. With a normal class, also anomalies [Q] and their maps [Q, H, W].
+    """
 
     probabilities: Any
     familiarity: Any
+    anomaly: Any = None
+    anomaly_map: Any = None
 
 
 class Answer(NamedTuple):
-    """One image's calibrated logits [K], and its pooled features [C], familiarity and signature if they were found."""
+    """One image's calibrated logits [K], and its pooled features [C], familiarity and signature if they were found.
+
+    With a normal class it has an anomaly, which flags the image if it is above 1, and each patch's own [H, W].
+    """
 
     logits: np.ndarray
     pooled: np.ndarray | None
     familiarity: float | None = None
     signature: Signature | None = None
+    anomaly: float | None = None
+    anomaly_map: np.ndarray | None = None
 
 
 Reply = tuple[str, Answer | InputError]
@@ -75,6 +87,7 @@ class Model(struct.PyTreeNode):
         copies: For each image, the first that looks the same.
         clusters: For each, a number that it shares with those that are held out with it. Without them, `copies` are.
         lead_worth: How much the logits count in `familiarity`.
+        defects: What looks for them, if a class is normal.
         keeps_images: Whether the user has asked for thumbnails and names to be saved with it.
         dropped: The classes that it had until a person renamed or removed them. This is not saved.
     """
@@ -96,6 +109,7 @@ class Model(struct.PyTreeNode):
     held_out: np.ndarray | None = None
     clusters: np.ndarray | None = None
     lead_worth: float = struct.field(pytree_node=False, default=0.0)
+    defects: Defects | None = struct.field(pytree_node=False, default=None)
     keeps_images: bool = struct.field(pytree_node=False, default=False)
     dropped: tuple[Any, ...] = struct.field(pytree_node=False, default=())
 
@@ -104,15 +118,19 @@ class Model(struct.PyTreeNode):
         """Returns calibrated logits [Q, K] for resized pixels [Q, size, size, 3] from 0 to 1."""
         return self._traced_logits(*features_of(self.backbone, pixels, self.readouts))
 
-    def outputs(self, pixels: Inputs) -> ModelOutputs:
-        """Returns every output for such pixels, from one pass. The pixels may be traced, but not the vectors."""
+    def outputs(self, pixels: Inputs, tiled: jax.Array | None = None) -> ModelOutputs:
+        """Returns every output for such pixels, and for defects those of whole tiles. Only the pixels may be traced."""
         with jax.ensure_compile_time_eval():
             familiarity_of = self.familiarity
         with callers_precision():
             features, pooled = features_of(self.backbone, pixels, self.readouts)
             logits = self._traced_logits(features, pooled)
             familiarity = jnp.full(len(pooled), jnp.nan) if familiarity_of is None else familiarity_of(pooled, logits)
-        return ModelOutputs(jax.nn.softmax(logits).astype(np.float32), familiarity.astype(np.float32))
+            anomaly = maps = None
+            if self.defects is not None and tiled is not None:
+                maps = jax.vmap(self.defects.traced_map)(tiled)
+                anomaly, logits = jax.vmap(self.defects.judge)(maps, logits)
+        return ModelOutputs(jax.nn.softmax(logits).astype(np.float32), familiarity.astype(np.float32), anomaly, maps)
 
     def _traced_logits(self, features: Features, pooled: jax.Array) -> jax.Array:
         logits = self.method.predict(self.state, features)
@@ -147,6 +165,22 @@ class Model(struct.PyTreeNode):
         familiarity = at_fixed_size(functools.partial(_apply, self.familiarity), (pooled, logits), at_once)
         return list(map(Answer, logits, pooled, familiarity.tolist()))
 
+    def full_image(self, source: Source) -> Image.Image:
+        """Reads an image as the labelled ones were, but never reduces it."""
+        return source.decoded_by(self.decoding._replace(min_side=None)).load()
+
+    def inspected(self, answer: Answer, image: Image.Image) -> Answer:
+        """Completes the method's answer by looking for defects."""
+        assert self.defects is not None
+        anomaly_map = self.defects.map_of(image)
+        anomaly, logits = self.defects.judge(anomaly_map, answer.logits)
+        return answer._replace(logits=np.asarray(logits, float), anomaly=float(anomaly), anomaly_map=anomaly_map)
+
+    def check_defects(self) -> Defects:
+        if self.defects is None:
+            raise InputError("This classifier has no normal class, so it does not look for defects; fit with --normal.")
+        return self.defects
+
     def check_familiarity(self) -> None:
         if self.familiarity is None:
             raise InputError("To tell what is familiar, a classifier needs 2 labelled images that differ; add some.")
@@ -168,6 +202,17 @@ class Model(struct.PyTreeNode):
         """Gives the model an embedder of its backbone that has been used, and so need not hash or trace that again."""
         vars(self)["embedder"] = embedder
         return self
+
+    @functools.cached_property
+    def without_defects(self) -> "Model":
+        """The model with its method's answers alone, which are quicker."""
+        return self.replace(defects=None).using(self.embedder)
+
+    @property
+    def held_out_logits(self) -> np.ndarray:
+        """The method's calibrated logits [N, K] for each example when its fold was left out, or NaN."""
+        assert self.held_out is not None
+        return self.calibrated(self.held_out.astype(float), self.vectors)
 
     @property
     def is_outdated(self) -> bool:
@@ -280,11 +325,22 @@ def label_batch(
     model: Model, batch: Sequence[Source], with_pooled: bool = False, singly: bool = False, each: Callable = map
 ) -> list[Reply]:
     """Returns the replies for a few images. `each` maps their decoding over them."""
+    batch = [source._replace(read=functools.cache(source.read)) for source in batch] if model.defects else batch
     loaded = list(each(functools.partial(_load, model), batch))
     pixels = [image for image in loaded if not isinstance(image, InputError)]
     answers = iter(model.answer(pixels, with_pooled, singly) if pixels else ())
     replies = [image if isinstance(image, InputError) else next(answers) for image in loaded]
-    return [(source.name, reply) for source, reply in zip(batch, replies, strict=True)]
+    return [_reply(model, *pair) for pair in zip(batch, replies, strict=True)]
+
+
+def _reply(model: Model, source: Source, answer: Answer | InputError) -> Reply:
+    """Names an image's answer, once it has been searched for any defects."""
+    if model.defects is None or isinstance(answer, InputError):
+        return source.name, answer
+    try:
+        return source.name, model.inspected(answer, model.full_image(source))
+    except InputError as error:
+        return source.name, error
 
 
 def _load(model: Model, source: Source) -> Inputs | InputError:
@@ -304,7 +360,7 @@ def label_and_cache(model: Model, sources: Sequence[Source]) -> list[Reply]:
             features, pooled = (store.read(images, readout) for readout in model.readouts)
             found = zip(images.tolist(), model.answer_features(features, pooled), store.signatures(images), strict=True)
             answers |= {image: answer._replace(signature=signature) for image, answer, signature in found}
-        return [(source.name, answers[image]) for image, source in enumerate(sources)]
+        return [_reply(model, source, answers[image]) for image, source in enumerate(sources)]
 
     return with_features(sources, model.embedder, model.decoding, model.readouts, label)
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import operator
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -11,7 +12,8 @@ import numpy as np
 
 from ifr_jax.classifier.examples import Example, copies_among, identified
 from ifr_jax.classifier.inputs import Labelled
-from ifr_jax.classifier.labels import UNKNOWN, class_numbers
+from ifr_jax.classifier.inspection import fit_findings
+from ifr_jax.classifier.labels import UNKNOWN, class_numbers, find_classes
 from ifr_jax.classifier.predicting import Answer, Model, answers_by_cache, softmax
 from ifr_jax.classifier.sorting import unchecked_guesses
 from ifr_jax.data.dataset import alike_labels
@@ -51,6 +53,7 @@ class Outcomes(NamedTuple):
         given: Each image's place in `labels`.
         probabilities: [N, K].
         familiarity: From 0 to 1; `--reject SHARE` refuses an image below SHARE. None if the classifier has none.
+        answers: The whole answer for each, if they were scored and not held out.
     """
 
     labels: Sequence[Any]
@@ -58,6 +61,7 @@ class Outcomes(NamedTuple):
     given: np.ndarray
     probabilities: np.ndarray
     familiarity: np.ndarray | None
+    answers: Sequence[Answer] = ()
 
     @property
     def predicted(self) -> np.ndarray:
@@ -140,6 +144,7 @@ class Report:
         num_sittings, num_folds: How many clusters of similar images the tested ones are in, and how many folds.
         exposure: From 0 to 1, how far the tested images were like the classmates that were fitted.
         is_one_sitting: Whether they were so like them that they say nothing of later images.
+        defects: Sentences on how it finds them: the threshold, the AUROC, and misses against false alarms.
     """
 
     class_sizes: dict[Any, int]
@@ -158,6 +163,7 @@ class Report:
     num_folds: int = 0
     exposure: float = 0.0
     is_one_sitting: bool = False
+    defects: Sequence[str] = ()
 
     @property
     def estimate(self) -> Estimate | None:
@@ -263,6 +269,7 @@ class Report:
         alone = [str(label) for label, size in self.class_sizes.items() if size == 1]
         unseen = [str(label) for label, size in self.class_sizes.items() if not size]
         sections = {
+            "Defects": list(self.defects),
             "Not tested, with only one image": alone if self.num_held_out else [],
             "Not tested, and known by name alone": unseen if len(unseen) < len(self.class_sizes) else [],
             "Separate classes, though spelled alike": alike_labels(self.class_sizes),
@@ -276,9 +283,11 @@ class Report:
 
     def as_score(self, notes: list[str]) -> str:
         """Returns the text for images that were not fitted to, with every mistake, below the notes on any others."""
+        if self.defects and self.accuracy is None:
+            return _text([self._classes(), *notes, *self.defects], {})
         if self.accuracy is None:
             return _text([*notes, "No image is left to test, so the accuracy is unknown."], {})
-        findings = self._findings()
+        findings = {"Defects": list(self.defects)} | self._findings()
         findings["Most often confused"] = _first(findings["Most often confused"], _MAX_LINES)
         return _text([self._classes(), *notes, *self._accuracy("Accuracy")], findings)
 
@@ -328,14 +337,17 @@ class Outlook(NamedTuple):
     num_images: int = 0
     expected_right: float = 0.0
     num_strange: int = 0
+    num_flagged: int = 0
 
     def after(self, answer: Answer) -> "Outlook":
         is_strange = answer.familiarity is not None and answer.familiarity < _STRANGE
         sureness = softmax(answer.logits).max()
-        return Outlook(self.num_images + 1, self.expected_right + sureness, self.num_strange + is_strange)
+        return Outlook(*map(operator.add, self, (1, sureness, is_strange, (answer.anomaly or 0) > 1)))
 
     def sentences(self, model: Model) -> Iterator[str]:
         count = self.num_images
+        if count and model.defects is not None:
+            yield f"{self.num_flagged:,} of {count:,} images are flagged as defective, by an anomaly above 1."
         if count and len(model.labels) > 1:
             yield f"its confidences imply an accuracy of about {self.expected_right / count:.0%} on these images."
         if count and wilson_interval(self.num_strange / count, count)[0] > _MANY_STRANGE:
@@ -390,6 +402,7 @@ def report_fit(model: Model, repeats: Sequence[Example], layout: str | None) -> 
         ),
         duplicates=sorted(sorted(group) for group in groups.values() if len(group) > 1),
         layout=layout,
+        defects=fit_findings(model),
         levels=tuple(map(tuple, model.decoding.levels)),
         num_guesses=sum(example.is_guess for example in model.examples),
     )
@@ -403,9 +416,12 @@ def held_out_outcomes(model: Model, with_familiarity: bool = False) -> tuple[np.
     """Returns the numbers of the images that a fit has just held out, and how each fared without its fold."""
     assert model.held_out is not None
     held = np.flatnonzero(~np.isnan(model.held_out[:, 0]))
-    logits, familiarity = model.calibrated(model.held_out[held].astype(float), model.vectors[held]), None
+    logits, familiarity = model.held_out_logits[held], None
     if with_familiarity and len(held) and model.familiarity is not None:
         familiarity = model.familiarity.of_labelled(held, model.held_together, logits)
+    if model.defects is not None:
+        anomalies = model.defects.held_out(model.held_out_logits)[held]
+        logits = np.where(np.isnan(anomalies)[:, None], logits, model.defects.decided(logits, anomalies))
     paths = [model.examples[image].name for image in held]
     return held, Outcomes(model.labels, paths, model.numbers[held], softmax(logits), familiarity)
 
@@ -418,7 +434,8 @@ def score_model(model: Model, labelled: Labelled) -> tuple[np.ndarray, Outcomes,
     """
     if not labelled.images:
         raise InputError("There are no images to score; give some.")
-    given = class_numbers(labelled.labels, model.labels)
+    has_only_good = model.defects is not None and len(model.labels) == 1  # Any other label is then a kind of defect.
+    given = (find_classes if has_only_good else class_numbers)(labelled.labels, model.labels)
     unknown: dict[object, int] = {}
     for image in np.flatnonzero(given == UNKNOWN):
         given[image] = len(model.labels) + unknown.setdefault(labelled.labels[image], len(unknown))
@@ -432,6 +449,7 @@ def score_model(model: Model, labelled: Labelled) -> tuple[np.ndarray, Outcomes,
     familiarity = None if model.familiarity is None else np.array([answers[image].familiarity for image in counted])
     probabilities = softmax(np.array([answer.logits for answer in answers]))[counted]
     outcomes = Outcomes((*model.labels, *unknown), paths, given[counted], probabilities, familiarity)
+    outcomes = outcomes._replace(answers=[answers[image] for image in counted])
     return counted, outcomes, left_out_notes(int(is_guess.sum()), int(is_fitted.sum()))
 
 
@@ -441,4 +459,5 @@ def _were_fitted(model: Model, answers: Sequence[Answer], labels: Sequence[Any])
     digests, pooled = [example.digest for example in new], np.array([answer.pooled for answer in answers])
     known = {own.digest for own in identified(dict(enumerate(model.examples)), model.vectors, digests, pooled).values()}
     is_copy = copies_among([*model.examples, *new])[model.num_images :] < model.num_images
+    is_copy &= model.defects is None  # Under a fixed camera, another part or a small defect may look like a copy.
     return is_copy | np.array([digest in known for digest in digests])

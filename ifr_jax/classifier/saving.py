@@ -16,6 +16,7 @@ removes the old checkpoint. Any other folder that is not empty is refused.
 | `held_out` | The logits that each got when it was left out, or NaN |
 | `copies` | For each, the number of the first that looks the same |
 | `clusters`, `gallery:groups` | For each, the number of its sitting; and a hash of any name that the user gave that |
+| `defects:*` | With a normal class: patches of some images, the image that each is from, and held-out scores |
 | `names:*` | The `vectors`, `offsets` and `weight` of the classes' names, if they count |
 
 | Metadata | Contents |
@@ -24,6 +25,7 @@ removes the old checkpoint. Any other folder that is not empty is refused.
 | `sha256`, `metadata_sha256` | Checksums of the arrays, and of the rest |
 | `backbone`, `method`, `settings` | Their descriptions, with the method's revision; and the arguments of `Classifier` |
 | `scale`, `lead_worth` | The factor that calibrates the logits, and how much they count in familiarity |
+| `defects` | The normal class, the grid of tiles, the threshold, and how much the method counts |
 | `decoding` | The levels of deep images, and the least size of a reduced JPEG |
 | `num_support`, `num_unlabelled` | How many images the method was given, with padding |
 | `outline` | The containers and shapes of `state`, if they are plain ones |
@@ -52,8 +54,9 @@ from ifr_jax.backbones.joint import PLUS
 from ifr_jax.backbones.registry import build
 from ifr_jax.backbones.saving import describe_backbone, restore_checkpoint, storable_tensors
 from ifr_jax.classifier import Settings
+from ifr_jax.classifier.defects import Defects
 from ifr_jax.classifier.examples import as_arrays, copies_among, from_arrays, shareable_names
-from ifr_jax.classifier.labels import checked_names
+from ifr_jax.classifier.labels import as_list, checked_names
 from ifr_jax.classifier.places import with_thumbnails
 from ifr_jax.classifier.predicting import Model
 from ifr_jax.classifier.report import Report
@@ -153,6 +156,7 @@ def _pack(saved: Saved) -> tuple[Tensors, dict[str, Any]]:
     check_method_storable(model.method, model.backbone)
     method, learned = pack_method(model.method)
     given, given_arrays = _pack_given_method(settings.method, model)
+    patches, defects = (None, None) if model.defects is None else model.defects.packed()
     metadata = {
         "backbone": describe_backbone(model.backbone),
         "method": method | {REVISION: model.revision},
@@ -162,6 +166,7 @@ def _pack(saved: Saved) -> tuple[Tensors, dict[str, Any]]:
         "keeps_images": model.keeps_images,
         "outline": _outline_state(model.state),
         "scale": model.scale,
+        "defects": defects,
         "lead_worth": model.lead_worth,
         "num_support": model.num_support,
         "num_unlabelled": model.num_unlabelled,
@@ -174,6 +179,7 @@ def _pack(saved: Saved) -> tuple[Tensors, dict[str, Any]]:
         "given_method": given_arrays,
         "state": model.state.learned,
         "names": model.names,
+        "defects": patches,
         "gallery": _gallery(model) if model.num_images else None,  # Orbax stores no empty array.
         "support": model.support,
         "copies": model.copies if model.num_images else None,
@@ -203,7 +209,7 @@ def _unpack(arrays: Tensors, metadata: dict[str, Any], source: object) -> Saved:
 
 def _restore_model(arrays: Tensors, metadata: dict[str, Any]) -> Model:
     backbone = build(restore_checkpoint(section(arrays, "backbone"), metadata["backbone"]))
-    gallery, names = section(arrays, "gallery"), section(arrays, "names")
+    gallery, names, patches = (section(arrays, name) for name in ("gallery", "names", "defects"))
     classes = tuple(ast.literal_eval(metadata["classes"]))
     examples = from_arrays(gallery, classes, ast.literal_eval(metadata["paths"])) if gallery else ()
     model = Model(
@@ -220,6 +226,7 @@ def _restore_model(arrays: Tensors, metadata: dict[str, Any]) -> Model:
         num_unlabelled=metadata["num_unlabelled"],
         names=NameScores(**jax.device_put(names)) if names else None,
         support=section(arrays, "support") or None,
+        defects=Defects.restore(patches, metadata["defects"], backbone) if patches else None,
         held_out=arrays.get("held_out"),
         clusters=arrays.get("clusters"),
         lead_worth=metadata.get("lead_worth", 0.0),
@@ -240,7 +247,7 @@ def _pack_given_method(given: str | Method, model: Model) -> tuple[Any, Tensors]
 
 
 def _describe_settings(settings: Settings) -> dict[str, Any]:
-    _, backbone, image_size, pooling, names, seed = settings
+    _, backbone, image_size, pooling, names, seed, normal, false_alarms = settings
     is_named = isinstance(backbone, str | os.PathLike)
     return {
         "backbone": os.fspath(backbone) if is_named else None,  # type: ignore[arg-type]
@@ -248,6 +255,8 @@ def _describe_settings(settings: Settings) -> dict[str, Any]:
         "pooling": pooling,
         "names": _literal(checked_names(names)),
         "seed": int(seed),
+        "normal": _literal(normal if normal is None else as_list([normal])[0]),
+        "false_alarms": float(false_alarms),
     }
 
 
@@ -257,6 +266,7 @@ def _restore_settings(arrays: Tensors, metadata: dict[str, Any], model: Model) -
         method=stored["method"] if isinstance(stored["method"], str) else restore_method(stored["method"], learned),
         backbone=stored["backbone"] or model.backbone,
         names=ast.literal_eval(stored["names"]),
+        normal=ast.literal_eval(stored.get("normal", "None")),
     )
 
 

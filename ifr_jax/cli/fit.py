@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -14,6 +15,7 @@ from ifr_jax.classifier import Settings, editing, saving
 from ifr_jax.classifier.export import export_model
 from ifr_jax.classifier.fitting import fit_classifier
 from ifr_jax.classifier.inputs import MAX_UNLABELLED, at_most, file_source, files_at, read_labelled
+from ifr_jax.classifier.inspection import fit_cards, score_cards, score_findings
 from ifr_jax.classifier.page import Thumbnail, render_page
 from ifr_jax.classifier.places import located, picture_of, with_thumbnail
 from ifr_jax.classifier.report import Outcomes, Report, held_out_outcomes, left_out_notes, score_model
@@ -44,6 +46,8 @@ def fit(arguments: Namespace) -> None:
         earlier, _, settings = (
             saving.load(arguments.model) if arguments.command == "add" else (None, None, Settings.of(arguments))
         )
+        given = {name: getattr(arguments, name) for name in ("normal", "false_alarms")}
+        settings = settings._replace(**{name: value for name, value in given.items() if value is not None})
         images = sources[0] if len(sources) == 1 else sources
         fit = fit_classifier(settings, images, None, arguments.unlabelled, earlier, arguments.group_by)
         return saving.Saved(*fit, settings)
@@ -60,6 +64,8 @@ def fit(arguments: Namespace) -> None:
             notes,
             lambda row: picture_of(with_thumbnail(model, examples[held[row]])),
             report,
+            defects=report.defects,
+            cards=fit_cards(model),
         )
     print(f"{report}\n\nWrote {' and '.join(map(str, filter(None, [output, arguments.report])))}.")
 
@@ -88,7 +94,13 @@ def _replace_classifier(output: Path, make: Callable[[], saving.Saved], argument
 def info(arguments: Namespace) -> None:
     facts = editing.describe(saving.load(arguments.model))
     if arguments.json:
-        print(json.dumps(facts | {"classes": {str(label): size for label, size in facts["classes"].items()}}, indent=2))
+        print(
+            json.dumps(
+                facts | {"classes": {str(label): size for label, size in facts["classes"].items()}},
+                indent=2,
+                default=str,
+            )
+        )
         return
     estimate, holds = facts["estimate"], facts["holds"]
     accuracy = "{accuracy:.1%}, from {images:,} held-out images (95% interval {low:.0%} to {high:.0%})"
@@ -100,7 +112,10 @@ def info(arguments: Namespace) -> None:
         f"{holds['names'] or 'no'} file names.",
         "",
         "Classes, and their images:",
-        *(f"  {label}: {size:,}" for label, size in facts["classes"].items()),
+        *(
+            f"  {label}: {size:,}{' (normal)' * (label == facts.get('normal'))}"
+            for label, size in facts["classes"].items()
+        ),
     ]
     print(*map(spelled_out, lines), sep="\n")
 
@@ -109,19 +124,26 @@ def score(arguments: Namespace) -> None:
     _check_page(arguments)
     cache_programs()
     model = saving.load(arguments.model).model
+    if arguments.masks:
+        model.check_defects()
     labelled = read_labelled(_sources(arguments), None, "test")
     counted, outcomes, notes = score_model(model, labelled)
+    images = [labelled.images[image] for image in counted]
+    sizes = {outcomes.labels[recall.place]: recall.size for recall in outcomes.recalls}
+    report = Report(sizes, layout=labelled.layout, defects=score_findings(model, outcomes, images, arguments.masks))
+    cards = score_cards(model, outcomes, images)
+    if report.defects and len(model.labels) == 1:  # Its accuracy would be only the share of good images.
+        outcomes = outcomes._replace(given=outcomes.given[:0])
 
     def thumbnail(row: int) -> Image.Image | None:
         with contextlib.suppress(InputError):  # It may have gone since it was labelled.
-            return labelled.images[counted[row]].decoded_by(model.decoding).load()
+            return images[row].decoded_by(model.decoding).load()
         return None
 
     if arguments.report:
-        _write_page(arguments, outcomes, "The classifier on other images", [*notes, _SCORE_CAVEAT], thumbnail)
-    sizes = {outcomes.labels[recall.place]: recall.size for recall in outcomes.recalls}
-    report = Report(sizes, layout=labelled.layout)
-    print((report.with_outcomes(outcomes) if len(counted) else report).as_score(notes))
+        title, defects = "The classifier on other images", report.defects
+        _write_page(arguments, outcomes, title, [*notes, _SCORE_CAVEAT], thumbnail, defects=defects, cards=cards)
+    print((report.with_outcomes(outcomes) if len(outcomes.given) else report).as_score(notes))
     if arguments.report:
         print(f"Wrote {arguments.report}.")
 
@@ -177,6 +199,7 @@ def _write_page(
     notes: list[str],
     thumbnail: Thumbnail,
     report: Report | None = None,
+    **defects: Any,
 ) -> None:
-    page = render_page(outcomes, title, notes, None if arguments.private else thumbnail, report)
+    page = render_page(outcomes, title, notes, None if arguments.private else thumbnail, report, **defects)
     Writer.of_single_files(arguments.overwrite).write(arguments.report, page.encode())

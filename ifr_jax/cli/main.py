@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import ifr_jax
+from ifr_jax.classifier import Settings
 from ifr_jax.cli.messages import heartbeat, say, showing_messages
 from ifr_jax.errors import InputError
 from ifr_jax.runtime.progress import activity
@@ -225,6 +226,7 @@ def _fit(fit: argparse.ArgumentParser) -> None:
     _pooling(fit)
     fit.add_argument("--names", action="store_true", help="let the labels' words count too; needs --backbone best")
     fit.add_argument("--seed", type=int, default=0, metavar="N", help="decides folds and augmented views (0)")
+    _defects(fit, Settings._field_defaults["false_alarms"])
     _group_by(fit)
     _fitting_options(fit)
     _page(fit)
@@ -235,6 +237,7 @@ def _add(add: argparse.ArgumentParser) -> None:
     _model(add)
     _labelled_sources(add)
     _changed_output(add)
+    _defects(add, None)
     _group_by(add)
     _fitting_options(add)
     _page(add)
@@ -271,6 +274,12 @@ def _group_by(command: argparse.ArgumentParser) -> None:
     command.add_argument("--group-by", type=_not_empty, metavar="folder|COLUMN|REGEX", help=meaning)
 
 
+def _defects(command: argparse.ArgumentParser, share: float | None) -> None:
+    command.add_argument("--normal", metavar="CLASS", help="the class without defects; an only class is taken as such")
+    flagged = f"the share of good images that may be flagged ({share or 'as before'})"
+    command.add_argument("--false-alarms", type=_share, default=share, metavar="SHARE", help=flagged)
+
+
 def _changed_output(command: argparse.ArgumentParser) -> None:
     command.add_argument("--output", type=_local, metavar="MODEL", help="where the result goes; by default, MODEL")
 
@@ -288,6 +297,8 @@ def _fitting_options(command: argparse.ArgumentParser) -> None:
 def _score(score: argparse.ArgumentParser) -> None:
     _model(score)
     _labelled_sources(score)
+    masks = "masks of the defects, as CLASS/NAME.png or NAME_mask.png; MVTec's ground_truth is found without this"
+    score.add_argument("--masks", type=_not_empty, metavar="FOLDER", help=masks)
     _page(score)
     score.add_argument("--private", action="store_true", help="put no image and no file name on the page")
     _overwrite(score)
@@ -331,9 +342,11 @@ def _predict(predict: argparse.ArgumentParser) -> None:
     reject = "give no label to unfamiliar images, at the cost of about this share of known ones, such as 0.05"
     predict.add_argument("--reject", type=_share, metavar="SHARE", help=reject)
     predict.add_argument("--sort-into", type=_local, metavar="DIR", help="copy each image to DIR/LABEL/")
+    predict.add_argument("--heatmaps", type=_local, metavar="DIR", help="draw where each image's defects may be")
     predict.add_argument("--top-k", type=int, default=1, metavar="K", help="how many labels to give each image (1)")
     predict.add_argument("--format", choices=("csv", "jsonl"), default="csv", help="CSV (default) or JSON Lines")
     predict.add_argument("--bom", action="store_true", help="start the CSV with the mark by which Excel knows UTF-8")
+    predict.add_argument("--overwrite", action="store_true", help="replace heat maps that ifr did not write")
 
 
 def _explain(explain: argparse.ArgumentParser) -> None:

@@ -19,6 +19,7 @@ import ifr_jax
 from ifr_jax.backbones.loading import DEFAULT_BACKBONE
 from ifr_jax.classifier import saving
 from ifr_jax.classifier.inputs import file_source, files_at
+from ifr_jax.classifier.inspection import writing_heat_maps
 from ifr_jax.classifier.labels import folder_names
 from ifr_jax.classifier.predicting import Answer, Model, Reply, label_and_cache, label_each, label_stream, softmax
 from ifr_jax.classifier.report import Outlook
@@ -47,6 +48,7 @@ class _Prediction(NamedTuple):
     best: list[tuple[Any, float | None]]
     familiarity: float | None = None
     is_refused: bool = False
+    anomaly: float | None = None
 
 
 def predict(arguments: Namespace) -> int:
@@ -60,8 +62,12 @@ def predict(arguments: Namespace) -> int:
     model = saving.load(arguments.model).model
     if rejects:
         model.check_familiarity()
-    elif len(model.labels) == 1:
+    elif len(model.labels) == 1 and model.defects is None:
         say("this classifier has one class, which every image gets; add --reject 0.05 to find those unlike it.")
+    if (maps := arguments.heatmaps) is not None:
+        model.check_defects()
+        if any(maps.resolve().is_relative_to(Path(path).expanduser().resolve()) for path in arguments.paths):
+            raise InputError(f"{maps} is among the images, and its pictures would count as such; choose another.")
     with_pooled = rejects or model.readouts[0] != IMAGES  # For any other method, that costs no second pass.
     subfolders = folder_names(model.labels)
     sorter = None
@@ -74,27 +80,33 @@ def predict(arguments: Namespace) -> int:
             for path, answer in replies:
                 if not isinstance(answer, InputError):
                     is_refused = _prediction(model, path, answer, 1, arguments.reject).is_refused
+                    is_refused |= len(model.labels) == 1 and not rejects and (answer.anomaly or 0) > 1
                     sorter.copy(path, LOOSE if is_refused else subfolders[answer.logits.argmax()])
                 yield path, answer
         say(str(sorter))
 
+    def drawing(replies: Iterable[Reply], images: list[Source]) -> Iterable[Reply]:
+        return replies if maps is None else writing_heat_maps(model, replies, images, maps, arguments.overwrite)
+
     if reads_input:
-        replies = label_each(model, _sources_from_input(), with_pooled)
+        replies = drawing(label_each(model, _sources_from_input(), with_pooled), [])
         return _print_replies(model, replies if sorter is None else sorting(replies, sorter), 0, arguments)
     with activity("listing the images"):  # Once, so that a file that then vanishes is still counted.
         listed = [found for path in arguments.paths for found in files_at(path)]
         images = list(map(file_source, listed if sorter is None else sorter.originals(listed)))
     if sorter is None:
-        return _print_replies(model, label_stream(model, images, with_pooled), len(images), arguments)
+        return _print_replies(model, drawing(label_stream(model, images, with_pooled), images), len(images), arguments)
     # All are sorted before any is printed, since the reader of the output may stop the command.
-    return _print_replies(model, list(sorting(label_and_cache(model, images), sorter)), len(images), arguments)
+    replies = list(sorting(drawing(label_and_cache(model, images), images), sorter))
+    return _print_replies(model, replies, len(images), arguments)
 
 
 def _print_replies(model: Model, replies: Iterable[Reply], count: int, arguments: Namespace) -> int:
     """Prints a row for each image, and returns the exit status."""
     print_in_utf8()
     top_k, rejects = min(arguments.top_k, len(model.labels)), arguments.reject is not None
-    write = _start_csv(top_k, rejects, arguments.bom) if arguments.format == "csv" else _print_json
+    scores = ["familiarity"] * rejects + ["anomaly"] * (model.defects is not None)
+    write = _start_csv(top_k, scores, arguments.bom) if arguments.format == "csv" else _print_json
     total, failures, outlook = 0, 0, Outlook()
     with progress_bar("labelling", count, "image", delay=_QUIET_SECONDS) as bar:
         for path, answer in replies:
@@ -125,20 +137,21 @@ def _prediction(model: Model, path: str, answer: Answer, top_k: int, reject: flo
         familiarity = float(f"{answer.familiarity:.{_DIGITS}g}")  # Significant digits keep the least familiar in order.
         is_refused = answer.familiarity < reject
     best = [(None if is_refused else model.labels[k], round(probabilities[k].item(), _DIGITS)) for k in likeliest]
-    return _Prediction(path, best, familiarity, is_refused)
+    anomaly = None if answer.anomaly is None else round(answer.anomaly, _DIGITS)
+    return _Prediction(path, best, familiarity, is_refused, anomaly)
 
 
-def _start_csv(top_k: int, with_familiarity: bool, bom: bool) -> Callable[[_Prediction], None]:
+def _start_csv(top_k: int, scores: list[str], bom: bool) -> Callable[[_Prediction], None]:
     """Prints the header, and returns a function that prints a row."""
     if bom:
         sys.stdout.write("\N{BYTE ORDER MARK}")
     suffixes = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]
     header = ["path", *(name + suffix for suffix in suffixes for name in ("label", "probability"))]
-    print(csv_line([*header, "familiarity"] if with_familiarity else header), end="", flush=True)
+    print(csv_line(header + scores), end="", flush=True)
 
     def print_row(prediction: _Prediction) -> None:
         row = [prediction.path, *(cell for pair in prediction.best for cell in pair)]
-        print(csv_line([*row, prediction.familiarity] if with_familiarity else row), end="", flush=True)
+        print(csv_line(row + [getattr(prediction, name) for name in scores]), end="", flush=True)
 
     return print_row
 
@@ -146,8 +159,7 @@ def _start_csv(top_k: int, with_familiarity: bool, bom: bool) -> Callable[[_Pred
 def _print_json(prediction: _Prediction) -> None:
     top = [{"label": label, "probability": probability} for label, probability in prediction.best]
     line = {"path": prediction.path, **top[0]} | ({"top": top} if len(top) > 1 else {})
-    if prediction.familiarity is not None:
-        line["familiarity"] = prediction.familiarity
+    line |= {name: score for name in ("familiarity", "anomaly") if (score := getattr(prediction, name)) is not None}
     print(json.dumps(line, default=repr), flush=True)
 
 

@@ -61,7 +61,6 @@ def test_it_works_with_scikit_learn(classifier, bars):
     [
         (FOUR, None, "have no labels"),
         (FOUR, [0, 1, 0], "4 images and 3 labels"),
-        ([FLAT, FLAT], [0, 0], "One class needs 2 images or more that differ"),
         ([], [], "needs images"),
         (FOUR, [0, 1, np.nan, 1], "NaN"),
         (FOUR, [[0, 1], [1, 0], [0, 1], [1, 0]], "one-hot rows"),

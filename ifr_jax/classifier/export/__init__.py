@@ -20,9 +20,10 @@ from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Inputs, input_shapes, per_input, stack_inputs
 from ifr_jax.classifier.export.graph import IMAGES, Graph, quantise, trace
 from ifr_jax.classifier.export.primitives import NoTranslation, translate
-from ifr_jax.classifier.export.resizing import add_levels, add_resizing
+from ifr_jax.classifier.export.resizing import add_enlarging, add_levels, add_resizing, add_stretching
+from ifr_jax.classifier.inspection import enlarged
 from ifr_jax.classifier.places import some_thumbnails
-from ifr_jax.classifier.predicting import Model, ModelOutputs
+from ifr_jax.classifier.predicting import Model, ModelOutputs, softmax
 from ifr_jax.data.levels import FULL_RANGE, WHITE, Levels
 from ifr_jax.errors import InputError
 from ifr_jax.methods.registry import kind_of
@@ -122,9 +123,15 @@ def _translate_model(model: Model) -> Graph:
     preprocessing, levels = model.backbone.preprocessing, _levels_of(model)
     graph = Graph(np.float32 if levels else np.uint8)
     planes = add_levels(graph, levels)
-    program = trace(model.outputs, input_shapes(preprocessing, 1))
-    for pixels, own in zip(program.inputs, jax.tree.leaves(per_input(preprocessing)), strict=True):
-        pixels.name = add_resizing(graph, planes, own)
+    shapes = [input_shapes(preprocessing, 1)]
+    inputs = [add_resizing(graph, planes, own) for own in jax.tree.leaves(per_input(preprocessing))]
+    if model.defects is not None:
+        height, width = (model.defects.scanner.side * _grid_of(model)).tolist()
+        shapes.append(jax.ShapeDtypeStruct((1, height, width, 3), np.uint8))
+        inputs.append(add_stretching(graph, planes, height, width))
+    program = trace(lambda images: model.outputs(*images), shapes)
+    for pixels, name in zip(program.inputs, inputs, strict=True):
+        pixels.name = name
     try:
         for step in program.steps:
             translate(graph, step)
@@ -133,17 +140,26 @@ def _translate_model(model: Model) -> Graph:
             f"Cannot export {kind_of(model.method)} on this backbone, since JAX's `{error}` has no translation. "
             f"Fit with a built-in backbone and one of: {', '.join(COVERED_METHODS)}."
         ) from None
-    for name, value in zip(ModelOutputs._fields, program.outputs, strict=True):
-        graph.add("Identity", value, output=name)
+    for name, value in zip(_output_shapes(model), program.outputs, strict=True):
+        graph.add("Identity", add_enlarging(graph, planes, value) if name == "anomaly_map" else value, output=name)
     return graph
+
+
+def _grid_of(model: Model) -> np.ndarray:
+    """Returns the rows and columns of tiles that the file cuts every image into."""
+    return np.array((1, 1) if model.defects is None else (model.defects.scanner.rows, model.defects.scanner.columns))
+
+
+def _output_shapes(model: Model) -> dict[str, tuple[int | str, ...]]:
+    shapes = ModelOutputs(("N", len(model.labels)), ("N",), *([("N",), ("N", "H", "W")] if model.defects else []))
+    return {name: shape for name, shape in shapes._asdict().items() if shape}
 
 
 def _serialise(graph: Graph, model: Model) -> bytes:
     """Returns the file. A label that JSON has no form for, such as bytes, becomes text."""
     import onnx
 
-    shapes = ("N", len(model.labels)), ("N",)
-    exported = graph.as_model(dict(zip(ModelOutputs._fields, shapes, strict=True)))
+    exported = graph.as_model(_output_shapes(model))
     exported.producer_name = _PRODUCER
     levels = _levels_of(model)
     facts = {"classes": model.labels, "levels": levels and [levels.black, levels.white]}
@@ -159,13 +175,14 @@ class Agreement(NamedTuple):
     probability_difference: float
     familiarity_difference: float
     is_close: bool
+    anomaly_difference: float | None = None
 
     def __str__(self) -> str:
         return (
             f"In ONNX Runtime, {self.num_same_labels} of {self.num_images} trial images of {len(_SIZES)} sizes got the "
             f"classifier's label. Probabilities differed by at most {self.probability_difference:.2g}, and "
             f"familiarity by {self.familiarity_difference:.2g}."
-        )
+        ) + ("" if self.anomaly_difference is None else f" Anomalies differed by {self.anomaly_difference:.2g}.")
 
 
 class Trial(NamedTuple):
@@ -180,10 +197,22 @@ class Trial(NamedTuple):
         def answer_with(backbone: Backbone, pixels: Inputs) -> ModelOutputs:
             return model.replace(backbone=backbone).outputs(pixels)
 
+        def answer(images: list[Image.Image]) -> ModelOutputs:
+            pixels = [preprocessing.resize_compactly(image) for image in images]
+            outputs = answer_with(model.backbone, stack_inputs(pixels))
+            if model.defects is None:
+                return outputs
+            found = [model.inspected(*pair) for pair in zip(model.answer(pixels), images, strict=True)]
+            return outputs._replace(
+                probabilities=softmax(np.array([own.logits for own in found])),
+                anomaly=[own.anomaly for own in found],
+                anomaly_map=[enlarged(own.anomaly_map, images[0].size) for own in found],
+            )
+
         preprocessing = model.backbone.preprocessing
-        batches = _trial_batches(some_thumbnails(model, len(_SIZES) * _BATCH_SIZE), preprocessing.resized_side)
-        resized = [[preprocessing.resize_compactly(Image.fromarray(image)) for image in batch] for batch in batches]
-        expected = _joined([answer_with(model.backbone, stack_inputs(pixels)) for pixels in resized])
+        thumbnails = some_thumbnails(model, len(_SIZES) * _BATCH_SIZE)
+        batches = _trial_batches(thumbnails, preprocessing.resized_side * _grid_of(model))
+        expected = _joined([answer(list(map(Image.fromarray, batch))) for batch in batches])
         if levels := _levels_of(model):
             batches = [(levels.black + batch * (levels.span / WHITE)).astype(np.float32) for batch in batches]
         return cls(batches, expected)
@@ -193,19 +222,22 @@ class Trial(NamedTuple):
         import onnxruntime
 
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        found = _joined([ModelOutputs(*session.run(ModelOutputs._fields, {IMAGES: batch})) for batch in self.batches])
+        found = _joined([ModelOutputs(*session.run(None, {IMAGES: batch})) for batch in self.batches])
         is_same = found.probabilities.argmax(axis=1) == self.expected.probabilities.argmax(axis=1)
-        probabilities, familiarity = map(_differences, found, self.expected)
+        pairs = zip(found, self.expected, strict=True)
+        probabilities, familiarity, *anomalies = (_differences(*pair) for pair in pairs if pair[0] is not None)
+        largest = max(own.max() for own in (probabilities, *anomalies))
         return Agreement(
             num_images=len(is_same),
             num_same_labels=int(is_same.sum()),
             probability_difference=float(probabilities.max()),
             familiarity_difference=float(familiarity.max()),
-            is_close=bool(probabilities.max() <= _TOLERANCE and np.sum(familiarity > _TOLERANCE) <= _MAX_ON_STEPS),
+            is_close=bool(largest <= _TOLERANCE and np.sum(familiarity > _TOLERANCE) <= _MAX_ON_STEPS),
+            anomaly_difference=max((float(own.max()) for own in anomalies), default=None),
         )
 
 
-def _trial_batches(thumbnails: np.ndarray, side: int) -> list[np.ndarray]:
+def _trial_batches(thumbnails: np.ndarray, sides: np.ndarray) -> list[np.ndarray]:
     """Returns a batch of each size, made of thumbnails of labelled images, or else of random patterns."""
     rng, count = np.random.default_rng(0), len(_SIZES) * _BATCH_SIZE
     if not len(thumbnails):
@@ -213,7 +245,7 @@ def _trial_batches(thumbnails: np.ndarray, side: int) -> list[np.ndarray]:
     chosen = np.linspace(0, len(thumbnails) - 1, count).round().astype(int).reshape(len(_SIZES), _BATCH_SIZE)
 
     def enlarge(number: int, size: tuple[float, float]) -> np.ndarray:
-        height, width = (round(side * factor) for factor in size)
+        height, width = map(round, sides * size)
         smooth = np.asarray(Image.fromarray(thumbnails[number]).resize((width, height)))
         return np.clip(smooth + rng.integers(-_GRAIN, _GRAIN + 1, smooth.shape), 0, 255).astype(np.uint8)
 
@@ -221,9 +253,14 @@ def _trial_batches(thumbnails: np.ndarray, side: int) -> list[np.ndarray]:
 
 
 def _joined(batches: Sequence[ModelOutputs]) -> ModelOutputs:
-    return ModelOutputs(*map(np.concatenate, zip(*batches, strict=True)))
+    """Joins the batches' outputs. The maps, whose sizes differ, become one vector."""
+    *rows, maps = zip(*batches, strict=True)
+    joined = [None if own[0] is None else np.concatenate(own) for own in rows]
+    return ModelOutputs(*joined)._replace(anomaly_map=None if maps[0] is None else np.concatenate(maps, axis=None))
 
 
 def _differences(found: np.ndarray | jax.Array, expected: np.ndarray | jax.Array) -> np.ndarray:
-    differences = np.where(np.isnan(found) & np.isnan(expected), 0, np.abs(found - expected))
+    """Those of values above 1, as anomalies may be, are shares of the value."""
+    differences = np.abs(found - expected) / np.maximum(expected, 1)
+    differences = np.where(np.isnan(found) & np.isnan(expected), 0, differences)
     return np.where(np.isnan(differences), np.inf, differences)
