@@ -6,7 +6,19 @@ import { upload } from "./api.js";
 import { $, chooseFiles, complain, count, element, fill, number, toast } from "./dom.js";
 import { Grid } from "./grid.js";
 import { cellList, dropped, inOrder, listsOf } from "./lists.js";
-import { canUndo, colourOf, guessOf, isOpen, isSkipped, labelOf, setLabels, skip, store, undo, until } from "./store.js";
+import {
+  canUndo,
+  colourOf,
+  guessOf,
+  isOpen,
+  isSkipped,
+  labelOf,
+  setLabels,
+  skip,
+  store,
+  undo,
+  until,
+} from "./store.js";
 import { drawViewer, openViewer } from "./viewer.js";
 
 export const grid = new Grid($("#grid"), drawSelection, () => grid.current && openViewer());
@@ -31,17 +43,28 @@ export function drawBrowser(name) {
   const cell = store.state.model && chosenCell();
   lists = screen === "understand" ? (cell ? [cellList(...cell)] : []) : screen === "use" ? [] : listsOf(screen);
   $("#browser").hidden = screen === "use" || (screen === "understand" && !cell);
-  list = lists.find((own) => own.key === chosenKeys[screen]) ?? lists.find((own) => screen === "label" || own.members.length) ?? lists[0];
+  list =
+    lists.find((own) => own.key === chosenKeys[screen]) ??
+    lists.find((own) => screen === "label" || own.members.length) ??
+    lists[0];
   chosenKeys[screen] = list?.key;
 
   const sought = screen === "label" ? $("#search").value.trim().toLowerCase() : "";
   const isSought = (id) => !sought || store.byId.get(id)?.name.toLowerCase().includes(sought);
-  const [key, members, shown] = [JSON.stringify([screen, list?.key, sought]), list?.members.filter(isSought) ?? [], new Set(grid.ids)];
+  const [key, members, shown] = [
+    JSON.stringify([screen, list?.key, sought]),
+    list?.members.filter(isSought) ?? [],
+    new Set(grid.ids),
+  ];
   const isNew = key !== shownKey || !grid.ids.length;
   if (isNew) grid.show(list ? inOrder({ ...list, members }) : []);
   else if (list?.grows) grow(members.filter((id) => !shown.has(id)));
   const now = new Set(members);
-  const isStale = !isNew && list && !list.grows && (members.some((id) => !shown.has(id)) || grid.ids.some((id) => isOpen(id) && !now.has(id)));
+  const isStale =
+    !isNew &&
+    list &&
+    !list.grows &&
+    (members.some((id) => !shown.has(id)) || grid.ids.some((id) => isOpen(id) && !now.has(id)));
   shownKey = key;
   grid.showsTests = Boolean(list?.showsTests);
 
@@ -65,7 +88,12 @@ function grow(ids) {
 }
 
 function chip(own) {
-  const properties = { className: "chip", "aria-pressed": own === list, "data-key": own.key, onclick: () => showList(own.key) };
+  const properties = {
+    className: "chip",
+    "aria-pressed": own === list,
+    "data-key": own.key,
+    onclick: () => showList(own.key),
+  };
   const dot = own.label !== undefined && element("span", { className: "dot", "--colour": colourOf(own.label) });
   const size = own.key !== "suggested" && element("small", {}, number(own.members.length));
   return element("button", properties, dot, element("bdi", {}, own.title ?? ""), size);
@@ -76,20 +104,30 @@ function lead() {
   const { classes, model } = store.state;
   if (screen !== "label" || list.key !== "suggested") return list.lead;
   const step = (title, words) => element("span", { className: "step" }, element("b", {}, title), words);
-  if (classes.length < 2) return step("First, name your classes. ", `Look through these images, and add ${classes.length ? "another" : "each"} kind that you want to tell apart.`);
-  if (!model) return step("Now label the outlined image. ", "Click its class, or press that class’s number. Guesses begin once two classes have an image.");
+  if (classes.length < 2)
+    return step(
+      "First, name your classes. ",
+      `Look through these images, and add ${classes.length ? "another" : "each"} kind that you want to tell apart.`,
+    );
+  if (!model)
+    return step(
+      "Now label the outlined image. ",
+      "Click its class, or press that class’s number. Guesses begin once two classes have an image.",
+    );
   return `${list.lead} Give each its class, or accept the dashed guess.`;
 }
 
 function drawNothing(sought) {
   const isBare = !store.images.length && !store.state.waiting;
-  const [title, words] =
-    isBare ? ["No images yet", "The folder has none that can be read. Drop some on this page."]
-    : !list ? ["No guesses yet", "Label an image of each of two classes, and every other image gets a guess."]
-    : sought ? ["No file has that name", `None in this list has “${sought}” in it.`]
-    : list.empty;
-  const action =
-    isBare ? element("button", { className: "primary", onclick: () => chooseFiles(addImages) }, "Choose images")
+  const [title, words] = isBare
+    ? ["No images yet", "The folder has none that can be read. Drop some on this page."]
+    : !list
+      ? ["No guesses yet", "Label an image of each of two classes, and every other image gets a guess."]
+      : sought
+        ? ["No file has that name", `None in this list has “${sought}” in it.`]
+        : list.empty;
+  const action = isBare
+    ? element("button", { className: "primary", onclick: () => chooseFiles(addImages) }, "Choose images")
     : !list && element("a", { href: "#label" }, "Start labelling");
   fill($("#nothing"), element("h2", {}, title), element("p", {}, words), action);
 }
@@ -99,7 +137,11 @@ const acceptable = () => grid.chosen.filter((id) => labelOf(id) === null && gues
 function drawSelection() {
   const [{ chosen, ticked }, numGuesses] = [grid, acceptable().length];
   grid.draw();
-  $("#selected").textContent = ticked.size ? `${number(ticked.size)} selected` : chosen.length ? `${number(grid.cursor + 1)} of ${number(grid.ids.length)}` : "";
+  $("#selected").textContent = ticked.size
+    ? `${number(ticked.size)} selected`
+    : chosen.length
+      ? `${number(grid.cursor + 1)} of ${number(grid.ids.length)}`
+      : "";
   $("#select-rest").textContent = ticked.size ? "Select none" : grid.cursor ? "Select from here on" : "Select all";
   $("#select-rest").hidden = !chosen.length;
   $("#accept span").textContent = numGuesses > 1 ? `Accept ${number(numGuesses)} guesses` : "Accept guess";
@@ -134,7 +176,12 @@ export const commands = {
     const ids = targets().filter((id) => labelOf(id) === null && guessOf(id));
     apply(ids, () => setLabels(ids.map((id) => [id, guessOf(id).label])), "Accepted the guesses for");
   },
-  skip: () => apply(targets().filter((id) => !isSkipped(id)), skip, "Skipped"),
+  skip: () =>
+    apply(
+      targets().filter((id) => !isSkipped(id)),
+      skip,
+      "Skipped",
+    ),
   clear() {
     const ids = targets().filter((id) => !isOpen(id));
     if (ids.length) setLabels(ids.map((id) => [id, null]));
@@ -150,11 +197,15 @@ export async function addImages(files) {
   const [ids, refusals] = [[], []];
   for (const [place, file] of files.entries()) {
     toast(`Adding ${place + 1} of ${count(files.length, "file")}…`);
-    await upload("images", file).then(({ id }) => ids.push(id), (refusal) => refusals.push(refusal));
+    await upload("images", file).then(
+      ({ id }) => ids.push(id),
+      (refusal) => refusals.push(refusal),
+    );
   }
   const { images, added } = store.state.folders;
   const copied = ids.length ? `Added ${count(ids.length, "image")} to ${images}/${added}. ` : "";
-  if (refusals.length) complain(new Error(`${copied}${count(refusals.length, "file")} left out: ${refusals[0].message}`));
+  if (refusals.length)
+    complain(new Error(`${copied}${count(refusals.length, "file")} left out: ${refusals[0].message}`));
   else toast(copied);
   if (!ids.length) return;
   await until(() => ids.every((id) => store.byId.has(id)));
@@ -171,4 +222,5 @@ $("#select-rest").onclick = () => grid.tick(grid.ticked.size ? Infinity : grid.c
 $("#refresh").onclick = () => showList(list.key);
 $("#search").oninput = () => drawBrowser(screen);
 $("#add-images").onclick = () => chooseFiles(addImages);
-for (const part of ["#lists", "#refresh", "#browser footer", "#classes", "#findings"]) $(part).addEventListener("click", focusGrid);
+for (const part of ["#lists", "#refresh", "#browser footer", "#classes", "#findings"])
+  $(part).addEventListener("click", focusGrid);

@@ -9,12 +9,28 @@ const MAX_CLASSES = 20;
 /** Returns the estimated accuracy with its interval, or else why there is none. */
 function estimate() {
   const { model } = store.state;
-  const [title, note] = [element("h3", {}, "Estimated accuracy"), (words) => element("p", { className: "note" }, words)];
-  if (!model?.estimate) return [title, note(model ? "Too early to tell. Label a few more of each class." : "It appears once you have labelled a few images.")];
+  const [title, note] = [
+    element("h3", {}, "Estimated accuracy"),
+    (words) => element("p", { className: "note" }, words),
+  ];
+  if (!model?.estimate)
+    return [
+      title,
+      note(
+        model
+          ? "Too early to tell. Label a few more of each class."
+          : "It appears once you have labelled a few images.",
+      ),
+    ];
   const { accuracy, low, high } = model.estimate;
   return [
     title,
-    element("p", { className: "figure" }, element("b", {}, percent(accuracy)), element("span", { className: "note" }, `likely ${percent(low)} to ${percent(high)}`)),
+    element(
+      "p",
+      { className: "figure" },
+      element("b", {}, percent(accuracy)),
+      element("span", { className: "note" }, `likely ${percent(low)} to ${percent(high)}`),
+    ),
     element("div", { className: "interval", "--low": low, "--high": high, "--at": accuracy }),
     model.verdict && element("p", { className: "error" }, "No better than chance so far."),
   ];
@@ -27,24 +43,50 @@ export function drawFindings(screen) {
   if (screen !== "understand") return;
   $("#findings").classList.toggle("empty", !model);
   if (!model) {
-    const words = "Once you have labelled a few images of each class, this shows how often the classifier is right, and which classes it confuses.";
-    return fill($("#findings"), element("h2", {}, "Nothing to measure yet"), element("p", {}, words), element("a", { href: "#label" }, "Start labelling"));
+    const words =
+      "Once you have labelled a few images of each class, this shows how often the classifier is right, and which classes it confuses.";
+    return fill(
+      $("#findings"),
+      element("h2", {}, "Nothing to measure yet"),
+      element("p", {}, words),
+      element("a", { href: "#label" }, "Start labelling"),
+    );
   }
   const notes = [model.verdict, model.advice].filter(Boolean);
   const card = (...parts) => element("div", { className: "card" }, ...parts);
-  fill($("#findings"), card(...estimate(), ...notes.map((words) => element("p", { className: "note" }, ...prose(words)))), card(...matrix()));
+  fill(
+    $("#findings"),
+    card(...estimate(), ...notes.map((words) => element("p", { className: "note" }, ...prose(words)))),
+    card(...matrix()),
+  );
 }
 
 function matrix() {
   const tested = labelledIds().filter(testOf);
   const title = element("h3", {}, "What it confuses");
-  if (!tested.length) return [title, element("p", { className: "note" }, "A class needs several images, so that some can be left out and guessed.")];
+  if (!tested.length)
+    return [
+      title,
+      element("p", { className: "note" }, "A class needs several images, so that some can be left out and guessed."),
+    ];
 
   const rows = Map.groupBy(tested, labelOf);
-  const errors = Map.groupBy(tested.filter((id) => labelOf(id) !== testOf(id).label).flatMap((id) => [labelOf(id), testOf(id).label]), (label) => label);
-  const worst = new Set(store.state.classes.toSorted((a, b) => (errors.get(b)?.length ?? 0) - (errors.get(a)?.length ?? 0)).slice(0, MAX_CLASSES));
+  const errors = Map.groupBy(
+    tested.filter((id) => labelOf(id) !== testOf(id).label).flatMap((id) => [labelOf(id), testOf(id).label]),
+    (label) => label,
+  );
+  const worst = new Set(
+    store.state.classes
+      .toSorted((a, b) => (errors.get(b)?.length ?? 0) - (errors.get(a)?.length ?? 0))
+      .slice(0, MAX_CLASSES),
+  );
   const classes = store.state.classes.filter((label) => worst.has(label));
-  const heading = (label, scope) => element("th", { scope, title: label }, element("div", {}, element("span", { className: "dot", "--colour": colourOf(label) }), element("bdi", {}, label)));
+  const heading = (label, scope) =>
+    element(
+      "th",
+      { scope, title: label },
+      element("div", {}, element("span", { className: "dot", "--colour": colourOf(label) }), element("bdi", {}, label)),
+    );
 
   function cell(given, guessed) {
     const size = rows.get(given)?.filter((id) => testOf(id).label === guessed).length;
@@ -63,14 +105,22 @@ function matrix() {
     return element("td", {}, element("button", properties, number(size)));
   }
 
-  const some = classes.length < store.state.classes.length ? ` These are the ${MAX_CLASSES} most confused classes.` : "";
+  const some =
+    classes.length < store.state.classes.length ? ` These are the ${MAX_CLASSES} most confused classes.` : "";
   return [
     title,
-    element("p", { className: "note" }, `Each labelled image was left out and guessed. A row is your label, and a column the guess. Click a cell to see its images.${some}`),
     element(
-      "table", { className: "matrix" },
+      "p",
+      { className: "note" },
+      `Each labelled image was left out and guessed. A row is your label, and a column the guess. Click a cell to see its images.${some}`,
+    ),
+    element(
+      "table",
+      { className: "matrix" },
       element("tr", {}, element("td"), ...classes.map((label) => heading(label, "col"))),
-      ...classes.map((given) => element("tr", {}, heading(given, "row"), ...classes.map((guessed) => cell(given, guessed)))),
+      ...classes.map((given) =>
+        element("tr", {}, heading(given, "row"), ...classes.map((guessed) => cell(given, guessed))),
+      ),
     ),
   ];
 }

@@ -15,7 +15,8 @@ export function tag(kind, label, ...more) {
   return element("span", properties, element("bdi", {}, label), ...more);
 }
 
-export const guessTag = ({ label, probability }) => tag("guess", label, element("small", {}, `? ${percent(probability)}`));
+export const guessTag = ({ label, probability }) =>
+  tag("guess", label, element("small", {}, `? ${percent(probability)}`));
 
 /** Returns a person's label as a solid tag, and a guess as a dashed one. */
 export function tagOf(id) {
@@ -88,7 +89,14 @@ export class Grid {
   move({ key, shiftKey }) {
     const { columns, height } = this.#layout();
     const page = columns * Math.max(1, Math.floor(this.scroller.clientHeight / (height + GAP)));
-    const steps = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns, PageUp: -page, PageDown: page };
+    const steps = {
+      ArrowLeft: -1,
+      ArrowRight: 1,
+      ArrowUp: -columns,
+      ArrowDown: columns,
+      PageUp: -page,
+      PageDown: page,
+    };
     const step = { ...steps, Home: -Infinity, End: Infinity }[key];
     if (step) this.moveTo(this.cursor + step, shiftKey);
     return Boolean(step);
@@ -109,7 +117,10 @@ export class Grid {
     }
     [...inSight].forEach((id, offset) => {
       const [tile, place] = [this.#tiles.get(id) ?? this.#makeTile(id), first + offset];
-      const [left, top] = [MARGIN + (place % columns) * (width + GAP), GAP / 2 + Math.floor(place / columns) * (height + GAP)];
+      const [left, top] = [
+        MARGIN + (place % columns) * (width + GAP),
+        GAP / 2 + Math.floor(place / columns) * (height + GAP),
+      ];
       Object.assign(tile.style, { left: `${left}px`, top: `${top}px`, width: `${width}px`, height: `${height}px` });
       this.#describe(tile, id, place);
     });
@@ -127,14 +138,23 @@ export class Grid {
     const tick = element("span", { className: "tick", title: "Select", "aria-hidden": true });
     const zoom = element("span", { className: "zoom", title: "Large view", "aria-hidden": true });
     const properties = { id: `tile-${id}`, className: "tile", role: "option", title: store.byId.get(id)?.name ?? "" };
-    const tile = element("div", properties, thumbnail(id), tick, zoom, element("div", { className: "test" }), element("div", { className: "caption" }));
+    const tile = element(
+      "div",
+      properties,
+      thumbnail(id),
+      tick,
+      zoom,
+      element("div", { className: "test" }),
+      element("div", { className: "caption" }),
+    );
     tile.hasPicture = store.byId.has(id);
     tile.ondblclick = (event) => event.target !== tick && this.onOpen();
     tile.onclick = (event) => {
       const place = this.ids.indexOf(id);
       if (event.shiftKey) return this.moveTo(place, true);
       if ((event.ctrlKey || event.metaKey) && !this.ticked.size && place !== this.cursor) this.ticked.add(this.current);
-      if (event.target !== zoom && (event.target === tick || event.ctrlKey || event.metaKey || this.ticked.size)) return this.toggle(place);
+      if (event.target !== zoom && (event.target === tick || event.ctrlKey || event.metaKey || this.ticked.size))
+        return this.toggle(place);
       this.moveTo(place);
       if (event.target === zoom) this.onOpen();
     };

@@ -27,17 +27,43 @@ export const inOrder = (list) => (list.rank ? sorted(list.members, list.rank) : 
 function labelling() {
   const all = allIds();
   const suggested = [...new Set([...dropped, ...store.state.suggested])].filter((id) => store.byId.has(id));
-  const done = store.state.waiting ? ["Reading your images…", "More will appear in a moment."] : ["Nothing is left to label", "Every image is labelled or skipped."];
+  const done = store.state.waiting
+    ? ["Reading your images…", "More will appear in a moment."]
+    : ["Nothing is left to label", "Every image is labelled or skipped."];
   return [
-    { key: "suggested", title: "Suggested", members: suggested.filter(isOpen), grows: true, empty: done, lead: "These images teach it the most." },
-    { key: "unlabelled", title: "Unlabelled", members: all.filter(isOpen), rank: nameOf, grows: true, empty: done, lead: "In order of their names." },
     {
-      key: "labelled", title: "Labelled", members: labelledIds(), rank: (id) => `${labelOf(id)}\n${nameOf(id)}`, grows: true,
-      lead: "The classifier learns from these alone.", empty: ["No labels yet", "Start with the suggested images."],
+      key: "suggested",
+      title: "Suggested",
+      members: suggested.filter(isOpen),
+      grows: true,
+      empty: done,
+      lead: "These images teach it the most.",
     },
     {
-      key: "skipped", title: "Skipped", members: all.filter(isSkipped), grows: true,
-      lead: "These are neither learned from nor suggested.", empty: ["Nothing is skipped", "Press S on an image that you cannot label."],
+      key: "unlabelled",
+      title: "Unlabelled",
+      members: all.filter(isOpen),
+      rank: nameOf,
+      grows: true,
+      empty: done,
+      lead: "In order of their names.",
+    },
+    {
+      key: "labelled",
+      title: "Labelled",
+      members: labelledIds(),
+      rank: (id) => `${labelOf(id)}\n${nameOf(id)}`,
+      grows: true,
+      lead: "The classifier learns from these alone.",
+      empty: ["No labels yet", "Start with the suggested images."],
+    },
+    {
+      key: "skipped",
+      title: "Skipped",
+      members: all.filter(isSkipped),
+      grows: true,
+      lead: "These are neither learned from nor suggested.",
+      empty: ["Nothing is skipped", "Press S on an image that you cannot label."],
     },
   ];
 }
@@ -51,20 +77,30 @@ function reviewing() {
     if ((guess?.familiarity ?? 1) < UNFAMILIAR) unfamiliar.push(id);
   }
   const classes = [...byClass].map(([label, members]) => ({
-    key: `class ${label}`, title: label, label, members, rank: (id) => guessOf(id).probability,
+    key: `class ${label}`,
+    title: label,
+    label,
+    members,
+    rank: (id) => guessOf(id).probability,
     lead: "The most doubtful come first. Correct the wrong ones, then select the rest and accept them.",
     empty: ["No guesses to review", "No unlabelled image is taken for this class."],
   }));
   return [
     ...classes,
     {
-      key: "mistakes", title: "Likely mistakes", showsTests: true, rank: (id) => -testOf(id).probability,
+      key: "mistakes",
+      title: "Likely mistakes",
+      showsTests: true,
+      rank: (id) => -testOf(id).probability,
       members: labelledIds().filter((id) => testOf(id) && testOf(id).label !== labelOf(id)),
       lead: "When each of these was left out, the classifier disagreed with your label. Either may be wrong; the surest come first.",
       empty: ["No likely mistakes", "The classifier agrees with every label that it could test."],
     },
     {
-      key: "unfamiliar", title: "Unfamiliar", members: unfamiliar, rank: (id) => guessOf(id).familiarity,
+      key: "unfamiliar",
+      title: "Unfamiliar",
+      members: unfamiliar,
+      rank: (id) => guessOf(id).familiarity,
       lead: "These are unlike all that you have labelled, the strangest first. Some may need a new class.",
       empty: ["Nothing looks unfamiliar", "Every image is like some that you have labelled."],
     },
@@ -74,7 +110,9 @@ function reviewing() {
 /** Returns the list of one cell of the confusion matrix. */
 export function cellList(given, guessed) {
   return {
-    key: JSON.stringify([given, guessed]), showsTests: true, rank: (id) => -testOf(id).probability,
+    key: JSON.stringify([given, guessed]),
+    showsTests: true,
+    rank: (id) => -testOf(id).probability,
     members: labelledIds().filter((id) => labelOf(id) === given && testOf(id)?.label === guessed),
     lead: `Labelled “${given}”, and ${given === guessed ? "guessed rightly" : `taken for “${guessed}”`}.`,
     empty: ["This cell is now empty", "Choose another."],

@@ -10,10 +10,15 @@ import { drawUse, tryImages } from "./use.js";
 import { openViewer, toggleMap } from "./viewer.js";
 
 const SCREENS = ["label", "review", "understand", "use"];
-const FAILURES = { embed: "Reading the images has stopped", learn: "Your labels are saved, but it cannot learn from them", save: "Your labels are saved, but the classifier is not" };
-const NO_KEY = "Open the whole address that “ifr serve” printed, with the key at its end. The key is new each time that it starts.";
+const FAILURES = {
+  embed: "Reading the images has stopped",
+  learn: "Your labels are saved, but it cannot learn from them",
+  save: "Your labels are saved, but the classifier is not",
+};
+const NO_KEY =
+  "Open the whole address that “ifr serve” printed, with the key at its end. The key is new each time that it starts.";
 
-const screen = () => (store.state ? SCREENS.find((name) => location.hash === `#${name}`) ?? "label" : "use");
+const screen = () => (store.state ? (SCREENS.find((name) => location.hash === `#${name}`) ?? "label") : "use");
 
 function draw() {
   for (const link of $("#screens").children) link.ariaCurrent = link.hash === `#${screen()}` ? "page" : null;
@@ -28,10 +33,21 @@ function draw() {
 function drawStatus() {
   const { state, trouble, images, numSending } = store;
   const alerts = Object.entries(state.errors).map(([work, error]) => `${FAILURES[work]}. ${error}.`);
-  if (trouble) alerts.unshift(trouble.status === 401 ? `The server has been started again. ${NO_KEY}` : "The server does not answer. The labels that you see are saved. If it has stopped, start it again and open its new address.");
+  if (trouble)
+    alerts.unshift(
+      trouble.status === 401
+        ? `The server has been started again. ${NO_KEY}`
+        : "The server does not answer. The labels that you see are saved. If it has stopped, start it again and open its new address.",
+    );
   fill($("#alerts"), ...alerts.map((words) => element("p", {}, words)));
 
-  const [words, kind] = trouble ? ["Offline", "error"] : numSending ? ["Saving…", "busy"] : isLearning() ? ["Saved. Learning…", "busy"] : ["All saved", "done"];
+  const [words, kind] = trouble
+    ? ["Offline", "error"]
+    : numSending
+      ? ["Saving…", "busy"]
+      : isLearning()
+        ? ["Saved. Learning…", "busy"]
+        : ["All saved", "done"];
   Object.assign($("#activity"), { textContent: words, className: kind });
 
   $("#progress").hidden = !state.waiting || "embed" in state.errors;
@@ -40,7 +56,12 @@ function drawStatus() {
 
   const { count: total, first } = state.problems;
   Object.assign($("#show-problems"), { hidden: !total, textContent: `${count(total, "file")} left out` });
-  fill($("#problems ul"), ...[...first, total > first.length && `And ${number(total - first.length)} more.`].filter(Boolean).map((line) => element("li", {}, line)));
+  fill(
+    $("#problems ul"),
+    ...[...first, total > first.length && `And ${number(total - first.length)} more.`]
+      .filter(Boolean)
+      .map((line) => element("li", {}, line)),
+  );
 }
 
 /** Follows a key, and returns whether it meant something. */
@@ -68,14 +89,27 @@ function press(event) {
   }
 
   const isOnControl = target.matches("button, a");
-  const name = store.state.classes[DIGITS.indexOf(event.code.startsWith("Digit") && !event.shiftKey ? event.code.at(-1) : key)];
-  const action = {
-    a: commands.accept, s: commands.skip, x: commands.clear, delete: commands.clear, z: commands.undo,
-    ...(dialog
-      ? { e: () => toggleMap("evidence"), d: () => toggleMap("defects") }
-      : { n: () => $("#class-name").focus(), "?": () => $("#help").showModal(), "[": () => stepList(-1), "]": () => stepList(1), escape: () => grid.tick(Infinity) }),
-    ...(isOnImages && !isOnControl && !dialog && { enter: openViewer, " ": () => grid.toggle(grid.cursor) }),
-  }[key] ?? (name !== undefined && (() => commands.label(name)));
+  const name =
+    store.state.classes[DIGITS.indexOf(event.code.startsWith("Digit") && !event.shiftKey ? event.code.at(-1) : key)];
+  const action =
+    {
+      a: commands.accept,
+      s: commands.skip,
+      x: commands.clear,
+      delete: commands.clear,
+      z: commands.undo,
+      ...(dialog
+        ? { e: () => toggleMap("evidence"), d: () => toggleMap("defects") }
+        : {
+            n: () => $("#class-name").focus(),
+            "?": () => $("#help").showModal(),
+            "[": () => stepList(-1),
+            "]": () => stepList(1),
+            escape: () => grid.tick(Infinity),
+          }),
+      ...(isOnImages && !isOnControl && !dialog && { enter: openViewer, " ": () => grid.toggle(grid.cursor) }),
+    }[key] ??
+    (name !== undefined && (() => commands.label(name)));
   if (action && !repeat) action(); // A key that is held down must not label a whole row.
   return Boolean(action);
 }
@@ -85,7 +119,10 @@ function acceptDrops() {
   document.addEventListener("dragover", (event) => {
     if (!hasFiles(event)) return;
     event.preventDefault();
-    cover.textContent = screen() === "use" ? "Drop images to try them" : `Drop images to copy them to ${store.state.folders.images}/${store.state.folders.added}`;
+    cover.textContent =
+      screen() === "use"
+        ? "Drop images to try them"
+        : `Drop images to copy them to ${store.state.folders.images}/${store.state.folders.added}`;
     cover.hidden = false;
   });
   cover.ondragleave = () => (cover.hidden = true);
@@ -133,7 +170,8 @@ try {
   else startPredicting(model);
   acceptDrops();
 } catch (refusal) {
-  const [title, words] = refusal.status === 401 ? ["This page needs its key", NO_KEY] : ["The page cannot start", refusal.message];
+  const [title, words] =
+    refusal.status === 401 ? ["This page needs its key", NO_KEY] : ["The page cannot start", refusal.message];
   [$("#splash").hidden, $("#app").hidden] = [false, true];
   fill($("#splash"), element("h2", {}, title), element("p", {}, words));
 }

@@ -3,7 +3,18 @@
 import { get, post } from "./api.js";
 import { complain, count, toast } from "./dom.js";
 
-const COLOURS = ["#2f62d9", "#b4530a", "#0b7d5c", "#b8327d", "#6d4bd0", "#0c7792", "#c0342f", "#5f7410", "#85593a", "#56627a"];
+const COLOURS = [
+  "#2f62d9",
+  "#b4530a",
+  "#0b7d5c",
+  "#b8327d",
+  "#6d4bd0",
+  "#0c7792",
+  "#c0342f",
+  "#5f7410",
+  "#85593a",
+  "#56627a",
+];
 const RETRY_MILLISECONDS = 1500;
 export const UNFAMILIAR = 0.05;
 
@@ -19,11 +30,12 @@ export const onChange = (listener) => listeners.add(listener);
 const announce = () => listeners.forEach((listener) => listener());
 
 /** Waits for the change that makes something true. */
-export const until = (isSo) => new Promise((wake) => {
-  const check = () => isSo() && listeners.delete(check) && wake();
-  listeners.add(check);
-  check();
-});
+export const until = (isSo) =>
+  new Promise((wake) => {
+    const check = () => isSo() && listeners.delete(check) && wake();
+    listeners.add(check);
+    check();
+  });
 
 function markOf(id) {
   return unconfirmed.has(id) ? unconfirmed.get(id).mark : store.state.marks[id];
@@ -60,7 +72,8 @@ export const canUndo = () => history.length > 0;
 export async function follow(first) {
   take(first);
   for (;;) {
-    while (document.hidden) await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
+    while (document.hidden)
+      await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
     const after = store.trouble ? "" : store.state.revision;
     const answer = await get(`state?after=${after}&known=${store.images.length}`).catch((refusal) => refusal);
     store.trouble = answer instanceof Error ? answer : null;
@@ -100,7 +113,10 @@ function send(path, body, marks = []) {
   };
   store.numSending++;
   const sent = lastSent.then(async () => post(path, await body));
-  lastSent = sent.then(({ version }) => settle(version), () => settle(0));
+  lastSent = sent.then(
+    ({ version }) => settle(version),
+    () => settle(0),
+  );
   return sent;
 }
 

@@ -8,11 +8,14 @@ const MAX_TRIALS = 12;
 const MAX_NAMED = 12;
 
 const downloads = [...document.querySelectorAll("[data-file]")];
-const command = (shownKey) => `curl -H "Authorization: Bearer ${shownKey}" \\\n  -F file=@photo.jpg ${new URL("api/predict", location)}`;
+const command = (shownKey) =>
+  `curl -H "Authorization: Bearer ${shownKey}" \\\n  -F file=@photo.jpg ${new URL("api/predict", location)}`;
 
 export function drawUse(model) {
   const named = model && model.classes.slice(0, MAX_NAMED).join(", ") + (model.classes.length > MAX_NAMED ? ", …" : "");
-  const accuracy = model?.estimate ? ` Its estimated accuracy is ${percent(model.estimate.low)} to ${percent(model.estimate.high)}.` : "";
+  const accuracy = model?.estimate
+    ? ` Its estimated accuracy is ${percent(model.estimate.low)} to ${percent(model.estimate.high)}.`
+    : "";
   $("#about").textContent = model
     ? `It knows ${count(model.classes.length, "class", "classes")} from ${count(model.images, "image")}: ${named}.${accuracy}`
     : "There is no classifier yet. Label an image of each of two classes.";
@@ -22,9 +25,21 @@ export function drawUse(model) {
 
   const folder = element("code", {}, store.state.folders.model);
   const isStored = store.state.stored && !isLearning();
-  fill($("#kept"), ...(model ? [`The classifier is ${isStored ? "saved" : "being saved"} in `, folder, ", which ", element("code", {}, "ifr predict"), " and the other commands read."] : ["The classifier will be saved in ", folder, "."]));
+  fill(
+    $("#kept"),
+    ...(model
+      ? [
+          `The classifier is ${isStored ? "saved" : "being saved"} in `,
+          folder,
+          ", which ",
+          element("code", {}, "ifr predict"),
+          " and the other commands read.",
+        ]
+      : ["The classifier will be saved in ", folder, "."]),
+  );
   for (const button of downloads) {
-    button.disabled = button.classList.contains("busy") || (button.dataset.file === "labels.csv" ? !labelledIds().length : !model);
+    button.disabled =
+      button.classList.contains("busy") || (button.dataset.file === "labels.csv" ? !labelledIds().length : !model);
   }
 }
 
@@ -36,7 +51,8 @@ async function download(button) {
     const href = URL.createObjectURL(await (await request(name)).blob());
     element("a", { href, download: name }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
-    if (name === "guesses.csv" && store.state.waiting) toast(`It lacks ${count(store.state.waiting, "image")} not yet read.`, true);
+    if (name === "guesses.csv" && store.state.waiting)
+      toast(`It lacks ${count(store.state.waiting, "image")} not yet read.`, true);
   } catch (refusal) {
     complain(refusal);
   }
@@ -54,7 +70,9 @@ async function tryImage(file) {
   picture.onload = () => URL.revokeObjectURL(picture.src);
   picture.onerror = () => picture.replaceWith(element("span", { className: "thumbnail missing" }, "No preview"));
   const answer = element("div", {}, element("span", { className: "busy note" }, "Looking…"));
-  $("#trials").prepend(element("li", {}, picture, element("div", {}, element("p", { className: "note" }, file.name), answer)));
+  $("#trials").prepend(
+    element("li", {}, picture, element("div", {}, element("p", { className: "note" }, file.name), answer)),
+  );
   $("#trials").children[MAX_TRIALS]?.remove();
   try {
     const [{ label, probability, familiarity }] = await upload("predict", file);

@@ -7,7 +7,11 @@ import { $, element, fill, percent } from "./dom.js";
 import { guessTag, tag, tagOf, thumbnail } from "./grid.js";
 import { UNFAMILIAR, guessOf, labelOf, store, testOf } from "./store.js";
 
-const [FOR, AGAINST, DEFECT] = [[255, 204, 0], [0, 51, 230], [255, 40, 0]];
+const [FOR, AGAINST, DEFECT] = [
+  [255, 204, 0],
+  [0, 51, 230],
+  [255, 40, 0],
+];
 const MAX_OPACITY = 0.7;
 
 const [viewer, picture, canvas] = [$("#viewer"), $("#viewer .picture img"), $("#viewer canvas")];
@@ -72,15 +76,29 @@ export async function toggleMap(kind) {
   hideMap();
   if (wasShown === kind || !button.checkVisibility()) return;
   const asked = (mapShown = { kind });
-  const swatch = (colour, words) => element("span", {}, element("span", { className: "dot", "--colour": `rgb(${colour})` }), words);
-  fill($("#map-key"), element("span", { className: "busy" }, kind === "evidence" ? "Covering each part in turn, which takes some seconds…" : "Looking…"));
+  const swatch = (colour, words) =>
+    element("span", {}, element("span", { className: "dot", "--colour": `rgb(${colour})` }), words);
+  fill(
+    $("#map-key"),
+    element(
+      "span",
+      { className: "busy" },
+      kind === "evidence" ? "Covering each part in turn, which takes some seconds…" : "Looking…",
+    ),
+  );
   try {
     const { values, frame } = await get(`images/${shown}/${kind}?label=${encodeURIComponent(explained())}`);
     if (asked !== mapShown) return;
     const limit = kind === "evidence" ? Math.max(...values.flat().map(Math.abs)) : 1;
     paint(values, frame, limit || 1, kind === "evidence" ? FOR : DEFECT);
     if (kind === "defects") fill($("#map-key"), swatch(DEFECT, "Unlike the normal images, on one scale for all"));
-    else fill($("#map-key"), swatch(FOR, "For it"), swatch(AGAINST, "Against it"), `Up to ${limit.toPrecision(2)} in log-odds`);
+    else
+      fill(
+        $("#map-key"),
+        swatch(FOR, "For it"),
+        swatch(AGAINST, "Against it"),
+        `Up to ${limit.toPrecision(2)} in log-odds`,
+      );
   } catch (refusal) {
     if (asked === mapShown) fill($("#map-key"), element("span", { className: "error" }, refusal.message));
   }
@@ -90,7 +108,10 @@ export async function toggleMap(kind) {
 function paint(values, frame, limit, colour) {
   const tint = new ImageData(values[0].length, values.length);
   values.flat().forEach((value, place) => {
-    tint.data.set([...(value > 0 ? colour : AGAINST), 255 * MAX_OPACITY * Math.min(1, Math.abs(value) / limit)], 4 * place);
+    tint.data.set(
+      [...(value > 0 ? colour : AGAINST), 255 * MAX_OPACITY * Math.min(1, Math.abs(value) / limit)],
+      4 * place,
+    );
   });
   Object.assign(canvas, { width: tint.width, height: tint.height, hidden: false });
   Object.assign(canvas.style, { width: `${100 * frame[0]}%`, height: `${100 * frame[1]}%` });
