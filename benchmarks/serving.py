@@ -107,8 +107,7 @@ class Client:
 
 
 def _is_settled(state: dict[str, Any]) -> bool:
-    has_guessed = not state["model"] or len(state["guesses"]) == len(state["images"])
-    return not state["waiting"] and state["learned"] == state["version"] and has_guessed
+    return not (state["waiting"] or state["stale"]) and state["learned"] == state["version"]
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ and `routes` answers the page, whose files are in `page/`.
 
 | Request | Answer |
 |---|---|
-| `POST /api/predict` | For each multipart part named `file`: its `label`, `probability` and `familiarity` |
+| `POST /api/predict` | For each part named `file`: its `label`, `probability`, `familiarity` and any `anomaly` |
 | `GET /api/health` | `{"status": "ok"}`. It needs no key, and nor do the page's scripts and styles |
-| `GET /api/model` | What `ifr info --json` prints |
+| `GET /api/model` | Its `classes`, their `sizes`, and its `backbone`, `method` and `estimate` |
 | `GET /openapi.json` | The OpenAPI description |
 
 A refusal is JSON with a sentence under `detail`. Its status is 400 for a file that is no image, 401 for a wrong key,
@@ -115,12 +115,14 @@ def _refuse(status: int, detail: str) -> Response:
 class Prediction(pydantic.BaseModel):
     """One image's likeliest label and its calibrated probability.
 
-    `familiarity` is the share of known images that seem stranger, or null if the classifier cannot tell.
+    `familiarity` is the share of known images that seem stranger, or null if the classifier cannot tell. With a
+    normal class there is also `anomaly`, which is above 1 for a defect.
     """
 
     label: Any
     probability: float
     familiarity: float | None
+    anomaly: float | None = None
 
 
 class Batcher:
@@ -189,7 +191,8 @@ def _predict(model: Model, sources: list[Source]) -> list[Prediction | Exception
     def prediction(answer: Answer) -> Prediction:
         chances = softmax(answer.logits)
         label = model.labels[chances.argmax()]
-        return Prediction(label=label, probability=chances.max(), familiarity=answer.familiarity)
+        anomaly = {} if answer.anomaly is None else {"anomaly": answer.anomaly}
+        return Prediction(label=label, probability=chances.max(), familiarity=answer.familiarity, **anomaly)
 
     replies = label_batch(model, sources, with_pooled=True)
     return [answer if isinstance(answer, InputError) else prediction(answer) for _, answer in replies]
@@ -233,7 +236,7 @@ def make_app(served: Saved | Learner, key: str, host: str) -> FastAPI:
         """Describes the classifier."""
         return routes.summary(current())
 
-    @app.post("/api/predict", dependencies=keyed)
+    @app.post("/api/predict", dependencies=keyed, response_model_exclude_unset=True)
     async def predict(file: list[UploadFile]) -> list[Prediction]:
         """Labels one image for each part named `file`, in order."""
         return await batcher.predict(file)

@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 
 import pydantic
 
+from ifr_jax.classifier.defects import sounds_normal
 from ifr_jax.classifier.examples import NO_DIGEST
 from ifr_jax.classifier.labels import as_list
 from ifr_jax.classifier.predicting import Model
@@ -73,7 +74,10 @@ def labels_of(model: Model | None) -> Labels:
     if model is None:
         return Labels(Classes(), {})
     marks = [Mark(str(example.label), "guess" if example.is_guess else "label") for example in model.examples]
-    return Labels(Classes(tuple(map(str, model.labels))), dict(zip(ids_of(model), marks, strict=True)))
+    normal = None
+    if model.defects and (model.defects.is_named or sounds_normal(model.labels[model.defects.normal])):
+        normal = str(model.labels[model.defects.normal])
+    return Labels(Classes(tuple(map(str, model.labels)), normal), dict(zip(ids_of(model), marks, strict=True)))
 
 
 class Journal:

@@ -23,7 +23,7 @@ from ifr_jax.classifier import Settings, saving
 from ifr_jax.classifier.fitting import fit_changed, why_not_fitted_again
 from ifr_jax.classifier.inputs import MAX_UNLABELLED, Labelled, at_most, choose_decoding, file_source
 from ifr_jax.classifier.labels import as_integers_among, folder_names
-from ifr_jax.classifier.predicting import Model, softmax
+from ifr_jax.classifier.predicting import Answer, Model, softmax
 from ifr_jax.classifier.saving import Saved
 from ifr_jax.classifier.suggesting import pick
 from ifr_jax.core.outputs import POOLED, Features, Readout
@@ -46,7 +46,8 @@ ADDED = "added"
 
 _POLL_SECONDS = 0.05
 _BLOCK_SECONDS = 1.5  # A block of images grows until it takes about so long to embed.
-_GUESSED_AT_ONCE = 256
+_GUESSED_AT_ONCE, _SEARCHED_AT_ONCE = 256, 2
+_DIGITS = 4
 _SUGGESTED_AHEAD, _SUGGESTED_AT_ONCE = 24, 12
 _CHOICE, _MAX_CANDIDATES = 3, 1024  # While the folder is embedded, at most one image in `_CHOICE` is suggested.
 _QUIET_SECONDS, _MAX_UNSAVED_SECONDS = 1.5, 30  # A save waits for a pause in the labelling, but not for ever.
@@ -137,32 +138,47 @@ class Album:
 
     def _confined(self, found: str | InputError) -> Source:
         """Returns a file that is checked at every reading, since a link may take its place."""
+        source = file_source(found)
+        path = source.name or self.folder / "_"  # A subfolder that cannot be listed has no name.
 
         def read() -> Content:
-            self._check_inside(source.name or self.folder)  # A subfolder that cannot be listed has no name.
+            self._check_inside(path)
             return source.read()
 
-        return (source := file_source(found))._replace(read=read)
+        return Source(source.name, read, lambda: source.stamp() if self._is_inside(path) else None)
+
+    def _is_inside(self, path: str | Path) -> bool:
+        return os.path.realpath(path).startswith(os.path.join(os.path.realpath(self.folder), ""))
 
     def _check_inside(self, path: str | Path) -> None:
-        if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.folder)):
+        if not self._is_inside(path):
             raise InputError(f"{path} is reached by a link that leads out of the folder; put a copy in its place.")
 
 
 class Guess(NamedTuple):
-    """A class's place among the model's labels, its probability, and the image's familiarity if the model has one."""
+    """An image's likeliest class, and its familiarity and anomaly if the classifier has those."""
 
-    place: int
+    label: str
     probability: float
     familiarity: float | None
+    anomaly: float | None
+
+    @classmethod
+    def of(cls, model: Model, answer: Answer) -> "Guess":
+        figures = softmax(answer.logits).max().item(), answer.familiarity, answer.anomaly
+        return cls(str(model.labels[answer.logits.argmax()]), *(own and round(own, _DIGITS) for own in figures))
 
 
 class Lesson(NamedTuple):
-    """What has been learned at one version: any classifier, and its guesses for the first images."""
+    """What has been learned at one version: any classifier, and each image's latest guess, the oldest first.
+
+    `stale` are the images that this classifier has yet to guess. Only a search for defects is so slow as to leave any.
+    """
 
     version: int
     saved: Saved | None
-    guesses: list[Guess]
+    guesses: dict[str, Guess]
+    stale: Sequence[str] = ()
 
 
 class Learner:
@@ -183,7 +199,7 @@ class Learner:
         self._settings = saved.settings if saved else Settings("pyramid", backbone, None, None, False, 0)
         self.embedder = model.embedder if model else Embedder(as_backbone(quick_name(backbone)))
         self.album = Album(images, self.embedder, model)
-        self.lesson, self._latest, self._fitted_to = Lesson(-1, saved, []), saved, _table(*labels_of(model))
+        self.lesson, self._latest, self._fitted_to = Lesson(-1, saved, {}), saved, _table(*labels_of(model))
         self.suggested, self.errors, self.revision = list[str](), dict[str, str](), secrets.token_hex(8)
         self._is_due, self._is_resting, self._is_unsaved, self._is_over = (threading.Event() for _ in range(4))
 
@@ -253,9 +269,7 @@ class Learner:
             with self._reporting("learn"):
                 can_guess = self._fit(classes, marks)
                 if not is_last:
-                    self.lesson = (
-                        Lesson(version, self._latest, self._guess()) if can_guess else Lesson(version, None, [])
-                    )
+                    self.lesson = self._guess(version, marks) if can_guess else Lesson(version, None, {})
                     self._announce()
                     self._suggest(marks)
             self.lesson = self.lesson._replace(version=version)
@@ -272,26 +286,25 @@ class Learner:
         # The first classifier has the images from elsewhere that were removed, and that an undo has brought back.
         marks = max(usable, key=len)
         earlier = models[usable.index(marks)] if models else None
-        _, marks = table = _table(classes, marks)
+        normal, marks = table = _table(classes, marks)
+        used = {mark.label for mark in marks.values()}
         if table == self._fitted_to:
             return self._latest is not None
-        if len({mark.label for mark in marks.values()}) < 2:
+        if len(used) < 2 and not (used and (normal in used or (earlier and len(earlier.labels) == 1))):
             return False
 
         self._is_resting.clear()
         known = earlier.labels if earlier else ()
-        labels = dict(zip(classes.names, as_integers_among(classes.names, known), strict=True))
+        labels: dict[Any, Any] = dict(zip(classes.names, as_integers_among(classes.names, known), strict=True))
         labels |= {str(label): label for label in known}
-        rows = {image: row for row, image in enumerate(ids_of(earlier))} if earlier else {}
-        kept = {
-            rows[image]: earlier.examples[rows[image]]._replace(label=labels[label], is_guess=kind == "guess")
-            for image, (label, kind) in marks.items()
-            if earlier and image in rows and label
-        }
-        new = {image: labels[label] for image, (label, _) in marks.items() if image not in rows and label}
-        unseen = [labels[name] for name in set(classes.names) - {mark.label for mark in marks.values()}]
-        added = Labelled(list(map(self.album.source, new)), list(new.values()), unseen=unseen)
-        settings = self._settings
+        kept, new = {}, dict(marks)
+        for row, (image, example) in enumerate(zip(ids_of(earlier), earlier.examples, strict=True) if earlier else ()):
+            if mark := new.pop(image, None):
+                path = self.album.paths.get(image, [example.path])[0]
+                kept[row] = example._replace(label=labels[mark.label], is_guess=mark.kind == "guess", path=path)
+        unseen = [labels[name] for name in classes.names if name not in used]
+        added = Labelled(list(map(self.album.source, new)), [labels[own.label] for own in new.values()], unseen=unseen)
+        settings = self._settings._replace(normal=labels[normal] if normal in used else None)
         model, report = fit_changed(settings, earlier, kept, added, self.embedder, self.album.decoding)
         self._latest, self._fitted_to = Saved(model, report, settings), table
         self._is_unsaved.set()
@@ -300,17 +313,26 @@ class Learner:
     def _is_at_hand(self, image: str) -> bool:
         return image in self.album.paths and os.path.isfile(self.album.source(image).name)
 
-    def _guess(self) -> list[Guess]:
-        """Returns the latest classifier's guess for every embedded image."""
+    def _guess(self, version: int, marks: dict[str, Mark]) -> Lesson:
+        """Guesses the images that the latest classifier has not; or if it looks for defects, the most urgent few."""
         assert self._latest is not None
-        model, guesses = self._latest.model, list(self.lesson.guesses) if self.lesson.saved is self._latest else []
-        for images in chunks(self.album.ids[len(guesses) :], _GUESSED_AT_ONCE):
+        model, guesses = self._latest.model, dict(self.lesson.guesses)
+        old = self.lesson.stale if self.lesson.saved is self._latest else guesses
+        stale = dict.fromkeys([*(image for image in self.album.ids if image not in guesses), *old])
+        if model.defects:
+            urgent = (image for image in self.suggested if image in stale)
+            stale = dict.fromkeys(own for own in (*urgent, *stale) if own not in marks or marks[own].label is None)
+        now = list(stale)[: _SEARCHED_AT_ONCE if model.defects else None]
+        for images in chunks(now, _GUESSED_AT_ONCE):
             features, pooled = (self.album.read(images, readout) for readout in model.readouts)
-            answers = model.answer_features(features, pooled, _GUESSED_AT_ONCE)
-            chances = softmax(np.array([answer.logits for answer in answers]))
-            familiarity = [answer.familiarity for answer in answers]
-            guesses += map(Guess, chances.argmax(axis=1).tolist(), chances.max(axis=1).tolist(), familiarity)
-        return guesses
+            for image, answer in zip(images, model.answer_features(features, pooled), strict=True):
+                guesses.pop(image, None)
+                if model.defects and self._is_at_hand(image):
+                    answer = model.inspected(answer, model.full_image(self.album.source(image)))
+                guesses[image] = Guess.of(model, answer)
+        if len(now) < len(stale):
+            self._is_due.set()
+        return Lesson(version, self._latest, guesses, list(stale)[len(now) :])
 
     def _suggest(self, marks: dict[str, Mark]) -> None:
         """Adds to the suggestions if few are left, by what the labelled and the suggested images do not cover."""

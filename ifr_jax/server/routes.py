@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jax
+import numpy as np
 from fastapi import APIRouter, Body, Depends, HTTPException, Request, Response, UploadFile
 from fastapi.responses import JSONResponse
 
@@ -15,6 +16,7 @@ from ifr_jax.backbones.preprocessing import per_input
 from ifr_jax.classifier.editing import describe
 from ifr_jax.classifier.explaining import evidence, frame_of, nearest_rows
 from ifr_jax.classifier.export import export_model
+from ifr_jax.classifier.inspection import SCALE, tint
 from ifr_jax.classifier.predicting import Model
 from ifr_jax.classifier.report import held_out_outcomes
 from ifr_jax.classifier.saving import Saved
@@ -22,7 +24,7 @@ from ifr_jax.core.outputs import POOLED
 from ifr_jax.errors import InputError
 from ifr_jax.features.decoding import Source
 from ifr_jax.server.journal import Action, Mark, ids_of
-from ifr_jax.server.learner import ADDED, Learner
+from ifr_jax.server.learner import ADDED, Guess, Learner
 from ifr_jax.text import csv_line, spelled_out
 
 _SIDES = {"small": 320, "large": 1400}
@@ -79,7 +81,7 @@ def _state(learner: Learner, known: int) -> dict[str, Any]:
     """The threads go on meanwhile, so what says how recent the state is, is read before the rest."""
     album = learner.album
     revision, waiting, version, lesson = learner.revision, album.num_waiting, learner.version, learner.lesson
-    (classes, marks), suggested = learner.journal.labels(), list(learner.suggested)
+    (classes, marks), suggested, ids = learner.journal.labels(), list(learner.suggested), list(album.ids)
     return {
         "session": _SESSION,
         "revision": revision,
@@ -91,7 +93,7 @@ def _state(learner: Learner, known: int) -> dict[str, Any]:
             "images": spelled_out(str(album.folder)),
             "added": ADDED,
         },
-        "images": [(image, spelled_out(album.name(album.paths[image][0]))) for image in album.ids[known:]],
+        "images": [(image, spelled_out(album.name(album.paths[image][0]))) for image in ids[known:]],
         "waiting": waiting,
         "problems": {"count": len(album.problems), "first": list(map(spelled_out, album.problems[:_MAX_PROBLEMS]))},
         "errors": {work: spelled_out(error) for work, error in dict(learner.errors).items()},
@@ -100,18 +102,19 @@ def _state(learner: Learner, known: int) -> dict[str, Any]:
         "marks": marks,
         "suggested": suggested,
         "model": lesson.saved and summary(lesson.saved),
-        "guesses": [[None if own is None else round(own, _DIGITS) for own in guess] for guess in lesson.guesses],
+        "guesses": [lesson.guesses.get(image) for image in ids],
+        "stale": len(lesson.stale),
         "tested": _tested(lesson.saved.model) if lesson.saved else {},
     }
 
 
-def _tested(model: Model) -> dict[str, tuple[int, float]]:
+def _tested(model: Model) -> dict[str, tuple[str, float]]:
     """Returns the guess that each labelled image got while it was held out, and its probability."""
     if model.held_out is None:
         return {}
     (held, outcomes), ids = held_out_outcomes(model), ids_of(model)
-    guesses = zip(outcomes.predicted.tolist(), outcomes.sureness.round(_DIGITS).tolist(), strict=True)
-    return {ids[row]: guess for row, guess in zip(held, guesses, strict=True)}
+    rows = zip(held, outcomes.predicted, outcomes.sureness.round(_DIGITS).tolist(), strict=True)
+    return {ids[row]: (str(model.labels[place]), probability) for row, place, probability in rows}
 
 
 def _acknowledge(learner: Learner, ticket: str) -> dict[str, Any]:
@@ -187,6 +190,14 @@ def explanation(learner: Work, image: Image, label: str) -> dict[str, Any]:
     return {"values": values[step // 2 :: step, step // 2 :: step].round(_DIGITS).tolist(), "frame": frame.tolist()}
 
 
+@router.get("/images/{image}/defects")
+def defects(learner: Work, image: Image) -> dict[str, Any]:
+    """Returns the red, green, blue and opacity with which a heat map tints each patch, and the scale of those."""
+    model = _model(learner)
+    anomalies = model.check_defects().map_of(model.full_image(learner.album.source(image)))
+    return {"colours": np.asarray(tint(anomalies)).tolist(), "scale": list(SCALE.items())}
+
+
 @router.get("/labels.csv")
 def labels_csv(learner: Work) -> Response:
     """Returns a person's labels, with paths from the folder of images. `ifr fit` reads the file there."""
@@ -199,13 +210,10 @@ def labels_csv(learner: Work) -> Response:
 def guesses_csv(learner: Work) -> Response:
     """Returns a row for every image: a person's label, or else the guess."""
     learner.catch_up()
-    (_, marks), (_, saved, guesses) = learner.journal.labels(), learner.lesson
-    rows: dict[str, list[Any]] = {image: [None] * 4 for image in list(learner.album.ids)}
-    for image, (place, *figures) in zip(rows, guesses, strict=False):
-        assert saved is not None
-        rows[image] = [None, saved.model.labels[place], *(own and round(own, _DIGITS) for own in figures)]
-    rows |= {image: [mark.label, None, None, None] for image, mark in marks.items() if mark.kind == "label"}
-    return _csv(learner, ["label", "guess", "probability", "familiarity"], rows)
+    (_, marks), guesses, blank = learner.journal.labels(), learner.lesson.guesses, [None] * len(Guess._fields)
+    rows = {image: [None, *guesses.get(image, blank)] for image in list(learner.album.ids)}
+    rows |= {image: [mark.label, *blank] for image, mark in marks.items() if mark.kind == "label"}
+    return _csv(learner, ["label", "guess", *Guess._fields[1:]], rows)
 
 
 def _csv(learner: Learner, headings: list[str], cells: dict[str, list[Any]]) -> Response:

@@ -43,7 +43,7 @@ def test_the_classifier_is_that_of_one_fit_to_the_labels(serve, teach, photos, v
         guesses = client.get("/api/guesses.csv").body.decode().splitlines()
     assert contents(photos) == before
     assert not [path for path, content in contents(model).items() if b"flat0" in content or b"photos" in content]
-    assert guesses[1] == "flat0.png,flat,,," and guesses[3].startswith("flat2.png,,flat,0.") and len(guesses) == 13
+    assert guesses[1] == "flat0.png,flat,,,," and guesses[3].startswith("flat2.png,,flat,0.") and len(guesses) == 13
 
     (photos / "labels.csv").write_bytes(labels)
     paths, loaded = [photos / name for _, name in state["images"]], Classifier.load(model)
@@ -123,6 +123,24 @@ def test_a_dropped_file_joins_the_folder_and_replaces_none(client, photos):
     assert client.upload("/api/images", ("b.png", b"no image")).status == 400
     assert contents(photos / "added") == {photos / "added/a.png": first, photos / "added/a (2).png": second}
     assert ids[0] == ids[2] and [ids[1], "added/a (2).png"] in client.state()["images"]
+
+
+def test_a_normal_class_alone_finds_defects_and_stays_normal(serve, photos, tmp_path):
+    with serve(photos) as client:
+        ids = {name: image for image, name in client.state()["images"]}
+        client.post("/api/classes/add", name="flat")
+        client.post("/api/labels", labels={ids[f"flat{number}.png"]: "flat" for number in range(4)})
+        assert client.state()["model"] is None
+        client.post("/api/classes/normal", name="flat")
+        client.post("/api/classes/rename", name="flat", to="sound")
+        guesses = dict(zip(ids, client.state()["guesses"], strict=True))
+        (answer,) = client.upload("/api/predict", ("a.png", (photos / "upright0.png").read_bytes())).json()
+        colours = np.array(client.get(f"/api/images/{ids['upright0.png']}/defects").json()["colours"])
+    (expected,) = Classifier.load(tmp_path / "model").anomaly_score([photos / "upright0.png"])
+    assert answer["anomaly"] == pytest.approx(expected, 1e-3) == guesses["upright0.png"][3]
+    assert expected > 1 and colours.shape[2] == 4 and colours[..., 3].any()
+    with serve(photos) as client:
+        assert client.state()["normal"] == "sound"
 
 
 def test_a_formula_stays_text_in_the_labels(client, teach):

@@ -117,25 +117,27 @@ function lead() {
   return `${list.lead} Give each its class, or accept the dashed guess.`;
 }
 
+function whyNothing(sought) {
+  if (!store.images.length && !store.state.waiting) {
+    const button = element("button", { className: "primary", onclick: () => chooseFiles(addImages) }, "Choose images");
+    return ["No images yet", "The folder has none that can be read. Drop some on this page.", button];
+  }
+  if (!list) {
+    const link = element("a", { href: "#label" }, "Start labelling");
+    return ["No guesses yet", "Label an image of each of two classes, and every other image gets a guess.", link];
+  }
+  return sought ? ["No file has that name", `None in this list has “${sought}” in it.`] : list.empty;
+}
+
 function drawNothing(sought) {
-  const isBare = !store.images.length && !store.state.waiting;
-  const [title, words] = isBare
-    ? ["No images yet", "The folder has none that can be read. Drop some on this page."]
-    : !list
-      ? ["No guesses yet", "Label an image of each of two classes, and every other image gets a guess."]
-      : sought
-        ? ["No file has that name", `None in this list has “${sought}” in it.`]
-        : list.empty;
-  const action = isBare
-    ? element("button", { className: "primary", onclick: () => chooseFiles(addImages) }, "Choose images")
-    : !list && element("a", { href: "#label" }, "Start labelling");
+  const [title, words, action] = whyNothing(sought);
   fill($("#nothing"), element("h2", {}, title), element("p", {}, words), action);
 }
 
-const acceptable = () => grid.chosen.filter((id) => labelOf(id) === null && guessOf(id));
+const isAcceptable = (id) => labelOf(id) === null && guessOf(id)?.label;
 
 function drawSelection() {
-  const [{ chosen, ticked }, numGuesses] = [grid, acceptable().length];
+  const [{ chosen, ticked }, numGuesses] = [grid, grid.chosen.filter(isAcceptable).length];
   grid.draw();
   $("#selected").textContent = ticked.size
     ? `${number(ticked.size)} selected`
@@ -173,15 +175,13 @@ export const commands = {
     apply(targets(), (ids) => setLabels(ids.map((id) => [id, name])), "Labelled");
   },
   accept() {
-    const ids = targets().filter((id) => labelOf(id) === null && guessOf(id));
+    const ids = targets().filter(isAcceptable);
     apply(ids, () => setLabels(ids.map((id) => [id, guessOf(id).label])), "Accepted the guesses for");
   },
-  skip: () =>
-    apply(
-      targets().filter((id) => !isSkipped(id)),
-      skip,
-      "Skipped",
-    ),
+  skip() {
+    const ids = targets().filter((id) => !isSkipped(id));
+    apply(ids, skip, "Skipped");
+  },
   clear() {
     const ids = targets().filter((id) => !isOpen(id));
     if (ids.length) setLabels(ids.map((id) => [id, null]));

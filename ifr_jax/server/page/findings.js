@@ -9,19 +9,11 @@ const MAX_CLASSES = 20;
 /** Returns the estimated accuracy with its interval, or else why there is none. */
 function estimate() {
   const { model } = store.state;
-  const [title, note] = [
-    element("h3", {}, "Estimated accuracy"),
-    (words) => element("p", { className: "note" }, words),
-  ];
-  if (!model?.estimate)
-    return [
-      title,
-      note(
-        model
-          ? "Too early to tell. Label a few more of each class."
-          : "It appears once you have labelled a few images.",
-      ),
-    ];
+  const title = element("h3", {}, "Estimated accuracy");
+  if (!model?.estimate) {
+    const words = model ? "These labels cannot tell yet. Add more varied ones." : "It appears after a few labels.";
+    return [title, element("p", { className: "note" }, words)];
+  }
   const { accuracy, low, high } = model.estimate;
   return [
     title,

@@ -15,8 +15,11 @@ export function tag(kind, label, ...more) {
   return element("span", properties, element("bdi", {}, label), ...more);
 }
 
-export const guessTag = ({ label, probability }) =>
-  tag("guess", label, element("small", {}, `? ${percent(probability)}`));
+export function guessTag({ label, probability, anomaly }) {
+  if (label === null) return element("span", { className: "tag guess flagged" }, `⚠ Defect? ${anomaly.toFixed(1)}`);
+  const isOnlyClass = store.state.model?.classes.length === 1;
+  return tag("guess", label, element("small", {}, isOnlyClass ? "?" : `? ${percent(probability)}`));
+}
 
 /** Returns a person's label as a solid tag, and a guess as a dashed one. */
 export function tagOf(id) {

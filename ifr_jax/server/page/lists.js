@@ -70,23 +70,33 @@ function labelling() {
 
 function reviewing() {
   if (!store.state.model) return [];
-  const [byClass, unfamiliar] = [new Map(store.state.classes.map((label) => [label, []])), []];
+  const [byClass, unfamiliar, flagged] = [new Map(store.state.classes.map((label) => [label, []])), [], []];
   for (const id of allIds().filter(isOpen)) {
     const guess = guessOf(id);
     byClass.get(guess?.label)?.push(id);
     if ((guess?.familiarity ?? 1) < UNFAMILIAR) unfamiliar.push(id);
+    if (guess?.isFlagged) flagged.push(id);
   }
   const classes = [...byClass].map(([label, members]) => ({
     key: `class ${label}`,
     title: label,
     label,
     members,
-    rank: (id) => guessOf(id).probability,
+    rank: (id) => (label === store.state.normal ? -guessOf(id).anomaly : guessOf(id).probability),
     lead: "The most doubtful come first. Correct the wrong ones, then select the rest and accept them.",
     empty: ["No guesses to review", "No unlabelled image is taken for this class."],
   }));
+  const defects = {
+    key: "flagged",
+    title: "Flagged",
+    members: flagged,
+    rank: (id) => -guessOf(id).anomaly,
+    lead: "These may have a defect, the clearest first. Open one to see where.",
+    empty: ["Nothing is flagged", "No image that has been searched is unlike the normal ones."],
+  };
   return [
     ...classes,
+    ...("normal" in store.state.model ? [defects] : []),
     {
       key: "mistakes",
       title: "Likely mistakes",

@@ -50,9 +50,12 @@ function drawStatus() {
         : ["All saved", "done"];
   Object.assign($("#activity"), { textContent: words, className: kind });
 
-  $("#progress").hidden = !state.waiting || "embed" in state.errors;
-  $("#progress p").textContent = `Reading images: ${number(images.length)} of ${number(images.length + state.waiting)}`;
-  Object.assign($("#progress progress"), { value: images.length, max: images.length + state.waiting || 1 });
+  const [work, done, left] = state.waiting
+    ? ["Reading images", images.length, state.waiting]
+    : ["Looking for defects", images.length - state.stale, state.stale];
+  $("#progress").hidden = !left || "embed" in state.errors;
+  $("#progress p").textContent = `${work}: ${number(done)} of ${number(done + left)}`;
+  Object.assign($("#progress progress"), { value: done, max: done + left || 1 });
 
   const { count: total, first } = state.problems;
   Object.assign($("#show-problems"), { hidden: !total, textContent: `${count(total, "file")} left out` });

@@ -53,12 +53,14 @@ export const labelledIds = () =>
   [...new Set([...Object.keys(store.state.marks), ...unconfirmed.keys()])].filter((id) => labelOf(id) !== null);
 
 function asGuess(row) {
-  const label = row && store.state.model.classes[row[0]];
-  if (!store.state.classes.includes(label)) return null; // It has just been renamed or removed.
-  return { label, probability: row[1], familiarity: row[2] ?? null, anomaly: row[3] ?? null };
+  if (!store.state.classes.includes(row?.[0])) return null; // Its class may just have been renamed or removed.
+  const [label, probability, familiarity = null, anomaly = null] = row;
+  const isFlagged = anomaly > 1;
+  const isUnnamed = isFlagged && label === store.state.model?.normal?.toString(); // A defect that has no class yet.
+  return { label: isUnnamed ? null : label, probability, familiarity, anomaly, isFlagged };
 }
 
-/** Returns the classifier's guess as {label, probability, familiarity}, or null. */
+/** Returns the classifier's guess as {label, probability, familiarity, anomaly, isFlagged}, or null. */
 export const guessOf = (id) => asGuess(store.state.guesses[store.byId.get(id)?.place]);
 
 /** Returns the guess that a labelled image got from a fit without it, or null. */

@@ -51,8 +51,8 @@ async function download(button) {
     const href = URL.createObjectURL(await (await request(name)).blob());
     element("a", { href, download: name }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
-    if (name === "guesses.csv" && store.state.waiting)
-      toast(`It lacks ${count(store.state.waiting, "image")} not yet read.`, true);
+    const left = store.state.waiting + store.state.stale;
+    if (name === "guesses.csv" && left) toast(`It lacks the latest guesses for ${count(left, "image")}.`, true);
   } catch (refusal) {
     complain(refusal);
   }
@@ -75,11 +75,12 @@ async function tryImage(file) {
   );
   $("#trials").children[MAX_TRIALS]?.remove();
   try {
-    const [{ label, probability, familiarity }] = await upload("predict", file);
+    const [{ label, probability, familiarity, anomaly }] = await upload("predict", file);
     const isStrange = (familiarity ?? 1) < UNFAMILIAR;
     fill(
       answer,
       element("p", {}, element("b", {}, String(label)), ` ${percent(probability)}`),
+      anomaly > 1 && element("p", { className: "error" }, `It is flagged, with an anomaly of ${anomaly.toFixed(2)}.`),
       isStrange && element("p", { className: "warning" }, "It is unlike the labelled images, so this may be wrong."),
     );
   } catch (refusal) {

@@ -7,11 +7,8 @@ import { $, element, fill, percent } from "./dom.js";
 import { guessTag, tag, tagOf, thumbnail } from "./grid.js";
 import { UNFAMILIAR, guessOf, labelOf, store, testOf } from "./store.js";
 
-const [FOR, AGAINST, DEFECT] = [
-  [255, 204, 0],
-  [0, 51, 230],
-  [255, 40, 0],
-];
+const FOR = [255, 204, 0];
+const AGAINST = [0, 51, 230];
 const MAX_OPACITY = 0.7;
 
 const [viewer, picture, canvas] = [$("#viewer"), $("#viewer .picture img"), $("#viewer canvas")];
@@ -42,7 +39,7 @@ export function drawViewer() {
   $("#next").disabled = grid.cursor === grid.ids.length - 1;
   $("#viewer-map").hidden = $("#viewer-nearest").hidden = !(image && model);
   $("#explain").hidden = !explained() || model?.classes.length < 2;
-  $("#defects").hidden = !model?.normal;
+  $("#defects").hidden = model?.normal === undefined;
   fill($("#explain"), element("bdi", {}, `Why “${explained()}”?`), element("kbd", {}, "E"));
   fill($("#viewer-verdict"), ...verdict(id));
   fill($("#viewer-classes"), ...classes.map((name) => classButton(name)));
@@ -55,7 +52,12 @@ function verdict(id) {
   if (label !== null) return [line("Your label", tagOf(id)), test && line("When left out", guessTag(test))];
   if (!guess) return [line("", tagOf(id))];
   const familiarity = guess.familiarity < UNFAMILIAR ? "unlike your labelled images" : percent(guess.familiarity);
-  return [line("The guess", guessTag(guess)), guess.familiarity !== null && line("Familiarity", familiarity)];
+  return [
+    line("The guess", guessTag(guess)),
+    guess.familiarity !== null && line("Familiarity", familiarity),
+    guess.anomaly !== null &&
+      line("Anomaly", `${guess.anomaly.toFixed(2)}, ${guess.isFlagged ? "flagged" : "within the normal"}`),
+  ];
 }
 
 async function drawNearest(id, learned) {
@@ -70,52 +72,45 @@ function hideMap() {
   fill($("#map-key"));
 }
 
+const swatch = (colour, words) =>
+  element("span", {}, element("span", { className: "dot", "--colour": `rgb(${colour.slice(0, 3)})` }), words);
+
+/** Each turns the server's answer into rows of RGBA `colours`, the shares of the picture that they span, and a key. */
+const MAPS = {
+  evidence({ values, frame }) {
+    const limit = Math.max(...values.flat().map(Math.abs)) || 1;
+    const colour = (value) => [...(value > 0 ? FOR : AGAINST), (255 * MAX_OPACITY * Math.abs(value)) / limit];
+    const key = [swatch(FOR, "For it"), swatch(AGAINST, "Against it"), `Up to ${limit.toPrecision(2)} in log-odds`];
+    return { colours: values.map((row) => row.map(colour)), frame, key };
+  },
+  defects({ colours, scale }) {
+    const marks = scale.slice(1).map(([level, colour]) => swatch(colour, level === 1 ? "1: flagged" : String(level)));
+    return { colours, frame: [1, 1], key: ["Anomaly", ...marks] };
+  },
+};
+
 /** Shows or hides the "evidence" or the "defects". */
 export async function toggleMap(kind) {
   const [wasShown, button] = [mapShown?.kind, $(kind === "evidence" ? "#explain" : "#defects")];
   hideMap();
   if (wasShown === kind || !button.checkVisibility()) return;
   const asked = (mapShown = { kind });
-  const swatch = (colour, words) =>
-    element("span", {}, element("span", { className: "dot", "--colour": `rgb(${colour})` }), words);
-  fill(
-    $("#map-key"),
-    element(
-      "span",
-      { className: "busy" },
-      kind === "evidence" ? "Covering each part in turn, which takes some seconds…" : "Looking…",
-    ),
-  );
+  const words = kind === "evidence" ? "Covering each part in turn, which takes some seconds…" : "Looking…";
+  fill($("#map-key"), element("span", { className: "busy" }, words));
   try {
-    const { values, frame } = await get(`images/${shown}/${kind}?label=${encodeURIComponent(explained())}`);
-    if (asked !== mapShown) return;
-    const limit = kind === "evidence" ? Math.max(...values.flat().map(Math.abs)) : 1;
-    paint(values, frame, limit || 1, kind === "evidence" ? FOR : DEFECT);
-    if (kind === "defects") fill($("#map-key"), swatch(DEFECT, "Unlike the normal images, on one scale for all"));
-    else
-      fill(
-        $("#map-key"),
-        swatch(FOR, "For it"),
-        swatch(AGAINST, "Against it"),
-        `Up to ${limit.toPrecision(2)} in log-odds`,
-      );
+    const answer = await get(`images/${shown}/${kind}?label=${encodeURIComponent(explained())}`);
+    if (asked === mapShown) paint(MAPS[kind](answer));
   } catch (refusal) {
     if (asked === mapShown) fill($("#map-key"), element("span", { className: "error" }, refusal.message));
   }
 }
 
-/** Tints the middle of the picture. `frame` has the shares of its width and height that the map spans. */
-function paint(values, frame, limit, colour) {
-  const tint = new ImageData(values[0].length, values.length);
-  values.flat().forEach((value, place) => {
-    tint.data.set(
-      [...(value > 0 ? colour : AGAINST), 255 * MAX_OPACITY * Math.min(1, Math.abs(value) / limit)],
-      4 * place,
-    );
-  });
+function paint({ colours, frame, key }) {
+  const tint = new ImageData(Uint8ClampedArray.from(colours.flat(2)), colours[0].length);
   Object.assign(canvas, { width: tint.width, height: tint.height, hidden: false });
   Object.assign(canvas.style, { width: `${100 * frame[0]}%`, height: `${100 * frame[1]}%` });
   canvas.getContext("2d").putImageData(tint, 0, 0);
+  fill($("#map-key"), ...key);
 }
 
 picture.onload = () => {
