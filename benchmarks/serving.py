@@ -230,14 +230,14 @@ def kill(model: Path, folder: Path, backbone: object, tries: int) -> tuple[int, 
                 break
             for name in "abc":
                 client.post("/api/classes/add", name=name)
-            threading.Timer(rng.uniform(0.1, 6), process.kill).start()
+            threading.Timer(rng.uniform(0.1, 7), process.kill).start()
             with contextlib.suppress(OSError, http.client.HTTPException):
                 while True:
                     image, name = rng.choice(state["images"])[0], rng.choice("abc")
                     acknowledged.pop(image, None)  # Until the answer comes, either label may stand.
                     assert client.post("/api/labels", labels={image: name}).status == 200
                     acknowledged[image], num_acknowledged = name, num_acknowledged + 1
-                    time.sleep(rng.uniform(1.5, 3.5) if rng.random() < 0.05 else 0.01)  # A pause lets a save begin.
+                    time.sleep(rng.uniform(2.5, 5) if rng.random() < 0.05 else 0.01)  # A pause lets a save begin.
             process.wait()
     return num_acknowledged, num_lost
 

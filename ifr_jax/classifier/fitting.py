@@ -364,6 +364,12 @@ def _embed(
     return with_any_cache(embedder.fingerprint, embed)
 
 
+def views_for(size: int) -> list[View]:
+    """Returns the views of each image that Pyramid learns from, in a support of this size."""
+    count = max(0, _MAX_WITH_VIEWS // padded_size(size, Needs(STAGES)) - 1)
+    return [View(0, 0, (name,)) for name in VIEWS[:count]]
+
+
 def _with_views(
     parts: list[Stages], store: FeatureStore, new: np.ndarray, size: int, has_earlier: bool
 ) -> list[Stages]:
@@ -371,11 +377,9 @@ def _with_views(
 
     Earlier images cannot be read again, so there are no more views than were kept of them.
     """
-    count = max(0, _MAX_WITH_VIEWS // padded_size(size, Needs(STAGES)) - 1)
-    names = VIEWS[: min(count, len(parts[0].views)) if has_earlier else count]
-    parts = [part.replace(views=part.views[: len(names)]) for part in parts]
-    if len(new) and names:
-        views = [View(0, 0, (name,)) for name in names]
+    views = views_for(size)[: len(parts[0].views) if has_earlier else None]
+    parts = [part.replace(views=part.views[: len(views)]) for part in parts]
+    if len(new) and views:
         store.embed([Request(STAGES, new, view) for view in views])
         parts[-1] = parts[-1].replace(views=tuple(store.read(new, STAGES, view).groups for view in views))
     return parts

@@ -20,7 +20,7 @@ import numpy as np
 
 from ifr_jax.backbones.loading import as_backbone, quick_name
 from ifr_jax.classifier import Settings, saving
-from ifr_jax.classifier.fitting import fit_changed, why_not_fitted_again
+from ifr_jax.classifier.fitting import fit_changed, views_for, why_not_fitted_again
 from ifr_jax.classifier.inputs import MAX_UNLABELLED, Labelled, at_most, choose_decoding, file_source
 from ifr_jax.classifier.labels import as_integers_among, folder_names
 from ifr_jax.classifier.predicting import Answer, Model, softmax
@@ -36,7 +36,7 @@ from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods.pyramid_features import STAGES
 from ifr_jax.runtime.compilation import cache_folder
-from ifr_jax.runtime.devices import chunks
+from ifr_jax.runtime.devices import chunks, pipeline
 from ifr_jax.server.journal import Classes, Journal, Mark, ids_of, labels_of
 from ifr_jax.storage import files
 from ifr_jax.storage.folders import sole_writer
@@ -46,11 +46,11 @@ ADDED = "added"
 
 _POLL_SECONDS = 0.05
 _BLOCK_SECONDS = 1.5  # A block of images grows until it takes about so long to embed.
-_GUESSED_AT_ONCE, _SEARCHED_AT_ONCE = 256, 2
+_GUESSED_AT_ONCE, _SEARCHED_AT_ONCE = 128, 2
 _DIGITS = 4
-_SUGGESTED_AHEAD, _SUGGESTED_AT_ONCE = 24, 12
+_SUGGESTED_AHEAD, _SUGGESTED_AT_ONCE, _PREPARED_AHEAD = 24, 12, 4
 _CHOICE, _MAX_CANDIDATES = 3, 1024  # While the folder is embedded, at most one image in `_CHOICE` is suggested.
-_QUIET_SECONDS, _MAX_UNSAVED_SECONDS = 1.5, 30  # A save waits for a pause in the labelling, but not for ever.
+_QUIET_SECONDS, _MAX_UNSAVED_SECONDS = 2.5, 30  # A save waits for a pause in the labelling, but not for ever.
 
 _log = logging.getLogger(__name__)
 
@@ -98,6 +98,11 @@ class Album:
             self.num_waiting = len(waiting)
             size = 2 * size if time.monotonic() - start < _BLOCK_SECONDS else max(size // 2, least)
             yield
+
+    def prepare(self, image: str, num_labels: int) -> None:
+        """Embeds the views that a fit will need of an image, if it is labelled next."""
+        if self.readout == STAGES:
+            self.store.embed([Request(STAGES, np.array([self._numbers[image]]), own) for own in views_for(num_labels)])
 
     def add(self, upload: Source) -> str:
         """Copies a file into the folder, under a name that no other has, and returns its image's id."""
@@ -272,6 +277,9 @@ class Learner:
                     self.lesson = self._guess(version, marks) if can_guess else Lesson(version, None, {})
                     self._announce()
                     self._suggest(marks)
+                    for image in [own for own in self.suggested if own not in marks][:_PREPARED_AHEAD]:
+                        if not self._is_due.is_set():
+                            self.album.prepare(image, len(marks) + 1)
             self.lesson = self.lesson._replace(version=version)
             self._announce()
         self._is_resting.set()
@@ -323,13 +331,18 @@ class Learner:
             urgent = (image for image in self.suggested if image in stale)
             stale = dict.fromkeys(own for own in (*urgent, *stale) if own not in marks or marks[own].label is None)
         now = list(stale)[: _SEARCHED_AT_ONCE if model.defects else None]
-        for images in chunks(now, _GUESSED_AT_ONCE):
-            features, pooled = (self.album.read(images, readout) for readout in model.readouts)
-            for image, answer in zip(images, model.answer_features(features, pooled), strict=True):
-                guesses.pop(image, None)
+
+        def guess(images: list[str]) -> list[Guess]:
+            answers = model.answer_features(*(self.album.read(images, readout) for readout in model.readouts))
+            for place, image in enumerate(images):
                 if model.defects and self._is_at_hand(image):
-                    answer = model.inspected(answer, model.full_image(self.album.source(image)))
-                guesses[image] = Guess.of(model, answer)
+                    answers[place] = model.inspected(answers[place], model.full_image(self.album.source(image)))
+            return [Guess.of(model, answer) for answer in answers]
+
+        found = itertools.chain.from_iterable(pipeline(guess, chunks(now, _GUESSED_AT_ONCE)))
+        for image, own in zip(now, found, strict=True):
+            guesses.pop(image, None)
+            guesses[image] = own
         if len(now) < len(stale):
             self._is_due.set()
         return Lesson(version, self._latest, guesses, list(stale)[len(now) :])
