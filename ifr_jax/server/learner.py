@@ -206,6 +206,7 @@ class Learner:
         self.album = Album(images, self.embedder, model)
         self.lesson, self._latest, self._fitted_to = Lesson(-1, saved, {}), saved, _table(*labels_of(model))
         self.suggested, self.errors, self.revision = list[str](), dict[str, str](), secrets.token_hex(8)
+        self._has_rehearsed = False
         self._is_due, self._is_resting, self._is_unsaved, self._is_over = (threading.Event() for _ in range(4))
 
     @classmethod
@@ -277,9 +278,7 @@ class Learner:
                     self.lesson = self._guess(version, marks) if can_guess else Lesson(version, None, {})
                     self._announce()
                     self._suggest(marks)
-                    for image in [own for own in self.suggested if own not in marks][:_PREPARED_AHEAD]:
-                        if not self._is_due.is_set():
-                            self.album.prepare(image, len(marks) + 1)
+                    self._prepare([image for image in self.suggested if image not in marks], len(marks))
             self.lesson = self.lesson._replace(version=version)
             self._announce()
         self._is_resting.set()
@@ -368,6 +367,16 @@ class Learner:
         self.suggested += [free[place] for place in places]
         if places:
             self.wake()
+
+    def _prepare(self, ahead: list[str], num_labels: int) -> None:
+        """While the person decides, embeds what the next labels will need; and once, compiles by a trial fit."""
+        for image in ahead[:_PREPARED_AHEAD]:
+            if not self._is_due.is_set():
+                self.album.prepare(image, num_labels + 1)
+        if not (self._latest or self._has_rehearsed) and len(ahead) >= _SUGGESTED_AT_ONCE:
+            self._has_rehearsed, trial = True, Labelled(list(map(self.album.source, ahead[:2])), [0, 1])
+            model, _ = fit_changed(self._settings, None, {}, trial, self.embedder, self.album.decoding)
+            model.answer_features(*(self.album.read(ahead, readout) for readout in model.readouts))
 
     def _keep_saving(self) -> None:
         while self._is_unsaved.wait() and not self._is_over.is_set():

@@ -63,7 +63,7 @@ def _model(learner: Learner) -> Model:
 def summary(saved: Saved) -> dict[str, Any]:
     """Returns what the page says of a classifier."""
     facts, classes = describe(saved), list(map(str, saved.model.labels))
-    notes = {"verdict": saved.report.verdict, "advice": saved.report.advice}
+    notes = {"verdict": saved.report.verdict, "advice": saved.report.advice, "defects": saved.report.defects}
     return facts | notes | {"classes": classes, "sizes": list(facts["classes"].values())}
 
 

@@ -67,6 +67,7 @@ def test_bad_uploads_are_refused_in_a_sentence(api, files):
     assert large.status == 413 and "50 MB" in large.json()["detail"]
     assert api.upload(PREDICT, *files[:1] * 257).status == 413
     assert api.request("POST", PREDICT).status == 422
+    assert [api.request("POST", PREDICT, Content_Length=odd).status for odd in ("-1", "many")] == [400, 400]
 
 
 def test_a_large_upload_that_states_no_length_is_refused(serve, saved, monkeypatch):

@@ -10,6 +10,7 @@ import {
   canUndo,
   colourOf,
   guessOf,
+  isFirstFitDue,
   isOpen,
   isSkipped,
   labelOf,
@@ -104,7 +105,8 @@ function lead() {
   const { classes, model } = store.state;
   if (screen !== "label" || list.key !== "suggested") return list.lead;
   const step = (title, words) => element("span", { className: "step" }, element("b", {}, title), words);
-  if (classes.length < 2)
+  if (isFirstFitDue()) return step("The first guesses are on their way. ", "They take longest; go on labelling.");
+  if (!model && classes.length < 2)
     return step(
       "First, name your classes. ",
       `Look through these images, and add ${classes.length ? "another" : "each"} kind that you want to tell apart.`,
@@ -122,6 +124,7 @@ function whyNothing(sought) {
     const button = element("button", { className: "primary", onclick: () => chooseFiles(addImages) }, "Choose images");
     return ["No images yet", "The folder has none that can be read. Drop some on this page.", button];
   }
+  if (!list && isFirstFitDue()) return ["The first guesses are on their way", "They take longest."];
   if (!list) {
     const link = element("a", { href: "#label" }, "Start labelling");
     return ["No guesses yet", "Label an image of each of two classes, and every other image gets a guess.", link];

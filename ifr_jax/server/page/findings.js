@@ -2,17 +2,24 @@
 
 import { chosenCell, showList } from "./browser.js";
 import { $, count, element, fill, number, percent, prose } from "./dom.js";
-import { colourOf, labelOf, labelledIds, store, testOf } from "./store.js";
+import { colourOf, isFirstFitDue, labelOf, labelledIds, store, testOf } from "./store.js";
 
 const MAX_CLASSES = 20;
+const ENOUGH_TO_JUDGE = 12; // Labels. Fewer seldom beat chance beyond doubt, however good the classifier.
+
+const note = (words) => element("p", { className: "note" }, ...prose(words));
+const verdict = (model) => model.images >= ENOUGH_TO_JUDGE && model.verdict;
+const isOnlyNormal = (model) => model.classes.length === 1 && "normal" in model;
 
 /** Returns the estimated accuracy with its interval, or else why there is none. */
 function estimate() {
   const { model } = store.state;
   const title = element("h3", {}, "Estimated accuracy");
-  if (!model?.estimate) {
-    const words = model ? "These labels cannot tell yet. Add more varied ones." : "It appears after a few labels.";
-    return [title, element("p", { className: "note" }, words)];
+  if (!model) return [title, note(isFirstFitDue() ? "It is on its way." : "It appears after a few labels.")];
+  if (isOnlyNormal(model)) return [element("h3", {}, "Finding defects"), note(model.defects[0])];
+  if (!model.estimate) {
+    const isEarly = model.images < ENOUGH_TO_JUDGE || !model.advice;
+    return [title, note(isEarly ? "Too early to tell. Label a few more of each class." : model.advice)];
   }
   const { accuracy, low, high } = model.estimate;
   return [
@@ -24,7 +31,7 @@ function estimate() {
       element("span", { className: "note" }, `likely ${percent(low)} to ${percent(high)}`),
     ),
     element("div", { className: "interval", "--low": low, "--high": high, "--at": accuracy }),
-    model.verdict && element("p", { className: "error" }, "No better than chance so far."),
+    verdict(model) && element("p", { className: "error" }, "No better than guessing so far."),
   ];
 }
 
@@ -44,13 +51,9 @@ export function drawFindings(screen) {
       element("a", { href: "#label" }, "Start labelling"),
     );
   }
-  const notes = [model.verdict, model.advice].filter(Boolean);
+  const notes = [verdict(model), model.estimate && model.advice, ...model.defects.slice(isOnlyNormal(model) ? 1 : 0)];
   const card = (...parts) => element("div", { className: "card" }, ...parts);
-  fill(
-    $("#findings"),
-    card(...estimate(), ...notes.map((words) => element("p", { className: "note" }, ...prose(words)))),
-    card(...matrix()),
-  );
+  fill($("#findings"), card(...estimate(), ...notes.filter(Boolean).map(note)), card(...matrix()));
 }
 
 function matrix() {
@@ -59,7 +62,11 @@ function matrix() {
   if (!tested.length)
     return [
       title,
-      element("p", { className: "note" }, "A class needs several images, so that some can be left out and guessed."),
+      element(
+        "p",
+        { className: "note" },
+        "This needs two classes with several images, so that some can be left out and guessed.",
+      ),
     ];
 
   const rows = Map.groupBy(tested, labelOf);

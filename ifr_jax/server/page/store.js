@@ -68,6 +68,7 @@ export const testOf = (id) => asGuess(store.state.tested[id]);
 
 export const colourOf = (label) => COLOURS[Math.max(0, store.state.classes.indexOf(label)) % COLOURS.length];
 export const isLearning = () => store.state.learned < Math.max(store.version, store.state.version);
+export const isFirstFitDue = () => !store.state.model && isLearning() && new Set(labelledIds().map(labelOf)).size > 1;
 export const canUndo = () => history.length > 0;
 
 /** Follows the server's state for good. A hidden tab rests, since a browser allows only a few connections. */
