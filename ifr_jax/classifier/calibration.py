@@ -21,6 +21,7 @@ from ifr_jax.runtime.progress import activity, progress_bar
 
 _MAX_FOLDS = 5
 _LEAST_SPREAD, _MOST_SPREAD = 0.2, 1000  # Of calibrated logits about each image's mean.
+_CLASS_STEP = 8
 _QUIET_SECONDS = 3
 _TINY = 1e-6
 
@@ -133,11 +134,22 @@ def _at_once(method: Pyramid, support: Support, folds: np.ndarray) -> tuple[Fitt
     """Fits Pyramid alone, with all its folds in one program."""
     check_hyperparameters(method)
     padded = np.pad(folds, (0, len(support.mask) - len(folds)), constant_values=-1)
+    count, support = support.num_classes, support.replace(num_classes=_padded_classes(support.num_classes))
     with activity("fitting"):
         state, held_out = fit_with_folds(Pyramid(float(method.ridge), float(method.prior_strength)), support, padded)
         if not np.isfinite(state.learned.offsets).all():
             raise InputError("Pyramid found no answer for these images; check the backbone, or raise its ridge.")
-    return state, np.asarray(held_out, float)[: len(folds)]
+
+    learned = state.learned  # Its classes are cut on the host, where that compiles nothing.
+    by_class = {"directions": learned.directions, "present": learned.present, "offsets": learned.offsets}
+    real = jax.tree.map(lambda x: jax.device_put(np.asarray(x)[..., :count]), by_class)
+    return state.replace(learned=learned._replace(**real)), np.asarray(held_out, float)[: len(folds), :count]
+
+
+def _padded_classes(count: int) -> int:
+    """Rounds up to one of a few sizes, so that one more class seldom compiles anything."""
+    step = max(_CLASS_STEP, 2 ** count.bit_length() // _CLASS_STEP)
+    return -(-count // step) * step
 
 
 def _pool_weight(without: np.ndarray, with_pool: np.ndarray, labels: np.ndarray) -> float:

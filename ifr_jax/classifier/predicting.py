@@ -20,7 +20,7 @@ from ifr_jax.classifier.examples import Example
 from ifr_jax.classifier.similarity import Familiarity, lead_of
 from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted, Method
-from ifr_jax.core.outputs import POOLED, Features, Readout
+from ifr_jax.core.outputs import IMAGES, MAPS, POOLED, Features, Readout
 from ifr_jax.data.levels import Decoding
 from ifr_jax.errors import InputError
 from ifr_jax.features.cache import FeatureCache, Request, with_any_cache
@@ -285,8 +285,13 @@ def _apply(scores: NameScores | Familiarity, inputs: tuple[jax.Array, ...]) -> j
 
 
 def answer_all(model: Model, sources: Iterable[Source], with_pooled: bool = False) -> Iterator[Answer]:
-    """Yields each image's answer in order, and raises at the first that cannot be read."""
-    return _or_raise(label_stream(model, sources, with_pooled))
+    """Yields each image's answer in order, and raises at the first that cannot be read.
+
+    All but a few images go by way of the feature cache, so that asking again, or fitting to them, embeds none.
+    """
+    for some in chunks(sources, _READ_AT_ONCE):
+        is_cached = len(some) > _FEW and model.readouts[0] not in (IMAGES, MAPS)
+        yield from _or_raise(label_and_cache(model, some) if is_cached else label_stream(model, some, with_pooled))
 
 
 def answers_by_cache(model: Model, sources: Sequence[Source]) -> list[Answer]:
