@@ -5,7 +5,7 @@
 #     -- [train] --config=NAME [--config.KEY=VALUE ...] --workdir=DIR
 #   launch/tpu_pod.sh [--dry-run] --tpu=NAME --zone=ZONE [--project=PROJECT] --stop
 #
-# Each host needs ifr_jax[gcs] and jax[tpu] in a virtual environment at PATH, by default .venv in the home
+# Each host needs ifr_jax[gcs,tpu] in a virtual environment at PATH, by default .venv in the home
 # folder. DIR is a filesystem that every host has mounted or, for an evaluation, gs://BUCKET/DIR.
 #
 # The job outlives the connection, and Ctrl-C: the same command follows it again, and --stop ends it. Once it

@@ -46,6 +46,7 @@ class Dataset:
         folder_sizes: If the classes are the innermost folders, the sizes of those, counting empty folders too.
             A trained classification head has an output for each.
         empty_classes: The names of class folders that hold nothing.
+        class_stamp: If each class is one file, from a class's number to such a fingerprint of all its images at once.
     """
 
     layout: str
@@ -58,6 +59,7 @@ class Dataset:
     stamp: Callable[[int], str | None] = lambda image: None
     folder_sizes: Sequence[int] = ()
     empty_classes: Sequence[str] = ()
+    class_stamp: Callable[[int], str | None] | None = None
 
     @property
     def num_images(self) -> int:

@@ -176,7 +176,7 @@ class Sampler:
 
         drawn = [
             start + rng.choice(size, count + queries, replace=False)
-            for start, size, count in zip(self._starts[classes], sizes, shots, strict=True)
+            for start, size, count in np.stack([self._starts[classes], sizes, shots], axis=1).tolist()
         ]
         query = [images[-queries:] for images in drawn]
         if protocol.queries != BALANCED:

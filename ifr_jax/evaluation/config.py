@@ -17,7 +17,7 @@ from ifr_jax.data.episode_lists import count_episodes
 from ifr_jax.data.sources import locate, name_sources, without_options
 from ifr_jax.errors import InputError, check_choice, check_integer
 from ifr_jax.methods.registry import named_methods
-from ifr_jax.runtime.precision import PRECISIONS
+from ifr_jax.runtime.precision import PRECISIONS, usable_precision
 from ifr_jax.storage import files
 from ifr_jax.storage.files import AnyPath, Location, as_path, is_remote
 
@@ -79,6 +79,8 @@ class EvalConfig:
         converted: dict[str, Any] = {
             "protocol": protocol,
             "num_episodes": count_episodes(protocol, given["queries"], given["num_episodes"], given["num_seeds"]),
+            "precision": usable_precision(given["precision"]),
+            "head_precision": usable_precision(given["head_precision"]),
             "datasets": datasets,
             "methods": methods,
             "per_dataset": _replacements(given["per_dataset"] or {}, methods, list(datasets)),

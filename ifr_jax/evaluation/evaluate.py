@@ -59,7 +59,7 @@ from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.compilation import cache_folder
-from ifr_jax.runtime.devices import Budget, if_exhausted_lower
+from ifr_jax.runtime.devices import Budget, device_policy, if_exhausted_lower
 from ifr_jax.runtime.precision import PRECISION
 from ifr_jax.storage.files import Location
 from ifr_jax.storage.formats import describe
@@ -301,7 +301,9 @@ def _open(config: EvalConfig, budget: Budget, stack: contextlib.ExitStack) -> tu
 
     code = {} if config.workdir is None else describe_code(config, features, schedules)
     journal.resume(describe_experiment(config, features, embedder), code)
-    runners = [Runner(name, config, budget, schedules[name], features[name], journal) for name in datasets]
+    largest = max(schedules[name].most_images(dataset) for name, dataset in datasets.items())
+    rows = 0 if device_policy().fits_shapes_to_data else largest  # One size of table lets datasets share programs.
+    runners = [Runner(name, config, budget, schedules[name], features[name], journal, rows) for name in datasets]
     for runner in runners:
         runner.check_images()
     return journal, runners

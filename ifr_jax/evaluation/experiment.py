@@ -103,11 +103,14 @@ def describe_dataset(dataset: Dataset, decoding: Decoding, saw_imagenet: bool | 
     }
 
 
+_version = functools.cache(importlib.metadata.version)
+
+
 def describe_environment() -> dict[str, Any]:
     """Returns the `versions` and `hardware` entries of a summary."""
     versions = {"ifr_jax": ifr_jax.__version__, "python": platform.python_version()}
     return {
-        "versions": versions | {name: importlib.metadata.version(name) for name in (*_COMPILERS, "numpy", "pillow")},
+        "versions": versions | {name: _version(name) for name in (*_COMPILERS, "numpy", "pillow")},
         "hardware": {
             "platform": jax.default_backend(),
             "device": jax.local_devices()[0].device_kind,

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ifr_jax.core.method import Method, Needs, can_specialize
-from ifr_jax.core.outputs import MOMENTS
+from ifr_jax.core.outputs import MOMENTS, POOLED
 from ifr_jax.core.support import Support
 from ifr_jax.data.sampler import Sizes
 from ifr_jax.errors import InputError
@@ -54,6 +54,11 @@ class Group(NamedTuple):
         return next(iter(self.series.values()))[0][0]
 
     @property
+    def is_light(self) -> bool:
+        """Whether an episode takes about as long as calling a program does."""
+        return self.method.needs.representation == POOLED and not getattr(self.method, "num_steps", 0)
+
+    @property
     def table_needs(self) -> Needs:
         """What the method reads of an image. It is the same for groups that can share a table."""
         needs = self.method.needs
@@ -75,9 +80,11 @@ class Runner:
         schedule: Schedule,
         features: DatasetFeatures,
         journal: Journal,
+        table_rows: int = 0,
     ) -> None:
         self.name, self.schedule, self.features, self.methods = name, schedule, features, config.series_on(name)
         self._config, self._budget, self._journal = config, budget, journal
+        self._table_rows = table_rows
         self._share = slice(jax.process_index(), None, jax.process_count())
         self._numbers = range(len(schedule))[self._share]
         self.missing = journal.missing(name, self.methods)
@@ -132,7 +139,10 @@ class Runner:
     def _results(self, groups: Sequence[Group]) -> Iterator[tuple[list[EpisodeResult], dict]]:
         """Yields what `_score` returns for each batch. One table of features is on the devices at a time."""
         all_needs = dict.fromkeys(group.table_needs for group in groups)
-        tables = {needs: Table.planned(needs, self.features, self.schedule, self._budget) for needs in all_needs}
+        tables = {
+            needs: Table.planned(needs, self.features, self.schedule, self._budget, self._table_rows)
+            for needs in all_needs
+        }
         programs = self._compile(groups, tables)
         with progress_bar(f"{self.name}: adapting", sum(len(group.series) for group in groups), "episode") as bar:
             for needs, table in tables.items():
@@ -186,6 +196,9 @@ class Runner:
         chosen, usual = self._config.batch_size, usual_batch_size(self.schedule, jax.device_count())
         per_device = math.ceil(len(self.schedule) / jax.device_count())
         sizes = {group.structure: min(chosen or usual, per_device) for group in groups}
+        if chosen is None and usual == 1:  # A CPU takes them in turn, so more in a call need no more memory.
+            light = usual_batch_size(self.schedule, jax.device_count(), is_light=True)
+            sizes |= {group.structure: light for group in groups if group.is_light and device_policy().uses_cpu_kernels}
         if chosen is None and usual > 1:  # A trial with one of the largest episodes tells how many fit in memory.
             trials = {g.structure: functools.partial(program, g, self.schedule.largest, 1) for g in groups}
             allowed = min(_BUSY_BYTES, self._budget.calls // num_threads())
@@ -268,9 +281,10 @@ class Runner:
         return hashlib.sha256(images + labels.tobytes()).hexdigest()[:_DIGEST_LENGTH]
 
 
-def usual_batch_size(schedule: Schedule, num_devices: int) -> int:
+def usual_batch_size(schedule: Schedule, num_devices: int, is_light: bool = False) -> int:
     """Returns a device's batch if memory allows: no more than its even share of one bucket's episodes."""
-    return min(device_policy().episodes_per_batch, math.ceil(len(schedule) / num_devices / schedule.num_buckets))
+    most = device_policy().light_episodes_per_batch if is_light else device_policy().episodes_per_batch
+    return min(most, math.ceil(len(schedule) / num_devices / schedule.num_buckets))
 
 
 def _identity(method: Method) -> tuple[Hashable, Hashable]:

@@ -55,6 +55,10 @@ class Schedule:
         """Returns the episode's seed, and its index among that seed's."""
         return self._first_seed + number // self._per_seed, number % self._per_seed
 
+    def most_images(self, dataset: Dataset) -> int:
+        """Returns a bound on the number of the dataset's images that the episodes use."""
+        return min(dataset.num_images, len(self) * (self.largest.num_support + self.largest.num_query))
+
     def bucket(self, episode: Episode, needs: Needs) -> Sizes:
         """Returns the shape that the episode is padded to, for a method with these needs."""
         is_quick = needs.representation not in (MAPS, IMAGES)

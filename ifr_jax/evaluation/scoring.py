@@ -74,9 +74,9 @@ def score_episode(method: Method, table: "Table", padded: "Batch") -> Scores:
 
 def _batch_scores(shared: tuple[Method, "Table"], batch: "Batch") -> Scores:
     score = functools.partial(score_episode, *shared)
+    # On a CPU, a `vmap` adds about half to the inner loop's time, even over one episode.
     if len(batch.packed) > 1:
-        return jax.vmap(score)(batch)
-    # On a CPU, a `vmap` over one episode adds about half to the inner loop's time.
+        return jax.lax.map(score, batch) if device_policy().uses_cpu_kernels else jax.vmap(score)(batch)
     return jax.tree.map(lambda x: x[None], score(jax.tree.map(lambda x: x[0], batch)))
 
 
@@ -197,13 +197,18 @@ class Table(struct.PyTreeNode):
     name_width: int = struct.field(pytree_node=False, default=0)
 
     @classmethod
-    def planned(cls, needs: Needs, features: DatasetFeatures, schedule: Schedule, budget: Budget) -> "Table":
-        """Returns a table with only the shape of its matrix, which does not depend on which episodes remain."""
+    def planned(
+        cls, needs: Needs, features: DatasetFeatures, schedule: Schedule, budget: Budget, at_least: int = 0
+    ) -> "Table":
+        """Returns a table with only the shape of its matrix, which does not depend on which episodes remain.
+
+        If memory allows, it has room for the dataset's images, and for `at_least` so many.
+        """
         layout, view_layout = features.layout(needs.representation), features.layout(MAPS)
         name_width = 0 if features.name_vectors is None else features.name_vectors.shape[1]
         width = layout.width + needs.num_views * view_layout.width + 2 * name_width
-        in_one_episode = schedule.largest.num_support + schedule.largest.num_query
-        in_use, choices = min(features.dataset.num_images, len(schedule) * in_one_episode), device_policy().table_rows
+        in_use, choices = max(at_least, schedule.most_images(features.dataset)), device_policy().table_rows
+        in_one_episode = min(schedule.largest.num_support + schedule.largest.num_query, in_use)
         wanted = min((size for size in choices if size >= in_use), default=max(choices))
         allowed = budget.table // (width * STORED_TYPE.itemsize)
         num_rows = max(min(wanted, allowed), min(in_one_episode, allowed) if budget.is_strict else in_one_episode)

@@ -4,12 +4,10 @@ Features are stored in blocks of rows, and found by an index in memory, so that 
 """
 
 import contextlib
-import hashlib
 import logging
 import sqlite3
 import tempfile
 import threading
-import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,10 +19,9 @@ import numpy as np
 from ifr_jax.core.method import Needs
 from ifr_jax.core.outputs import MAPS, Readout
 from ifr_jax.errors import InputError
-from ifr_jax.features.decoding import HASH_BYTES, as_keys
+from ifr_jax.features.decoding import HASH_BYTES, Source, as_keys, stamp_keys
 from ifr_jax.features.embedder import View, views_of
 from ifr_jax.runtime.compilation import cache_folder
-from ifr_jax.runtime.devices import in_threads, num_readers
 from ifr_jax.runtime.kernels import runs_of
 from ifr_jax.storage.cache_folder import FEATURES, evict, own_folder, size_limit
 
@@ -37,7 +34,6 @@ _OWNER_ONLY = 0o600
 _BLOCK_BYTES = 2**18  # A block is read whole, for any one of its rows.
 _PAGE_BYTES = 2**15  # SQLite asks the system for each page.
 _STAMPS_AT_ONCE = 4096
-_TRIED_STAMPS, _SLOW_STAMPS = 16, 0.002  # The seconds that so many may wait in all.
 _TABLES = """
     CREATE TABLE IF NOT EXISTS blocks
         (id INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT, keys BLOB, checksum INTEGER, data BLOB);
@@ -279,9 +275,9 @@ class Hashes:
         contents: A row of bytes for each image, which is its hash if `is_known` says so.
     """
 
-    def __init__(self, stamp: Callable[[int], str | None], num_images: int, cache: FeatureCache) -> None:
-        self._stamp, self._cache = stamp, cache
-        self.is_known, self._is_sought, self._is_stamped = np.zeros((3, num_images), bool)
+    def __init__(self, source: Callable[[int], Source], num_images: int, cache: FeatureCache) -> None:
+        self._source, self._cache = source, cache
+        self.is_known, self._is_sought = np.zeros((2, num_images), bool)
         self.contents, self._stamps = np.zeros((2, num_images, HASH_BYTES), np.uint8)
 
     def of(self, images: Images) -> list[bytes]:
@@ -291,10 +287,8 @@ class Hashes:
     def recall(self, images: np.ndarray) -> Iterator[int]:
         """Finds in the cache the hashes of the files that have not changed. Yields counts, for a progress bar."""
         for some in runs_of(images[~self._is_sought[images]], _STAMPS_AT_ONCE):
-            stamps = _stamps_of(self._stamp, some.tolist())
-            stamped = some[np.array(list(map(bool, stamps)), bool)]
-            digests = [hashlib.sha256(stamp.encode(errors="surrogatepass")).digest() for stamp in stamps if stamp]
-            self._stamps[stamped], self._is_stamped[stamped] = as_keys(b"".join(digests))[::2], True
+            self._stamps[some] = stamp_keys(self._source, some)
+            stamped = some[self._stamps[some].any(axis=1)]
             held = stamped[self._cache.holds(STAMPED, self._stamps[stamped])]
             if len(held) and (contents := self._cache.rows(STAMPED, self._stamps[held])) is not None:
                 self.set(held, contents)
@@ -306,13 +300,5 @@ class Hashes:
 
     def block(self, images: np.ndarray) -> Block:
         """Returns what to add to the cache, so that a later `recall` finds these images' hashes."""
-        stamped = images[self._is_stamped[images]]
+        stamped = images[self._stamps[images].any(axis=1)]
         return Block(STAMPED, self._stamps[stamped], self.contents[stamped])
-
-
-def _stamps_of(stamp: Callable[[int], str | None], images: list[int]) -> list[str | None]:
-    """Asks on threads if the storage keeps it waiting, as a bucket does. Otherwise they would only contend."""
-    start, busy = time.perf_counter(), time.thread_time()
-    stamps, rest = list(map(stamp, images[:_TRIED_STAMPS])), images[_TRIED_STAMPS:]
-    waited = time.perf_counter() - start - (time.thread_time() - busy)
-    return [*stamps, *(in_threads(stamp, rest, num_readers()) if waited > _SLOW_STAMPS else map(stamp, rest))]

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ HASH_BYTES = 16
 Content = bytes | Pixels | Numbers
 """A file's bytes, or pixels that a user holds in memory."""
 
+_TRIED_STAMPS, _SLOW_STAMPS = 16, 0.002  # The seconds that so many may wait in all.
 _MAX_PROBED, _MAX_MEASURED = 128, 50_000
 
 _log = logging.getLogger(__name__)
@@ -83,16 +85,36 @@ class DatasetSources(NamedTuple):
         return Source(self.dataset.locate(number), read, stamp, self.decoding)
 
 
-def stamps_of(source: Callable[[int], Source]) -> Callable[[int], str | None]:
-    """Returns the function from an image's number to text that changes whenever its pixels do, or to None."""
+def stamp_keys(source: Callable[[int], Source], images: np.ndarray) -> np.ndarray:
+    """Returns keys [N, 16] that change whenever the images' pixels do, without reading them. Zeros mean none."""
     if not isinstance(source, DatasetSources):
-        return lambda image: (stamp := (own := source(image)).stamp()) and stamp + _in_stamp(own.decoding)
-    stamp_of, ending = source.dataset.stamp, _in_stamp(source.decoding)
-    return (lambda image: (stamp := stamp_of(image)) and stamp + ending) if ending else stamp_of
+        return _keys_of(
+            lambda image: (stamp := (own := source(image)).stamp()) and stamp + _ending(own.decoding), images
+        )
+    dataset, ending = source.dataset, _ending(source.decoding)
+    stamp_of = dataset.class_stamp or dataset.stamp
+    if dataset.class_stamp is None:
+        return _keys_of(lambda image: (stamp := stamp_of(image)) and stamp + ending, images)
+
+    starts = np.cumsum([0, *dataset.class_sizes.values()])
+    classes, places = np.unique(np.searchsorted(starts, images, side="right") - 1, return_inverse=True)
+    keys = _keys_of(lambda number: (stamp := stamp_of(number)) and f"records of {stamp}{ending}", classes)[places]
+    keys.view("<i8")[:, 0] ^= (images - starts[classes[places]]) * keys.any(axis=1)
+    return keys
 
 
-def _in_stamp(decoding: Decoding) -> str:
+def _ending(decoding: Decoding) -> str:
     return "" if decoding is FULL_RANGE else f" {decoding}"
+
+
+def _keys_of(stamp: Callable[[int], str | None], numbers: np.ndarray) -> np.ndarray:
+    """Asks on threads if the storage keeps it waiting, as a bucket does. Otherwise they would only contend."""
+    start, busy = time.perf_counter(), time.thread_time()
+    stamps, rest = list(map(stamp, numbers[:_TRIED_STAMPS].tolist())), numbers[_TRIED_STAMPS:].tolist()
+    waited = time.perf_counter() - start - (time.thread_time() - busy)
+    stamps += in_threads(stamp, rest, num_readers()) if waited > _SLOW_STAMPS else map(stamp, rest)
+    digests = [hashlib.sha256(own.encode(errors="surrogatepass")).digest() if own else bytes(32) for own in stamps]
+    return as_keys(b"".join(digests))[::2]
 
 
 def as_keys(hashes: bytes) -> np.ndarray:

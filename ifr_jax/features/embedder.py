@@ -38,6 +38,7 @@ from ifr_jax.runtime.precision import (
     MIXED,
     PRECISION,
     cast_floats,
+    usable_precision,
     with_mixed_convolutions,
 )
 
@@ -143,7 +144,11 @@ class Embedder:
 
     def __init__(self, backbone: Backbone, precision: str = PRECISION, budget: Budget | None = None) -> None:
         check_choice("precision", precision, BACKBONE_PRECISIONS)
-        self.backbone, self.preprocessing, self.precision = backbone, backbone.preprocessing, precision
+        self.backbone, self.preprocessing, self.precision = (
+            backbone,
+            backbone.preprocessing,
+            usable_precision(precision),
+        )
         self.budget = budget or Budget.of()
         self.layout = functools.cache(self._layout)
         self._mesh, self.is_interactive = local_mesh(), False
@@ -184,11 +189,7 @@ class Embedder:
 
     @functools.cached_property
     def _on_devices(self) -> Backbone:
-        if self.precision == BFLOAT16:
-            return replicate(cast_floats(self.backbone, jnp.bfloat16), self._mesh)
-        if self.precision == MIXED:
-            return replicate(with_mixed_convolutions(self.backbone), self._mesh)
-        return replicate(self.backbone.for_device(self.preprocessing.image_size), self._mesh)
+        return replicate(at_precision(self.backbone, self.precision), self._mesh)
 
     def __call__(
         self,
@@ -219,6 +220,15 @@ class Embedder:
         singly |= self.is_interactive and len(pixels) <= min(_FEW, self.batch_size // 2)
         seeds = None if view is None else view.seeds(hashes)
         return at_fixed_size(embed, (seeds, stack_inputs(pixels)), self._mesh.size if singly else self.batch_size)
+
+
+def at_precision(backbone: Backbone, precision: str) -> Backbone:
+    """Returns the form of a backbone that `embedding_step` takes."""
+    if precision == BFLOAT16:
+        return cast_floats(backbone, jnp.bfloat16)
+    if precision == MIXED:
+        return with_mixed_convolutions(backbone)
+    return backbone.for_device(backbone.preprocessing.image_size)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from ifr_jax.core.support import Support
 from ifr_jax.errors import InputError
 from ifr_jax.features import workers
 from ifr_jax.features.cache import STAMPED, Block, CacheError, Column, FeatureCache, Hashes, Request
-from ifr_jax.features.decoding import DatasetSources, Source, as_keys, stamps_of
+from ifr_jax.features.decoding import DatasetSources, Source, as_keys
 from ifr_jax.features.embedder import STORED_TYPE, Embedder, View, views_of
 from ifr_jax.features.signatures import DIGEST_BYTES, Signature
 from ifr_jax.runtime import hosts
@@ -85,7 +85,7 @@ class FeatureStore:
         is_lenient: bool = False,
     ) -> None:
         self.name, self.num_images, self.embedder, self.cache = name, num_images, embedder, cache
-        self.hashes = Hashes(stamps_of(source), num_images, cache)
+        self.hashes = Hashes(source, num_images, cache)
         self.unreadable: dict[int, InputError] = {}
         self._source, self._keeps_signatures, self._is_lenient = source, keeps_signatures, is_lenient
 

@@ -58,6 +58,7 @@ class Policy:
         images_per_batch: The most that one device embeds in one call, at up to 224 px. Memory may allow fewer.
         positions_per_batch: The most positions of the last maps in one such call.
         episodes_per_batch: The most that one device adapts in one call. Memory may allow fewer.
+        light_episodes_per_batch: The same for a method that pools and takes no steps, whose call costs as much as it.
         batches_in_flight: The most calls that run at once, each on its own thread.
         attention_rows: The positions that attend at a time.
         tile_tokens: The side of a tile of token-to-token scores.
@@ -78,6 +79,7 @@ class Policy:
     images_per_batch: int
     positions_per_batch: float
     episodes_per_batch: int
+    light_episodes_per_batch: int
     batches_in_flight: int
     attention_rows: int
     tile_tokens: int
@@ -98,13 +100,14 @@ CPU = Policy(
     fits_shapes_to_data=True,
     support_buckets=(16, 32, 64, 96, 128, 192, 256, 320, 384, 448),
     coarse_buckets=(64, 128, 256, 384),
-    table_rows=(2**8, 2**11, 2**14, 2**17),
+    table_rows=(2**7, 2**8, 2**11, 2**14, 2**17),
     shares_host_memory=True,
     measures_backbone=False,
     decodes_in_workers=False,
     images_per_batch=32,
     positions_per_batch=1024,
     episodes_per_batch=1,
+    light_episodes_per_batch=32,
     batches_in_flight=8,
     attention_rows=384,
     tile_tokens=512,
@@ -120,13 +123,14 @@ ACCELERATOR = Policy(
     fits_shapes_to_data=False,
     support_buckets=_ACCELERATOR_BUCKETS,
     coarse_buckets=_ACCELERATOR_BUCKETS,
-    table_rows=(2**19,),
+    table_rows=tuple(2**power for power in range(7, 20, 2)),
     shares_host_memory=False,
     measures_backbone=True,
     decodes_in_workers=True,
     images_per_batch=512,
     positions_per_batch=math.inf,
     episodes_per_batch=32,
+    light_episodes_per_batch=32,
     batches_in_flight=2,
     attention_rows=4096,
     tile_tokens=4096,

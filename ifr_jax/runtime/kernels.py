@@ -16,7 +16,7 @@ import optax
 from flax import nnx
 
 from ifr_jax.runtime.devices import device_policy
-from ifr_jax.runtime.precision import cast_floats, current_setting, is_mixed
+from ifr_jax.runtime.precision import cast_floats, compute_capability, current_setting, has_reduced_precisions, is_mixed
 
 GROUP_SIZE = 4
 """Images that together have enough rows to repay the packing of a layer's weights."""
@@ -26,7 +26,7 @@ _MIN_LARGE_IMAGE = 16_384  # Values. A batch of smaller ones stays in the cache.
 _MAX_MAXIMA = 16  # Up to this many of the largest values are found one by one.
 
 # What cuDNN's fused attention needs, as JAX checks it.
-_MIN_COMPUTE_CAPABILITY, _MAX_HEAD_WIDTH, _HEAD_WIDTH_STEP = 8.0, 128, 8
+_MAX_HEAD_WIDTH, _HEAD_WIDTH_STEP = 128, 8
 
 
 _WINDOW = 3
@@ -172,9 +172,7 @@ def _unfused_attention_jvp(
 
 def _can_fuse(query: jax.Array) -> bool:
     """Tells whether cuDNN's kernel, which never stores the logits, serves here. It has no form for float32."""
-    device, width = jax.local_devices()[0], query.shape[-1]
-    is_nvidia = "cuda" in device.client.platform_version
-    is_recent = is_nvidia and float(device.compute_capability) >= _MIN_COMPUTE_CAPABILITY
+    is_recent, width = compute_capability() is not None and has_reduced_precisions(), query.shape[-1]
     is_rounded = is_mixed() or query.dtype == jnp.bfloat16
     return is_recent and is_rounded and width <= _MAX_HEAD_WIDTH and width % _HEAD_WIDTH_STEP == 0
 

@@ -1,6 +1,8 @@
 """The precision of matrix products and convolutions."""
 
 import contextlib
+import functools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,10 +24,38 @@ BACKBONE_PRECISIONS = {**PRECISIONS, BFLOAT16: "highest"}
 _MIXED_ON_CPU = "bfloat16"
 """XLA's CPU backend rounds no matrix product under either name, and fails to compile some under the other."""
 
+_AMPERE = 8.0  # The compute capability that brought TF32 and bfloat16.
+
+_log = logging.getLogger(__name__)
+
+
+def compute_capability() -> float | None:
+    """Returns that of the NVIDIA card that JAX computes on, or None for any other device."""
+    device = jax.local_devices()[0]
+    return float(device.compute_capability) if "cuda" in device.client.platform_version else None
+
+
+def has_reduced_precisions() -> bool:
+    """Tells whether the device has them all. An NVIDIA card before Ampere, such as a T4, has none."""
+    return (compute_capability() or _AMPERE) >= _AMPERE
+
+
+def usable_precision(precision: str) -> str:
+    """Returns a precision if the device has it. Otherwise it says so once, and returns "highest"."""
+    if precision not in ("tf32", MIXED, BFLOAT16) or has_reduced_precisions():
+        return precision
+    _warn_of_lacking(precision)
+    return PRECISION
+
+
+@functools.cache
+def _warn_of_lacking(precision: str) -> None:
+    _log.warning("This card lacks the precision %s, so products are in full float32.", precision)
+
 
 def products_in(precision: str) -> contextlib.AbstractContextManager:
     """Sets the precision of what is traced in the block, whatever the caller has set."""
-    return jax.default_matmul_precision(_jax_name(precision))
+    return jax.default_matmul_precision(_jax_name(usable_precision(precision)))
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.features.decoding import decoding_for
 from ifr_jax.runtime import hosts
 from ifr_jax.runtime.devices import BATCH_AXIS, if_exhausted_lower, in_threads, num_readers
-from ifr_jax.runtime.precision import MIXED, products_in, with_mixed_convolutions
+from ifr_jax.runtime.precision import is_mixed, products_in, with_mixed_convolutions
 from ifr_jax.runtime.progress import activity, progress_bar
 from ifr_jax.storage.arrays import fill_leaves
 from ifr_jax.training.checkpoints import (
@@ -239,7 +239,7 @@ class Stepper:
 
         def loss(parameters: Any) -> tuple[jax.Array, tuple[Metrics, Any]]:
             model = self.model(state._replace(parameters=parameters))
-            if self._plan.precision == MIXED:
+            if is_mixed():
                 model = with_mixed_convolutions(model)
             value, metrics = self._objective.loss(model, batch, key, time)
             return value, ({"loss": value, **metrics}, nnx.state(model, nnx.Not(TRAINED)))

@@ -11,11 +11,12 @@ import pytest
 from ifr_jax.data.sources import open_dataset
 from ifr_jax.data.sources.records import read_spec
 from ifr_jax.evaluation import runner, scoring
+from ifr_jax.evaluation.runner import Runner
 from ifr_jax.evaluation.scoring import Program, Table
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import IFR, NCC, URL
-from ifr_jax.runtime.devices import GIGABYTE, Budget, aligned_zeros, local_mesh, replicate
+from ifr_jax.runtime.devices import ACCELERATOR, GIGABYTE, Budget, aligned_zeros, local_mesh, replicate
 from tests.samples import write_classes
 
 LIVE = IFR(alpha=0.5, init_scale=1.0, num_steps=1, augmentations=("flip",))
@@ -143,7 +144,7 @@ def test_on_an_accelerator_memory_decides_the_batch_size(run, as_accelerator, pr
     monkeypatch.setattr(scoring, "working_bytes", lambda compiled: 10**5)
     monkeypatch.setattr(runner, "num_threads", lambda: 2)
     assert run(num_episodes=12, device_memory_gb=2e6 / GIGABYTE).episodes == on_cpu.episodes
-    assert [program.batch_size for program in programs] == [1, 1, 5]  # The CPU's, the trial, and five in a quarter.
+    assert [program.batch_size for program in programs] == [12, 1, 5]  # The CPU's, the trial, and five in a quarter.
 
 
 def test_the_embedding_batch_follows_the_model_and_the_memory(vit, as_accelerator):
@@ -220,3 +221,26 @@ def test_the_shortcut_embeds_no_views_and_reuses_nccs_pass(run, embedded):
     assert evaluation.summary["results"]["shapes"]["accuracy"]["ifr"]["paths"] == {"shortcut": 4}
     assert {view for _, view in embedded} == {None}
     assert sum(embedded.values()) - len(embedded) <= 6  # The first episode's support, as maps.
+
+
+def test_an_accelerators_table_is_sized_by_the_runs_largest_dataset(run, shapes, tmp_path, monkeypatch, change_policy):
+    def stop(runner, groups, tables):
+        rows.extend(len(table.matrix) for table in tables.values())
+        raise InterruptedError
+
+    rows = []
+    change_policy(table_rows=ACCELERATOR.table_rows, fits_shapes_to_data=False)
+    monkeypatch.setattr(Runner, "_compile", stop)
+    write_classes(tmp_path / "larger", dict.fromkeys("abcde", 30))
+    for datasets in ([shapes], [shapes, tmp_path / "larger"]):
+        with pytest.raises(InterruptedError):
+            run(datasets=datasets, protocol="standard")
+    assert rows == [128, 512]
+
+
+def test_light_episodes_share_calls_and_keep_their_results(run, monkeypatch):
+    calls, original = [], Program.run
+    monkeypatch.setattr(Program, "run", lambda *given: calls.append(given[0].batch_size) or original(*given))
+    together = run(num_episodes=12)
+    assert calls == [12]
+    assert run(num_episodes=12, batch_size=1).episodes == together.episodes

@@ -27,6 +27,7 @@ from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import IFR, NCC
 from ifr_jax.storage import files
 from tests.drawings import bar
+from tests.records import write_records
 
 EVERY_IMAGE = {"protocol": "6way2shot", "num_episodes": 2}
 
@@ -100,6 +101,17 @@ def test_a_file_that_changed_but_kept_its_size_and_date_is_read_again(run, shape
     read.clear()
     assert run(**EVERY_IMAGE).episodes[0].images != first.episodes[0].images
     assert list(read) == [str(path)] and embedded.total() == 37
+
+
+def test_records_are_known_by_their_file_and_their_place(tmp_path):
+    def keys(source=""):
+        return decoding.stamp_keys(DatasetSources(open_dataset(f"{folder}{source}")), np.arange(6))
+
+    folder = write_records(tmp_path / "records", {"a": 3, "b": 3})
+    before = keys()
+    assert len(np.unique([*before, *keys("@jpeg=90")], axis=0)) == 12 and (keys() == before).all()
+    (folder / "1.tfrecords").write_bytes((folder / "0.tfrecords").read_bytes())
+    assert (keys() == before).all(axis=1).tolist() == [True] * 3 + [False] * 3
 
 
 def test_a_file_that_could_change_again_within_the_clocks_tick_has_no_stamp(shapes, monkeypatch):
@@ -184,6 +196,26 @@ def test_fitting_a_second_time_embeds_and_decodes_nothing(method, bars, vit, emb
     second = Classifier(method, vit).fit(bars)
     assert not embedded and not decoded
     chex.assert_trees_all_equal(jax.tree.leaves(second.model_), jax.tree.leaves(first.model_))
+
+
+def test_what_a_prediction_embedded_is_not_embedded_again(vit, embedded):
+    classifier, images = Classifier("ncc", vit).fit(*ARRAYS), [bar("flat", seed) for seed in range(3, 9)]
+    embedded.clear()
+    classifier.predict_proba(images)
+    assert embedded.total() == 6
+    classifier.score_samples(images)
+    classifier.partial_fit(images, [0] * 6)
+    assert embedded.total() == 6
+
+
+def test_one_more_class_compiles_nothing(vit, caplog):
+    images = np.random.default_rng(0).integers(0, 256, (25, 16, 16, 3), np.uint8)
+    Classifier(backbone=vit).fit(images[:15], np.arange(15) // 5)
+    with jax.log_compiles():
+        classifiers = [Classifier(backbone=vit).fit(images[:n], np.arange(n) // 5) for n in (20, 25)]
+    assert "Compiling" not in caplog.text
+    assert [own.model_.held_out.shape for own in classifiers] == [(20, 4), (25, 5)]
+    assert classifiers[1].predict_proba(images).shape == (25, 5)
 
 
 def test_only_new_arrays_are_embedded(vit, embedded):

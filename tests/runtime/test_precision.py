@@ -19,7 +19,14 @@ from ifr_jax.features.embedder import Embedder
 from ifr_jax.methods import IFR, TSA, URL, Representation
 from ifr_jax.methods.registry import METHODS
 from ifr_jax.runtime import kernels
-from ifr_jax.runtime.precision import PRECISIONS, products_in, with_mixed_convolutions
+from ifr_jax.runtime.precision import (
+    PRECISIONS,
+    _warn_of_lacking,
+    current_setting,
+    products_in,
+    usable_precision,
+    with_mixed_convolutions,
+)
 from tests.drawings import narrow_resnet, small_vit
 from tests.products import (
     FULL,
@@ -281,3 +288,13 @@ def test_attention_is_not_fused_where_cudnn_does_not_serve(gpu, precision, capab
     gpu.compute_capability = capability
     with products_in(precision):
         assert fused_calls(attend, *arguments) == []
+
+
+@pytest.mark.parametrize("precision", ["tf32", "mixed", "bfloat16"])
+def test_a_card_before_ampere_computes_in_float32(gpu, precision, caplog):
+    assert usable_precision(precision) == precision and not caplog.text
+    gpu.compute_capability = "7.5"
+    _warn_of_lacking.cache_clear()
+    with products_in(precision):
+        assert current_setting() == usable_precision(precision) == "highest"
+    assert caplog.text.count(f"lacks the precision {precision}") == 1

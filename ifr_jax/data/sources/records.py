@@ -108,7 +108,8 @@ def open_records(folder: Location, split: str, cache_dir: Path | None) -> Datase
 
     layout = f"the {split} classes of Meta-Dataset records"
     benchmark_name = spec.name if spec.name in _META_DATASETS else None
-    return Dataset(layout, spec.class_sizes, read, locate, spec.groups, benchmark_name, spec.nodes, stamp)
+    fields = layout, spec.class_sizes, read, locate, spec.groups, benchmark_name, spec.nodes, stamp
+    return Dataset(*fields, class_stamp=lambda number: file_stamp(paths[number]))
 
 
 def read_spec(path: Location, split: str) -> Spec:

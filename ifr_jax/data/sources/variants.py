@@ -72,7 +72,7 @@ def _as_jpeg(dataset: Dataset, quality: str) -> Dataset:
         return (original := dataset.stamp(image)) and f"{original} as JPEG {quality}"
 
     layout = f"{dataset.layout}, as JPEG of quality {quality}"
-    return dataclasses.replace(dataset, layout=layout, read=read, stamp=stamp, meta_dataset=None)
+    return dataclasses.replace(dataset, layout=layout, read=read, stamp=stamp, meta_dataset=None, class_stamp=None)
 
 
 def _with_rotations(dataset: Dataset, rotations: str) -> Dataset:
