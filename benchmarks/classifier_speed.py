@@ -20,10 +20,10 @@ from ifr_jax import Classifier
 from ifr_jax.methods import Representation
 from ifr_jax.runtime.devices import chunks, in_threads, num_threads
 
-_NUM_IMAGES, _REPEATS = 48, 5
+_NUM_IMAGES = 12
 
 
-def latency_row(backbone: str, photos: Path, model: Path) -> str:
+def latency_row(backbone: str, photos: Path, model: Path, repeats: int) -> str:
     """Returns a row of the table."""
     paths = sorted(photos.glob("*/*"))
     classifier = Classifier(backbone=backbone).fit(photos)
@@ -32,27 +32,38 @@ def latency_row(backbone: str, photos: Path, model: Path) -> str:
     def run(*arguments: object) -> None:
         subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
 
+    def in_bulk() -> None:
+        with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, IFR_JAX_CACHE=empty):
+            classifier.predict(paths)
+
+    def add() -> None:
+        (new := model.parent / "new" / "0" / "new.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.default_rng().integers(0, 256, (16, 16, 3), np.uint8)).save(new)
+        run("-m", "ifr_jax", "add", model, new.parents[1])
+
     works = (
         lambda: [classifier.predict([path]) for path in paths].clear(),
-        lambda: classifier.predict(paths).tolist(),
+        in_bulk,
         lambda: run("-m", "ifr_jax", "predict", model, paths[0]),
+        add,
         lambda: run("-c", "import jax, flax.nnx, orbax.checkpoint"),
     )
     medians(*works, repeats=1)  # Compiles.
-    alone, in_bulk, command, imports = medians(*works, repeats=_REPEATS)
-    warm = f"{1000 * alone / len(paths):.0f} | {1000 * in_bulk / len(paths):.0f} | {alone / in_bulk:.2f}"
-    return f"| `{backbone}` | {warm} | {command:.1f} | {imports:.1f} | {command / imports:.2f} |"
+    alone, bulk, *commands, imports = medians(*works, repeats=repeats)
+    warm = f"{1000 * alone / len(paths):.0f} | {1000 * bulk / len(paths):.0f} | {imports:.1f}"
+    return f"| `{backbone}` | {warm} | " + "".join(f"{own:.1f} ({own / imports:.2f} x) | " for own in commands)
 
 
 def latency(parser: argparse.ArgumentParser) -> None:
     """How long one image takes: in a warm process against an image in bulk, and as a command against its imports."""
     parser.add_argument("backbones", nargs="*", default=["fast", "accurate", "best"])
-    backbones = parser.parse_args().backbones
-    print("| Backbone | Alone (ms) | In bulk (ms) | Ratio | Command (s) | Imports (s) | Ratio |\n|---|" + "--:|" * 6)
+    parser.add_argument("--repeats", type=int, default=3)
+    flags = parser.parse_args()
+    print("| Backbone | Alone (ms) | In bulk (ms) | Imports (s) | `predict` (s) | `add` (s) |\n|---|" + "--:|" * 5)
     with tempfile.TemporaryDirectory() as scratch:
         write_photos(photos := Path(scratch, "photos"), _NUM_IMAGES)
-        for backbone in backbones:
-            print(latency_row(backbone, photos, Path(scratch, "model")), flush=True)
+        for backbone in flags.backbones:
+            print(latency_row(backbone, photos, Path(scratch, "model"), flags.repeats), flush=True)
 
 
 _PHOTO_SIDE = 256

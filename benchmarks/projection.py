@@ -80,7 +80,7 @@ def seconds(work: Work, image_flop: float, flags: argparse.Namespace) -> dict[st
     """Returns the phases, which follow one another. Embedding takes as long as the slowest of three things."""
     embedded, rate = work.photos + work.icons, flags.tflops * 1e12
     embedding = {
-        "decoding": (work.photos * flags.photo + work.icons * flags.icon) / 1000 * flags.measured_cores / flags.cores,
+        "decoding": (work.photos * flags.photo + work.icons * flags.icon) / 1000 / flags.cores,
         "the main process": embedded * flags.left / 1000,
         "the backbone": embedded * image_flop / rate,
     }
@@ -98,7 +98,6 @@ def main() -> None:
     parser.add_argument("specs", type=Path, help="a folder of Meta-Dataset's *_dataset_spec.json")
     for cost in ("photo", "icon", "left", "cached", "episode"):
         parser.add_argument(f"--{cost}", type=float, required=True, help="milliseconds, from benchmarks.host")
-    parser.add_argument("--measured-cores", type=int, default=2)
     parser.add_argument("--cores", type=int, default=10, help="that decode for each device")
     parser.add_argument("--tflops", type=float, default=20, help="what a device sustains")
     flags = parser.parse_args()

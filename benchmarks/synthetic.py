@@ -1,6 +1,9 @@
 """Random backbones and made-up photographs, for measurements that download nothing."""
 
+import itertools
+import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -76,6 +79,40 @@ def write_dataset(folder: Path | str, num_classes: int, per_class: int, size: tu
             pixels = _window(generator, pattern, size) + _window(generator, grain, size) + layout
             image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
             image.save(class_folder / f"{index:05d}.jpg", quality=_JPEG_QUALITY)
+
+
+def write_records(folder: Path, originals: Sequence[Path], num_classes: int, per_class: int) -> None:
+    """Writes a dataset as Meta-Dataset's converter would, from copies of a few JPEGs.
+
+    Each copy has its own bytes after the end of its image, so that the cache takes none for another.
+    """
+    import google_crc32c
+    from tensorflow_datasets.proto.tf_example_generated_pb2 import Example
+
+    def checked(data: bytes) -> bytes:
+        crc = google_crc32c.value(data)
+        return data + (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
+
+    def record(image: bytes) -> bytes:
+        example = Example()
+        example.features.feature["image"].bytes_list.value.append(image)
+        payload = example.SerializeToString()
+        return checked(len(payload).to_bytes(8, "little")) + checked(payload)
+
+    folder.mkdir(parents=True)
+    contents, labels = itertools.cycle(path.read_bytes() for path in originals), range(num_classes)
+    for label in labels:
+        images = (next(contents) + f"{folder.name} {label} {index}".encode() for index in range(per_class))
+        (folder / f"{label}.tfrecords").write_bytes(b"".join(map(record, images)))
+    spec = {
+        "__class__": "DatasetSpecification",
+        "name": folder.name,
+        "file_pattern": "{}.tfrecords",
+        "class_names": {label: f"class {label}" for label in labels},
+        "images_per_class": dict.fromkeys(labels, per_class),
+        "classes_per_split": {"TRAIN": 0, "VALID": 0, "TEST": num_classes},
+    }
+    (folder / "dataset_spec.json").write_text(json.dumps(spec))
 
 
 def _class_pattern(generator: np.random.Generator, size: tuple[int, int]) -> np.ndarray:

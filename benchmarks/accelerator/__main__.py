@@ -1,4 +1,4 @@
-"""Checks parity with PyTorch at each precision, and then times each backbone and method beside it.
+"""Checks parity with PyTorch, and then times embedding, a small Table 1 from end to end, and the methods.
 
 It downloads nothing, runs on whatever device JAX finds, and prints Markdown. The exit status is 1 if a row fails or is
 outside its tolerance. Rows that are skipped for time are listed, and leave it at 0.
@@ -21,9 +21,9 @@ from benchmarks.accelerator.supervisor import Supervisor, create_measurer
 
 _MINUTES = 8.0
 _WORKING_SHARE = 0.98  # Of the time. The rest is for stopping the worker and deleting its files.
-_ROW_SHARE = 0.25  # The most that one row may take.
+_ROW_SHARE = 0.35  # The most that one row may take.
 
-_TABLE_SHARES = {report.PARITY: 0.4, report.IMAGES: 0.17, report.EPISODES: 0.43}
+_TABLE_SHARES = {report.PARITY: 0.25, report.IMAGES: 0.2, report.TABLE_1: 0.25, report.EPISODES: 0.3}
 """Of the time. What a table leaves unused goes to those after it."""
 
 
@@ -68,14 +68,16 @@ def _print_tables(
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    subjects = (*report.BACKBONES, *report.METHODS)
     parser = argparse.ArgumentParser("python -m benchmarks.accelerator", description=__doc__)
     parser.add_argument("--minutes", type=float, default=_MINUTES, help="the most that the run takes (%(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="where to keep the figures too, after every row")
-    parser.add_argument("--only", nargs="+", choices=subjects, default=subjects, metavar="NAME", help="of %(choices)s")
-    parser.add_argument("--precisions", nargs="+", choices=report.PRECISIONS, default=report.PRECISIONS)
+    parser.add_argument("--only", nargs="+", choices=report.SUBJECTS, metavar="NAME", help="of %(choices)s")
+    parser.add_argument("--precisions", nargs="+", choices=report.PRECISIONS)
+    parser.add_argument("--all", action="store_true", help="every row, and not the main ones; raise --minutes too")
     parser.add_argument("--tiny", action="store_true", help="small networks and little work, to test the command")
     flags = parser.parse_args(argv)
+    flags.only = flags.only or (report.SUBJECTS if flags.all else report.MAIN_SUBJECTS)
+    flags.precisions = flags.precisions or (report.PRECISIONS if flags.all else report.MAIN_PRECISIONS)
     if not 0 < flags.minutes < math.inf:
         parser.error("--minutes must be a number above 0")
     if flags.json and (flags.json.is_dir() or not flags.json.parent.is_dir()):

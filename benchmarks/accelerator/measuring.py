@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -32,6 +33,7 @@ from benchmarks.accelerator.report import (
     PASSED,
     SKIPPED,
     SLOWEST,
+    TABLE_1,
     WITH_RIVAL,
     Case,
     Figures,
@@ -39,6 +41,7 @@ from benchmarks.accelerator.report import (
 )
 from benchmarks.accelerator.workload import (
     HEAD_BACKBONE,
+    RECORD_CLASSES,
     EpisodeShape,
     Workload,
     backbone_for,
@@ -54,10 +57,12 @@ from ifr_jax.core.support import Queries, Support
 from ifr_jax.data.sources import locate, open_dataset
 from ifr_jax.evaluation.evaluate import evaluate
 from ifr_jax.evaluation.experiment import describe_environment
+from ifr_jax.evaluation.runner import Runner
 from ifr_jax.features.cache import FeatureCache, Request
 from ifr_jax.features.decoding import DatasetSources
 from ifr_jax.features.embedder import Embedder
 from ifr_jax.features.store import FeatureStore
+from ifr_jax.features.workers import num_workers
 from ifr_jax.runtime.devices import CPU, GIGABYTE, Budget, device_policy, in_threads, num_cores, num_threads
 from ifr_jax.runtime.precision import MIXED, PRECISION, products_in
 
@@ -143,6 +148,7 @@ def _expected_logits(subject: str, workload: Workload) -> np.ndarray:
 
 _NUM_FOLDERS = 2  # The files are read as a dataset, which has classes.
 _MIN_FILE_BATCHES = 3  # The first runs alone, and the others overlap.
+_FILE_TURNS = 3  # Files get so many times the usual seconds, so that there are enough for the workers to be used.
 _TORCH_BATCHES_QUEUED = 4  # On a GPU, between two waits for it.
 
 
@@ -154,7 +160,7 @@ def measure_images(case: Case, workload: Workload) -> Iterator[Figures]:
     rate = _from_memory(embedder, batch, workload.size.seconds)
     yield {"batch_size": len(batch), "ours": rate}
 
-    num_batches = max(_MIN_FILE_BATCHES, round(rate * workload.size.seconds / len(batch)))
+    num_batches = max(_MIN_FILE_BATCHES, round(rate * _FILE_TURNS * workload.size.seconds / len(batch)))
     num_files = min(num_batches * len(batch), workload.size.max_files)
     yield {"files": num_files, "from_files": _from_files(embedder, num_files, workload)}
 
@@ -184,9 +190,15 @@ def _from_files(embedder: Embedder, num_files: int, workload: Workload) -> float
         folder = Path(temporary)
         _write_copies(workload.files(), folder / "images", num_files)
         dataset = open_dataset(locate(folder / "images"))
-        with contextlib.closing(FeatureCache(folder / "cache", embedder.fingerprint)) as cache:
-            store = FeatureStore("files", DatasetSources(dataset), num_files, embedder, cache)
-            return num_files / seconds(lambda: store.embed([Request(POOLED, np.arange(num_files))]))
+
+        def embed(cache_name: str) -> None:
+            with contextlib.closing(FeatureCache(folder / cache_name, embedder.fingerprint)) as cache:
+                store = FeatureStore("files", DatasetSources(dataset), num_files, embedder, cache)
+                store.embed([Request(POOLED, np.arange(num_files))])
+
+        if num_workers(num_files, embedder.budget.host):
+            embed("while the workers start")
+        return num_files / seconds(lambda: embed("timed"))
 
 
 def _write_copies(originals: list[Path], folder: Path, count: int) -> None:
@@ -212,6 +224,38 @@ def _images_in_pytorch(embedder: Embedder, batch: np.ndarray, duration: float) -
     with pytorch.set_precision(embedder.precision, device):
         work()
         return num_queued * len(batch) * calls_a_second(work, duration)
+
+
+def measure_table_1(case: Case, workload: Workload) -> Iterator[Figures]:
+    """Yields the figures of a whole evaluation."""
+    (num_datasets, per_class, num_episodes), embedding, embed = workload.size.records, [], Runner.embed
+    num_images = RECORD_CLASSES * per_class
+
+    def timed_embed(*arguments: Any) -> Any:
+        groups, duration = timed(lambda: embed(*arguments))
+        embedding.append(duration)
+        return groups
+
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=workload.scratch)))
+        datasets, backbone = workload.records(folder), workload.backbone("url")
+        stack.enter_context(mock.patch.object(Runner, "embed", timed_embed))
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        spans = stack.enter_context(calls_in_flight())
+        durations = stack.enter_context(workload.compilations.during(on_any_thread=True))
+        options: dict[str, Any] = {"backbone": backbone, "num_episodes": num_episodes, "cache_dir": folder / "cache"}
+        evaluation, duration = timed(lambda: evaluate(datasets, ("url", "ifr"), **options))
+    yield {
+        "datasets": num_datasets,
+        "images": num_datasets * num_images,
+        "episodes": num_datasets * num_episodes,
+        "workers": num_workers(num_images, Budget.of().host),
+        "path": ", ".join(sorted({episode.path for episode in evaluation.episodes if episode.path})),
+        "seconds": duration,
+        "embedding_seconds": sum(embedding),
+        "busy_share": covered(spans) / duration,
+        "compile_seconds": sum(durations),
+    }
 
 
 _WARMING_STEPS = 2
@@ -296,7 +340,7 @@ def _episodes_in_pytorch(name: str, precision: str, num_steps: int | None, workl
         return calls_a_second(lambda: run().cpu(), workload.size.seconds)
 
 
-_MEASURES = {PARITY: measure_parity, IMAGES: measure_images, EPISODES: measure_episodes}
+_MEASURES = {PARITY: measure_parity, IMAGES: measure_images, TABLE_1: measure_table_1, EPISODES: measure_episodes}
 
 _MAX_CHECKS_AT_ONCE = 8
 _BYTES_FOR_A_CHECK = 7 * GIGABYTE  # On an accelerator, where a backbone runs on a whole batch.

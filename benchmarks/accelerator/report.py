@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-PARITY, IMAGES, EPISODES = "parity", "images", "episodes"
+PARITY, IMAGES, TABLE_1, EPISODES = "parity", "images", "table1", "episodes"
 PASSED, MISMATCHED, FAILED, SKIPPED = "ok", "mismatch", "failed", "skipped"
 
 BACKBONES = ("resnet18", "vit", "swin")
@@ -20,15 +20,20 @@ WITHOUT_RIVAL = (
 METHODS = (*WITH_RIVAL, *WITHOUT_RIVAL)
 PRECISIONS = ("highest", "mixed", "bfloat16", "tf32")
 
+SUBJECTS = (*BACKBONES, TABLE_1, *METHODS)
+MAIN_SUBJECTS = ("resnet18", "vit", TABLE_1, "ncc", "url", "ifr", "pyramid", "fewture", "ifr_dense")
+MAIN_PRECISIONS = ("highest", "mixed")
+"""What runs unless more is asked for."""
+
 SLOWEST = ("tsa", "dipa", "finetune", "copa_tsa", "maml")  # To compile and to run, by far.
 
-_UNTIMED_ON_CPU = {PARITY: (), IMAGES: ("tf32",), EPISODES: ("tf32", "mixed")}
+_UNTIMED_ON_CPU = {PARITY: (), IMAGES: ("tf32",), TABLE_1: (), EPISODES: ("tf32", "mixed")}
 
 Figures: TypeAlias = dict[str, Any]
 
 
 class Case(NamedTuple):
-    """One row to measure: a backbone or a method, at one precision, for one of the three tables."""
+    """One row to measure: a backbone or a method, at one precision, for one of the tables."""
 
     table: str
     subject: str
@@ -51,11 +56,13 @@ def plan(subjects: Collection[str], precisions: Collection[str], *, is_cpu: bool
         every = [Case(table, subject, precision) for precision in PRECISIONS for subject in candidates]
         chosen = [case for case in every if case.subject in subjects and case.precision in precisions]
         possible = [case for case in chosen if case.subject in BACKBONES or case.precision != "bfloat16"]
-        possible = [case for case in possible if case.subject not in WITHOUT_RIVAL or case.precision == "highest"]
+        possible = [
+            case for case in possible if case.subject not in (*WITHOUT_RIVAL, TABLE_1) or case.precision == "highest"
+        ]
         useful = [case for case in possible if not (is_cpu and case.precision in _UNTIMED_ON_CPU[table])]
         return sorted(useful, key=_can_wait)
 
-    candidates = {PARITY: (*BACKBONES, *METHODS), IMAGES: BACKBONES, EPISODES: METHODS}
+    candidates = {PARITY: (*BACKBONES, *METHODS), IMAGES: BACKBONES, TABLE_1: (TABLE_1,), EPISODES: METHODS}
     return {table: found for table in candidates if (found := cases(table, candidates[table]))}
 
 
@@ -104,6 +111,21 @@ _TABLES = {
         "embedded into an empty cache. PyTorch has its TF32 flags on except at `highest`, and bfloat16 autocast at "
         "`mixed` and `bfloat16`.",
         (_Column("Batch", "batch_size", "d"), *_AGAINST_PYTORCH, _Column("ifr_jax from JPEG", "from_files")),
+    ),
+    TABLE_1: _Table(
+        "A small Table 1",
+        "Run",
+        "One call of `evaluate` with URL and IFR on URL's ResNet-18, from empty caches, on synthetic JPEGs in "
+        "Meta-Dataset's records: photographs, and icons of 32 px. The times include starting the decoding workers, and "
+        "compiling. Busy is the share of the wall time with a call of a method in flight.",
+        (
+            *(_Column(name.capitalize(), name, ",d") for name in ("datasets", "images", "episodes", "workers")),
+            _Column("Path", "path", "s"),
+            _Column("Time (s)", "seconds", ".1f"),
+            _Column("Embedding (s)", "embedding_seconds", ".1f"),
+            _Column("Busy", "busy_share", ".0%"),
+            _COMPILATION,
+        ),
     ),
     EPISODES: _Table(
         "Episodes a second",

@@ -86,7 +86,7 @@ class _Worker:
     def __init__(self, create: Callable[[], Measurer]) -> None:
         context = multiprocessing.get_context("spawn")
         self._connection, other_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(create, other_end), daemon=True)
+        self._process = context.Process(target=_serve, args=(create, other_end))  # A daemon could start no decoders.
         self._process.start()
         other_end.close()
         self.description: dict[str, Any] = {}

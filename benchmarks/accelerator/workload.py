@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from benchmarks.synthetic import synthetic_backbone, write_dataset
+from benchmarks.synthetic import synthetic_backbone, write_dataset, write_records
 from benchmarks.timing import Compilations
 from ifr_jax.backbones.contract import Architecture, Backbone
 from ifr_jax.backbones.models.resnet import ResNetArchitecture
@@ -46,6 +46,7 @@ class Size:
         seconds: For each figure.
         max_files: The most JPEGs that one figure reads.
         max_episodes: The most in one call of `evaluate`.
+        records: The datasets of the small Table 1, the images of each one's 20 classes, and each one's episodes.
     """
 
     name: str
@@ -56,12 +57,14 @@ class Size:
     seconds: float
     max_files: int
     max_episodes: int
+    records: tuple[int, int, int]
 
 
 ACCELERATOR = Size(
     name="accelerator",
     networks={
         "resnet18": (ResNetArchitecture("imagenet"), 168),
+        "url": (ResNetArchitecture("url"), 84),
         "vit": (ViTArchitecture(), 224),
         "swin": (SwinArchitecture(), 224),
     },
@@ -69,19 +72,25 @@ ACCELERATOR = Size(
     episode=EpisodeShape(ways=5, shots=5, queries=15),
     max_steps={},
     seconds=1.0,
-    max_files=2048,
+    max_files=16_384,
     max_episodes=600,
+    records=(13, 250, 200),
 )
 
 # A whole TSA episode takes two cores half a minute.
 CPU = dataclasses.replace(
-    ACCELERATOR, name="cpu", max_steps={"tsa": 4, "copa_tsa": 4, "dipa": 1, "finetune": 1, "maml": 1}, seconds=1.5
+    ACCELERATOR,
+    name="cpu",
+    max_steps={"tsa": 4, "copa_tsa": 4, "dipa": 1, "finetune": 1, "maml": 1},
+    seconds=1.5,
+    records=(2, 10, 10),
 )
 
 TINY = Size(
     name="tiny",
     networks={
         "resnet18": (ResNetArchitecture("url", width=4), 48),
+        "url": (ResNetArchitecture("url", width=4), 32),
         "vit": (ViTArchitecture(width=24, depth=2, num_heads=3, mlp_width=40, patch_size=8, grid_size=4), 32),
         "swin": (SwinArchitecture(), 32),
     },
@@ -91,6 +100,7 @@ TINY = Size(
     seconds=0.05,
     max_files=32,
     max_episodes=4,
+    records=(2, 4, 2),
 )
 
 
@@ -100,6 +110,7 @@ def choose_size(is_tiny: bool) -> Size:
     return CPU if jax.default_backend() == "cpu" else ACCELERATOR
 
 
+RECORD_CLASSES = 20
 HEAD_BACKBONE = "resnet18"
 """What a method runs on, unless `backbone_for` says otherwise."""
 
@@ -160,10 +171,20 @@ class Workload:
         """Returns the photographs, class by class."""
         return sorted(self.photographs().glob("*/*.jpg"))
 
+    def records(self, folder: Path) -> list[Path]:
+        """Writes the datasets of the small Table 1. As in Meta-Dataset, about half have tiny images."""
+        write_dataset(folder / "icons", *self.size.episode[:2], (32, 32))
+        originals, (count, per_class, _) = (self.files(), sorted(folder.glob("icons/*/*"))), self.size.records
+        for number in range(count):
+            write_records(folder / f"set{number}", originals[number % 2], RECORD_CLASSES, per_class)
+        return [folder / f"set{number}" for number in range(count)]
+
     @once
     def backbone(self, name: str) -> Backbone:
         architecture, image_size = self.size.networks[name]
-        return synthetic_backbone(architecture, Preprocessing(image_size))
+        return synthetic_backbone(
+            architecture, Preprocessing(image_size, interpolation="aligned" if name == "url" else "bilinear")
+        )
 
     @once
     def pixels(self, name: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """`python -m benchmarks.accelerator`, at its tiny size."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -61,6 +62,14 @@ def test_a_mismatch_and_an_error_each_fail_the_command(tmp_path, monkeypatch, ca
     assert command.main(["--only", "vit", "--precisions", "highest"]) == 1
     printed = capsys.readouterr().out
     assert "Parity failed: `vit` at highest (parity)." in printed and "failed: MemoryError: no room" in printed
+
+
+def test_the_small_table_1_runs_from_records(tmp_path):
+    size = dataclasses.replace(sizes.TINY, records=(1, 2, 1))
+    measurer = measuring.DeviceMeasurer(measuring.Workload(size, tmp_path))
+    (row,) = measurer.rows([report.Case(report.TABLE_1, report.TABLE_1, "highest")], time.time() + 600)
+    assert row.status == "ok" and 0 < row.figures["embedding_seconds"] < row.figures["seconds"]
+    assert "| 1 | 40 | 1 | 0 |" in report.table_row(row)
 
 
 def test_a_row_that_fails_crashes_or_hangs_loses_no_other():
