@@ -1,65 +1,46 @@
-"""Draws docs/readme.png and docs/explain.png from class folders of photographs: `python -m benchmarks.picture FOLDER`.
+"""Makes docs/readme.jpg and docs/explain.png from class folders of photographs: `python -m benchmarks.picture FOLDER`.
 
-The manual's are of the `clothing` domain, whose photographs are CC0. The seed alone chooses the images.
+The manual's are of the `clothing` domain, whose photographs are CC0. The seed or the page alone chooses the images.
 """
 
 import argparse
 import io
+import tempfile
 from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure, SubFigure
-from PIL import Image, ImageOps
+from matplotlib.figure import Figure
+from PIL import Image
 
 import ifr_jax
+from benchmarks.serving import chromium, server
 from ifr_jax import Classifier
-from ifr_jax.evaluation.schedule import NamedEpisode
 
-WAYS, SHOTS = 5, 3
+WAYS, SHOTS, NUM_LABELS = 5, 3, 44
 DOCS = Path(__file__).parents[1] / "docs"
 
-_SIDE = 200
-_RIGHT, _WRONG = ("\N{CHECK MARK}", "#00694d"), ("\N{BALLOT X}", "#c23b00")
 _PALETTE_SIZE = 256
 
 
-def show(axes: Axes, path: str, label: str, colour: str) -> None:
-    with Image.open(path) as photo:
-        axes.imshow(ImageOps.fit(photo.convert("RGB"), (_SIDE, _SIDE)))
-    axes.set(xticks=[], yticks=[], frame_on=False)
-    axes.set_title(label, color=colour, fontsize=11, pad=3)
-
-
-def draw_support(part: SubFigure, episode: NamedEpisode) -> None:
-    part.suptitle(f"You label {SHOTS} photos of each class", fontsize=14, fontweight="bold")
-    part.supxlabel("The classifier is fitted to these alone.", fontsize=11)
-    for label, column in enumerate(part.subplots(SHOTS, WAYS).T):
-        paths = [path for path, own in zip(episode.support, episode.support_labels, strict=True) if own == label]
-        for axes, path in zip(column, paths, strict=True):
-            show(axes, path, episode.classes[label], "black")
-
-
-def draw_queries(part: SubFigure, episode: NamedEpisode, predicted: np.ndarray) -> None:
-    """Shows the episode's first queries, right or wrong, and counts all of them."""
-    is_right = predicted == np.array(episode.classes)[episode.query_labels]
-    part.suptitle("It labels new photos", fontsize=14, fontweight="bold")
-    part.supxlabel(
-        f"These are the first {SHOTS * WAYS}. Of all {len(is_right)}, it gets {is_right.sum()} right.", fontsize=11
-    )
-    for index, axes in enumerate(part.subplots(SHOTS, WAYS).flat):
-        mark, colour = _RIGHT if is_right[index] else _WRONG
-        show(axes, episode.query[index], f"{predicted[index]} {mark}", colour)
-
-
-def overview(episode: NamedEpisode, classifier: Classifier) -> Figure:
-    """Returns labelled photographs on the left, and the classifier's labels for others on the right."""
-    figure = Figure(figsize=(11.5, 4.5), layout="constrained")
-    left, middle, right = figure.subfigures(1, 3, squeeze=False, width_ratios=(10, 1, 10)).flat
-    draw_support(left, episode)
-    middle.text(0.5, 0.48, "\N{RIGHTWARDS ARROW}", fontsize=36, ha="center", va="center")
-    draw_queries(right, episode, classifier.predict(episode.query))
-    return figure
+def photograph_page(folder: str, path: Path) -> None:
+    """Gives the images that `ifr serve` suggests the labels of their folders, and takes a picture of the page."""
+    with (
+        tempfile.TemporaryDirectory() as model,
+        server(model, "--images", folder) as (client, _),
+        chromium() as browser,
+    ):
+        for name in sorted({name.partition("/")[0] for _, name in client.state()["images"]}):
+            client.post("/api/classes/add", name=name)
+        tab = browser.new_page(viewport={"width": 1280, "height": 640})
+        tab.set_default_timeout(0)
+        tab.goto(client.address)
+        for _ in range(NUM_LABELS):
+            name = tab.get_attribute(".tile.current:not(.labelled)", "title").partition("/")[0]
+            tab.get_by_title(f"Label as {name}", exact=True).click()
+        tab.wait_for_selector("#activity.done")
+        tab.mouse.move(0, 0)
+        tab.wait_for_timeout(1000)  # For the last thumbnails.
+        tab.screenshot(path=path, quality=80)
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -80,7 +61,7 @@ def main() -> None:
     names = np.array(episode.classes)
     default = Classifier().fit(episode.support, names[episode.support_labels])
     fast = Classifier(backbone="fast").fit(episode.support, names[episode.support_labels])
-    save(overview(episode, default), DOCS / "readme.png")
+    photograph_page(flags.folder, DOCS / "readme.jpg")
     save(default.explain(episode.query[0], fast), DOCS / "explain.png")
 
 

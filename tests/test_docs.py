@@ -22,7 +22,7 @@ from tests.samples import ROOT, write_classes
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, *sorted(DOCS.glob("*.md"))]
 MAX_WORDS = 12_000
-RUN_BY_CI_ITSELF = ("pip install .", "make demo", "make test")
+RUN_BY_CI_ITSELF = ("make demo", "make test")
 IFR_LINE = re.compile(r"(?:(?P<source>.*) \| )?ifr (?P<arguments>.*?)(?: > (?P<target>\S+))?")
 NUMBER = re.compile(r"([-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 POINTS, PROBABILITY = 0.3, 0.01  # How far another machine's rounding may move a figure, by deciding a near tie.
