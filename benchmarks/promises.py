@@ -6,6 +6,7 @@ Every figure comes from whole fits of a classifier, by way of the feature cache.
 import argparse
 import collections
 import functools
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks import run_one_of
 from benchmarks.domains import NUM_QUERIES, TUNING, format_by_domain
+from benchmarks.timing import run_ifr
 from ifr_jax import Queries, Support
 from ifr_jax.backbones.loading import as_backbone, quick_name
 from ifr_jax.classifier import Settings
@@ -250,5 +252,22 @@ def tracks(parser: argparse.ArgumentParser) -> None:
             print(f"{count} a class, {title}: {np.mean(figures):.1f}")
 
 
+def many_classes(parser: argparse.ArgumentParser) -> None:
+    """The time and memory of `ifr fit` on five images of many of Omniglot's characters, once they are embedded."""
+    parser.add_argument("data", type=Path, help="a folder that holds omniglot and omniglot_train")
+    parser.add_argument("--backbone", default="fast")
+    parser.add_argument("--classes", type=int, nargs="+", default=[200, 1000])
+    parser.add_argument("--runs", type=int, default=2, help="the first fills the caches")
+    flags = parser.parse_args()
+    characters = [own for name in ("omniglot_train", "omniglot") for own in sorted((flags.data / name).glob("*/*/"))]
+    for count in flags.classes:
+        with tempfile.TemporaryDirectory() as scratch:
+            rows = [f"{file.absolute()},{k}" for k in range(count) for file in sorted(characters[k].iterdir())[:SHOTS]]
+            (listed := Path(scratch, "labels.csv")).write_text("\n".join(["path,label", *rows]))
+            for _ in range(flags.runs):
+                figures = run_ifr("fit", str(listed), f"--output={scratch}/model", f"--backbone={flags.backbone}")
+                print("{:,} classes: {:.1f} s, {:.1f} s of CPU, peak {:,.0f} MB".format(count, *figures), flush=True)
+
+
 if __name__ == "__main__":
-    run_one_of(views, estimates, pools, tracks)
+    run_one_of(views, estimates, pools, tracks, many_classes)
