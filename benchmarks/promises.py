@@ -256,6 +256,7 @@ def many_classes(parser: argparse.ArgumentParser) -> None:
     """The time and memory of `ifr fit` on five images of many of Omniglot's characters, once they are embedded."""
     parser.add_argument("data", type=Path, help="a folder that holds omniglot and omniglot_train")
     parser.add_argument("--backbone", default="fast")
+    parser.add_argument("--image-size", default="64", help="which does not change the fit's own work")
     parser.add_argument("--classes", type=int, nargs="+", default=[200, 1000])
     parser.add_argument("--runs", type=int, default=2, help="the first fills the caches")
     flags = parser.parse_args()
@@ -264,8 +265,9 @@ def many_classes(parser: argparse.ArgumentParser) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             rows = [f"{file.absolute()},{k}" for k in range(count) for file in sorted(characters[k].iterdir())[:SHOTS]]
             (listed := Path(scratch, "labels.csv")).write_text("\n".join(["path,label", *rows]))
+            options = f"--output={scratch}/model", f"--backbone={flags.backbone}", f"--image-size={flags.image_size}"
             for _ in range(flags.runs):
-                figures = run_ifr("fit", str(listed), f"--output={scratch}/model", f"--backbone={flags.backbone}")
+                figures = run_ifr("fit", str(listed), *options)
                 print("{:,} classes: {:.1f} s, {:.1f} s of CPU, peak {:,.0f} MB".format(count, *figures), flush=True)
 
 
