@@ -101,7 +101,6 @@ ONE_SHOT_SCALE = 0.7
 
 _SHARED_MOVE = 0.1  # A view counts 1 / e if two images' moves have this product.
 _LONG_MOVE, _STEEPNESS = 1.05, 8  # Without classmates, it also does if a move has this squared length.
-_FLATTENING = 0.6  # How much of the guessed weights' logits goes, if the images have no right way up.
 
 _MAX_SMALL = 2048  # Past this many rows, all folds share the groups' weights, so one M x M matrix serves.
 _MAX_GRAM_SIZE = 8192  # Past this many none is formed, so the cost is linear in their number.
@@ -255,16 +254,14 @@ def _spaces(method: Pyramid, family: str, support: Standardised, constants: Cons
     waves = jax.lax.split(jnp.asarray(probe_waves(sum(widths)), spreads.dtype), widths)
     phases = jnp.stack([x @ own for x, own in zip(groups, waves, strict=True)])
 
-    def weigh(members: Float[Array, "K N"], with_means: Float[Array, "G N K"]) -> Callable[[Scalar], Array]:
-        trust, with_self = (
-            trust_in_labels(method, members, constants),
-            jnp.stack([jnp.sum(x[:size] ** 2, 1) for x in groups]),
-        )
-        evidence = trust * log_evidence(constants, with_means, with_self, members)
-        return lambda boldness: jax.nn.softmax(log_prior(constants, family, spreads, trust, boldness) + evidence)
+    def weigh(members: Float[Array, "K N"], with_means: Float[Array, "G N K"]) -> Float[Array, " G"]:
+        trust = trust_in_labels(method, members, constants)
+        with_self = jnp.stack([jnp.sum(x[:size] ** 2, axis=1) for x in groups])
+        evidence = log_evidence(constants, with_means, with_self, members)
+        return jax.nn.softmax(log_prior(constants, family, spreads, trust) + trust * evidence)
 
     if num_rows == size > _MAX_SMALL:
-        weights = weigh(everyone, jnp.stack([x @ (averaging(everyone) @ x).T for x in groups]))(1.0)
+        weights = weigh(everyone, jnp.stack([x @ (averaging(everyone) @ x).T for x in groups]))
         z = join(groups, weights)
         span = Span.of(z) if size <= _MAX_GRAM_SIZE else Span(z, None)
         shared = _Space(weights, jnp.ones(1, z.dtype), span, jnp.tensordot(jnp.sqrt(weights), phases, 1))
@@ -273,12 +270,11 @@ def _spaces(method: Pyramid, family: str, support: Standardised, constants: Cons
     grams = jnp.stack([x @ x.T for x in groups])
 
     def space_of(members: Float[Array, "K N"]) -> _Space:
-        weights_at = weigh(members, grams[:, :size, :size] @ averaging(members).T)
-        weights, worths = weights_at(1.0), jnp.ones(1, grams.dtype)
+        weights = weigh(members, grams[:, :size, :size] @ averaging(members).T)
+        gram, worths = jnp.tensordot(weights, grams, 1), jnp.ones(1, grams.dtype)
         if num_rows > size:
-            worths = view_worths(jnp.tensordot(weights, grams, 1), members, trust_in_labels(method, members, constants))
-            weights = weights_at(1 - _FLATTENING * worths[1] * worths[-1])  # By the turns.
-        span = Span(join(groups, weights), jnp.tensordot(weights, grams, 1))
+            worths = view_worths(gram, members, trust_in_labels(method, members, constants))
+        span = Span(join(groups, weights), gram)
         return _Space(weights, worths / worths.sum(), span, jnp.tensordot(jnp.sqrt(weights), phases, 1))
 
     return space_of
@@ -294,20 +290,17 @@ def trust_in_labels(method: Pyramid, members: Float[Array, "K N"], constants: Co
     return freedom / jnp.maximum(freedom + constants.doubt * method.prior_strength, TINY)
 
 
-def log_prior(
-    constants: Constants, family: str, spreads: Float[Array, " G"], trust: Scalar, boldness: Scalar = 1.0
-) -> Float[Array, " G"]:
+def log_prior(constants: Constants, family: str, spreads: Float[Array, " G"], trust: Scalar) -> Float[Array, " G"]:
     """Returns the log of each group's weight before its evidence. A joint backbone's members count alike.
 
     Without classmates it is a guess from the images alone. The less the last stage tells them apart, the more its
     groups give way to those of the middle. The guess can be wrong, so it fades as `trust` in the labels nears 1.
-    It was made for photographs of objects, so images with no right way up get less `boldness`.
     """
 
     def of_member(name: str, log_spreads: Float[Array, " G"]) -> Float[Array, " G"]:
         start, slope, standing = (jnp.asarray(values, spreads.dtype) for values in constants.priors[name])
         guess = start + slope * log_spreads[0]  # Group 0 is of the last stage.
-        return jax.nn.log_softmax((1 - trust) * boldness * guess + trust * standing)
+        return jax.nn.log_softmax((1 - trust) * guess + trust * standing)
 
     names = families_of(family)
     parts = jax.lax.split(jnp.log(jnp.maximum(spreads, 0) + _MIN_SPREAD), [len(GROUPS[name]) for name in names])
