@@ -198,7 +198,7 @@ def _fit(
         held_out=held_out.astype(np.float32),
         copies=copies,
         clusters=clusters,
-        lead_worth=_LEAD_WORTH * has_leads * (1 - exposure),
+        lead_worth=float(_LEAD_WORTH * has_leads * (1 - exposure)),
         num_support=len(support.mask),
         num_unlabelled=0 if pool is None else len(pool.mask),
     )
