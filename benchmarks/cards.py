@@ -130,12 +130,17 @@ def episodes(name: str, mesh: Mesh, chosen: str) -> jax.stages.Lowered:
     """Two of Meta-Dataset's largest episodes; or one, for a method that tunes the backbone."""
     backbone, largest = backbone_shapes("vit" if name == "dipa" else "resnet18"), Protocol.named("standard").largest
     method = METHODS[name]().initialised(jax.random.key(0), backbone.pooled_width(), largest.num_classes)
-    method = method.for_backbone(backbone)
+    method = jax.tree.map(_shape_of, method.for_backbone(backbone))
     needs, outputs = method.needs, backbone.output_shapes()
     plain, view = Layout.of(needs.representation, outputs), Layout.of(MAPS, outputs)
     matrix = jax.ShapeDtypeStruct((_TABLE_ROWS, plain.width + needs.num_views * view.width), np.float32)
     batch = Batch.of([], [], largest, 1 if needs.representation == IMAGES else 2)
     return evaluation_step(mesh, chosen).lower((method, Table(matrix, plain, view, needs.num_views)), batch)
+
+
+def _shape_of(leaf: Any) -> Any:
+    """An array on the host's device cannot be an argument of a program for another."""
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if isinstance(leaf, jax.Array) else leaf
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from benchmarks.peers import TEST_DOMAINS, draw_tasks
 from ifr_jax import Classifier, load_backbone
 from ifr_jax.backbones.hub import PINNED_REVISIONS, SHORT_NAMES
 from ifr_jax.features.embedder import Embedder
-from ifr_jax.methods import Pyramid
+from ifr_jax.runtime.compilation import cache_programs
 from ifr_jax.runtime.devices import num_cores
 from ifr_jax.runtime.precision import has_bfloat16_products
 
@@ -34,13 +35,15 @@ def accuracy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--images", type=int, default=20, help="the first so many of each class are used")
     flags = parser.parse_args()
 
+    cache_programs()
+
     def episodes(embedder: Embedder, name: str) -> Iterator[list[float]]:
         folders = sorted((flags.data / name).iterdir())
         paths = [path for folder in folders for path in sorted(folder.iterdir())[: flags.images]]
         domain, rng = embed_domain(embedder, paths, [path.parent.name for path in paths]), np.random.default_rng(0)
         for shots in (1, 5):
             drawn = (domain.draw(np.arange(len(folders)), shots, NUM_QUERIES, rng) for _ in range(NUM_EPISODES))
-            yield [100 * are_right(Pyramid(), domain, *episode).mean() for episode in drawn]
+            yield [100 * are_right(domain, *episode).mean() for episode in drawn]
 
     embedders = (Embedder(load_backbone(flags.backbone + form)) for form in (":exact", ":quick"))
     exact, quick = (np.array([list(episodes(embedder, name)) for name in flags.domains]) for embedder in embedders)
@@ -84,18 +87,19 @@ def speed(parser: argparse.ArgumentParser) -> None:
     """Images a second from JPEG files to labels. The contenders take turns in one process, with no cached features."""
     parser.add_argument("folder", type=Path, help="class folders of JPEGs")
     parser.add_argument("--backbone", default="accurate")
-    parser.add_argument("--images", type=int, default=48, help="in each turn")
+    parser.add_argument("--images", type=int, default=32, help="in each turn")
     parser.add_argument("--turns", type=int, default=3)
     flags = parser.parse_args()
 
+    cache_programs()
     (task,) = draw_tasks(flags.folder, 1, NUM_QUERIES, seed=0)
     support, labels, query = task.support[:6], task.support_labels[:6], task.query[: flags.images]
 
-    def rate(predict: Predict) -> float:
-        with tempfile.TemporaryDirectory() as os.environ["IFR_JAX_CACHE"]:
+    def rate(predict: Predict, paths: Sequence[str] = query) -> float:
+        with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, IFR_JAX_CACHE=empty):
             start = time.perf_counter()
-            predict(query)
-            return len(query) / (time.perf_counter() - start)
+            predict(paths)
+            return len(paths) / (time.perf_counter() - start)
 
     with tempfile.TemporaryDirectory() as scratch:
         fit = functools.partial(Classifier.fit, X=support, y=labels)
@@ -103,7 +107,7 @@ def speed(parser: argparse.ArgumentParser) -> None:
         contenders["`Classifier`, exact"] = fit(Classifier(backbone=flags.backbone + ":exact")).predict
         contenders |= peers(flags.backbone, support, labels, Path(scratch))
     for predict in contenders.values():
-        predict(support)
+        rate(predict, support)
     turns = [list(map(rate, contenders.values())) for _ in range(flags.turns)]
     print("| Contender | Images a second | `Classifier` against it |\n|---|--:|--:|")
     for title, rates in zip(contenders, np.transpose(turns), strict=True):
