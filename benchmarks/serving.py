@@ -9,6 +9,7 @@
 """
 
 import argparse
+import collections
 import contextlib
 import http.client
 import itertools
@@ -219,27 +220,40 @@ def predict(model: Path, folder: Path, count: int) -> None:
     print(f"Resident megabytes after each fifth of the requests: {megabytes}.")
 
 
-def kill(model: Path, folder: Path, backbone: object, tries: int) -> tuple[int, int]:
-    """Labels in bursts until SIGKILL comes, and starts again. Returns how many labels were acknowledged, and lost."""
-    rng, acknowledged, num_acknowledged, num_lost = random.Random(0), dict[str, str](), 0, 0
+def kill(model: Path, folder: Path, backbone: object, tries: int) -> collections.Counter[str]:
+    """Labels until SIGKILL comes, and starts again. A pause first lets a save begin, which the kill may cut short."""
+    rng, acknowledged, counts = random.Random(0), dict[str, str](), collections.Counter[str]()
+
+    def label_one() -> None:
+        image, name = rng.choice(state["images"])[0], rng.choice("abc")
+        acknowledged.pop(image, None)  # Until the answer comes, either label may stand.
+        assert client.post("/api/labels", labels={image: name}).status == 200
+        acknowledged[image] = name
+        counts["acknowledged"] += 1
+
     for is_last in [False] * tries + [True]:
         with server(model, "--images", folder, "--backbone", backbone) as (client, process):
-            state = client.state()
-            num_lost += sum(state["marks"].get(image) != [name, "label"] for image, name in acknowledged.items())
+            state, pointer = client.state(lambda state: not state["waiting"]), model / "CURRENT.ifr"
+            counts["lost"] += sum(state["marks"].get(image) != [name, "label"] for image, name in acknowledged.items())
             if is_last:
                 break
+            before, leftovers = pointer.exists() and pointer.read_bytes(), set(model.glob(".ifr-saving-*"))
             for name in "abc":
                 client.post("/api/classes/add", name=name)
-            threading.Timer(rng.uniform(0.1, 7), process.kill).start()
+            for _ in range(10):
+                label_one()
+            client.state()
+            time.sleep(rng.uniform(1, 6))
+            threading.Timer(rng.uniform(0.1, 3), process.kill).start()
             with contextlib.suppress(OSError, http.client.HTTPException):
                 while True:
-                    image, name = rng.choice(state["images"])[0], rng.choice("abc")
-                    acknowledged.pop(image, None)  # Until the answer comes, either label may stand.
-                    assert client.post("/api/labels", labels={image: name}).status == 200
-                    acknowledged[image], num_acknowledged = name, num_acknowledged + 1
-                    time.sleep(rng.uniform(2.5, 5) if rng.random() < 0.05 else 0.01)  # A pause lets a save begin.
+                    label_one()
+                    time.sleep(0.02)
             process.wait()
-    return num_acknowledged, num_lost
+            is_saving = set(model.glob(".ifr-saving-*")) - leftovers
+            has_saved = pointer.exists() and pointer.read_bytes() != before
+            counts[f"kills {'in' if is_saving else 'after' if has_saved else 'before'} a save"] += 1
+    return counts
 
 
 def main() -> None:
@@ -255,7 +269,7 @@ def main() -> None:
             predict(flags.paths[0], folder, flags.count or 400)
         elif flags.what == "kill":
             counts = kill(Path(scratch, "model"), folder, flags.backbone, flags.count or 20)
-            print("{:,} labels were acknowledged, and {:,} lost.".format(*counts))
+            print(", ".join(f"{count:,} {what}" for what, count in counts.items()))
         else:
             images = write_patterns(folder, 20_000) if flags.what == "scroll" else folder
             label(images, flags.backbone, flags.count or 20, Path(scratch))

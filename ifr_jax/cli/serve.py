@@ -6,9 +6,9 @@ import os
 import re
 import secrets
 import signal
-import sys
 import time
 from argparse import Namespace
+from typing import Any
 
 import ifr_jax
 from ifr_jax.backbones.loading import as_backbone
@@ -21,6 +21,7 @@ from ifr_jax.runtime.progress import activity
 from ifr_jax.storage.folders import check_series, is_vacant
 
 _USUAL_PORT = 8750
+_STOPS, _POLL_SECONDS = (signal.SIGINT, signal.SIGTERM), 0.1
 _KEY_BYTES = 24
 _KEY = re.compile(r"[\w-]{16,}", re.ASCII)
 
@@ -49,21 +50,34 @@ def serve(arguments: Namespace) -> None:
         except InputError:
             listener = listen(arguments.host, arguments.port or 0)
         stack.enter_context(listener)
+        served: Any
         if arguments.images is None:
             served = _load(arguments)
         else:
-            check_series(
-                saving.FORMAT, arguments.model
-            )  # So that not even a lock is put in a folder of something else.
+            check_series(saving.FORMAT, arguments.model)  # Before a lock is put in a folder of something else.
             backbone = arguments.backbone or "accurate"
             working = Learner.working(arguments.model, arguments.images, backbone, lambda: _load(arguments))
             served = stack.enter_context(working)
         print(stack.enter_context(serving(served, listener, key, arguments.host)), flush=True)
         say("open that address in a browser. Ctrl-C stops the server.")
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit()))
-        with activity(WAITING):
-            while True:
-                time.sleep(1)
+        number = _wait_for_signal()
+        if arguments.images is not None:
+            say("saving the classifier. Ctrl-C again leaves that to the next start, which has every label.")
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+
+
+def _wait_for_signal() -> int:
+    """Takes the first Ctrl-C or SIGTERM for itself, since the last fit and save may outlast a command's usual grace."""
+    received, wakeup = list[int](), signal.set_wakeup_fd(-1)
+    usual = {own: signal.signal(own, lambda number, _: received.append(number)) for own in _STOPS}
+    with activity(WAITING):
+        while not received:
+            time.sleep(_POLL_SECONDS)
+    for own, handler in usual.items():
+        signal.signal(own, handler)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    return received[0]
 
 
 def _load(arguments: Namespace) -> saving.Saved | None:

@@ -170,8 +170,9 @@ class Guess(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, answer: Answer) -> "Guess":
-        figures = softmax(answer.logits).max().item(), answer.familiarity, answer.anomaly
-        return cls(str(model.labels[answer.logits.argmax()]), *(own and round(own, _DIGITS) for own in figures))
+        familiarity, anomaly = (own and round(own, _DIGITS) for own in (answer.familiarity, answer.anomaly))
+        probability = round(softmax(answer.logits).max().item(), _DIGITS)
+        return cls(str(model.labels[answer.logits.argmax()]), probability, familiarity, anomaly)
 
 
 class Lesson(NamedTuple):

@@ -44,12 +44,12 @@ def test_it_prints_its_address_and_saves_the_last_label_when_it_is_stopped(saved
         assert re.fullmatch(r"http://127\.0\.0\.1:\d+/\?token=[\w-]{32}", client.address)
         image = next(image for image, name in client.state()["images"] if name == "flat/0.png")
         client.post("/api/labels", labels={image: "upright"})
-        process.send_signal(signal.SIGTERM)
-        assert process.wait() == 0
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
     assert Classifier.load(model).info()["classes"] == {"flat": 4, "upright": 6}
 
 
 @pytest.mark.slow
 def test_a_kill_loses_no_acknowledged_label(bars, weights, tmp_path):
-    num_acknowledged, num_lost = serving.kill(tmp_path / "model", bars, weights, tries=1)
-    assert num_acknowledged and not num_lost
+    counts = serving.kill(tmp_path / "model", bars, weights, tries=1)
+    assert counts["acknowledged"] >= 10 and counts["lost"] == 0
