@@ -15,7 +15,7 @@ from ifr_jax.runtime.precision import full_precision
 _BLOCK = 1024  # The most unlabelled images that are compared with one another, and the most labelled ones beside them.
 _SUPPORT_RIDGE = 0.03
 _BALANCING_ROUNDS = 3
-_KEPT_SHARES = 0.3  # The most that the pool's own shares of the classes count.
+_KEPT_SHARES = 0.5  # The most that the pool's own shares of the classes count.
 
 
 @register("pyramid_pool")
@@ -28,14 +28,14 @@ class PyramidPool(Pyramid):
         logit(x) = Pyramid's logit(x) + pool_weight x f(x)
 
     With one image a class q is the pool's mean p, so the pool sharpens the classes' borders and favours none of them:
-    later images may be of classes that it lacks. As the labels are trusted, q moves 30% of the way to 1/K. A
+    later images may be of classes that it lacks. As the labels are trusted, q moves half of the way to 1/K. A
     `Classifier` also weighs the correction down to nothing, if it harms the held-out images.
 
     The pool is read in blocks of up to 1,024 images, whose functions are averaged, so the time is linear in its size.
     If you call `fit` yourself, shuffle a larger pool first. The method also has all of Pyramid's settings.
 
     Attributes:
-        pool_weight: Multiplies the correction. Default: `3.5`.
+        pool_weight: Multiplies the correction. Default: `2.8`.
         sharpness: Multiplies Pyramid's logits before they become probabilities. Default: `3.0`.
         closeness: A neighbour counts as exp(closeness x the two images' cosine). Default: `18.0`.
         pool_ridge: The regression's ridge. Default: `0.4`.
@@ -51,7 +51,7 @@ class PyramidPool(Pyramid):
         [0, 1, 0, 1]
     """
 
-    pool_weight: float = 3.5
+    pool_weight: float = 2.8
     sharpness: float = 3.0
     closeness: float = 18.0
     pool_ridge: float = 0.4

@@ -255,7 +255,7 @@ def test_it_is_the_regression_of_its_docstring(float64):
     neighbours = np.exp(method.closeness * z @ z.T) * (1 - np.eye(len(z)))
     for axis in (1, 0, 1, 0, 1, 0, 1):
         neighbours /= neighbours.sum(axis=axis, keepdims=True)
-    guesses, kept = scipy.special.softmax(method.sharpness * alone, axis=1), 0.3 * 3 / (3 + 87.8 * 0.04)
+    guesses, kept = scipy.special.softmax(method.sharpness * alone, axis=1), 0.5 * 3 / (3 + 87.8 * 0.04)
     targets = neighbours @ guesses - (1 - kept) * guesses.mean(axis=0) - kept / 3
     curvature = np.eye(72) + z.T @ z / method.pool_ridge + anchors.T @ anchors / 0.03
     correction = np.linalg.solve(curvature, z.T @ targets / method.pool_ridge)
