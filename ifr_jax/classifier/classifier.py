@@ -369,7 +369,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         if "saved" in state:
             model, report, settings = saving.unpack_from_pickle(*state.pop("saved"))
             self.__dict__.update(settings._asdict(), model_=model, report_=report)
-        self.__dict__.update(Settings._field_defaults | vars(self) | state)
+        self.__dict__.update(state)
 
     def __copy__(self) -> Self:
         """Copies the attributes as they are, which is quicker than by way of the saved format."""

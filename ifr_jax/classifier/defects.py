@@ -32,7 +32,7 @@ from ifr_jax.classifier.similarity import unit_rows
 from ifr_jax.core import anomaly
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.features.embedder import features_of
-from ifr_jax.runtime.devices import in_threads, num_threads
+from ifr_jax.runtime.devices import pipeline
 from ifr_jax.runtime.kernels import runs_of
 from ifr_jax.runtime.precision import full_precision
 from ifr_jax.runtime.progress import progress_bar
@@ -357,8 +357,9 @@ def _fit(model: "Model", place: int, settings: Settings, load: Loader, earlier: 
     defects = _with_or_without_turns(Defects(scanner, place, is_named, false_alarms, *_table(kept), groups), kept)
 
     def strangest(row: int) -> Patches | None:
-        if (own := views_of(row, 1)) is None:
+        if (own := known.get(model.examples[row].digest) or views_of(row, 1)) is None:
             return None
+        own = own.take(own.views <= 0)
         order = np.argsort(-own.weights * defects.bank.distances(own.vectors, groups[row]))[:_NUM_STRANGEST]
         return own.take(order)._replace(views=np.full(len(order), _STRANGEST, np.int8))
 
@@ -387,7 +388,7 @@ def _views(scanner: Scanner, had: Patches | None, load: Callable[[], Image.Image
 
 def _each(title: str, work: Callable[[int], Patches | None], rows: list[int]) -> Iterator[tuple[int, Patches]]:
     with progress_bar(title, len(rows), "image", delay=_QUIET_SECONDS) as bar:
-        for row, patches in zip(rows, in_threads(work, rows, num_threads()), strict=True):
+        for row, patches in zip(rows, pipeline(work, rows), strict=True):
             bar.update()
             if patches is not None:
                 yield row, patches

@@ -147,6 +147,8 @@ def _fit(
     embedder = embedder or Embedder(as_backbone(name, settings.image_size, None, settings.pooling))
     name_vectors = _embed_names(texts, all_classes, settings, embedder, earlier)
     if name_vectors is not None and not (added.images or kept):
+        if settings.normal is not None:
+            raise InputError(f"A normal class cannot be known by its name alone; give images of {settings.normal}.")
         return model_from_names(name_vectors, all_classes, embedder.backbone), Report(dict.fromkeys(all_classes, 0))
     if earlier is not None and not earlier.num_images:
         earlier = None

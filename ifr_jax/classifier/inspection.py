@@ -2,6 +2,7 @@
 
 import io
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -120,7 +121,7 @@ def findings(anomalies: np.ndarray, is_good: np.ndarray, kind: str = "") -> list
 def fit_findings(model: Model) -> list[str]:
     """Returns what the report of a fit says about defects."""
     if (defects := model.defects) is None:
-        names = [label for label in model.labels if sounds_normal(label)] if model.num_images else []
+        names = [shlex.quote(str(label)) for label in model.labels if sounds_normal(label) and model.num_images]
         return [f"If {name} is free of defects, fit with `--normal {name}` to find small ones." for name in names[:1]]
     anomalies = defects.held_out(model.held_out_logits)
     is_scored, is_good = ~np.isnan(anomalies), model.numbers == defects.normal
@@ -129,7 +130,9 @@ def fit_findings(model: Model) -> list[str]:
         lines = [f"The threshold is set on {count:,} held-out good images, to flag about {share} of later good ones."]
     else:
         lines = [f"There are too few good images to know the false alarms: a threshold for {share} takes {needed:,}."]
-    return lines + (findings(anomalies[is_scored], is_good[is_scored], "held-out ") if count > 1 else [])
+    if count < 2:
+        return [*lines, "With one, the threshold is a guess; rank images by their anomaly instead."]
+    return lines + findings(anomalies[is_scored], is_good[is_scored], "held-out ")
 
 
 def score_findings(model: Model, outcomes: "Outcomes", images: Sequence[Source], masks: str | None) -> list[str]:

@@ -120,7 +120,7 @@ def _classifier(state: State) -> State:
             state["model_"], state["report_"], _find("classifier:Settings")(*[None] * 6)
         )
         state["model_"], state["report_"], _ = _find("classifier.editing:renamed")(saved, labels)
-    return {"pooling": "mean", "names": False} | state | {"method": method}
+    return {"pooling": "mean", "names": False, "normal": None, "false_alarms": 0.05} | state | {"method": method}
 
 
 def _model(state: State) -> State:

@@ -53,7 +53,7 @@ def assert_same_answers(classifier, expected, folder):
 def test_every_pickle_opens_as_todays_classifier(load):
     for name in EXPECTED:
         classifier = load(name)
-        assert type(classifier) is Classifier and len(classifier.get_params()) == 6, name
+        assert type(classifier) is Classifier and len(classifier.get_params()) == 8, name
 
 
 @pytest.mark.parametrize("name", cases(FITTED, QUICK))
