@@ -203,10 +203,10 @@ class Model(struct.PyTreeNode):
         vars(self)["embedder"] = embedder
         return self
 
-    @functools.cached_property
+    @property
     def without_defects(self) -> "Model":
         """The model with its method's answers alone, which are quicker."""
-        return self.replace(defects=None).using(self.embedder)
+        return self if self.defects is None else self.replace(defects=None).using(self.embedder)
 
     @property
     def held_out_logits(self) -> np.ndarray:
