@@ -1,9 +1,8 @@
-"""What the default classifier's quick form gains, and what it loses: `python -m benchmarks.quick_form NAME`."""
+"""What a backbone's quick form gains, and what it loses: `python -m benchmarks.quick_form NAME`."""
 
 import argparse
 import functools
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -103,17 +102,16 @@ def speed(parser: argparse.ArgumentParser) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         fit = functools.partial(Classifier.fit, X=support, y=labels)
-        contenders: dict[str, Predict] = {"`Classifier`": fit(Classifier(backbone=flags.backbone)).predict}
-        contenders["`Classifier`, exact"] = fit(Classifier(backbone=flags.backbone + ":exact")).predict
+        names = flags.backbone, flags.backbone + ":quick"
+        contenders: dict[str, Predict] = {f"`{name}`": fit(Classifier(backbone=name)).predict for name in names}
         contenders |= peers(flags.backbone, support, labels, Path(scratch))
     for predict in contenders.values():
         rate(predict, support)
     turns = [list(map(rate, contenders.values())) for _ in range(flags.turns)]
-    print("| Contender | Images a second | `Classifier` against it |\n|---|--:|--:|")
-    for title, rates in zip(contenders, np.transpose(turns), strict=True):
-        ratios = sorted(np.array(turns)[:, 0] / rates)
-        spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"| {title} | {statistics.median(rates):.2f} | {spread} |")
+    print(f"| Contender | Images a second | `{names[0]}` against it | `{names[1]}` against it |\n|---|--:|--:|--:|")
+    for title, rates in zip(contenders, by_contender := np.transpose(turns), strict=True):
+        ratios = (f"{np.median(x):.2f} ({x.min():.2f} to {x.max():.2f})" for x in by_contender[:2] / rates)
+        print(f"| {title} | {np.median(rates):.2f} | {' | '.join(ratios)} |")
 
 
 if __name__ == "__main__":

@@ -19,13 +19,17 @@ A saved classifier contains its backbone's weights, so their licence applies to 
 
 ## Quick forms
 
-`accurate:quick` merges the patches that are alike in its seventh block, so that the later blocks work on 7 tokens for
-every 16. It does so at 224 pixels or more. On a processor with AVX-512's bfloat16 products, it and `best:quick` also
-multiply in that type. Their features differ from the published network's.
+`accurate` and `best` may end in a form.
 
-A classifier that fits Pyramid takes `accurate` or `best` alone to mean the quick form. Everywhere else they mean the
-published network, as `accurate:exact` and `best:exact` always do. A saved backbone or classifier keeps its form on any
-machine, and `backbone.exact()` undoes it. A quick form cannot be trained, or tuned by a method.
+| Form | What it computes |
+|---|---|
+| `:exact` | The published network |
+| `:rounded` | The same, with products in bfloat16 if the processor has AVX-512's instructions for them |
+| `:quick` | That too. At 224 pixels or more, `accurate` also merges 16 patches into 7 from its seventh block on |
+
+A name alone means `:rounded` in a classifier that fits Pyramid, and `:exact` everywhere else. Merging costs about a
+point of accuracy, so it must be asked for. A saved backbone or classifier keeps its form on any machine, and
+`backbone.exact()` undoes it. Only the exact form can be trained, or tuned by a method.
 
 ## Families
 

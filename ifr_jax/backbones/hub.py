@@ -16,8 +16,8 @@ SHORT_NAMES = {
     "accurate": "facebook/dinov2-small",
     "best": "google/siglip-base-patch16-224",
 }
-QUICK, EXACT = ":quick", ":exact"
-SHORT_NAMES |= {name + form: SHORT_NAMES[name] for name in ("accurate", "best") for form in (QUICK, EXACT)}
+QUICK, ROUNDED, EXACT = ":quick", ":rounded", ":exact"
+SHORT_NAMES |= {name + form: SHORT_NAMES[name] for name in ("accurate", "best") for form in (QUICK, ROUNDED, EXACT)}
 
 MERGING = {"accurate" + QUICK: {"merging_block": 6, "kept_share": 111 / 256}}
 """Chosen on the tuning domains. Merging a block sooner costs radar images much, and keeping a quarter costs a point."""

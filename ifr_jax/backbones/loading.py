@@ -15,7 +15,7 @@ from ifr_jax.backbones import hub
 from ifr_jax.backbones.checkpoints import TensorMismatchError
 from ifr_jax.backbones.contract import Backbone, Checkpoint, in_evaluation_mode, wrap
 from ifr_jax.backbones.families import check_config, read_checkpoint, supported
-from ifr_jax.backbones.hub import MERGING, MIN_MERGED_SIZE, QUICK, SHORT_NAMES, WHOLE_FRAME, weights_in
+from ifr_jax.backbones.hub import MERGING, MIN_MERGED_SIZE, QUICK, ROUNDED, SHORT_NAMES, WHOLE_FRAME, weights_in
 from ifr_jax.backbones.joint import join, split_name
 from ifr_jax.backbones.models.vit import ViTArchitecture
 from ifr_jax.backbones.preprocessing import Preprocessing
@@ -47,8 +47,8 @@ def load_backbone(
     Args:
         name: "fast", "accurate" or "best"; a Hub id, which may end in `@revision`; a safetensors file, a PyTorch
             checkpoint, a model's folder, or a folder written by `ifr convert`. A path may be in a bucket. Names joined
-            by `+` are used together, and the other arguments then apply to each. "accurate:quick" and "best:quick" are
-            the forms that a classifier uses.
+            by `+` are used together, and the other arguments then apply to each. A short name may end in a form,
+            as in "accurate:quick".
         image_size: Replaces the backbone's own, and scales the resizing and the crop together.
         preprocessing: Other fields of `Preprocessing` to replace, by name.
         pooling: What methods that pool will read: the network's own "embedding", or the "mean" of its maps. By default
@@ -87,7 +87,7 @@ def load_backbone(
         tensors, architecture, facts = read_converted(path) if path.is_dir() else read_checkpoint(path)
         tensors = dict(tensors)  # Reads them, while any local copy of the file is still there.
     facts = facts.with_choices(changes, pooling)
-    if is_short_name(name) and str(name).endswith(QUICK) and isinstance(architecture, ViTArchitecture):
+    if is_short_name(name) and str(name).endswith((QUICK, ROUNDED)) and isinstance(architecture, ViTArchitecture):
         merging: Any = MERGING.get(str(name), {}) if facts.preprocessing.image_size >= MIN_MERGED_SIZE else {}
         architecture = dataclasses.replace(architecture, **merging, rounds_products=has_bfloat16_products())
     try:
@@ -111,8 +111,8 @@ def as_backbone(
 
 
 def quick_name(backbone: Any) -> Any:
-    """Returns the name of a backbone's quick form, if it is named and has one; and otherwise the backbone."""
-    return backbone + QUICK if is_short_name(backbone) and backbone + QUICK in SHORT_NAMES else backbone
+    """Returns the name of the form that a classifier takes by default, if there is one; and otherwise the backbone."""
+    return backbone + ROUNDED if is_short_name(backbone) and backbone + ROUNDED in SHORT_NAMES else backbone
 
 
 def is_short_name(name: Location) -> bool:

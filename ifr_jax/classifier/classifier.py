@@ -58,7 +58,7 @@ class Classifier(ClassifierMixin, TransformerMixin, BaseEstimator):
     Args:
         method: A method's name, the work folder of `ifr train`, or an instance with your own hyperparameters.
         backbone: "fast" (ResNet-18), "accurate" (DINOv2-small), "best" (SigLIP), anything else that `load_backbone`
-            takes, or a loaded backbone. Under Pyramid the last two take their quick forms; "accurate:exact" does not.
+            takes, or a loaded backbone. "accurate:quick" trades some accuracy for speed.
         image_size: Replaces that of a backbone given by name.
         pooling: What a method that pools reads: the backbone's own "embedding", or the "mean" of its maps. By
             default, what `load_backbone` chooses.

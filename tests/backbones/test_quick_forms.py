@@ -106,7 +106,7 @@ def test_only_a_name_that_asks_loads_the_quick_form(tiny_accurate):
 
     assert form("accurate") == form("accurate:exact") == (1, False)
     assert form("accurate:quick") == (0.3, True)
-    assert form("best:quick") == form("accurate:quick", image_size=24) == (1, True)
+    assert form("best:quick") == form("accurate:rounded") == form("accurate:quick", image_size=24) == (1, True)
 
 
 def test_a_quick_form_is_neither_tuned_nor_trained(tiny_accurate, bars):
@@ -117,11 +117,13 @@ def test_a_quick_form_is_neither_tuned_nor_trained(tiny_accurate, bars):
 
 
 @pytest.mark.slow
-def test_the_default_classifier_keeps_its_quick_form_on_another_processor(tiny_accurate, bars, tmp_path, monkeypatch):
+def test_a_classifier_keeps_its_quick_form_on_another_processor(tiny_accurate, bars, tmp_path, monkeypatch):
     paths = sorted(bars.glob("*/*"))
     labels = [path.parent.name for path in paths]
-    whole = Classifier().fit(paths, labels)
-    Classifier().fit(paths[1:], labels[1:]).save(tmp_path / "model")
+    whole = Classifier(backbone="accurate:quick").fit(paths, labels)
+    Classifier(backbone="accurate:quick").fit(paths[1:], labels[1:]).save(tmp_path / "model")
+    default = Classifier().fit(bars).model_.backbone.architecture
+    assert (default.kept_share, default.rounds_products) == (1, True)
     assert Classifier("ncc").fit(bars).model_.backbone.is_exact
 
     monkeypatch.setattr(loading, "has_bfloat16_products", lambda: False)
