@@ -162,8 +162,9 @@ class Model(struct.PyTreeNode):
         logits = self.calibrated(logits, pooled)
         if pooled is None or self.familiarity is None:
             return list(map(Answer, logits, itertools.repeat(None) if pooled is None else pooled))
-        familiarity = at_fixed_size(functools.partial(_apply, self.familiarity), (pooled, logits), at_once)
-        return list(map(Answer, logits, pooled, familiarity.tolist()))
+        padded, factor = self._padded_familiarity
+        familiarity = factor * at_fixed_size(functools.partial(_apply, padded), (pooled, logits), at_once)
+        return list(map(Answer, logits, pooled, np.minimum(familiarity, 1).tolist()))
 
     def full_image(self, source: Source) -> Image.Image:
         """Reads an image as the labelled ones were, but never reduces it."""
@@ -246,6 +247,11 @@ class Model(struct.PyTreeNode):
         """None without two labelled images that differ."""
         leads = np.zeros(0) if self.held_out is None else self.scale * lead_of(self.held_out)
         return Familiarity.fit(self.vectors, self.held_together, leads, self.lead_worth)
+
+    @functools.cached_property
+    def _padded_familiarity(self) -> tuple[Familiarity, float]:
+        assert self.familiarity is not None
+        return self.familiarity.padded()
 
     @property
     def held_together(self) -> np.ndarray:

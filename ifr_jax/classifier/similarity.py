@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -18,7 +19,7 @@ _ROUNDING = 1e-3
 _MAX_COMPARED = 16  # The others with which one image is compared cell by cell.
 _ROWS_AT_ONCE = 256
 
-_MAX_HELD_OUT = 1000
+_MAX_HELD_OUT, _PADDING_STEP = 1000, 128
 _TAIL_DEVIATIONS = 0.5  # A normal distribution's tail, two deviations out, falls by e over about this many.
 _MIN_GAP = 1e-6  # Between two distances, which float32 could not otherwise tell apart.
 
@@ -101,7 +102,18 @@ class Familiarity(NamedTuple):
         # A few images can all be equally far apart, so their distance itself stands in for the unknown spread.
         spread = np.sqrt(held_out.var() + (held_out.mean() / len(held_out)) ** 2) + _MIN_GAP
         parts = directions, distances, _TAIL_DEVIATIONS * spread, best_lead, lead_weight
-        return cls(*(jnp.asarray(x, np.float32) for x in parts))
+        return cls(*(jax.device_put(np.asarray(x, np.float32)) for x in parts))  # `jnp.asarray` compiles each shape.
+
+    def padded(self) -> tuple["Familiarity", float]:
+        """Returns it in shapes that one more image seldom changes, and the factor that undoes this in its answers.
+
+        It repeats some directions, and gains gaps below 0, in which no image falls.
+        """
+        directions, distances = np.asarray(self.directions), np.asarray(self.distances)
+        directions = np.pad(directions, [(0, -len(directions) % _PADDING_STEP), (0, 0)], "edge")
+        longer = np.concatenate([np.arange(-(-len(distances) % _PADDING_STEP), 0, dtype=np.float32), distances])
+        own = self._replace(directions=jax.device_put(directions), distances=jax.device_put(longer))
+        return own, len(longer) / len(distances)
 
     def of_labelled(self, images: np.ndarray, clusters: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Returns the familiarity of some labelled images as if each cluster were new, given their held-out logits."""

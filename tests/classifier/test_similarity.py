@@ -1,5 +1,6 @@
 """Copies among the labelled images, and familiarity."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -67,3 +68,11 @@ def test_an_image_that_no_class_leads_on_is_less_familiar():
     familiarity = Familiarity.fit(rng.normal(1, 1, (30, 32)), np.arange(30), rng.normal(4, 0.5, 30), 1.5)
     usual, torn = familiarity(jnp.tile(rng.normal(1, 1, 32), (2, 1)), jnp.array([[6.0, 0, 0], [3, 3, 2]]))
     assert usual > 0.2 and torn < 0.01
+
+
+def test_padding_changes_no_familiarity(classifier):
+    model, rng = classifier.model_, np.random.default_rng(0)
+    pooled = np.float32(model.vectors + np.linspace(0, 0.3, 10)[:, None] * rng.normal(size=model.vectors.shape))
+    logits, (padded, factor) = np.float32(rng.normal(size=(10, 2))), model.familiarity.padded()
+    pooled = jax.device_put(pooled)
+    np.testing.assert_allclose(factor * padded(pooled, logits), model.familiarity(pooled, logits), atol=1e-5)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.timing import Compilations
 from ifr_jax import Classifier
 from ifr_jax.classifier import saving
 from ifr_jax.cli.main import main
@@ -51,6 +52,17 @@ def test_the_classifier_is_that_of_one_fit_to_the_labels(serve, teach, photos, v
     np.testing.assert_allclose(loaded.predict_proba(paths), expected, atol=1e-4)
     np.testing.assert_allclose([guess[1] for guess in state["guesses"]], expected.max(axis=1), atol=1e-3)
     assert loaded.info()["holds"] == {"features": 6, "thumbnails": 0, "names": 0}
+
+
+def test_one_more_label_compiles_nothing(client, teach):
+    ids, compilations = teach(client), Compilations()
+    client.state()
+    client.post("/api/labels", labels={ids["flat3"]: "flat"})
+    client.state(lambda state: state["stored"] and state["learned"] == state["version"])
+    with compilations.during(on_any_thread=True) as programs:
+        client.post("/api/labels", labels={ids["flat4"]: "flat"})
+        assert sizes(client) == {"flat": 5, "upright": 3}
+    assert not programs
 
 
 def test_labels_that_were_never_saved_are_learned_at_the_next_start(serve, teach, photos, tmp_path, monkeypatch):
