@@ -145,7 +145,7 @@ def views(parser: argparse.ArgumentParser) -> None:
     """What the views of the labelled images gain, at one and five shots."""
 
     def measure(domain: Collection, _: Collection, rng: np.random.Generator) -> Figures:
-        for shots in (1, SHOTS):
+        for shots in parser.parse_args().shots:
             images, others = domain.draw(shots, rng)
             queries, support = others[:POOL_SIZE], domain.support(images.ravel(), MAX_CLASSES * shots)
             states = map(Pyramid().fit, (support.replace(features=support.features.replace(views=())), support))
@@ -155,6 +155,7 @@ def views(parser: argparse.ArgumentParser) -> None:
             yield f"{shots}-shot, with views", with_views
             yield f"{shots}-shot, gain", with_views - without
 
+    parser.add_argument("--shots", type=int, nargs="+", default=[1, SHOTS])
     _on_domains(parser, 100, measure)
 
 

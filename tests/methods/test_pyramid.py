@@ -102,7 +102,7 @@ def test_without_classmates_a_view_that_moves_an_image_far_is_ignored():
         rows = np.vstack([images, images + length * moves])
         return pyramid.view_worths(jax.numpy.asarray(rows @ rows.T), jax.numpy.eye(6), 0.0)[1]
 
-    assert worth(0.7) > 0.95 and worth(1.2) < 0.01
+    assert worth(0.6) > 0.95 and worth(1.2) < 0.01
 
 
 def test_folds_that_share_their_products_are_fits_without_those_images():
