@@ -86,7 +86,7 @@ def speed(parser: argparse.ArgumentParser) -> None:
     """Images a second from JPEG files to labels. The contenders take turns in one process, with no cached features."""
     parser.add_argument("folder", type=Path, help="class folders of JPEGs")
     parser.add_argument("--backbone", default="accurate")
-    parser.add_argument("--images", type=int, default=32, help="in each turn")
+    parser.add_argument("--images", type=int, default=16, help="in each turn")
     parser.add_argument("--turns", type=int, default=3)
     flags = parser.parse_args()
 
