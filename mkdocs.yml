@@ -14,6 +14,7 @@ nav:
   - index.md
   - concepts.md
   - classifying.md
+  - defects.md
   - serving.md
   - evaluating.md
   - choosing.md

@@ -133,6 +133,12 @@ def test_the_walk_through_classifying_runs(follow, full_compilation):
 
 
 @pytest.mark.slow
+def test_the_walk_through_defects_runs(follow, full_compilation):
+    follow(DOCS / "defects.md")
+    assert Path("maps/scratched/0_heatmap.png").exists()
+
+
+@pytest.mark.slow
 def test_the_walk_through_evaluating_runs(follow, full_compilation):
     follow(DOCS / "index.md")
     names, printed = follow(DOCS / "evaluating.md")
