@@ -2,6 +2,8 @@
 
 import collections
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,8 +16,6 @@ from ifr_jax.core.class_names import NameScores
 from ifr_jax.core.method import Fitted, Method, check_hyperparameters
 from ifr_jax.core.support import Queries, Support
 from ifr_jax.errors import InputError
-from ifr_jax.methods.pyramid import Pyramid, fit_with_folds
-from ifr_jax.methods.pyramid_pool import PyramidPool
 from ifr_jax.runtime.precision import full_precision
 from ifr_jax.runtime.progress import activity, progress_bar
 
@@ -86,8 +86,10 @@ def cross_validate(
         with `pooled` [N, E], or None; and each image's logits [N, K] from the fit without its fold, or NaN.
     """
     labels, rng = support.labels[: len(folds)], np.random.default_rng(seed)
-    if type(method) is Pyramid and name_vectors is None:
-        state, held_out = _at_once(method, support, folds)
+    check_hyperparameters(method)
+    at_once = method.folds_at_once() if name_vectors is None else None
+    if at_once and not method.needs.unlabelled:
+        state, held_out = _at_once(at_once, support, folds)
         return state, None, held_out
 
     def predict(state: Fitted, images: np.ndarray) -> np.ndarray:
@@ -117,8 +119,8 @@ def cross_validate(
             if fold_names is not None:
                 held_out[images] += np.asarray(fold_names(pooled))[images]
             bar.update()
-    if isinstance(method, PyramidPool) and names is None:
-        alone, held_out_alone = _at_once(method, support, folds)
+    if at_once:
+        alone, held_out_alone = _at_once(at_once, support, folds)
         weight = _pool_weight(held_out_alone[folds >= 0], held_out[folds >= 0], labels[folds >= 0])
         if weight < 1:
             _log.warning(
@@ -130,15 +132,14 @@ def cross_validate(
     return state, names, held_out
 
 
-def _at_once(method: Pyramid, support: Support, folds: np.ndarray) -> tuple[Fitted, np.ndarray]:
-    """Fits Pyramid alone, with all its folds in one program."""
-    check_hyperparameters(method)
+def _at_once(fit: Callable[..., tuple[Fitted, Any]], support: Support, folds: np.ndarray) -> tuple[Fitted, np.ndarray]:
+    """Runs a method's `folds_at_once`, whose state is a discriminant."""
     padded = np.pad(folds, (0, len(support.mask) - len(folds)), constant_values=-1)
     count, support = support.num_classes, support.replace(num_classes=_padded_classes(support.num_classes))
     with activity("fitting"):
-        state, held_out = fit_with_folds(Pyramid(float(method.ridge), float(method.prior_strength)), support, padded)
+        state, held_out = fit(support, padded)
         if not np.isfinite(state.learned.offsets).all():
-            raise InputError("Pyramid found no answer for these images; check the backbone, or raise its ridge.")
+            raise InputError("The method found no answer for these images; check the backbone, or raise its ridge.")
 
     learned = state.learned  # Its classes are cut on the host, where that compiles nothing.
     by_class = {"directions": learned.directions, "present": learned.present, "offsets": learned.offsets}

@@ -37,7 +37,6 @@ from ifr_jax.features.embedder import Embedder, View, views_of
 from ifr_jax.features.signatures import thumbnail_of
 from ifr_jax.features.store import FeatureStore
 from ifr_jax.methods import NCC
-from ifr_jax.methods.pyramid import ONE_SHOT_SCALE, Pyramid
 from ifr_jax.methods.pyramid_features import STAGES, VIEWS, Stages, first_means
 from ifr_jax.methods.registry import kind_of, named_methods
 from ifr_jax.runtime.devices import in_threads, num_readers
@@ -45,7 +44,7 @@ from ifr_jax.runtime.progress import activity
 
 _MAX_IMAGES = 50_000
 _MAX_WITH_VIEWS = 512  # Images and their views together, once padded. Views add little to more images than these.
-_LEAD_WORTH, _LEAST_LEADS = 1.5, 8  # In familiarity, given so many held-out images.
+_LEAST_LEADS = 8  # The held-out images that it takes for logits to count in familiarity.
 _PADDING_STEP, _COSTLY_PADDING_STEP = 128, 16  # The second is for methods that read maps or images.
 _PADDING_BITS = 3  # Past those steps, each doubling has four sizes, so padding adds at most a quarter.
 
@@ -179,11 +178,10 @@ def _fit(
         _log.warning("These images do not bear out the classes' names, so the names are given no weight.")
     seen, places_among_seen = np.unique(numbers, return_inverse=True)
     exposure, is_one_sitting = sittings.exposure(folds)
-    is_held, is_pyramid = folds >= 0, isinstance(method, Pyramid)
-    scale = ONE_SHOT_SCALE if is_pyramid else 1.0
+    is_held, scale = folds >= 0, method.prior_scale
     if is_held.any():
         scale = calibrating_scale(held_out[is_held][:, seen], places_among_seen[is_held])
-    has_leads = is_pyramid and names is None and is_held.sum() >= _LEAST_LEADS
+    has_leads = names is None and is_held.sum() >= _LEAST_LEADS
 
     model = Model(
         backbone=embedder.backbone,
@@ -200,7 +198,7 @@ def _fit(
         held_out=held_out.astype(np.float32),
         copies=copies,
         clusters=clusters,
-        lead_worth=float(_LEAD_WORTH * has_leads * (1 - exposure)),
+        lead_worth=float(method.lead_worth * has_leads * (1 - exposure)),
         num_support=len(support.mask),
         num_unlabelled=0 if pool is None else len(pool.mask),
     )
@@ -320,7 +318,7 @@ def _embed(
         def read_all(readout: Readout) -> Features:
             parts = [] if earlier is None else [readout.of(earlier.support_features())]
             parts += [store.read(labelled, readout)] if len(labelled) else []
-            if isinstance(method, Pyramid) and readout == STAGES:
+            if method.reads_symmetries and readout == STAGES:
                 parts = _with_views(parts, store, labelled, len(rows), has_earlier=earlier is not None)
             return _concatenate(*parts)
 

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import chex
@@ -105,6 +106,12 @@ class Method(struct.PyTreeNode, abc.ABC):
 
     revision: ClassVar[int] = 1
 
+    # What a classifier asks: whether to give turned and mirrored views too; the factor that calibrates the logits if
+    # no image can be held out; and how much a logit's lead over the others counts in familiarity.
+    reads_symmetries: ClassVar[bool] = False
+    prior_scale: ClassVar[float] = 1.0
+    lead_worth: ClassVar[float] = 0.0
+
     def __init_subclass__(cls, **options: Any) -> None:
         super(struct.PyTreeNode, cls).__init_subclass__()
         make_distinct_pytree(cls, **options)
@@ -159,6 +166,13 @@ class Method(struct.PyTreeNode, abc.ABC):
     def with_pool(self) -> "Method":
         """Returns the method that a classifier uses in this one's place when it is given unlabelled images."""
         return self
+
+    def folds_at_once(self) -> Callable[[Support, Any], tuple[Fitted, Any]] | None:
+        """Returns any quick function from a support and each image's fold to the state and the held-out logits.
+
+        It reads no unlabelled images.
+        """
+        return None
 
     def stopped_after(self, num_steps: int) -> "Method | None":
         """Returns the method with this many steps, or None if it takes no more than these anyway."""

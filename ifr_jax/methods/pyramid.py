@@ -1,5 +1,6 @@
 """A linear discriminant over several depths of the backbone, weighted for each episode."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -96,9 +97,6 @@ LEARNED = Constants(
 STANDARDISING = 2.0
 """How strongly channels are evened out."""
 
-ONE_SHOT_SCALE = 0.7
-"""Calibrates the logits when no image can be held out. It is the best for one image a class on the tuning domains."""
-
 _SHARED_MOVE = 0.05  # A view counts 1 / e if two images' moves have this product, or twice it with many classmates.
 _LONG_MOVE, _STEEPNESS = 0.9, 8  # Without classmates, it also does if a move has this squared length.
 
@@ -168,6 +166,8 @@ class Pyramid(Method):
     prior_strength: float = 0.04
 
     revision = 2
+    reads_symmetries = True
+    prior_scale, lead_worth = 0.7, 1.5  # Both were chosen on the tuning domains.
 
     @property
     def needs(self) -> Needs:
@@ -179,6 +179,11 @@ class Pyramid(Method):
 
     def with_pool(self) -> Method:
         return METHODS["pyramid_pool"](**settings_of(self)) if type(self) is Pyramid else self
+
+    def folds_at_once(self) -> Callable[[Support, Any], tuple[Fitted, Any]] | None:
+        if type(self) not in (Pyramid, METHODS["pyramid_pool"]):  # A subclass may fit in its own way.
+            return None
+        return functools.partial(fit_with_folds, Pyramid(float(self.ridge), float(self.prior_strength)))
 
     def _fit(self, support: Support, key: PRNGKeyArray) -> Discriminant:
         standardised = standardise_support(support, STANDARDISING)

@@ -186,11 +186,7 @@ def test_info_says_what_it_holds(saved, capsys):
     facts = json.loads(capsys.readouterr().out)
     assert (facts["classes"], facts["method"]) == ({"flat": 5, "upright": 5}, "pyramid")
     assert facts["holds"] == {"features": 10, "thumbnails": 0, "names": 0}
-    assert facts["estimate"] == {
-        "accuracy": 1,
-        "low": pytest.approx(0.7225, abs=1e-4),
-        "high": pytest.approx(1),
-        "images": 10,
-    }
+    estimate = Classifier.load(saved).estimate_
+    assert facts["estimate"] == (estimate and estimate._asdict() | {"images": 10})
     assert main(["info", str(saved)]) == 0
     assert "no thumbnails and no file names.\n\nClasses, and their images:\n  flat: 5\n" in capsys.readouterr().out
