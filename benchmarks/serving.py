@@ -2,7 +2,7 @@
 
     python -m benchmarks.serving label FOLDER           from a key's press to the label, and to new guesses, in Chromium
     python -m benchmarks.serving scroll NEW_FOLDER      the same among 20,000 synthetic images, which it writes there
-    python -m benchmarks.serving predict MODEL FOLDER   16 clients against `Classifier.predict_proba`, and memory
+    python -m benchmarks.serving predict MODEL FOLDER   16 clients against the loop of `ifr predict`, and memory
     python -m benchmarks.serving kill FOLDER            whether a kill loses a label that was acknowledged
 
 `label` takes each image's class from the first folder that it is in.
@@ -187,16 +187,23 @@ def write_patterns(folder: Path, count: int) -> Path:
 
 def predict(model: Path, folder: Path, count: int) -> None:
     """Sends one image to a request. Both sides are warm, and neither uses the feature cache."""
-    from ifr_jax import Classifier
+    from ifr_jax.classifier import saving
+    from ifr_jax.classifier.inputs import sources
+    from ifr_jax.classifier.predicting import label_stream, softmax
     from ifr_jax.runtime.compilation import cache_programs
 
     cache_programs()
     found = sorted(path for path in folder.rglob("*") if path.suffix in (".jpg", ".png"))
     paths = list(itertools.islice(itertools.cycle(random.Random(0).sample(found, len(found))), count))
-    classifier, warming, megabytes = Classifier.load(model), paths[: 3 * _CLIENTS], []
-    classifier.predict_proba(warming)
+    fitted, warming, megabytes = saving.load(model).model, paths[:_CLIENTS], []
+
+    def in_bulk(images: list[Path]) -> np.ndarray:
+        replies: Any = label_stream(fitted, sources(images))
+        return softmax(np.array([answer.logits for _, answer in replies]))
+
+    in_bulk(warming)
     start = time.perf_counter()
-    expected = classifier.predict_proba(paths)
+    expected = in_bulk(paths)
     bulk_rate = count / (time.perf_counter() - start)
 
     with server(model) as (client, process), ThreadPoolExecutor(_CLIENTS) as clients:
@@ -213,7 +220,7 @@ def predict(model: Path, folder: Path, count: int) -> None:
                 megabytes.append(int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(process.pid)])) // 1024)
         rate = count / (time.perf_counter() - start)
 
-    same = np.sum(classifier.classes_[expected.argmax(axis=1)] == [answer["label"] for answer in answers])
+    same = np.sum(np.array(fitted.labels)[expected.argmax(axis=1)] == [answer["label"] for answer in answers])
     gap = np.abs(expected.max(axis=1) - [answer["probability"] for answer in answers]).max()
     print(f"In bulk {bulk_rate:.1f} images a second; {_CLIENTS} clients {rate:.1f}, which is {rate / bulk_rate:.0%}.")
     print(f"{same:,} of {count:,} labels are the same, and probabilities differ by at most {gap:.1e}.")
