@@ -48,7 +48,7 @@ from ifr_jax.training import loop
 
 _JAX_SHARE = 0.75  # Of a card's memory, which is what JAX takes unless it is told otherwise.
 # Only timing them on a card finds tiles for Triton's products, so those go to cuBLAS.
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_UNTUNED: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _TABLE_ROWS, _NUM_IMAGES = 2048, 128
 
 

@@ -134,7 +134,7 @@ def accuracy(parser: argparse.ArgumentParser) -> None:
             for draw in range(arguments.draws):
                 several = [good[place] for place in rng.permutation(DRAWN_FROM)[:SHOTS]]
                 examples = several + [defective[place] for place in rng.permutation(DEFECT_POOL)[:EXAMPLES]]
-                scores = [fitted(files).anomaly_score(queries) for files in (good[draw : draw + 1], several)]
+                scores: list[Any] = [fitted(files).anomaly_score(queries) for files in (good[draw : draw + 1], several)]
                 scores.append([answer.logits[0] - answer.logits[1] for answer in answers(fitted(examples), queries)])
                 scores.append([answer.anomaly for answer in answers(fitted(examples, GOOD), queries)])
                 found.append([auroc(queries, own) for own in scores])

@@ -9,7 +9,7 @@ import functools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -40,7 +40,7 @@ NUM_LABELLED = 10  # Supports are drawn from so many images of a class, since ea
 NUM_TRACKS = 3  # Or from five frames of each of so many tracks.
 POOL_SIZE = 192
 
-Figures = Iterator[tuple[str, float]]
+Figures = Iterator[tuple[str, Any]]
 
 
 class Collection(NamedTuple):
@@ -60,8 +60,8 @@ class Collection(NamedTuple):
             store.embed([Request(STAGES, shelves.ravel(), view) for view in views])
             viewed = np.where(np.isin(everything, shelves), everything, shelves[0, 0])
             stages = store.read(everything, STAGES)
-            views = tuple(store.read(viewed, STAGES, view).groups for view in views)
-            return stages.replace(views=views), store.read(everything, POOLED)
+            groups = tuple(store.read(viewed, STAGES, view).groups for view in views)
+            return stages.replace(views=groups), store.read(everything, POOLED)
 
         decoding = choose_decoding(images, embedder.preprocessing)
         return cls(
@@ -187,7 +187,7 @@ def pools(parser: argparse.ArgumentParser) -> None:
         images, rest = domain.draw(shots, rng)
         by_class = [rest[domain.labels[rest] == k] for k in rng.permutation(len(images))]
 
-        def taken(counts: Sequence[int], start: int = 0) -> np.ndarray:
+        def taken(counts: Sequence[int] | np.ndarray, start: int = 0) -> np.ndarray:
             return np.concatenate([own[start : start + count] for own, count in zip(by_class, counts, strict=False)])
 
         even = [NUM_QUERIES] * len(images)
@@ -224,13 +224,13 @@ def tracks(parser: argparse.ArgumentParser) -> None:
     """The estimate after five frames from one or two tracks of each of 12 traffic signs, tested on other tracks."""
     flags, embedder = _parse(parser, 20)
     images, labels, *_ = read_labelled(flags.data / "traffic_sign", None, "train")
-    by_track = collections.defaultdict(lambda: collections.defaultdict(list))
+    by_track: dict[str, dict[str, list[Source]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for image, label in zip(images, labels, strict=True):
         by_track[label][Path(image.name).name.partition("_")[0]].append(image)
-    signs = [list(own.values()) for own in by_track.values() if min(map(len, own.values())) >= SHOTS]
+    filmed = [list(own.values()) for own in by_track.values() if min(map(len, own.values())) >= SHOTS]
 
-    rng, kept, numbers, shelves = np.random.default_rng(0), [], [], []
-    for number, own in enumerate(signs):
+    rng, shelves, kept, numbers = np.random.default_rng(0), [], list[Source](), list[int]()
+    for number, own in enumerate(filmed):
         shelves.append(len(kept) + np.arange(NUM_TRACKS * SHOTS))
         kept += [track[frame] for track in own[:NUM_TRACKS] for frame in rng.permutation(len(track))[:SHOTS]]
         kept += [frame for track in own[NUM_TRACKS:] for frame in track][::2]

@@ -77,7 +77,7 @@ def peers(name: str, support: Sequence[str], labels: Sequence[int], scratch: Pat
         own.forward = forward
         return peer_baseline.fit_linear(own, support, labels)
 
-    forwards = {"PyTorch": network, "ONNX Runtime": in_onnx_runtime}
+    forwards: dict[str, Any] = {"PyTorch": network, "ONNX Runtime": in_onnx_runtime}
     forwards |= {"PyTorch in bfloat16": in_bfloat16} if has_bfloat16_products() else {}
     return {title: fitted(forward) for title, forward in forwards.items()}
 

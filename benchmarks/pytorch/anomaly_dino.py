@@ -15,7 +15,7 @@ from sklearn.decomposition import PCA
 
 SIDE, PATCH = 448, 14
 ANGLES = range(0, 360, 45)
-MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 class AnomalyDINO:

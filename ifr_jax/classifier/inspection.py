@@ -169,7 +169,7 @@ def _pixel_finding(model: Model, images: Sequence[Source], maps: list[Any], is_g
 
 def _read_mask(path: str, size: tuple[int, int]) -> np.ndarray:
     """A mask may mark with 1 or with 255, and a JPEG blurs its edges."""
-    values = np.atleast_3d(read_pixels(files.read_or_refuse(path), path))[..., :3].max(axis=2)
+    values = np.atleast_3d(np.asarray(read_pixels(files.read_or_refuse(path), path)))[..., :3].max(axis=2)
     is_marked = values > (values.max() / 2 if path.lower().endswith((".jpg", ".jpeg")) else 0)
     return np.asarray(Image.fromarray(is_marked).resize(size, Image.Resampling.NEAREST))
 
@@ -191,7 +191,7 @@ def score_cards(model: Model, outcomes: "Outcomes", images: Sequence[Source]) ->
         return
     anomalies = np.array([answer.anomaly for answer in outcomes.answers])
     for row in _telling(anomalies, outcomes.given == model.defects.normal):
-        picture = heat_map(model.full_image(images[row]), outcomes.answers[row].anomaly_map, _CARD_SIDE)
+        picture = heat_map(model.full_image(images[row]), np.asarray(outcomes.answers[row].anomaly_map), _CARD_SIDE)
         yield Card(images[row].name, outcomes.labels[outcomes.given[row]], anomalies[row], picture)
 
 

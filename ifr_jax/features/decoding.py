@@ -1,5 +1,6 @@
 """Images before they are embedded: reading them, hashing them, measuring their levels and decoding them."""
 
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -74,7 +75,8 @@ class Source(NamedTuple):
         return self._replace(decoding=decoding)
 
 
-class DatasetSources(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class DatasetSources:
     """A function from a number to that image of a dataset."""
 
     dataset: Dataset

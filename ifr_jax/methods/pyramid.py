@@ -99,6 +99,7 @@ STANDARDISING = 2.0
 
 _SHARED_MOVE = 0.05  # A view counts 1 / e if two images' moves have this product, or twice it with many classmates.
 _LONG_MOVE, _STEEPNESS = 0.9, 8  # Without classmates, it also does if a move has this squared length.
+_LEAST_WORTH = 0.1  # Even a little of a view that changes the class would whiten away what tells the classes apart.
 
 _MAX_SMALL = 2048  # Past this many rows, all folds share the groups' weights, so one M x M matrix serves.
 _MAX_GRAM_SIZE = 8192  # Past this many none is formed, so the cost is linear in their number.
@@ -356,7 +357,8 @@ def view_worths(gram: Float[Array, "M M"], members: Float[Array, "K N"], trust: 
 
     lengths = _mean(jnp.diagonal(moves, axis1=1, axis2=2), is_real)
     is_short = jnp.exp(-((lengths * lengths.max() / _LONG_MOVE**2) ** (_STEEPNESS // 2)))  # One long one taints all.
-    return jnp.exp(-((shared / (_SHARED_MOVE * (1 + trust))) ** 2)) * (trust + (1 - trust) * is_short)
+    worths = jnp.exp(-((shared / (_SHARED_MOVE * (1 + trust))) ** 2)) * (trust + (1 - trust) * is_short)
+    return jnp.maximum(worths - _LEAST_WORTH, 0) / (1 - _LEAST_WORTH)
 
 
 def _fit_classes(method: Pyramid, space: _Space, members: Float[Array, "K N"], constants: Constants) -> _Classes:

@@ -121,8 +121,8 @@ def with_rounded_products(module: nnx.Module) -> Any:
 
 
 def _multiply_in_bfloat16(x: jax.Array, kernel: jax.Array, axes: Any, **_: Any) -> jax.Array:
-    rounded = cast_floats((x, kernel), jnp.bfloat16)
-    return jax.lax.dot_general(*rounded, axes, jax.lax.Precision.DEFAULT, jnp.float32).astype(x.dtype)
+    left, right = cast_floats((x, kernel), jnp.bfloat16)
+    return jax.lax.dot_general(left, right, axes, jax.lax.Precision.DEFAULT, jnp.float32).astype(x.dtype)
 
 
 def cast_floats(tree: Any, dtype: DTypeLike) -> Any:

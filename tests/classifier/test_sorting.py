@@ -13,7 +13,6 @@ from ifr_jax import Classifier
 from ifr_jax.backbones.saving import write_converted
 from ifr_jax.cli.main import main
 from ifr_jax.data.sources.folders import SORTED
-from ifr_jax.features.embedder import Embedder
 from tests.drawings import bar
 
 pytestmark = pytest.mark.usefixtures("pool")
@@ -35,7 +34,7 @@ def test_suggest_lists_and_copies_and_passes_over_broken_files(vit, tmp_path, ca
     assert contents("pool") == before and "pool/broken.png" in err
 
 
-def test_sorting_respects_what_the_user_dragged_and_the_next_fit_embeds_nothing(saved, vit, monkeypatch, capsys):
+def test_sorting_respects_what_the_user_dragged_and_the_next_fit_embeds_only_views(saved, vit, embedded, capsys):
     Path("sorted/flat").mkdir(parents=True)
     Image.fromarray(bar("flat", 0)).save("sorted/flat/0.png")
     mine, before = contents("sorted"), contents("pool")
@@ -50,8 +49,9 @@ def test_sorting_respects_what_the_user_dragged_and_the_next_fit_embeds_nothing(
     corrected = contents("sorted")
     assert main(command) == 0
     assert contents("sorted") == corrected and "left out 8" in capsys.readouterr().err
-    monkeypatch.setattr(Embedder, "__call__", None)
+    embedded.clear()
     assert Classifier(backbone=vit).fit("sorted").report_.class_sizes == {"flat": 3, "upright": 5}
+    assert len(embedded) == 8 * 3 and all(view for _, view in embedded)
 
 
 def test_a_refused_image_stays_loose_until_it_is_known(saved):

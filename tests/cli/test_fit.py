@@ -53,4 +53,4 @@ def test_score_leaves_out_the_images_that_were_fitted_to_and_their_copies(saved,
 def test_add_writes_a_page_and_says_what_its_estimate_cannot_know(saved, tmp_path, capsys):
     more, page = write_bars(tmp_path / "more", 1), tmp_path / "page.html"
     assert main(["add", str(saved), str(more), "--output", str(tmp_path / "model"), "--report", str(page)]) == 0
-    assert "cannot know" in capsys.readouterr().out and "cannot know" in page.read_text()
+    assert "one sitting. Photograph" in capsys.readouterr().out and "one sitting. Photograph" in page.read_text()

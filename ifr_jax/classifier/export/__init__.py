@@ -206,7 +206,7 @@ class Trial(NamedTuple):
             return outputs._replace(
                 probabilities=softmax(np.array([own.logits for own in found])),
                 anomaly=[own.anomaly for own in found],
-                anomaly_map=[enlarged(own.anomaly_map, images[0].size) for own in found],
+                anomaly_map=[enlarged(np.asarray(own.anomaly_map), images[0].size) for own in found],
             )
 
         preprocessing = model.backbone.preprocessing

@@ -30,8 +30,8 @@ def add_resizing(graph: Graph, planes: str, preprocessing: Preprocessing) -> str
     is_rounded = preprocessing.compact_type is np.uint8
     rows, columns = _counted(graph, planes, _ROWS), _counted(graph, planes, _COLUMNS)
     shorter = graph.add("Min", _length(graph, rows), _length(graph, columns))
-    weights = [_weights(graph, counts, shorter, preprocessing) for counts in (rows, columns)]
-    pixels = graph.add("Transpose", _filtered(graph, planes, *weights, is_rounded=is_rounded), perm=[0, 2, 3, 1])
+    vertical, horizontal = (_weights(graph, counts, shorter, preprocessing) for counts in (rows, columns))
+    pixels = graph.add("Transpose", _filtered(graph, planes, vertical, horizontal, is_rounded), perm=[0, 2, 3, 1])
     return pixels if is_rounded else graph.add("Div", pixels, float(WHITE))
 
 
