@@ -4,6 +4,7 @@ Its last line on standard error counts the images that it embedded and names the
 """
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import os
@@ -16,6 +17,7 @@ from ifr_jax.cli.main import main
 from ifr_jax.evaluation import resuming
 from ifr_jax.features.cache import FeatureCache
 from ifr_jax.features.embedder import Embedder
+from ifr_jax.runtime import devices
 from ifr_jax.storage import files
 
 point, _, count = os.environ.get("KILL_AT", "").partition(":")
@@ -65,7 +67,7 @@ def note_miss(name, key):
 
 
 if __name__ == "__main__":
-    files.replacing = replacing
+    files.replacing, devices.CPU = replacing, dataclasses.replace(devices.CPU, light_episodes_per_batch=1)
     FeatureCache._open, resuming._MAX_SHARE_UNSTORED = open_cache, 0
     Embedder.__call__, compiler.log_persistent_cache_miss = embed, note_miss
     status = main()

@@ -27,7 +27,7 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def adapted(monkeypatch):
+def adapted(monkeypatch, change_policy):
     """Counts the episodes that run, and interrupts the run at the count in `stop_at`."""
 
     class Counter:
@@ -41,6 +41,7 @@ def adapted(monkeypatch):
         Counter.count += len(episodes)
         return original(self, method, table, episodes, seeds)
 
+    change_policy(light_episodes_per_batch=1)
     monkeypatch.setattr(runner, "num_threads", lambda: 1)
     monkeypatch.setattr(Program, "__call__", counting)
     monkeypatch.setattr(resuming, "_MAX_SHARE_UNSTORED", 0)
