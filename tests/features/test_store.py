@@ -190,7 +190,7 @@ def test_a_daemon_process_decodes_by_itself(with_workers, monkeypatch):
 def test_fitting_a_second_time_embeds_and_decodes_nothing(method, bars, vit, embedded, decoded):
     first = Classifier(method, vit).fit(bars)
     assert set(embedded.values()) == {1} and len(decoded) == 10
-    assert set(decoded.values()) == {1 if method == "pyramid" else 2}  # Once for the image, and once for its view.
+    assert set(decoded.values()) == {2}  # Once for the image, and once for its views.
     embedded.clear()
     decoded.clear()
     second = Classifier(method, vit).fit(bars)

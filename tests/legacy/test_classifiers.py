@@ -121,7 +121,7 @@ def test_adding_to_a_classifier_fits_by_todays_method(name, stored, probe_paths,
     assert classifier.report_.class_sizes == {label: size + 1 for label, size in expected["class_sizes"].items()}
     assert (classifier.model_.names is not None) == bool(expected["names"])
     assert classifier.model_.revision == classifier.model_.method.revision
-    is_revised = expected.get("recipe") == 1
+    is_revised = expected.get("recipe") == 1 or bool(pool)
     assert ("fitted again by revision" in caplog.text) == is_revised
     if not is_revised:
         method_alone = classifier.model_.replace(scale=1.0, names=None)
