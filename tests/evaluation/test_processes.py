@@ -109,7 +109,7 @@ def test_three_hosts_with_two_devices_agree_with_one_and_embed_what_it_would(hom
 
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(home, start, unbroken):
     stored = []
-    for point in ("cache:30", "part:5", "episodes:1"):
+    for point in ("cache:3", "part:5", "episodes:1"):
         finish(start("killed", KILL_AT=point), -signal.SIGKILL)
         stored.append(len(read_runs(home / "killed")[0].results))
     assert stored == [0, 3, 28]
