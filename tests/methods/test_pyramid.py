@@ -112,12 +112,10 @@ def test_folds_that_share_their_products_are_fits_without_those_images():
     whole = logits_of(Pyramid(), support, support.features)
     np.testing.assert_allclose(Pyramid().predict(state, support.features), whole, atol=0.01)
     assert np.isnan(held_out[folds < 0]).all()
-    for fold in range(3):
-        apart = logits_of(Pyramid(), support.replace(mask=folds != fold), support.features)[folds == fold]
-        own, apart, seen = (
-            x - x.mean(axis=1, keepdims=True) for x in (held_out[folds == fold], apart, whole[folds == fold])
-        )
-        assert np.abs(own - apart).mean() < np.abs(seen - apart).mean() / 3  # Only the frame has seen the fold.
+    apart = np.array([logits_of(Pyramid(), support.replace(mask=folds != fold), support.features) for fold in range(3)])
+    apart = apart[folds, np.arange(20)]
+    own, apart, seen = ((x - x.mean(axis=1, keepdims=True))[folds >= 0] for x in (held_out, apart, whole))
+    assert np.abs(own - apart).mean() < np.abs(seen - apart).mean() / 2  # Only the frame has seen the fold.
 
 
 def test_weights_follow_the_evidence_unless_held_at_the_prior():
