@@ -22,6 +22,7 @@ from ifr_jax.runtime.progress import activity, progress_bar
 _MAX_FOLDS = 5
 _LEAST_SPREAD, _MOST_SPREAD = 0.2, 1000  # Of calibrated logits about each image's mean.
 _CLASS_STEP = 8
+_PADDING_BITS = 3  # Past the least step, each doubling has four sizes, so padding adds at most a quarter.
 _QUIET_SECONDS = 3
 _TINY = 1e-6
 
@@ -135,7 +136,7 @@ def cross_validate(
 def _at_once(fit: Callable[..., tuple[Fitted, Any]], support: Support, folds: np.ndarray) -> tuple[Fitted, np.ndarray]:
     """Runs a method's `folds_at_once`, whose state is a discriminant."""
     padded = np.pad(folds, (0, len(support.mask) - len(folds)), constant_values=-1)
-    count, support = support.num_classes, support.replace(num_classes=_padded_classes(support.num_classes))
+    count, support = support.num_classes, support.replace(num_classes=rounded_up(support.num_classes, _CLASS_STEP))
     with activity("fitting"):
         state, held_out = fit(support, padded)
         if not np.isfinite(state.learned.offsets).all():
@@ -147,9 +148,9 @@ def _at_once(fit: Callable[..., tuple[Fitted, Any]], support: Support, folds: np
     return state.replace(learned=learned._replace(**real)), np.asarray(held_out, float)[: len(folds), :count]
 
 
-def _padded_classes(count: int) -> int:
-    """Rounds up to one of a few sizes, so that one more class seldom compiles anything."""
-    step = max(_CLASS_STEP, 2 ** count.bit_length() // _CLASS_STEP)
+def rounded_up(count: int, least_step: int) -> int:
+    """Rounds a number of images or classes up to one of a few sizes, so that one more seldom compiles anything."""
+    step = max(least_step, 2 ** count.bit_length() >> _PADDING_BITS)
     return -(-count // step) * step
 
 

@@ -15,7 +15,7 @@ from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.loading import as_backbone, quick_name
 from ifr_jax.backbones.text import text_vectors
 from ifr_jax.classifier import Settings, places
-from ifr_jax.classifier.calibration import assign_folds, calibrating_scale, cross_validate
+from ifr_jax.classifier.calibration import assign_folds, calibrating_scale, cross_validate, rounded_up
 from ifr_jax.classifier.defects import check_normal, fit_defects
 from ifr_jax.classifier.examples import NO_GROUP, Example, Rows, copies_among, identified, merge
 from ifr_jax.classifier.inputs import Labelled, choose_decoding, labels_without_images, read_unlabelled
@@ -46,7 +46,6 @@ _MAX_IMAGES = 50_000
 _MAX_WITH_VIEWS = 512  # Images and their views together, once padded. Views add little to more images than these.
 _LEAST_LEADS = 8  # The held-out images that it takes for logits to count in familiarity.
 _PADDING_STEP, _COSTLY_PADDING_STEP = 128, 16  # The second is for methods that read maps or images.
-_PADDING_BITS = 3  # Past those steps, each doubling has four sizes, so padding adds at most a quarter.
 
 _log = logging.getLogger(__name__)
 
@@ -404,9 +403,7 @@ def _concatenate(*trees: Any) -> Any:
 
 def padded_size(count: int, needs: Needs) -> int:
     """Rounds a number of images up to one of a few sizes, so that one more image seldom compiles anything."""
-    least = _COSTLY_PADDING_STEP if needs.representation in (MAPS, IMAGES) else _PADDING_STEP
-    step = max(least, 2 ** count.bit_length() >> _PADDING_BITS)
-    return -(-count // step) * step
+    return rounded_up(count, _COSTLY_PADDING_STEP if needs.representation in (MAPS, IMAGES) else _PADDING_STEP)
 
 
 def _pad(count: int, needs: Needs) -> tuple[np.ndarray, np.ndarray]:
