@@ -21,6 +21,7 @@ from tabulate import tabulate
 from benchmarks import run_one_of
 from benchmarks.timing import medians
 from ifr_jax import Classifier, load_backbone
+from ifr_jax.backbones.loading import quick_name
 from ifr_jax.classifier import defects
 from ifr_jax.classifier.inputs import sources
 from ifr_jax.classifier.predicting import Answer, answers_by_cache
@@ -86,8 +87,8 @@ def sharing(cache: Path) -> Iterator[None]:
     """Lets classifiers of the default backbone share each tile's patches, and each search."""
     embed, search = defects._embed, defects._distances
 
-    def kept_embed(network: Any, tile: np.ndarray) -> np.ndarray:
-        return kept(cache, lambda: embed(network, tile), tile)
+    def kept_embed(network: Any, pixels: np.ndarray, readout: Any) -> np.ndarray:
+        return kept(cache, lambda: embed(network, pixels, readout), pixels)
 
     def kept_search(patches: np.ndarray, bank: Any, mask: np.ndarray) -> np.ndarray:
         return kept(cache, lambda: search(patches, bank, mask), patches, np.asarray(bank)[:4], mask)
@@ -98,7 +99,7 @@ def sharing(cache: Path) -> Iterator[None]:
 
 @functools.cache
 def default_backbone() -> Any:
-    return load_backbone("accurate:quick")
+    return load_backbone(quick_name("accurate"))
 
 
 def fitted(files: list[Path], normal: str | None = None) -> Classifier:

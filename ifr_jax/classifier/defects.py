@@ -30,6 +30,7 @@ from ifr_jax.classifier.examples import Example
 from ifr_jax.classifier.labels import UNKNOWN, as_list, find_classes
 from ifr_jax.classifier.similarity import unit_rows
 from ifr_jax.core import anomaly
+from ifr_jax.core.outputs import MAPS, Readout
 from ifr_jax.errors import InputError, first_few
 from ifr_jax.features.embedder import features_of
 from ifr_jax.runtime.devices import pipeline
@@ -54,7 +55,7 @@ _STRANGEST = -1  # In place of the number of a view.
 _NUM_SAMPLES, _CELLS = 5, 24  # The good images that decide the layout, and the cells to a tile's side in doing so.
 _ONE_PRODUCT = 0.7  # The cosine of pooled features that most images of one product have to another.
 _GUESSED_THRESHOLD, _TINY = 0.3, 1e-4
-_USUAL_OF_METHOD, _USUAL_OF_PATCHES = 1.5, 2.0  # In deviations between good and defective images.
+_USUAL_OF_METHOD, _USUAL_OF_PATCHES = 1.0, 2.0  # In deviations between good and defective images.
 _MAX_RATIO, _SLOPES = 4, (1.0, 20.0)
 _NORMAL = statistics.NormalDist()
 _NORMAL_NAMES = {"good", "ok", "okay", "normal", "pass", "passed", "intact", "defectfree", "nodefect", "nondefective"}
@@ -88,19 +89,20 @@ class Scanner:
     """Turns an image into a map of patches, tile by tile.
 
     Attributes:
-        network: The classifier's backbone as it was published, at the size of a tile.
+        network, overview: The classifier's backbone as it was published, at the size of a tile and at its own.
         rows, columns: Of tiles, for an image that is shaped about like the good ones.
         is_plain: Whether those show a part on a plain background, which then counts less.
     """
 
     network: Backbone
+    overview: Backbone
     rows: int = 1
     columns: int = 1
     is_plain: bool = False
 
     @classmethod
     def of(cls, backbone: Backbone, *layout: Any) -> Self:
-        return cls(backbone.enlarged(_ENLARGEMENT, _USUAL_SIDE), *layout)
+        return cls(backbone.enlarged(_ENLARGEMENT, _USUAL_SIDE), backbone.enlarged(1, _USUAL_SIDE), *layout)
 
     def suited_to(self, images: Sequence[Image.Image], is_tiled: bool) -> Self:
         """Returns the scanner with the grid and the background of these good images."""
@@ -125,20 +127,17 @@ class Scanner:
             rows, columns = _grid(image.height / covered, image.width / covered)
         return np.asarray(image.resize((columns * self.side, rows * self.side), Image.Resampling.BICUBIC))
 
-    def tiles(self, pixels: Any) -> Any:
-        """Cuts such pixels into tiles [rows, columns, side, side, 3]."""
-        return pixels.reshape(len(pixels) // self.side, self.side, -1, self.side, 3).swapaxes(1, 2)
-
-    def weights(self, contrast: Any) -> Any:
-        return anomaly.part_weights(contrast) if self.is_plain else jnp.ones_like(contrast)
+    def read(self, pixels: Any) -> tuple[jax.Array, jax.Array]:
+        """Returns the vectors [H, W, C] and the weights [H, W] of such pixels' patches. It may be traced."""
+        tiles = pixels.reshape(len(pixels) // self.side, self.side, -1, self.side, 3).swapaxes(1, 2)
+        network, overview = self._on_device if isinstance(pixels, np.ndarray) else (self.network, self.overview)
+        maps = [[_embed(network, tile, anomaly.PATCHES) for tile in row] for row in tiles]
+        whole = _embed(overview, _shrunk(pixels, overview.preprocessing.image_size), MAPS)
+        return _stitched(maps, whole, pixels, self.is_plain)
 
     def scan(self, image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the patches' vectors [H, W, C], and their weights [H, W]."""
-        pixels = self.resized(image)
         with full_precision():
-            maps = [[_embed(self._on_device, tile) for tile in row] for row in self.tiles(pixels)]
-            vectors = np.vstack([np.hstack(row) for row in maps])
-            return vectors, np.asarray(self.weights(_contrasts(as_fractions(pixels), *vectors.shape[:2])))
+            return jax.device_get(self.read(self.resized(image)))
 
     def view(self, image: Image.Image, number: int) -> Patches:
         """Returns the patches of an image, which is turned unless the number is 0. A turned one has no background."""
@@ -153,17 +152,29 @@ class Scanner:
         return patches.take(patches.weights > anomaly.BACKGROUND_WEIGHT) if number else patches
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves out the network's quick form, which may not be copied or pickled."""
-        return type(self), (self.network, self.rows, self.columns, self.is_plain)
+        """Leaves out the networks' quick forms, which may not be copied or pickled."""
+        return type(self), (self.network, self.overview, self.rows, self.columns, self.is_plain)
 
     @functools.cached_property
-    def _on_device(self) -> Backbone:
-        return self.network.for_device(self.side)
+    def _on_device(self) -> list[Backbone]:
+        return [own.for_device(own.preprocessing.image_size) for own in (self.network, self.overview)]
 
 
-@jax.jit
-def _embed(network: Backbone, tile: jax.Array) -> jax.Array:
-    return features_of(network, tile[None], [anomaly.PATCHES])[0][0]
+@functools.partial(jax.jit, static_argnums=2)
+def _embed(network: Backbone, pixels: jax.Array, readout: Readout) -> jax.Array:
+    return features_of(network, pixels[None], [readout])[0][0]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _shrunk(pixels: jax.Array, side: int) -> jax.Array:
+    return jax.image.resize(as_fractions(pixels), (side, side, 3), "cubic")
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _stitched(maps: list[list[Any]], whole: jax.Array, pixels: Any, is_plain: bool) -> tuple[jax.Array, jax.Array]:
+    vectors = anomaly.with_overview(jnp.vstack([jnp.hstack(row) for row in maps]), whole)
+    contrast = anomaly.contrasts(as_fractions(pixels), *vectors.shape[:2])
+    return vectors, anomaly.part_weights(contrast) if is_plain else jnp.ones_like(contrast)
 
 
 def _grid(height: float, width: float) -> tuple[int, int]:
@@ -246,12 +257,8 @@ class Defects:
 
     def traced_map(self, pixels: jax.Array) -> jax.Array:
         """Does the same as a pure function of `Scanner.resized`'s pixels."""
-        tiles, rows, columns = self.scanner.tiles(pixels), self.scanner.rows, self.scanner.columns
-        maps = jax.vmap(functools.partial(_embed, self.scanner.network))(jax.lax.collapse(tiles, 0, 2))
-        by_tile, (height, width) = anomaly.patch_distances(maps, self.bank.vectors), maps.shape[1:3]
-        distances = by_tile.reshape(rows, columns, height, width).swapaxes(1, 2).reshape(rows * height, -1)
-        contrast = anomaly.contrasts(as_fractions(pixels), rows * height, columns * width)
-        return self.scanner.weights(contrast) * distances / self.threshold
+        vectors, weights = self.scanner.read(pixels)
+        return weights * anomaly.patch_distances(vectors, self.bank.vectors) / self.threshold
 
     def odds(self, logits: Any) -> Any:
         """Returns by how much the likeliest defect's logit exceeds the normal one."""

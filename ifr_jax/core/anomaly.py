@@ -1,12 +1,14 @@
 """How badly the patches of good images explain each patch of a new image.
 
 A patch's distance is 1 - its cosine to the nearest good patch, and an image's score is the mean of its few largest, as
-in PatchCore (Roth et al., CVPR 2022) and AnomalyDINO (Damm et al., WACV 2025). Unlike the latter, this reads the middle
-of the network, where a patch still tells of its own surface, and it finds a plain background by its colour.
+in PatchCore (Roth et al., CVPR 2022) and AnomalyDINO (Damm et al., WACV 2025). Unlike the latter, this sees each patch
+twice: closely in the middle of the network, where it still tells of its own surface, and at the network's end in a
+small overview of the whole image, which tells what it is part of. It finds a plain background by its colour.
 
 Each function takes one image. Whitened distance and reconstruction from many patches did no better on the tuning sets.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -17,7 +19,8 @@ from ifr_jax.core.prototypes import unit
 BACKGROUND_WEIGHT = 0.25
 """Dust beside a part would otherwise outscore the defects on it."""
 
-_DEPTHS = (1 / 2, 2 / 3, 5 / 6)  # As shares of the stages. Under `jit`, the later ones are not computed.
+_DEPTHS = (1 / 2, 2 / 3)  # As shares of the stages. Under `jit`, the later ones are not computed.
+_OVERVIEW_WEIGHT = 0.7
 _NUM_WORST = 4
 _PART_CONTRAST = 0.1  # From this on a patch counts in full, and at half of it as background.
 _PLAIN_RIM, _LEAST_PART = 0.8, 0.03  # The shares of the rim that must be background, and of the image that must not.
@@ -25,16 +28,26 @@ _FARTHEST = 2.0
 
 
 def _read_patches(outputs: Outputs) -> Float[Array, "N H W C"]:
-    """Joins the middle stages on the coarsest of their grids: by their sum, or side by side if their widths differ."""
+    """Joins the middle stages on the coarsest of their grids."""
     stages = [stage.maps for stage in outputs.stages] or [outputs.maps]
     chosen = [stages[number - 1] for number in sorted({max(1, round(depth * len(stages))) for depth in _DEPTHS})]
-    maps = [unit(cell_means(own, *chosen[-1].shape[1:3])) for own in chosen]
-    is_alike = len({own.shape for own in maps}) == 1
-    return unit(sum(maps[1:], maps[0]) if is_alike else jnp.concatenate(maps, axis=-1))
+    return _joined([unit(cell_means(own, *chosen[-1].shape[1:3])) for own in chosen])
 
 
 PATCHES = Readout("patches", _read_patches)
 """A unit vector for each patch."""
+
+
+def with_overview(patches: Float[Array, "H W C"], overview: Float[Array, "h w D"]) -> Float[Array, "H W E"]:
+    """Joins each patch with the last map of the whole image at its place."""
+    at_patches = jax.image.resize(unit(overview), (*patches.shape[:2], overview.shape[2]), "linear")
+    return _joined([patches, _OVERVIEW_WEIGHT * unit(at_patches)])
+
+
+def _joined(maps: list[Array]) -> Array:
+    """Returns unit vectors along the maps' sum; or if their widths differ, along the maps side by side."""
+    is_alike = len({own.shape for own in maps}) == 1
+    return unit(sum(maps[1:], maps[0]) if is_alike else jnp.concatenate(maps, axis=-1))
 
 
 def cell_means(values: Float[Array, "*N h w C"], rows: int, columns: int) -> Float[Array, "*N H W C"]:

@@ -26,7 +26,7 @@ SIDE, STAIN = 48, 8
 def cloth(seed, stain=None, width=SIDE):
     """Returns stripes with some noise. A stain is given by its top and its left."""
     rng = np.random.default_rng(seed)
-    stripes = np.where(np.arange(width) % 8 < 4, 60, 190)[:, None] + rng.integers(-9, 9)
+    stripes = np.where(np.arange(width) % 8 < 4, 140, 210)[:, None] + rng.integers(-9, 9)
     pixels = (stripes + rng.normal(0, 8, (SIDE, width, 3))).astype(np.uint8)
     if stain:
         pixels[stain[0] : stain[0] + STAIN, stain[1] : stain[1] + STAIN] = (200, 20, 20)
@@ -102,7 +102,7 @@ def test_a_long_image_is_scored_in_tiles(vit, alone):
     ("size", "grid"), [((224, 224), (1, 1)), ((1024, 1024), (1, 1)), ((500, 1260), (3, 1)), ((2400, 1600), (2, 3))]
 )
 def test_the_grid_follows_the_good_images(vit, size, grid):
-    scanner = defects.Scanner(vit.exact(336)).suited_to([Image.new("RGB", size)], is_tiled=True)
+    scanner = defects.Scanner(vit.exact(336), vit).suited_to([Image.new("RGB", size)], is_tiled=True)
     assert (scanner.rows, scanner.columns) == grid and defects._grid(100, 100) == (4, 4)
 
 

@@ -33,11 +33,20 @@ def test_an_image_scores_the_mean_of_its_four_worst_patches(distances, expected)
 
 def test_the_middle_stages_are_summed_or_set_side_by_side():
     maps = [units(1, 2, 2, 4) for _ in range(12)]
-    total = maps[5] + maps[7] + maps[9]
+    total = maps[5] + maps[7]
     found = anomaly.PATCHES.of(Outputs(maps[-1], stages=tuple(map(Stage, maps))))
     np.testing.assert_allclose(found, total / np.linalg.norm(total, axis=-1, keepdims=True), atol=1e-6)
     pyramid = [units(1, side, side, 32 // side) for side in (16, 8, 4, 2)]
     assert anomaly.PATCHES.of(Outputs(pyramid[-1], stages=tuple(map(Stage, pyramid)))).shape == (1, 4, 4, 4 + 8)
+
+
+def test_each_patch_is_joined_with_the_overview_at_its_place():
+    across, down = np.eye(2, dtype=np.float32)
+    patches, overview = jnp.tile(across, (4, 6, 1)), jnp.float32([[3 * across, down]])
+    found = anomaly.with_overview(patches, overview)
+    np.testing.assert_allclose(found[:, 0], np.tile(across, (4, 1)), atol=1e-6)
+    np.testing.assert_allclose(found[:, -1], np.tile([1, 0.7] / np.hypot(1, 0.7), (4, 1)), atol=1e-6)
+    assert anomaly.with_overview(patches, units(2, 2, 5)).shape == (4, 6, 7)
 
 
 def test_only_a_part_on_a_plain_background_has_one():
