@@ -14,8 +14,7 @@ from flax import nnx
 
 from ifr_jax.backbones.hub import shards_of
 from ifr_jax.errors import InputError, first_few, first_line
-from ifr_jax.storage.arrays import Tensors, to_numpy
-from ifr_jax.storage.torch_files import load_torch
+from ifr_jax.storage.arrays import Tensors, load_torch, to_numpy
 
 ReadTensor = Callable[[], np.ndarray]
 

@@ -3,10 +3,8 @@
 A classifier is a fit of this table, so adding, relabelling and removing change rows, and need no old image.
 """
 
-import itertools
 import logging
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,20 +147,3 @@ def from_arrays(columns: Tensors, classes: Sequence[Any], paths: Sequence[str | 
 
 def _stack(rows: Sequence[bytes], dtype: str) -> np.ndarray:
     return np.frombuffer(b"".join(rows), dtype).reshape(len(rows), -1)
-
-
-def shareable_names(paths: Sequence[str | None]) -> Mapping[str | None, str]:
-    """Returns each path from the folder that they all share, so that it tells nothing of the machine or its user.
-
-    Paths that part above the home folder, or at the top of the disk, keep only their last folder.
-    """
-    parts = {path: os.path.abspath(path).split(os.sep) for path in paths if path}
-    home = os.path.expanduser("~").split(os.sep)
-    columns = zip(*(own[:-1] for own in parts.values()), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, columns)))
-
-    def name(own: list[str]) -> str:
-        start = max(shared, len(home) if own[: len(home)] == home else 0)
-        return "/".join(own[start if start > 2 else max(start, len(own) - 2) :])
-
-    return {path: name(own) for path, own in parts.items()}

@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from ifr_jax.classifier.defects import images_needed, sounds_normal
-from ifr_jax.classifier.examples import shareable_names
 from ifr_jax.classifier.inputs import file_source, files_at
 from ifr_jax.classifier.places import image_of, located
 from ifr_jax.classifier.predicting import Model, Reply
@@ -20,6 +19,7 @@ from ifr_jax.errors import InputError
 from ifr_jax.features.decoding import Source
 from ifr_jax.storage import files
 from ifr_jax.storage.outputs import Writer
+from ifr_jax.storage.privacy import shareable_names
 
 if TYPE_CHECKING:
     from ifr_jax.classifier.report import Outcomes

@@ -10,10 +10,10 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from ifr_jax.classifier.examples import shareable_names
 from ifr_jax.classifier.inspection import Card
 from ifr_jax.classifier.report import SUSPECT_PROBABILITY, Outcomes, Report, wilson_interval
 from ifr_jax.data.images import in_rgb
+from ifr_jax.storage.privacy import shareable_names
 from ifr_jax.text import spelled_out
 
 _MAX_RECALLS = 1000

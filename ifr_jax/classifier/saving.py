@@ -55,7 +55,7 @@ from ifr_jax.backbones.registry import build
 from ifr_jax.backbones.saving import describe_backbone, restore_checkpoint, storable_tensors
 from ifr_jax.classifier import Settings
 from ifr_jax.classifier.defects import Defects
-from ifr_jax.classifier.examples import as_arrays, copies_among, from_arrays, shareable_names
+from ifr_jax.classifier.examples import as_arrays, copies_among, from_arrays
 from ifr_jax.classifier.labels import as_list, checked_names
 from ifr_jax.classifier.places import with_thumbnails
 from ifr_jax.classifier.predicting import Model
@@ -71,6 +71,7 @@ from ifr_jax.methods.registry import METHODS, REVISION, check_method_storable, p
 from ifr_jax.storage.arrays import Tensors, fill_leaves, named_leaves, section
 from ifr_jax.storage.folders import last_metadata, read_last, write_next
 from ifr_jax.storage.formats import Format, to_json
+from ifr_jax.storage.privacy import shareable_names
 from ifr_jax.text import label_key
 
 FORMAT = Format("classifier", 6, "Give a folder written by `ifr fit` or `Classifier.save`.")

@@ -1,6 +1,8 @@
 """How a file that may be shared names other files: never by an absolute path, nor by the user's home folder."""
 
+import itertools
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ifr_jax.storage.files import Location, as_path, scheme_of
@@ -36,6 +38,23 @@ def relative_to_source(image: str, folder: Location | None) -> str:
     if from_home(image).startswith(HOME) and not from_home(folder).startswith(HOME):
         return from_home(image)  # The way there would spell the user's name.
     return Path(os.path.relpath(image, folder)).as_posix()
+
+
+def shareable_names(paths: Sequence[str | None]) -> Mapping[str | None, str]:
+    """Returns each path from the folder that they all share, so that it tells nothing of the machine or its user.
+
+    Paths that part above the home folder, or at the top of the disk, keep only their last folder.
+    """
+    parts = {path: os.path.abspath(path).split(os.sep) for path in paths if path}
+    home = os.path.expanduser("~").split(os.sep)
+    columns = zip(*(own[:-1] for own in parts.values()), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, columns)))
+
+    def name(own: list[str]) -> str:
+        start = max(shared, len(home) if own[: len(home)] == home else 0)
+        return "/".join(own[start if start > 2 else max(start, len(own) - 2) :])
+
+    return {path: name(own) for path, own in parts.items()}
 
 
 def _is_absolute(text: str) -> bool:

@@ -15,9 +15,9 @@ from PIL import Image
 
 from ifr_jax import Classifier
 from ifr_jax.backbones.saving import write_converted
-from ifr_jax.classifier.examples import shareable_names
 from ifr_jax.classifier.places import picture_of
 from ifr_jax.cli.main import main
+from ifr_jax.storage.privacy import shareable_names
 from tests.drawings import bar
 
 FIT = ["fit", "photos", "--backbone=vit", "--output=model"]

@@ -13,8 +13,8 @@ from ifr_jax.cli.main import main
 from ifr_jax.data.dataset import Dataset
 from ifr_jax.data.sampler import Protocol, Sampler
 from ifr_jax.data.sources import open_dataset
+from ifr_jax.data.sources.benchmarks import variant_of
 from ifr_jax.data.sources.options import SourceOptions
-from ifr_jax.data.sources.variants import variant_of
 from ifr_jax.storage import files
 from tests.samples import encoded, write_classes
 

@@ -64,7 +64,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ifr_jax.data.dataset import SPLIT_NAMES, Dataset, is_no_label
-from ifr_jax.data.sources.benchmarks import DIGITS, benchmark_lists, open_benchmark, open_digits
+from ifr_jax.data.sources.benchmarks import DIGITS, benchmark_lists, open_benchmark, open_digits, variant_of
 from ifr_jax.data.sources.folders import SORTED, open_class_folders, refuse_unread_format, sorted_labels
 from ifr_jax.data.sources.label_lists import TABLES, open_list, open_list_within, refuse_inner_lists
 from ifr_jax.data.sources.listing import Folder
@@ -80,7 +80,6 @@ from ifr_jax.data.sources.options import (
 from ifr_jax.data.sources.presets import PRESETS
 from ifr_jax.data.sources.records import SPEC, open_records
 from ifr_jax.data.sources.tfds import FEATURES, INFO, PreparedDataset, find_prepared, open_tfds
-from ifr_jax.data.sources.variants import variant_of
 from ifr_jax.errors import InputError, check_choice, first_few
 from ifr_jax.storage import files
 from ifr_jax.storage.arrays import is_array_file
