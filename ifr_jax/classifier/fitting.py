@@ -151,28 +151,37 @@ def _fit(
     if earlier is not None and not earlier.num_images:
         earlier = None
 
-    # Embed the new images, merge them into the table, and find the examples that are copies of others.
     if decoding is None:
         decoding = choose_decoding(added.images, embedder.preprocessing, None if earlier is None else earlier.decoding)
     sources = [source.decoded_by(decoding) for source in (*added.images, *pool_images)]
     method = method.for_backbone(embedder.backbone)
     embedded = _embed(sources, added, method, embedder, settings.seed, earlier, kept)
-    examples, classes, method, support, pool, vectors, repeats = embedded
+    if name_vectors is not None:
+        name_vectors = name_vectors[[all_classes.index(label) for label in embedded.classes]]
+
+    model, testing = _learn(embedded, name_vectors, embedder.backbone, decoding, settings.seed)
+    load = functools.partial(places.image_of, model, given={source.name: source for source in added.images})
+    model = model.replace(defects=fit_defects(model, settings, load, earlier))
+    report = report_fit(model, embedded.repeats, added.layout if earlier is None else None)
+    return model, dataclasses.replace(report, **testing)
+
+
+def _learn(
+    embedded: _Embedded, name_vectors: np.ndarray | None, backbone: Backbone, decoding: Decoding, seed: int
+) -> tuple[Model, dict[str, Any]]:
+    """Fits to all the images, and again without each fold. Returns the model, and what a report says of the folds."""
+    examples, classes, method, support, pool, vectors, _ = embedded
     with activity("looking for duplicates"):
         copies = copies_among(examples)
-    if name_vectors is not None:
-        name_vectors = name_vectors[[all_classes.index(label) for label in classes]]
-
-    # Fit to all the images, and again without each fold. The held-out logits calibrate the model and assess it.
     numbers, is_guess = support.labels[: len(examples)], np.array([example.is_guess for example in examples])
     features = jax.tree.map(lambda padded: padded[: len(examples)], support.features)
     looks = [vectors, *(first_means(features) if isinstance(features, Stages) else ())]
     sittings = Sittings(looks, numbers, copies, [example.group for example in examples])
     clusters = sittings.clusters()
-    folds = assign_folds(
-        numbers, copies, np.where(sittings.held_whole(clusters), clusters, -1), vectors, is_guess, settings.seed
-    )
-    state, names, held_out = cross_validate(method, support, pool, name_vectors, vectors, folds, settings.seed)
+    held_whole = np.where(sittings.held_whole(clusters), clusters, -1)
+    folds = assign_folds(numbers, copies, held_whole, vectors, is_guess, seed)
+
+    state, names, held_out = cross_validate(method, support, pool, name_vectors, vectors, folds, seed)
     if names is not None and not names.weight:
         _log.warning("These images do not bear out the classes' names, so the names are given no weight.")
     seen, places_among_seen = np.unique(numbers, return_inverse=True)
@@ -183,7 +192,7 @@ def _fit(
     has_leads = names is None and is_held.sum() >= _LEAST_LEADS
 
     model = Model(
-        backbone=embedder.backbone,
+        backbone=backbone,
         method=method,
         revision=method.revision,
         state=state,
@@ -201,12 +210,7 @@ def _fit(
         num_support=len(support.mask),
         num_unlabelled=0 if pool is None else len(pool.mask),
     )
-    load = functools.partial(places.image_of, model, given={source.name: source for source in added.images})
-    model = model.replace(defects=fit_defects(model, settings, load, earlier))
-    report = report_fit(model, repeats, added.layout if earlier is None else None)
-    return model, dataclasses.replace(
-        report, num_folds=int(folds.max()) + 1, exposure=exposure, is_one_sitting=is_one_sitting
-    )
+    return model, {"num_folds": int(folds.max()) + 1, "exposure": exposure, "is_one_sitting": is_one_sitting}
 
 
 def model_from_names(vectors: np.ndarray, classes: tuple[Any, ...], backbone: Backbone) -> Model:
