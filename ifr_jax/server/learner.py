@@ -5,6 +5,7 @@ state when it begins a round, so a burst of labels costs one fit.
 """
 
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -46,7 +47,7 @@ ADDED = "added"
 
 _POLL_SECONDS = 0.05
 _BLOCK_SECONDS = 1.5  # A block of images grows until it takes about so long to embed.
-_GUESSED_AT_ONCE, _SEARCHED_AT_ONCE = 128, 2
+_GUESSED_AT_ONCE, _SEARCHED_AT_ONCE, _KEPT_BLOCKS = 128, 2, 32
 _DIGITS = 4
 _SUGGESTED_AHEAD, _SUGGESTED_AT_ONCE, _PREPARED_AHEAD = 24, 12, 4
 _CHOICE, _MAX_CANDIDATES = 3, 1024  # While the folder is embedded, at most one image in `_CHOICE` is suggested.
@@ -87,6 +88,9 @@ class Album:
 
     def read(self, images: Sequence[str], readout: Readout) -> Features:
         return self.store.read(np.array([self._numbers[image] for image in images]), readout)
+
+    def read_each(self, images: Sequence[str], readouts: Sequence[Readout]) -> list[Features]:
+        return [self.read(images, readout) for readout in readouts]
 
     def embed_in_blocks(self) -> Iterator[None]:
         """Embeds a block at each step. The order is random, so that the first few stand for the whole folder."""
@@ -208,6 +212,7 @@ class Learner:
         self.lesson, self._latest, self._fitted_to = Lesson(-1, saved, {}), saved, _table(*labels_of(model))
         self.suggested, self.errors, self.revision = list[str](), dict[str, str](), secrets.token_hex(8)
         self._has_rehearsed = False
+        self._read_block = functools.lru_cache(_KEPT_BLOCKS)(self.album.read_each)  # Every round reads the same ones.
         self._is_due, self._is_resting, self._is_unsaved, self._is_over = (threading.Event() for _ in range(4))
 
     @classmethod
@@ -333,7 +338,7 @@ class Learner:
         now = list(stale)[: _SEARCHED_AT_ONCE if model.defects else None]
 
         def guess(images: list[str]) -> list[Guess]:
-            answers = model.answer_features(*(self.album.read(images, readout) for readout in model.readouts))
+            answers = model.answer_features(*self._read_block(tuple(images), model.readouts))
             for place, image in enumerate(images):
                 if model.defects and self._is_at_hand(image):
                     answers[place] = model.inspected(answers[place], model.full_image(self.album.source(image)))
@@ -377,7 +382,7 @@ class Learner:
         if not (self._latest or self._has_rehearsed) and len(ahead) >= _SUGGESTED_AT_ONCE:
             self._has_rehearsed, trial = True, Labelled(list(map(self.album.source, ahead[:2])), [0, 1])
             model, _ = fit_changed(self._settings, None, {}, trial, self.embedder, self.album.decoding)
-            model.answer_features(*(self.album.read(ahead, readout) for readout in model.readouts))
+            model.answer_features(*self.album.read_each(ahead, model.readouts))
 
     def _keep_saving(self) -> None:
         while self._is_unsaved.wait() and not self._is_over.is_set():
