@@ -290,15 +290,15 @@ class Defects:
         """Returns its arrays, and the rest as JSON."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         arrays = fields.pop("patches")._asdict() | {name: fields.pop(name) for name in ("owners", "groups", "scores")}
-        return arrays, fields | {"scanner": [self.scanner.rows, self.scanner.columns, self.scanner.is_plain]}
+        scanner = fields.pop("scanner")
+        return arrays, fields | {"layout": [scanner.rows, scanner.columns, scanner.is_plain]}
 
     @classmethod
     def restore(cls, arrays: Tensors, described: dict[str, Any], backbone: Backbone) -> Self:
         """Undoes `packed`."""
-        others = dict(arrays)
-        patches = Patches(*map(others.pop, Patches._fields))
-        fields: Any = described | others | {"scanner": Scanner.of(backbone, *described["scanner"])}
-        return cls(patches=patches, **fields)
+        fields: Any = {**described, **arrays}
+        patches = Patches(*map(fields.pop, Patches._fields))
+        return cls(Scanner.of(backbone, *fields.pop("layout")), patches=patches, **fields)
 
 
 def sounds_normal(label: Any) -> bool:
