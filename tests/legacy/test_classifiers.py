@@ -10,6 +10,7 @@ from PIL import Image
 
 from ifr_jax import Classifier
 from ifr_jax.cli.main import main
+from ifr_jax.server.journal import Journal, Mark, ids_of
 from tests.legacy.archives import MORE, STORED, V1, assert_same_logits, cases, unpacked
 
 LATER = json.loads((STORED / "later.json").read_text())["classifiers"]
@@ -26,7 +27,7 @@ def v1(tmp_path_factory):
 def stored(tmp_path_factory):
     """The classifiers of version 1 and their images, with the later ones in `later/classifiers`."""
     folder = unpacked("v1_more.tar.xz", tmp_path_factory)
-    for archive in ("later.tar.xz", "classifier_5.tar.xz", "classifier_6.tar.xz"):
+    for archive in ("later.tar.xz", "classifier_5.tar.xz", "classifier_6.tar.xz", "classifier_6_defects.tar.xz"):
         shutil.copytree(unpacked(archive, tmp_path_factory), folder, dirs_exist_ok=True)
     return folder
 
@@ -126,6 +127,15 @@ def test_adding_to_a_classifier_fits_by_todays_method(name, stored, probe_paths,
     if not is_revised:
         method_alone = classifier.model_.replace(scale=1.0, names=None)
         assert_same_logits(method_alone.logits(probes), expected["method_logits_with_probes"])
+
+
+def test_a_classifier_with_a_normal_class_gives_its_anomalies_and_its_journal_opens(stored, probe_paths):
+    classifier = Classifier.load(folder := stored / "later/classifiers/6_defects")
+    found = classifier.assess(probe_paths)._asdict() | {"estimate": classifier.estimate_}
+    for name, expected in json.loads((STORED / "classifier_6_defects.json").read_text()).items():
+        np.testing.assert_allclose(found[name], expected, rtol=2e-3, atol=2e-3, err_msg=name)
+    classes, marks = Journal(folder, classifier.model_).labels()
+    assert classes == ((*CLASSES, "dog"), "ant") and marks[ids_of(classifier.model_)[0]] == Mark("dog")
 
 
 def test_stored_thumbnails_can_be_kept_and_stored_images_can_be_corrected(stored, tmp_path):
