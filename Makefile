@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TEST_EXTRAS ?= test,dev
-PYTEST = $(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+PYTEST = $(VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 INSTALL ?= $(VENV)/bin/python -m pip install
 
 .PHONY: demo test test-slow test-all notebooks lint docs benchmark

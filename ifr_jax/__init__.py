@@ -35,7 +35,7 @@ with epy.lazy_api_imports(globals()):
     from ifr_jax.pictures import draw_token_weights
     from ifr_jax.training.meta import episode_loss
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Classifier",
     "Preprocessing",

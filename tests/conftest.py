@@ -49,6 +49,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_docs.py")  # Were it last, one core would idle for minutes.
     for item in items:
         if isinstance(item, pytest.DoctestItem) and "load_backbone(" in item.dtest.docstring:  # Which downloads.
             item.add_marker(pytest.mark.slow)
