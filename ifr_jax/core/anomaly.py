@@ -22,7 +22,8 @@ BACKGROUND_WEIGHT = 0.25
 _DEPTHS = (1 / 2, 2 / 3)  # As shares of the stages. Under `jit`, the later ones are not computed.
 _OVERVIEW_WEIGHT = 0.7
 _NUM_WORST = 4
-_PART_CONTRAST = 0.1  # From this on a patch counts in full, and at half of it as background.
+_PART_CONTRAST = 0.2  # From this on a patch counts in full. Up to half of it, as in a shadow, it is background.
+_PLAIN_CONTRAST = 0.05
 _PLAIN_RIM, _LEAST_PART = 0.8, 0.03  # The shares of the rim that must be background, and of the image that must not.
 _FARTHEST = 2.0
 
@@ -78,8 +79,7 @@ def part_weights(contrast: Float[Array, "H W"]) -> Float[Array, "H W"]:
 
 def has_plain_background(contrast: Float[Array, "H W"]) -> Bool[Array, ""]:
     """Tells whether an image shows a part that stands out from a plain background. A texture does not."""
-    is_plain = part_weights(contrast)[_rim(*contrast.shape)] <= BACKGROUND_WEIGHT
-    is_part = contrast > 2 * _PART_CONTRAST
+    is_plain, is_part = contrast[_rim(*contrast.shape)] <= _PLAIN_CONTRAST, contrast > _PART_CONTRAST
     return (is_plain.mean() >= _PLAIN_RIM) & (is_part.mean() >= _LEAST_PART)
 
 

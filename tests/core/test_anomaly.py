@@ -52,7 +52,7 @@ def test_each_patch_is_joined_with_the_overview_at_its_place():
 def test_only_a_part_on_a_plain_background_has_one():
     blank = np.full((32, 32, 3), 0.8, np.float32)
     part, texture = blank.copy(), RNG.random((32, 32, 3), np.float32)
-    part[8:16, 8:24], part[24, 24] = 0.2, 0.7
+    part[8:16, 8:24], part[16:20, 8:24], part[24, 24] = 0.2, 0.71, 0.7  # With its shadow, and a speck of dust.
     contrasts = [anomaly.contrasts(jnp.asarray(pixels), 8, 8) for pixels in (part, blank, texture)]
     assert [bool(anomaly.has_plain_background(own)) for own in contrasts] == [True, False, False]
     expected = np.full((8, 8), anomaly.BACKGROUND_WEIGHT)
