@@ -468,8 +468,12 @@ def worth_of(odds: np.ndarray, scores: np.ndarray, is_good: np.ndarray) -> float
         seen = math.sqrt(2) * _NORMAL.inv_cdf((wins + 1 / 2) / (num_good * num_defective + 1))
         return max((evidence * seen + usual) / (evidence + 1), 0)
 
+    def noise(values: np.ndarray) -> float:
+        """Returns the deviation among good images, drawn towards that of all. A glaring defect inflates the latter."""
+        return math.sqrt((num_good * values[is_good].var() + values.var()) / (num_good + 1))
+
     ratio = parting(odds, _USUAL_OF_METHOD) / max(parting(scores, _USUAL_OF_PATCHES), _TINY)
-    return float(min(ratio**2, _MAX_RATIO) * scores.std() / max(odds.std(), _TINY))
+    return float(min(ratio**2, _MAX_RATIO) * noise(scores) / max(noise(odds), _TINY))
 
 
 def _slope(anomalies: np.ndarray, is_good: np.ndarray) -> float:
