@@ -27,6 +27,7 @@ _DEVIATIONS = statistics.NormalDist().inv_cdf(0.975)
 _LUCK = statistics.NormalDist().inv_cdf(0.95)  # Guessing seldom beats chance by more standard errors.
 _MOST_LOST, _USUALLY_LOST = 0.8, 0.2  # Of the accuracy above chance, after one sitting a class, in another.
 _LEARNING_POWER = 0.7  # The odds of that accuracy grow as this power of the number of images, on the tuning domains.
+_BLUR, _TINY = 1.3, 1e-30  # The first is in deviations of the margins, over the fifth root of their number.
 _TELLING_EXPOSURE = 0.3
 _STRANGE, _MANY_STRANGE = 0.05, 0.12  # A familiarity, and a share of images below it that known images seldom reach.
 _ANOTHER_SITTING = "other examples of each class, on another day, in other light or against another background"
@@ -75,6 +76,15 @@ class Outcomes(NamedTuple):
     @property
     def is_right(self) -> np.ndarray:
         return self.predicted == self.given
+
+    @property
+    def smoothed_accuracy(self) -> float:
+        """The accuracy once each image's margin over its best rival is blurred, which depends less on near ties."""
+        logs, is_given = np.log(self.probabilities + _TINY), np.arange(len(self.labels)) == self.given[:, None]
+        margins = logs[is_given] - logs.max(axis=1, where=~is_given, initial=-np.inf)
+        blur = min(_BLUR * len(margins) ** -0.2, 1)
+        narrowed = margins.mean() + math.sqrt(1 - blur**2) * (margins - margins.mean())  # So their spread is kept.
+        return statistics.fmean(map(statistics.NormalDist(0, blur * margins.std() + _TINY).cdf, narrowed))
 
     @property
     def mistakes(self) -> np.ndarray:
@@ -132,6 +142,7 @@ class Report:
     Attributes:
         accuracy: The share of held-out images that were labelled as given. It is None if there is only one class, or
             if no class has two distinct images.
+        smoothed_accuracy: A steadier measure of that share, from which `estimate` starts.
         confusions: (given label, predicted label, count), the commonest first.
         suspects: (image, given label, predicted label, its probability) where that is 0.8 or more, the surest first.
         duplicates: Groups of images that look the same. Those with the very same pixels count as one.
@@ -164,6 +175,7 @@ class Report:
     exposure: float = 0.0
     is_one_sitting: bool = False
     defects: Sequence[str] = ()
+    smoothed_accuracy: float | None = None
 
     @property
     def estimate(self) -> Estimate | None:
@@ -174,14 +186,19 @@ class Report:
         if self.accuracy is None or self.is_one_sitting:
             return None
         chance, size = self._chance, self.num_sittings or self.num_held_out
-        accuracy, low = self.accuracy, wilson_interval(self.accuracy, size)[0]
-        if self.num_folds > 1 and accuracy > chance:
+
+        def with_all_images(accuracy: float) -> float:
+            if self.num_folds < 2 or accuracy <= chance:
+                return accuracy
             right = (accuracy - chance) * (self.num_folds / (self.num_folds - 1)) ** _LEARNING_POWER
-            accuracy = chance + (1 - chance) * right / (right + 1 - accuracy)
+            return chance + (1 - chance) * right / (right + 1 - accuracy)
+
+        low, high = wilson_interval(self.accuracy, size)[0], wilson_interval(with_all_images(self.accuracy), size)[1]
+        centre = min(max(with_all_images(self.smoothed_accuracy or self.accuracy), low), high)
         return Estimate(
-            accuracy - _USUALLY_LOST * self.exposure**2 * max(accuracy - chance, 0),
+            centre - _USUALLY_LOST * self.exposure**2 * max(centre - chance, 0),
             low - _MOST_LOST * self.exposure * max(low - chance, 0),
-            max(accuracy, wilson_interval(accuracy, size)[1]),
+            high,
         )
 
     @property
@@ -408,8 +425,10 @@ def report_fit(model: Model, repeats: Sequence[Example], layout: str | None) -> 
     )
     held, outcomes = held_out_outcomes(model)
     sittings = set(zip(outcomes.given.tolist(), model.held_together[held].tolist(), strict=True))
-    report = dataclasses.replace(report, num_sittings=len(sittings))
-    return report.with_outcomes(outcomes) if len(held) else report
+    if not len(held):
+        return report
+    report = dataclasses.replace(report, num_sittings=len(sittings), smoothed_accuracy=outcomes.smoothed_accuracy)
+    return report.with_outcomes(outcomes)
 
 
 def held_out_outcomes(model: Model, with_familiarity: bool = False) -> tuple[np.ndarray, Outcomes]:

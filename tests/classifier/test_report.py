@@ -10,7 +10,7 @@ from PIL import Image
 
 from ifr_jax import Classifier
 from ifr_jax.classifier.predicting import Answer
-from ifr_jax.classifier.report import Outlook, Report, wilson_interval
+from ifr_jax.classifier.report import Outcomes, Outlook, Report, wilson_interval
 from tests.drawings import bar, write_bars
 
 FLAT, UPRIGHT = bar("flat"), bar("upright")
@@ -50,6 +50,17 @@ def test_the_interval_is_wilsons(right, size):
 def report_of(accuracy, **facts):
     sizes = dict.fromkeys("abcd", 10)
     return Report(sizes, 40, accuracy, recalls=dict.fromkeys(sizes, accuracy), **{"num_folds": 5} | facts)
+
+
+def test_the_smoothed_accuracy_is_nearer_the_truth_than_a_count_is():
+    truth, errors = scipy.stats.norm.cdf(0.8), []
+    for margins in np.random.default_rng(0).normal(0.8, 1, (300, 30)):
+        probabilities = scipy.special.softmax(np.stack([margins, 0 * margins], axis=1), axis=1)
+        outcomes = Outcomes("ab", [], np.zeros(30, int), probabilities, None)
+        errors.append([outcomes.smoothed_accuracy - truth, outcomes.is_right.mean() - truth])
+    smoothed, counted = np.abs(errors).mean(axis=0)
+    assert smoothed < 0.9 * counted and abs(np.mean(errors, axis=0)[0]) < 0.01
+    assert report_of(0.8, smoothed_accuracy=0.7).estimate.accuracy < report_of(0.8).estimate.accuracy
 
 
 def test_the_estimate_allows_for_more_images_for_fewer_sittings_and_for_a_new_one():
