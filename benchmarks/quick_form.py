@@ -31,6 +31,7 @@ def accuracy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, help="a folder that holds the domains")
     parser.add_argument("--domains", nargs="+", default=TEST_DOMAINS)
     parser.add_argument("--backbone", default="accurate")
+    parser.add_argument("--bfloat16", action="store_true", help="try only the rounded products, emulated if need be")
     parser.add_argument("--images", type=int, default=20, help="the first so many of each class are used")
     flags = parser.parse_args()
 
@@ -44,9 +45,11 @@ def accuracy(parser: argparse.ArgumentParser) -> None:
             drawn = (domain.draw(np.arange(len(folders)), shots, NUM_QUERIES, rng) for _ in range(NUM_EPISODES))
             yield [100 * are_right(domain, *episode).mean() for episode in drawn]
 
-    embedders = (Embedder(load_backbone(flags.backbone + form)) for form in (":exact", ":quick"))
+    forms = ":exact", ":rounded" if flags.bfloat16 else ":quick"
+    with mock.patch("ifr_jax.backbones.loading.has_bfloat16_products", lambda: flags.bfloat16):
+        embedders = [Embedder(load_backbone(flags.backbone + form)) for form in forms]
     exact, quick = (np.array([list(episodes(embedder, name)) for name in flags.domains]) for embedder in embedders)
-    for title, found in (("Exact", exact), ("Quick", quick), ("Difference", quick - exact)):
+    for title, found in zip((*forms, "Difference"), (exact, quick, quick - exact), strict=True):
         print(f"| {title} | {format_by_domain(found[:, 0])} | {format_by_domain(found[:, 1])} |")
 
 
