@@ -370,7 +370,7 @@ def _fit_classes(method: Pyramid, space: _Space, members: Float[Array, "K N"], c
 
     def deviations(rows: Float[Array, "R M"]) -> Float[Array, "R M"]:
         """From something linear in each row, to the same of its weighted deviation from its class's mean."""
-        return (rows - rows @ averages.T @ own) * roots
+        return (rows - (rows @ averages.T)[:, own.argmax(axis=0)]) * roots
 
     def of_rows(amounts: Float[Array, "R M"]) -> Float[Array, "R M"]:
         """From amounts of the deviations, to amounts of the rows with the same sum."""
