@@ -114,7 +114,7 @@ function lead() {
   if (!model)
     return step(
       "Now label the outlined image. ",
-      "Click its class, or press that class’s number. Guesses begin once two classes have an image.",
+      "Click its class, or press Esc and then that class’s number. Guesses begin once two classes have an image.",
     );
   return `${list.lead} Give each its class, or accept the dashed guess.`;
 }

@@ -6,6 +6,7 @@ import { colourOf, isFirstFitDue, labelOf, labelledIds, store, testOf } from "./
 
 const MAX_CLASSES = 20;
 const ENOUGH_TO_JUDGE = 12; // Labels. Fewer seldom beat chance beyond doubt, however good the classifier.
+const FEWEST_TESTED = 4; // Two right guesses would read as 100%.
 
 const note = (words) => element("p", { className: "note" }, ...prose(words));
 const verdict = (model) => model.images >= ENOUGH_TO_JUDGE && model.verdict;
@@ -17,8 +18,8 @@ function estimate() {
   const title = element("h3", {}, "Estimated accuracy");
   if (!model) return [title, note(isFirstFitDue() ? "It is on its way." : "It appears after a few labels.")];
   if (isOnlyNormal(model)) return [element("h3", {}, "Finding defects"), note(model.defects[0])];
-  if (!model.estimate) {
-    const isEarly = model.images < ENOUGH_TO_JUDGE || !model.advice;
+  if (!model.estimate || model.estimate.images < FEWEST_TESTED) {
+    const isEarly = model.estimate || model.images < ENOUGH_TO_JUDGE || !model.advice;
     return [title, note(isEarly ? "Too early to tell. Label a few more of each class." : model.advice)];
   }
   const { accuracy, low, high } = model.estimate;
