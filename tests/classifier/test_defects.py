@@ -16,6 +16,7 @@ from sklearn.metrics import roc_auc_score
 
 from ifr_jax import Classifier
 from ifr_jax.classifier import defects, inspection
+from ifr_jax.classifier.export import Trial
 from ifr_jax.cli.main import main
 from tests.classifier.test_export import run
 from tests.drawings import bar
@@ -169,6 +170,15 @@ def test_the_export_agrees_in_tiles_and_with_examples_of_defects(vit, tmp_path):
     np.testing.assert_allclose(probabilities, fitted.predict_proba(queries), atol=5e-3)
     np.testing.assert_allclose(scores, fitted.anomaly_score(queries), rtol=5e-3)
     np.testing.assert_allclose(maps, fitted.anomaly_map(queries), rtol=5e-3, atol=0.02)
+
+    trial, content = Trial.of(fitted.model_), (tmp_path / "model.onnx").read_bytes()
+
+    def is_close(name, share):
+        moved = getattr(trial.expected, name).copy()
+        moved[0] += share * max(moved[0], 1)
+        return trial._replace(expected=trial.expected._replace(**{name: moved})).compare(content).is_close
+
+    assert is_close("anomaly_map", 0.05) and not is_close("anomaly_map", 0.3) and not is_close("anomaly", 0.05)
 
 
 @pytest.fixture

@@ -47,6 +47,7 @@ _SIZES = ((0.43, 0.61), (2.3, 1.7), (0.9, 1.37), (1.0, 1.0))
 _BATCH_SIZE = 2
 _PATTERN_SIDE = 12
 _TOLERANCE = 0.02
+_MAP_LEEWAY = 5  # Rounding in the resizing moves the worst of a map's pixels ten times as far as its image's score.
 _MAX_ON_STEPS = 2  # Familiarity jumps where held-out distances are equal, and rounding can take an image across.
 _GRAIN = 8  # Levels of noise, without which a wrong filter would resize a smooth image as well as the right one.
 
@@ -226,7 +227,8 @@ class Trial(NamedTuple):
         is_same = found.probabilities.argmax(axis=1) == self.expected.probabilities.argmax(axis=1)
         pairs = zip(found, self.expected, strict=True)
         probabilities, familiarity, *anomalies = (_differences(*pair) for pair in pairs if pair[0] is not None)
-        largest = max(own.max() for own in (probabilities, *anomalies))
+        leeways = zip((probabilities, *anomalies), (1, 1, _MAP_LEEWAY), strict=False)
+        largest = max(own.max() / leeway for own, leeway in leeways)
         return Agreement(
             num_images=len(is_same),
             num_same_labels=int(is_same.sum()),
