@@ -173,12 +173,13 @@ def test_the_export_agrees_in_tiles_and_with_examples_of_defects(vit, tmp_path):
 
     trial, content = Trial.of(fitted.model_), (tmp_path / "model.onnx").read_bytes()
 
-    def is_close(name, share):
+    def is_close(name, share, magnification=1):
         moved = getattr(trial.expected, name).copy()
         moved[0] += share * max(moved[0], 1)
-        return trial._replace(expected=trial.expected._replace(**{name: moved})).compare(content).is_close
+        return Trial(trial.batches, trial.expected._replace(**{name: moved}), magnification).compare(content).is_close
 
     assert is_close("anomaly_map", 0.05) and not is_close("anomaly_map", 0.3) and not is_close("anomaly", 0.05)
+    assert is_close("anomaly", 0.05, magnification=10)
 
 
 @pytest.fixture

@@ -48,6 +48,7 @@ _BATCH_SIZE = 2
 _PATTERN_SIDE = 12
 _TOLERANCE = 0.02
 _MAP_LEEWAY = 5  # Rounding in the resizing moves the worst of a map's pixels ten times as far as its image's score.
+_USUAL_THRESHOLD = 0.3  # An anomaly is a distance over the threshold, so a lower one magnifies rounding.
 _MAX_ON_STEPS = 2  # Familiarity jumps where held-out distances are equal, and rounding can take an image across.
 _GRAIN = 8  # Levels of noise, without which a wrong filter would resize a smooth image as well as the right one.
 
@@ -191,6 +192,7 @@ class Trial(NamedTuple):
 
     batches: list[np.ndarray]
     expected: ModelOutputs
+    magnification: float = 1.0
 
     @classmethod
     def of(cls, model: Model) -> "Trial":
@@ -216,7 +218,7 @@ class Trial(NamedTuple):
         expected = _joined([answer(list(map(Image.fromarray, batch))) for batch in batches])
         if levels := _levels_of(model):
             batches = [(levels.black + batch * (levels.span / WHITE)).astype(np.float32) for batch in batches]
-        return cls(batches, expected)
+        return cls(batches, expected, max(1, _USUAL_THRESHOLD / model.defects.threshold) if model.defects else 1)
 
     def compare(self, content: bytes) -> Agreement:
         """Runs an ONNX file's bytes on the trial images, and compares its outputs with the expected ones."""
@@ -227,7 +229,9 @@ class Trial(NamedTuple):
         is_same = found.probabilities.argmax(axis=1) == self.expected.probabilities.argmax(axis=1)
         pairs = zip(found, self.expected, strict=True)
         probabilities, familiarity, *anomalies = (_differences(*pair) for pair in pairs if pair[0] is not None)
-        leeways = zip((probabilities, *anomalies), (1, 1, _MAP_LEEWAY), strict=False)
+        leeways = zip(
+            (probabilities, *anomalies), (1, self.magnification, self.magnification * _MAP_LEEWAY), strict=False
+        )
         largest = max(own.max() / leeway for own, leeway in leeways)
         return Agreement(
             num_images=len(is_same),
