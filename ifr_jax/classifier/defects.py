@@ -42,6 +42,9 @@ from ifr_jax.storage.arrays import Tensors
 if TYPE_CHECKING:
     from ifr_jax.classifier.predicting import Model
 
+USUAL_THRESHOLD = 0.3
+"""The guess without two good images. An anomaly is a distance over the threshold, so a lower one magnifies rounding."""
+
 _ENLARGEMENT, _USUAL_SIDE = 1.5, 336  # A tile's side is so many times the backbone's own, up to the usual one.
 _MOST_SHRINKING = 2.3  # The pixels of an image for each of a tile, before the number of tiles is rounded.
 _LEEWAY, _MOST_STRETCH = 0.35, 2  # What is left over of a tile before it gets its own, and when a grid no longer fits.
@@ -54,7 +57,7 @@ _NUM_STRANGEST = 32
 _STRANGEST = -1  # In place of the number of a view.
 _NUM_SAMPLES, _CELLS = 5, 24  # The good images that decide the layout, and the cells to a tile's side in doing so.
 _ONE_PRODUCT = 0.7  # The cosine of pooled features that most images of one product have to another.
-_GUESSED_THRESHOLD, _TINY = 0.3, 1e-4
+_TINY = 1e-4
 _USUAL_OF_METHOD, _USUAL_OF_PATCHES = 1.0, 2.0  # In deviations between good and defective images.
 _MAX_RATIO, _SLOPES = 4, (1.0, 20.0)
 _NORMAL = statistics.NormalDist()
@@ -239,7 +242,7 @@ class Defects:
     scores: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
     worth: float = 0.0
     usual_odds: float = 0.0
-    threshold: float = _GUESSED_THRESHOLD
+    threshold: float = USUAL_THRESHOLD
     slope: float = 0.0
 
     @functools.cached_property

@@ -18,6 +18,7 @@ from PIL import Image
 
 from ifr_jax.backbones.contract import Backbone
 from ifr_jax.backbones.preprocessing import Inputs, input_shapes, per_input, stack_inputs
+from ifr_jax.classifier.defects import USUAL_THRESHOLD
 from ifr_jax.classifier.export.graph import IMAGES, Graph, quantise, trace
 from ifr_jax.classifier.export.primitives import NoTranslation, translate
 from ifr_jax.classifier.export.resizing import add_enlarging, add_levels, add_resizing, add_stretching
@@ -48,7 +49,6 @@ _BATCH_SIZE = 2
 _PATTERN_SIDE = 12
 _TOLERANCE = 0.02
 _MAP_LEEWAY = 5  # Rounding in the resizing moves the worst of a map's pixels ten times as far as its image's score.
-_USUAL_THRESHOLD = 0.3  # An anomaly is a distance over the threshold, so a lower one magnifies rounding.
 _MAX_ON_STEPS = 2  # Familiarity jumps where held-out distances are equal, and rounding can take an image across.
 _GRAIN = 8  # Levels of noise, without which a wrong filter would resize a smooth image as well as the right one.
 
@@ -218,7 +218,7 @@ class Trial(NamedTuple):
         expected = _joined([answer(list(map(Image.fromarray, batch))) for batch in batches])
         if levels := _levels_of(model):
             batches = [(levels.black + batch * (levels.span / WHITE)).astype(np.float32) for batch in batches]
-        return cls(batches, expected, max(1, _USUAL_THRESHOLD / model.defects.threshold) if model.defects else 1)
+        return cls(batches, expected, max(1, USUAL_THRESHOLD / model.defects.threshold) if model.defects else 1)
 
     def compare(self, content: bytes) -> Agreement:
         """Runs an ONNX file's bytes on the trial images, and compares its outputs with the expected ones."""
