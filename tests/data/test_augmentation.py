@@ -56,7 +56,7 @@ def test_color_jitter_has_the_published_probability_and_strength():
 
 def test_views_stay_in_range_and_each_is_its_own():
     views = draws(AUGMENTATIONS, (RAMPS > 0.5).astype(np.float32), count=50)
-    assert views.min() >= -1e-6 and views.max() <= 1 + 1e-6
+    assert views.min() >= -1e-5 and views.max() <= 1 + 1e-5  # How a crop is rounded depends on the processor.
     assert len({view.tobytes() for view in views}) == 50
 
 
