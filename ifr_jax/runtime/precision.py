@@ -120,9 +120,14 @@ def with_rounded_products(module: nnx.Module) -> Any:
     return copy
 
 
-def _multiply_in_bfloat16(x: jax.Array, kernel: jax.Array, axes: Any, **_: Any) -> jax.Array:
-    left, right = cast_floats((x, kernel), jnp.bfloat16)
-    return jax.lax.dot_general(left, right, axes, jax.lax.Precision.DEFAULT, jnp.float32).astype(x.dtype)
+def _multiply_in_bfloat16(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
+    return rounded_product("...i,io->...o", x, kernel).astype(x.dtype)
+
+
+def rounded_product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """Returns `einsum` in float32, of inputs that are rounded to bfloat16."""
+    left, right = cast_floats((left, right), jnp.bfloat16)
+    return jnp.einsum(subscripts, left, right, precision=jax.lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
 
 
 def cast_floats(tree: Any, dtype: DTypeLike) -> Any:

@@ -1,5 +1,6 @@
 """Exported classifiers, run by ONNX Runtime and OpenCV beside the classifier itself."""
 
+import dataclasses
 import json
 import sys
 
@@ -203,6 +204,16 @@ def test_a_joint_backbone_with_names_resizes_for_each_member(bars, tmp_path):
     classifier.model_ = classifier.model_.replace(names=names, scale=1.0)
     export_model(classifier.model_, tmp_path / "joint.onnx")
     assert_answers_alike(classifier, tmp_path / "joint.onnx", atol=2e-3)
+
+
+@pytest.mark.slow
+def test_a_backbone_with_rounded_products_runs_in_float32(bars, vit, tmp_path):
+    """This is the default classifier's form on a processor that has bfloat16."""
+    rounded = nnx.clone(vit)
+    rounded.architecture = dataclasses.replace(vit.architecture, rounds_products=True)
+    (classifier := Classifier(backbone=rounded).fit(bars)).export(path := tmp_path / "model.onnx")
+    assert onnx.TensorProto.BFLOAT16 not in {weights.data_type for weights in onnx.load(path).graph.initializer}
+    assert_answers_alike(classifier, path, atol=0.01)
 
 
 @pytest.mark.slow

@@ -97,6 +97,8 @@ class PatchEmbedding(nnx.Module):
 class Attention(nnx.Module):
     """Multi-head self-attention on tokens that are flattened to rows. Each run of `length` rows is one sequence."""
 
+    is_rounded = False
+
     def __init__(self, width: int, num_heads: int, rngs: nnx.Rngs) -> None:
         self.num_heads = num_heads
         self.qkv = nnx.Linear(width, 3 * width, rngs=rngs)
@@ -118,7 +120,8 @@ class Attention(nnx.Module):
         query, key, value = jnp.unstack(self.qkv(x).reshape(-1, length, 3, self.num_heads, head_width), axis=2)
         if angles is not None:
             query, key = _rotate(query, angles), _rotate(key, angles)
-        return self.proj(multi_head_attention(query[:, :num_queries], key, value, bias).reshape(-1, x.shape[-1]))
+        mixed = multi_head_attention(query[:, :num_queries], key, value, bias, self.is_rounded)
+        return self.proj(mixed.reshape(-1, x.shape[-1]))
 
 
 class MLP(nnx.Module):

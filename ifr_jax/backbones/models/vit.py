@@ -53,7 +53,7 @@ class ViTArchitecture(Architecture):
         projection_width: Of a last linear map to the embedding; 0 for none.
         margin: The pixels beyond the last whole patch in the images that it was trained on.
         merging_block, kept_share: A shortcut. In this block, from 0, the patches are merged to this share of them.
-        rounds_products: Another. The blocks' dense layers take their inputs in bfloat16.
+        rounds_products: Another. The blocks' matrix products take their inputs in bfloat16.
     """
 
     section = "vit"
@@ -182,6 +182,8 @@ class ViT(Backbone):
             return self
         quick = nnx.clone(self)
         quick.blocks = with_rounded_products(self.blocks)
+        for block in quick.blocks:
+            block.attn.is_rounded = True
         return quick
 
     def for_tuning(self, image_size: int) -> Self:

@@ -299,6 +299,7 @@ _RULES: dict[str, Rule] = {
     "is_finite": lambda graph, step, x: _less(graph, graph.add("Abs", x), HUGE),
     "select_n": _select,
     "convert_element_type": _convert,
+    "optimization_barrier": lambda graph, step, *inputs: list(map(graph.name, inputs)),
     "reduce_sum": _reduction("ReduceSum"),
     "reduce_max": _reduction("ReduceMax"),
     "reduce_min": _reduction("ReduceMin"),
