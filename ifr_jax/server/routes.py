@@ -210,10 +210,12 @@ def labels_csv(learner: Work) -> Response:
 def guesses_csv(learner: Work) -> Response:
     """Returns a row for every image: a person's label, or else the guess."""
     learner.catch_up()
-    (_, marks), guesses, blank = learner.journal.labels(), learner.lesson.guesses, [None] * len(Guess._fields)
-    rows = {image: [None, *guesses.get(image, blank)] for image in list(learner.album.ids)}
+    (_, marks), (_, saved, guesses, _) = learner.journal.labels(), learner.lesson
+    columns = [name for name in Guess._fields[1:] if name != "anomaly" or (saved and saved.model.defects)]
+    blank = [None] * (1 + len(columns))
+    rows = {image: [None, *guesses.get(image, blank)[: len(blank)]] for image in list(learner.album.ids)}
     rows |= {image: [mark.label, *blank] for image, mark in marks.items() if mark.kind == "label"}
-    return _csv(learner, ["label", "guess", *Guess._fields[1:]], rows)
+    return _csv(learner, ["label", "guess", *columns], rows)
 
 
 def _csv(learner: Learner, headings: list[str], cells: dict[str, list[Any]]) -> Response:

@@ -44,7 +44,8 @@ def test_the_classifier_is_that_of_one_fit_to_the_labels(serve, teach, photos, v
         guesses = client.get("/api/guesses.csv").body.decode().splitlines()
     assert contents(photos) == before
     assert not [path for path, content in contents(model).items() if b"flat0" in content or b"photos" in content]
-    assert guesses[1] == "flat0.png,flat,,,," and guesses[3].startswith("flat2.png,,flat,0.") and len(guesses) == 13
+    assert guesses[:2] == ["path,label,guess,probability,familiarity", "flat0.png,flat,,,"]
+    assert guesses[3].startswith("flat2.png,,flat,0.") and guesses[3].count(",") == 4 and len(guesses) == 13
 
     (photos / "labels.csv").write_bytes(labels)
     paths, loaded = [photos / name for _, name in state["images"]], Classifier.load(model)
@@ -148,6 +149,7 @@ def test_a_normal_class_alone_finds_defects_and_stays_normal(serve, photos, tmp_
         guesses = dict(zip(ids, client.state()["guesses"], strict=True))
         (answer,) = client.upload("/api/predict", ("a.png", (photos / "upright0.png").read_bytes())).json()
         colours = np.array(client.get(f"/api/images/{ids['upright0.png']}/defects").json()["colours"])
+        assert client.get("/api/guesses.csv").body.startswith(b"path,label,guess,probability,familiarity,anomaly\n")
     (expected,) = Classifier.load(tmp_path / "model").anomaly_score([photos / "upright0.png"])
     assert answer["anomaly"] == pytest.approx(expected, 1e-3) == guesses["upright0.png"][3]
     assert expected > 1 and colours.shape[2] == 4 and colours[..., 3].any()

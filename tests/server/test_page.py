@@ -62,6 +62,7 @@ def test_from_unlabelled_images_to_a_downloaded_model_by_keyboard(serve, visit, 
         expect(tab.locator(".tile")).to_have_count(12)
         press(tab, *"flat", "Enter", *"upright", "Enter", "Escape")
         expect(tab.locator("#classes li")).to_have_count(2)
+        expect(tab.locator("#lead")).to_contain_text("press Esc")
         for _ in range(7):
             press(tab, "1" if tab.locator(".tile.current").get_attribute("title").startswith("flat") else "2")
         press(tab, "z", "s")
@@ -76,6 +77,8 @@ def test_from_unlabelled_images_to_a_downloaded_model_by_keyboard(serve, visit, 
 
         tab.get_by_role("link", name="Review").press("Enter")
         expect(tab.locator("#lists")).to_contain_text("Likely mistakes")
+        places = tab.locator(".tile").evaluate_all("tiles => tiles.map(tile => Number(tile.ariaPosInSet))")
+        assert places == list(range(1, len(places) + 1)) and len(places) > 1  # As a screen reader meets them.
         press(tab, "Control+a", "a", "]", "Control+a", "a")
         rest(tab)
 

@@ -7,6 +7,8 @@ import { colourOf, isFirstFitDue, labelOf, labelledIds, store, testOf } from "./
 const MAX_CLASSES = 20;
 const ENOUGH_TO_JUDGE = 12; // Labels. Fewer seldom beat chance beyond doubt, however good the classifier.
 const FEWEST_TESTED = 4; // Two right guesses would read as 100%.
+const MEANING =
+  "This is for later images, so it differs from the table: it allows for how few labels were tested, and for images taken at another time.";
 
 const note = (words) => element("p", { className: "note" }, ...prose(words));
 const verdict = (model) => model.images >= ENOUGH_TO_JUDGE && model.verdict;
@@ -52,7 +54,9 @@ export function drawFindings(screen) {
       element("a", { href: "#label" }, "Start labelling"),
     );
   }
-  const notes = [verdict(model), model.estimate && model.advice, ...model.defects.slice(isOnlyNormal(model) ? 1 : 0)];
+  const meaning = model.estimate?.images >= FEWEST_TESTED && MEANING;
+  const defects = model.defects.slice(isOnlyNormal(model) ? 1 : 0);
+  const notes = [verdict(model), meaning, model.estimate && model.advice, ...defects];
   const card = (...parts) => element("div", { className: "card" }, ...parts);
   fill($("#findings"), card(...estimate(), ...notes.filter(Boolean).map(note)), card(...matrix()));
 }

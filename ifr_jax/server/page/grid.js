@@ -126,6 +126,8 @@ export class Grid {
       ];
       Object.assign(tile.style, { left: `${left}px`, top: `${top}px`, width: `${width}px`, height: `${height}px` });
       this.#describe(tile, id, place);
+      // A screen reader goes by the order in the document.
+      if (this.sheet.children[offset] !== tile) this.sheet.insertBefore(tile, this.sheet.children[offset] ?? null);
     });
     this.scroller.setAttribute("aria-activedescendant", this.#tiles.get(this.current)?.id ?? "");
   }
@@ -162,7 +164,7 @@ export class Grid {
       if (event.target === zoom) this.onOpen();
     };
     this.#tiles.set(id, tile);
-    return this.sheet.appendChild(tile);
+    return tile;
   }
 
   #describe(tile, id, place) {

@@ -51,7 +51,10 @@ function verdict(id) {
   const line = (words, ...more) => element("p", {}, element("span", { className: "note" }, words), ...more);
   if (label !== null) return [line("Your label", tagOf(id)), test && line("When left out", guessTag(test))];
   if (!guess) return [line("", tagOf(id))];
-  const familiarity = guess.familiarity < UNFAMILIAR ? "unlike your labelled images" : percent(guess.familiarity);
+  const familiarity =
+    guess.familiarity < UNFAMILIAR
+      ? "unlike your labelled images"
+      : `more usual than ${percent(guess.familiarity)} of yours`;
   return [
     line("The guess", guessTag(guess)),
     guess.familiarity !== null && line("Familiarity", familiarity),
@@ -80,7 +83,8 @@ const MAPS = {
   evidence({ values, frame }) {
     const limit = Math.max(...values.flat().map(Math.abs)) || 1;
     const colour = (value) => [...(value > 0 ? FOR : AGAINST), (255 * MAX_OPACITY * Math.abs(value)) / limit];
-    const key = [swatch(FOR, "For it"), swatch(AGAINST, "Against it"), `Up to ${limit.toPrecision(2)} in log-odds`];
+    const scale = `The strongest part changes the odds ${Number(Math.exp(limit).toPrecision(3))} times over.`;
+    const key = [swatch(FOR, "For it"), swatch(AGAINST, "Against it"), scale];
     return { colours: values.map((row) => row.map(colour)), frame, key };
   },
   defects({ colours, scale }) {
