@@ -167,6 +167,16 @@ def test_another_number_of_images_compiles_nothing(vit):
     assert ([report.num_held_out for report in reports], compiled) == ([13, 37], [])
 
 
+def test_another_number_of_classes_compiles_nothing(vit):
+    def fit(count):
+        return Classifier(backbone=vit).fit([bar("flat", seed) for seed in range(16)], np.arange(16) % count)
+
+    fit(3)
+    with Compilations().during(on_any_thread=True) as compiled:
+        classifiers = [fit(count) for count in (4, 8)]
+    assert ([len(own.classes_) for own in classifiers], compiled) == ([4, 8], [])
+
+
 @pytest.mark.slow
 def test_hundreds_of_classes_of_two_images_fit(vit):
     rng, classes = np.random.default_rng(0), np.arange(320)
