@@ -166,7 +166,7 @@ def _their_maps(folder: Path, good: list[Path], queries: list[Path], cache: Path
     """Returns for each good image AnomalyDINO's scores and maps of the queries."""
     from benchmarks.pytorch.anomaly_dino import AnomalyDINO, image_score, pixel_map
 
-    model = AnomalyDINO(is_masked="screw" in folder.name)
+    model = AnomalyDINO(folder.name)
     bank = functools.cache(lambda path: model.bank(read(path)))
     patches = functools.cache(lambda path: model.patches(read(path)))
 
@@ -213,7 +213,7 @@ def _to_time(folder: Path, good: list[Path], queries: list[Path], cache: Path) -
     with sharing(cache):
         ours = fitted(good)
         ours.assess(queries)
-    theirs = AnomalyDINO(is_masked="screw" in folder.name)
+    theirs = AnomalyDINO(folder.name)
     # An exact search takes as long whatever the bank holds.
     bank = theirs.patches(read(good[0])).flatten(0, 1).repeat(len(ANGLES) * len(good), 1)
     bank = torch.nn.functional.normalize(bank)

@@ -1,7 +1,7 @@
 """AnomalyDINO (Damm et al., WACV 2025) in PyTorch, at the default settings of its authors' program.
 
 Those are DINOv2-small with a shorter side of 448 pixels, each good image at eight angles, and the mean of the largest
-1% of the distances. They mask the background of some products, among them screws. The network here is Transformers',
+1% of the distances. They mask the background of the products in `MASKED`. The network here is Transformers',
 and the exact search is a matrix product, where they call FAISS.
 """
 
@@ -15,13 +15,14 @@ from sklearn.decomposition import PCA
 
 SIDE, PATCH = 448, 14
 ANGLES = range(0, 360, 45)
+MASKED = ("capsule", "hazelnut", "pill", "screw", "toothbrush")
 MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 class AnomalyDINO:
-    def __init__(self, is_masked: bool) -> None:
+    def __init__(self, product: str) -> None:
         self.network = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small").eval()
-        self.is_masked = is_masked
+        self.is_masked = any(name in product for name in MASKED)
 
     @torch.inference_mode()
     def patches(self, image: Image.Image) -> torch.Tensor:
