@@ -229,7 +229,7 @@ class Report:
         if self.exposure >= _TELLING_EXPOSURE:
             return (
                 "Many images are very like a classmate, as in one sitting, so the interval allows for a fall on later "
-                f"ones. To narrow it, photograph {_ANOTHER_SITTING}, or name the sittings with `--group-by`."
+                f"ones. To narrow it, photograph {_ANOTHER_SITTING}, or name the sittings with `ifr fit --group-by`."
             )
         return None
 

@@ -83,7 +83,7 @@ function reviewing() {
     label,
     members,
     rank: (id) => (label === store.state.normal ? -guessOf(id).anomaly : guessOf(id).probability),
-    lead: "Each count above is of guesses. The most doubtful come first: correct those, then select the rest and accept them.",
+    lead: "These are guesses, the most doubtful first. Correct the wrong ones, then select and accept the rest.",
     empty: ["No guesses to review", "No unlabelled image is taken for this class."],
   }));
   const defects = {

@@ -83,7 +83,7 @@ const MAPS = {
   evidence({ values, frame }) {
     const limit = Math.max(...values.flat().map(Math.abs)) || 1;
     const colour = (value) => [...(value > 0 ? FOR : AGAINST), (255 * MAX_OPACITY * Math.abs(value)) / limit];
-    const scale = `The strongest part changes the odds ${Number(Math.exp(limit).toPrecision(3))} times over.`;
+    const scale = `Up to ${Number(Math.exp(limit).toPrecision(3))} times the odds`;
     const key = [swatch(FOR, "For it"), swatch(AGAINST, "Against it"), scale];
     return { colours: values.map((row) => row.map(colour)), frame, key };
   },
