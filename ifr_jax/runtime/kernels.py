@@ -146,28 +146,37 @@ def gelu(x: jax.Array) -> jax.Array:
     return x * (0.5 + 0.5 * jax.lax.erf(x * math.sqrt(0.5)))
 
 
-def multi_head_attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None, is_rounded: bool = False
-) -> jax.Array:
-    """Returns `jax.nn.dot_product_attention` of arrays [runs, length, heads, head width].
-
-    If it `is_rounded`, a CPU's products take their inputs in bfloat16.
-    """
+def multi_head_attention(query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """Returns `jax.nn.dot_product_attention` of arrays [runs, length, heads, head width]."""
     if bias is None and _can_fuse(query):
         return _fused_attention(current_setting(), query, key, value)
     if not device_policy().uses_cpu_kernels:
         return jax.nn.dot_product_attention(query, key, value, bias)
     # With heads first and the division last, a CPU makes fewer passes over the logits.
     query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
-    query /= math.sqrt(query.shape[-1])
-    if is_rounded:  # Without the barrier XLA would transpose the keys first, which takes as long as a product.
-        query, key, value = jax.lax.optimization_barrier(cast_floats((query, key, value), jnp.bfloat16))
-    logits = rounded_product("nhqc,nhkc->nhqk", query, key) if is_rounded else query @ key.mT
+    logits = (query / math.sqrt(query.shape[-1])) @ key.mT
     if bias is not None:
         logits += bias
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
-    mixed = rounded_product("nhqk,nhkc->nhqc", weights, value) if is_rounded else weights @ value
-    return (mixed / weights.sum(-1, keepdims=True)).swapaxes(1, 2)
+    mixed = weights @ value / weights.sum(-1, keepdims=True)
+    return mixed.swapaxes(1, 2)
+
+
+def rounded_attention(query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """Returns the same from products in bfloat16.
+
+    XLA's CPU backend takes those to float32 unless they have one batch axis, and the barrier keeps it from transposing
+    the keys first.
+    """
+    runs, _, heads, width = query.shape
+    by_head = [jax.lax.collapse(x.swapaxes(1, 2), 0, 2) for x in (query / math.sqrt(width), key, value)]
+    query, key, value = jax.lax.optimization_barrier(cast_floats(by_head, jnp.bfloat16))
+    logits = rounded_product("nqc,nkc->nqk", query, key)
+    if bias is not None:
+        logits += jax.lax.collapse(jnp.broadcast_to(bias, (runs, heads, *bias.shape[2:])), 0, 2)
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
+    mixed = rounded_product("nqk,nkc->nqc", weights, value) / weights.sum(-1, keepdims=True)
+    return mixed.reshape(runs, heads, -1, width).swapaxes(1, 2)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

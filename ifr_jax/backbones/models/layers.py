@@ -14,7 +14,15 @@ from flax import nnx
 
 from ifr_jax.core.outputs import Stage
 from ifr_jax.core.tuning import find_layers, wrap_layers
-from ifr_jax.runtime.kernels import GROUP_SIZE, WindowConv, apply_in_cache, as_products, gelu, multi_head_attention
+from ifr_jax.runtime.kernels import (
+    GROUP_SIZE,
+    WindowConv,
+    apply_in_cache,
+    as_products,
+    gelu,
+    multi_head_attention,
+    rounded_attention,
+)
 
 COLOURS = 3
 INIT_DEVIATION = 0.02  # Of learned tokens and position embeddings.
@@ -120,8 +128,8 @@ class Attention(nnx.Module):
         query, key, value = jnp.unstack(self.qkv(x).reshape(-1, length, 3, self.num_heads, head_width), axis=2)
         if angles is not None:
             query, key = _rotate(query, angles), _rotate(key, angles)
-        mixed = multi_head_attention(query[:, :num_queries], key, value, bias, self.is_rounded)
-        return self.proj(mixed.reshape(-1, x.shape[-1]))
+        attend = rounded_attention if self.is_rounded else multi_head_attention
+        return self.proj(attend(query[:, :num_queries], key, value, bias).reshape(-1, x.shape[-1]))
 
 
 class MLP(nnx.Module):
