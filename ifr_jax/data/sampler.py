@@ -216,16 +216,14 @@ def variable_sizes(
 
 
 def query_counts(mix: str, per_class: int, available: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Returns each class's number of queries, given the balanced number and the images that each has `available`."""
+    """Returns each class's queries in an uneven mix, given the balanced number and the images that it has to spare."""
     ways = len(available)
     if mix == "dirichlet":
         return _apportion(ways * per_class, rng.dirichlet(np.full(ways, _CONCENTRATION)), available)
     if mix == "half":
         return np.where(rng.permutation(ways) < ways // 2, 0, per_class)
-    if mix == "few":
-        is_present = rng.permutation(ways) < _FEW_CLASSES
-        return rng.multivariate_hypergeometric(available * is_present, per_class * is_present.sum())
-    return np.full(ways, per_class)
+    is_present = rng.permutation(ways) < _FEW_CLASSES
+    return rng.multivariate_hypergeometric(available * is_present, per_class * is_present.sum())
 
 
 def _apportion(total: int, shares: np.ndarray, most: np.ndarray) -> np.ndarray:

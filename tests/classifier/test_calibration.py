@@ -5,7 +5,10 @@ import pytest
 import scipy.special
 import scipy.stats
 
+from ifr_jax import Classifier
+from ifr_jax.classifier import calibration
 from ifr_jax.classifier.calibration import _pool_weight, assign_folds, calibrating_scale
+from tests.drawings import bar
 
 
 def folds_of(labels, clusters, copies=None):
@@ -45,6 +48,19 @@ def test_a_pool_loses_its_weight_only_as_it_harms_the_held_out_images():
     logits, noise = 2 * np.eye(3)[labels] + rng.normal(size=(60, 3)), rng.normal(size=(60, 3))
     assert _pool_weight(logits, logits + 0.5 * np.eye(3)[labels], labels) == 1
     assert _pool_weight(logits, logits + 4 * noise, labels) == 0
+
+
+@pytest.mark.slow
+def test_a_pool_without_weight_leaves_the_classifier_as_it_was(classifier, bars, vit, monkeypatch):
+    def logits_at(weight):
+        monkeypatch.setattr(calibration, "_pool_weight", lambda *_: weight)
+        pooled = Classifier(backbone=vit).fit(bars, unlabelled=[bar("flat", 100 + seed) for seed in range(8)])
+        return pooled.decision_function(bars) / pooled.model_.scale
+
+    none, half, whole = map(logits_at, (0, 0.5, 1))
+    np.testing.assert_allclose(none, classifier.decision_function(bars) / classifier.model_.scale, atol=5e-3)
+    np.testing.assert_allclose(half, (none + whole) / 2, atol=5e-3)
+    assert np.abs(whole - none).max() > 0.05
 
 
 def test_calibration_recovers_the_true_scale_and_is_never_certain():

@@ -153,6 +153,17 @@ def test_names_alone_score_by_cosine_and_are_explained(towers, bars):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("has_images", [False, True])
+def test_the_words_for_a_class_follow_it_to_its_new_label(towers, bars, has_images):
+    data = (bars,) if has_images else ([], ["flat", "upright"])
+    classifier = Classifier(backbone=towers, names={"flat": "a dog"}).fit(*data)
+    before = classifier.predict_proba(bars)
+    classifier.edit(rename={"flat": "level"})
+    assert (classifier.names, classifier.classes_.tolist()) == ({"level": "a dog"}, ["level", "upright"])
+    np.testing.assert_allclose(classifier.predict_proba(bars), before, atol=1e-3)
+
+
+@pytest.mark.slow
 def test_an_empty_folder_is_a_class_with_the_probability_that_its_name_gets(towers, bars, tmp_path):
     folder, paths = shutil.copytree(bars, tmp_path / "bars"), sorted(bars.glob("*/*"))[::3]
     (folder / "round").mkdir()

@@ -1,5 +1,6 @@
 """A classifier with a normal class, on drawn cloth with a small stain."""
 
+import copy
 import csv
 import io
 import json
@@ -15,6 +16,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from ifr_jax import Classifier
+from ifr_jax.backbones.joint import join
 from ifr_jax.classifier import defects, inspection
 from ifr_jax.classifier.export import Trial
 from ifr_jax.cli.main import main
@@ -145,6 +147,13 @@ def test_adding_and_editing_give_one_fit_without_the_old_images(alone, both, tmp
     assert pickle.loads(pickle.dumps(both)).edit(remove_classes="good").normal is None
 
 
+def test_a_copy_and_a_joint_backbone_find_the_same_defects(alone, vit):
+    expected = alone.anomaly_score(QUERIES)
+    np.testing.assert_allclose(copy.deepcopy(alone).anomaly_score(QUERIES), expected)
+    joint = Classifier(backbone=join([vit, vit])).fit(GOOD, LABELS[: len(GOOD)])
+    np.testing.assert_allclose(joint.anomaly_score(QUERIES), expected, rtol=1e-3)
+
+
 def test_an_only_class_of_another_name_is_ordinary_once_there_are_two(vit):
     fitted = Classifier(backbone=vit).fit(GOOD[:2], ["cat"] * 2).partial_fit(STAINED, ["dog"] * 4)
     assert fitted.model_.defects is None
@@ -209,6 +218,12 @@ def test_predict_adds_the_column_and_draws_each_map(product, alone, capsys):
     assert json.loads(capsys.readouterr().out)["anomaly"] == pytest.approx(scores[4], rel=1e-4)
     assert main(["predict", "model", "product/test", "--heatmaps", "product/test/maps"]) == 2
     assert main(["explain", "model", "product/test/stain/0.png", "--output", "why.png"]) == 0
+
+
+def test_images_that_share_a_stem_each_get_their_own_map(product):
+    Image.open("product/test/stain/0.png").save("product/test/good/0.bmp")
+    assert main(["predict", "model", "product/test/good", "--heatmaps", "maps"]) == 0
+    assert len({path.read_bytes() for path in Path("maps").glob("*.png")}) == 5
 
 
 def test_score_gives_both_aurocs_and_the_page_shows_the_maps(product, alone, capsys):

@@ -35,6 +35,11 @@ def test_each_file_that_vanishes_in_mid_run_is_counted(saved, bars, tmp_path, mo
     assert "5 of 10 could not be read" in printed.err
 
 
+def test_a_byte_order_mark_comes_first_if_asked_for(saved, bars, capsys):
+    assert main(["predict", str(saved), str(bars / "flat/0.png"), "--bom"]) == 0
+    assert capsys.readouterr().out.startswith("\N{BYTE ORDER MARK}path,label,")
+
+
 def test_files_in_other_formats_are_counted(saved, bars, tmp_path, capsys):
     folder = shutil.copytree(bars, tmp_path / "bars")
     for name in ("a.dcm", "flat/b.DCM", "c.jp2", "d.cr2", ".DS_Store"):

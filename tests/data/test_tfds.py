@@ -15,6 +15,7 @@ from ifr_jax.data.sources import open_dataset, records
 from ifr_jax.data.sources.presets import IMAGENET_SPEC, PRESETS
 from ifr_jax.data.sources.records import read_spec
 from ifr_jax.features.embedder import Embedder
+from ifr_jax.storage import files
 from tests.records import Bucket, made_up_images, write_records, write_tfds
 from tests.samples import encoded
 
@@ -108,6 +109,16 @@ def test_a_damaged_or_missing_shard_is_named(data_dir, file_format):
     shard.unlink()
     with pytest.raises(ValueError, match=rf"{shard.name} \(it is missing"):
         open_dataset("tfds:pets")
+
+
+def test_each_image_has_its_own_stamp_which_follows_its_shard(data_dir, monkeypatch):
+    """The cache goes by these, and reads no image whose stamp it knows."""
+    write_pets(data_dir)
+    stamps = []
+    for version in "ab":
+        monkeypatch.setattr(files, "stamp", lambda path, version=version: path + version)
+        stamps += map(open_dataset("tfds:pets").stamp, range(12))
+    assert len(set(stamps)) == 24
 
 
 def test_what_cannot_be_read_is_explained(data_dir):

@@ -12,6 +12,7 @@ import scipy.special
 from PIL import Image
 
 from ifr_jax import Classifier
+from ifr_jax.legacy import pickles
 from ifr_jax.methods import IFRRelease, Pyramid
 from tests.legacy.archives import STORED, assert_same_logits, cases, unpacked
 
@@ -68,6 +69,16 @@ def test_a_pickle_can_be_saved(name, load, folder, tmp_path):
     saved = Classifier.load(tmp_path / "model")
     assert_same_answers(saved, EXPECTED[name], folder)
     assert saved.model_.revision == classifier.model_.revision
+
+
+def test_classes_that_were_assigned_before_pickling_are_kept(load, folder, monkeypatch):
+    def assigned(state):
+        return translate(state | {"classes_": np.array(["x", "y", "z"])})
+
+    load("aa23025/pyramid")
+    translate, stand_in = pickles._classifier, sys.modules["ifr_jax.classifier.estimator"]
+    monkeypatch.setattr(stand_in, "Classifier", pickles._stand_in(Classifier, assigned))
+    assert_same_answers(load("aa23025/pyramid"), EXPECTED["aa23025/pyramid"] | {"classes": ["x", "y", "z"]}, folder)
 
 
 def test_settings_are_translated(load):
