@@ -21,7 +21,7 @@ SHORT_NAMES |= {name + form: SHORT_NAMES[name] for name in ("accurate", "best") 
 
 MERGING = {"accurate" + QUICK: {"merging_block": 6, "kept_share": 111 / 256}}
 """Chosen on the tuning domains. Merging a block sooner costs radar images much, and keeping a quarter costs a point.
-Even merging to a quarter in the tenth block, which saves a seventh of the time, costs leaves 2 points at one shot."""
+Even merging to a quarter in the tenth block, a seventh less time, costs coffee leaves 2 points at one shot."""
 MIN_MERGED_SIZE = 224  # Fewer patches than at this size were not tried.
 
 PINNED_REVISIONS = {
