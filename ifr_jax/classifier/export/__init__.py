@@ -229,10 +229,10 @@ class Trial(NamedTuple):
         is_same = found.probabilities.argmax(axis=1) == self.expected.probabilities.argmax(axis=1)
         pairs = zip(found, self.expected, strict=True)
         probabilities, familiarity, *anomalies = (_differences(*pair) for pair in pairs if pair[0] is not None)
-        leeways = zip(
-            (probabilities, *anomalies), (1, self.magnification, self.magnification * _MAP_LEEWAY), strict=False
-        )
-        largest = max(own.max() / leeway for own, leeway in leeways)
+        largest = probabilities.max()
+        if anomalies:
+            scores, maps = anomalies
+            largest = max(largest, scores.max() / self.magnification, maps.max() / (self.magnification * _MAP_LEEWAY))
         return Agreement(
             num_images=len(is_same),
             num_same_labels=int(is_same.sum()),

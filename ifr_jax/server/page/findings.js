@@ -12,6 +12,7 @@ const MEANING =
 
 const note = (words) => element("p", { className: "note" }, ...prose(words));
 const verdict = (model) => model.images >= ENOUGH_TO_JUDGE && model.verdict;
+const hasFigure = (model) => model.estimate?.images >= FEWEST_TESTED;
 const isOnlyNormal = (model) => model.classes.length === 1 && "normal" in model;
 
 /** Returns the estimated accuracy with its interval, or else why there is none. */
@@ -20,7 +21,7 @@ function estimate() {
   const title = element("h3", {}, "Estimated accuracy");
   if (!model) return [title, note(isFirstFitDue() ? "It is on its way." : "It appears after a few labels.")];
   if (isOnlyNormal(model)) return [element("h3", {}, "Finding defects"), note(model.defects[0])];
-  if (!model.estimate || model.estimate.images < FEWEST_TESTED) {
+  if (!hasFigure(model)) {
     const isEarly = model.estimate || model.images < ENOUGH_TO_JUDGE || !model.advice;
     return [title, note(isEarly ? "Too early to tell. Label a few more of each class." : model.advice)];
   }
@@ -54,9 +55,8 @@ export function drawFindings(screen) {
       element("a", { href: "#label" }, "Start labelling"),
     );
   }
-  const meaning = model.estimate?.images >= FEWEST_TESTED && MEANING;
   const defects = model.defects.slice(isOnlyNormal(model) ? 1 : 0);
-  const notes = [verdict(model), meaning, model.estimate && model.advice, ...defects];
+  const notes = [verdict(model), hasFigure(model) && MEANING, model.estimate && model.advice, ...defects];
   const card = (...parts) => element("div", { className: "card" }, ...parts);
   fill($("#findings"), card(...estimate(), ...notes.filter(Boolean).map(note)), card(...matrix()));
 }
