@@ -73,7 +73,12 @@ def test_from_unlabelled_images_to_a_downloaded_model_by_keyboard(serve, visit, 
         press(tab, "Enter", "e")
         expect(tab.locator("#viewer canvas")).to_be_visible()
         expect(tab.locator("#viewer-nearest img")).to_have_count(6)
+        closing = tab.locator("#viewer").evaluate_handle(
+            "viewer => [new Promise(resolve => viewer.addEventListener('close', resolve))]"
+        )
         press(tab, "Escape")
+        closing.evaluate("([closed]) => closed")  # That event comes a frame later, and moves the focus to the grid.
+        expect(tab.locator("#grid")).to_be_focused()
 
         tab.get_by_role("link", name="Review").press("Enter")
         expect(tab.locator("#lists")).to_contain_text("Likely mistakes")
